@@ -1,0 +1,126 @@
+"""Each feature's bin edges. A value goes left of an edge if it is at most the edge."""
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
+from gpuboost.kernels.arrays import convert_like, flush, to_host
+from gpuboost.kernels.protocol import Kernels, Matrix, spans
+from gpuboost.kernels.records import N_BINS
+
+SAMPLE_ROWS = 1 << 17
+HEAD_ROWS = 2048  # enough to see that most continuous columns have too many values
+
+
+def find_edges(matrix: Matrix, kernels: Kernels, max_bins: int, seed: int) -> HostArray:
+    """Return the edges as [feature, N_BINS], filled up with infinity.
+
+    A column with at most `max_bins` values over all rows gets a bin for each. The others get quantiles.
+    """
+    n_rows, n_features = matrix.shape
+    edges = np.full((n_features, N_BINS), np.inf)
+
+    def count_head(columns: slice) -> HostArray:
+        head = kernels.load(matrix.read(slice(0, min(n_rows, HEAD_ROWS)), columns))
+        return count_distinct(sort_columns(head, np.arange(head.shape[1])))
+
+    counts = kernels.map(count_head, list(spans(n_features, kernels.limits.block_cells // HEAD_ROWS)))
+    candidates = np.flatnonzero(np.concatenate(counts) <= max_bins)
+    needs_quantiles = np.ones(n_features, bool)
+    if len(candidates):
+        for feature, values in zip(
+            candidates, kernels.distinct_values(matrix, candidates, max_bins), strict=True
+        ):
+            if values is not None:
+                needs_quantiles[feature] = False
+                edges[feature, : len(values[1:])] = separate(values[:-1], values[1:])
+
+    rows = sample_rows(n_rows, seed)
+
+    def cut(columns: slice) -> None:
+        wanted = np.flatnonzero(needs_quantiles[columns])
+        if len(wanted):
+            ordered = sort_columns(kernels.load(matrix.read(rows, columns)), wanted)
+            for feature, cuts in zip(columns.start + wanted, quantile_edges(ordered, max_bins), strict=True):
+                edges[feature, : len(cuts)] = cuts
+
+    kernels.map(cut, list(spans(n_features, kernels.limits.block_cells // min(n_rows, SAMPLE_ROWS))))
+    return edges
+
+
+def count_bins(edges: HostArray) -> HostArray:
+    return 1 + (edges < np.inf).sum(axis=1)
+
+
+def sample_rows(n_rows: int, seed: int) -> slice | HostArray:
+    """One row, chosen by hash, from each of SAMPLE_ROWS equal stretches."""
+    if n_rows <= SAMPLE_ROWS:
+        return slice(0, n_rows)
+    bounds = np.arange(SAMPLE_ROWS + 1) * n_rows // SAMPLE_ROWS
+    return bounds[:-1] + combine(derive_key(seed, BIN_SAMPLE, 0), np.arange(SAMPLE_ROWS)) % np.diff(bounds)
+
+
+def sort_columns(block: Array, columns: HostArray) -> Array:
+    """The columns as sorted rows, with NaN last."""
+    xp = array_namespace(block)
+    picked = flush(xp.take(block.T, convert_like(columns, block), axis=0))
+    # The standard leaves open where NaN sorts, so it travels as infinity.
+    missing = xp.isnan(picked)
+    if not bool(xp.any(missing)):
+        return xp.sort(picked, axis=1, stable=False)
+    ordered = xp.sort(xp.where(missing, xp.inf, picked), axis=1, stable=False)
+    places = convert_like(np.arange(block.shape[0]), block)
+    return xp.where(places < xp.count_nonzero(~missing, axis=1)[:, None], ordered, xp.nan)
+
+
+def count_distinct(ordered: Array) -> HostArray:
+    """For each row of sorted values; 1 if it has none."""
+    xp = array_namespace(ordered)
+    return 1 + to_host(xp.count_nonzero(ordered[:, 1:] > ordered[:, :-1], axis=1))
+
+
+def separate(lower: HostArray, upper: HostArray) -> HostArray:
+    """The midpoints, or the lower values where the midpoint does not separate the two."""
+    lower, upper = lower.astype(np.float64), upper.astype(np.float64)
+    with np.errstate(all="ignore"):
+        middle = lower * 0.5 + upper * 0.5
+    return np.where((lower <= middle) & (middle < upper), middle, lower)
+
+
+def quantile_edges(ordered: Array, max_bins: int) -> list[HostArray]:
+    """The edges for each row of sorted values."""
+    xp = array_namespace(ordered)
+    n_columns, length = ordered.shape
+    n_present = to_host(xp.count_nonzero(~xp.isnan(ordered), axis=1)).astype(np.int64)
+    cuts = np.maximum(n_present[:, None] * np.arange(max_bins + 1) // max_bins, 1)
+    places = (np.arange(n_columns)[:, None] * length + np.minimum([cuts - 1, cuts], length - 1)).ravel()
+    lower, upper = to_host(xp.take(xp.reshape(ordered, (-1,)), convert_like(places, ordered))).reshape(
+        2, *cuts.shape
+    )
+    return [
+        separate(lower[column, 1:-1], upper[column, 1:-1])
+        if (lower[column, 1:] > lower[column, :-1]).all()
+        else edges_among_ties(to_host(ordered[column, : int(n_present[column])]), max_bins)
+        for column in range(n_columns)
+    ]
+
+
+def edges_among_ties(ordered: HostArray, max_bins: int) -> HostArray:
+    """Quantiles in which no value counts for more than one bin, so that a common value wastes none."""
+    firsts = np.flatnonzero(ordered[1:] > ordered[:-1]) + 1  # of each value but the lowest
+    if len(firsts) >= max_bins:
+        counts = np.diff(firsts, prepend=0, append=len(ordered))
+        by_count = np.argsort(-counts, kind="stable")
+        # Any value that fills a bin ends one. The commonest also begin one, and so stand alone.
+        alone = by_count[: max_bins // 16]
+        alone = alone[(counts[alone] * max_bins > len(ordered)) & (alone > 0)]
+        n_bins = max_bins - len(alone)
+        # The j commonest get a bin each, for the least j that leaves no other value above the mean size.
+        common = counts[by_count[:n_bins]]
+        rest, rest_bins = len(ordered) - np.cumsum(common) + common, n_bins - np.arange(n_bins)
+        j = np.argmax(common * rest_bins <= rest)
+        running = np.cumsum(np.minimum(counts * rest_bins[j], rest[j]))  # in which a bin measures rest[j]
+        ends = np.searchsorted(running, np.arange(1, n_bins) * rest[j])
+        firsts = firsts[np.union1d(np.minimum(ends, len(firsts) - 1), alone - 1)]
+    return separate(ordered[firsts - 1], ordered[firsts])

@@ -1,0 +1,75 @@
+"""The grower: trees grow in waves, each of which serves all open nodes."""
+
+import math
+
+import numpy as np
+
+from gpuboost.exact import HostArray
+from gpuboost.kernels.protocol import Log, Workspace
+from gpuboost.model.forest import LEAF, TREE_NODE
+
+
+class Grower:
+    """Drives a workspace. One step grows whole trees if their depth is known, and else some waves of them."""
+
+    def __init__(
+        self, workspace: Workspace, first_tree: int, n_outputs: int, n_lanes: int, n_waves: int
+    ) -> None:
+        self.workspace, self.tree, self.n_outputs, self.n_waves = workspace, first_tree, n_outputs, n_waves
+        self.open_round()
+        self.replay = workspace.record(self.step)
+        self.steps_per_round = float(-(-n_outputs // n_lanes))  # at least; then as observed
+
+    def open_round(self) -> None:
+        self.workspace.draw_samples()
+        self.workspace.compute_gradients()
+
+    def step(self) -> None:
+        workspace = self.workspace
+        workspace.plant_roots()
+        for _ in range(self.n_waves):
+            workspace.route_rows()
+            workspace.build_histograms()
+            workspace.search_splits()
+            workspace.choose_splits()
+        workspace.update_scores()
+        workspace.close_trees()
+        self.open_round()
+
+    def grow(self, n_rounds: int) -> Log:
+        """Queue the steps that these rounds should take, and only then look. Spare steps do nothing."""
+        first, stop, n_steps = self.tree, self.tree + n_rounds * self.n_outputs, 0
+        self.workspace.open_log(first, stop)
+        while self.tree < stop:
+            steps = math.ceil((stop - self.tree) / self.n_outputs * self.steps_per_round)
+            self.replay(steps)
+            self.tree, n_steps = self.workspace.next_tree(), n_steps + steps
+            if self.tree < stop:
+                self.steps_per_round = 1.1 * n_steps * self.n_outputs / max(self.tree - first, 1)
+        return self.workspace.read_log(n_rounds)
+
+
+def collect_trees(log: Log, edges: HostArray) -> tuple[HostArray, HostArray]:
+    """The logged trees' kept nodes in breadth-first order, and each tree's size."""
+    tree, node = np.arange(len(log.nodes)), np.zeros(len(log.nodes), np.intp)
+    levels = []
+    while len(tree):
+        levels.append((tree, node))
+        splits = log.nodes["kept"][tree, node] != 0
+        tree, node = (
+            np.repeat(tree[splits], 2),
+            (log.nodes["left"][tree, node][splits, None] + [0, 1]).ravel(),
+        )
+    tree, node = np.concatenate(levels, axis=1)
+    order = np.argsort(tree, kind="stable")
+    tree, node = tree[order], node[order]
+
+    nodes, kept = np.zeros(len(node), TREE_NODE), np.flatnonzero(log.nodes["kept"][tree, node])
+    for name in ("value", "count", "weight"):
+        nodes[name] = log.nodes[name][tree, node]
+    split = log.splits[tree[kept], node[kept]]
+    nodes["feature"] = LEAF
+    nodes["feature"][kept], nodes["missing_left"][kept] = split["feature"], split["missing_left"]
+    nodes["threshold"][kept] = edges[split["feature"], split["bin"]]
+    nodes["gain"][kept] = log.nodes["gain"][tree[kept], node[kept]]
+    return nodes, np.bincount(tree)

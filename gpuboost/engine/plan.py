@@ -1,0 +1,130 @@
+"""From a user's parameters to the settings and buffer sizes of a fit."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from gpuboost.engine.problem import Problem
+from gpuboost.exact import HostArray
+from gpuboost.kernels.protocol import Limits
+from gpuboost.kernels.records import N_BINS, NODE, SETTINGS, SPLIT
+
+LOG_BYTES = 1 << 23  # of finished trees that may wait to be read
+MOST_LOGGED_ROUNDS = 256
+LARGEST_PENALTY = 1e100  # beyond any sum, and its square is finite
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Checked, with nothing left automatic."""
+
+    n_estimators: int = 100
+    learning_rate: float = 0.1
+    max_depth: int | None = 6
+    max_leaf_nodes: int | None = None
+    min_samples_leaf: int = 20
+    l2_regularization: float = 1.0
+    min_split_gain: float = 0.0
+    min_child_weight: float = 0.0
+    max_delta_step: float = math.inf
+    subsample: float = 1.0
+    bootstrap: bool = False
+    max_features: float = 1.0
+    max_features_per_tree: float = 1.0
+    init: str | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: HostArray
+    searched_nodes: int
+    log_rounds: int
+    waves_per_step: int
+
+
+def draw_limits(subsample: float, bootstrap: bool) -> HostArray:
+    """The 32-bit hashes from which a row is drawn at least once, twice and so on."""
+    rate = Fraction(subsample)
+    if bootstrap:  # Poisson counts, in rational arithmetic since a library's exp could move a limit
+        terms = np.cumsum([rate**count / math.factorial(count) for count in range(24)])
+        at_most = list(terms[:-1] / terms[-1])
+    else:
+        at_most = [1 - rate] if rate < 1 else []
+    return np.array([min(round(share * 2**32), 2**32 - 1) for share in at_most[:12]], np.int64)
+
+
+def scaled(value: float, shift: int) -> float:
+    with np.errstate(over="ignore"):
+        return min(float(np.ldexp(float(value), shift)), LARGEST_PENALTY)
+
+
+def tree_bounds(parameters: Parameters, n_rows: int) -> tuple[int, int, int]:
+    """The most levels and leaves that a tree can have, and its budget of splits if that can bind, else 0."""
+    by_rows = max(n_rows * (1 + parameters.bootstrap) // parameters.min_samples_leaf, 2)
+    leaves = min(by_rows, n_rows + 1, 2 ** min(parameters.max_depth or 31, 31))
+    budget = parameters.max_leaf_nodes
+    max_splits = budget - 1 if budget is not None and budget < leaves else 0
+    leaves = max_splits + 1 if max_splits else leaves
+    return min(parameters.max_depth or leaves, leaves - 1), leaves, max_splits
+
+
+def size_pool(limits: Limits, n_outputs: int, n_columns: int, slots: int, width: int) -> tuple[int, int, int]:
+    """Fit the wanted slots and wave width to the pool. Return the lanes, and each one's slots and width."""
+    available = max(limits.pool_bytes // (-(-n_columns // 32) * 32 * N_BINS * 24), 4)
+    most_lanes = max(min(available // slots, limits.lanes), 1)
+    n_lanes = -(-n_outputs // -(-n_outputs // most_lanes))  # as few as need no more turns
+    if slots <= available:
+        return n_lanes, slots, min(width, slots // 2)
+    return 1, available, min(width, available // 4)  # narrow enough that the newest parents stay
+
+
+def make_plan(problem: Problem, parameters: Parameters) -> Plan:
+    limits, n_outputs = problem.kernels.limits, problem.loss.n_outputs
+    depth, leaves, max_splits = tree_bounds(parameters, problem.n_train)
+    width = min(limits.speculation, max_splits) if max_splits else limits.wave_width
+    # Speculation gets room for three surplus expansions for each kept one. A wave of one needs none, since
+    # the first waiting node is always kept.
+    capacity = 1 + 2 * (leaves - 1) * (4 if max_splits and width > 1 else 1)
+    full_levels = not max_splits and leaves == 2**depth and leaves // 2 <= width
+    searched_nodes = max(leaves, 2) if full_levels else capacity + 1
+    tree_features = max(round(parameters.max_features_per_tree * problem.n_features), 1)
+    n_lanes, n_slots, width = size_pool(
+        limits, n_outputs, tree_features, min(searched_nodes, 4 * leaves), width
+    )
+    if n_slots < searched_nodes:
+        searched_nodes = capacity + 1
+
+    values = {
+        "learning_rate": parameters.learning_rate,
+        "l2": scaled(parameters.l2_regularization, problem.weight_shift),
+        "min_gain": scaled(parameters.min_split_gain, problem.weight_shift + 2 * problem.target_shift),
+        "min_child_weight": scaled(parameters.min_child_weight, problem.weight_shift),
+        "max_step": scaled(parameters.max_delta_step, problem.target_shift),
+        "seed": parameters.seed,
+        "n_rows": len(problem.target),
+        "n_train": problem.n_train,
+        "n_features": problem.n_features,
+        "n_outputs": n_outputs,
+        "tree_features": tree_features,
+        "node_features": max(round(parameters.max_features * tree_features), 1),
+        "n_draw_limits": len(draw_limits(parameters.subsample, parameters.bootstrap)),
+        "max_depth": depth,
+        "max_splits": max_splits,
+        "min_samples_leaf": min(parameters.min_samples_leaf, 2**31 - 1),
+        "constant_hessian": problem.loss.constant_hessian and problem.weight is None,
+        "n_lanes": n_lanes,
+        "node_capacity": capacity,
+        "wave_width": width,
+        "n_slots": n_slots,
+    }
+    settings = np.zeros(1, SETTINGS)
+    for name, value in values.items():
+        settings[name] = value
+    round_bytes = n_outputs * capacity * (NODE.itemsize + SPLIT.itemsize)
+    log_rounds = min(max(LOG_BYTES // round_bytes, 1), MOST_LOGGED_ROUNDS)
+    return Plan(
+        settings, searched_nodes, log_rounds, depth if depth <= 16 and not max_splits else min(depth, 8)
+    )

@@ -1,0 +1,1 @@
+"""One protocol in three forms: portable, CPU and CUDA. Only this package knows of Numba and CuPy."""

@@ -1,0 +1,63 @@
+"""Moving arrays between libraries, and the one rule on which devices would otherwise differ."""
+
+import numpy as np
+from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array
+
+from gpuboost.exact import Array, HostArray, Namespace
+
+DLPACK_CUDA = (2, 13)  # device memory and managed memory
+SMALLEST_FLOAT32 = 2.0**-126
+
+
+def cuda_index(array: object) -> int | None:
+    """The number of the GPU that holds an array, or None."""
+    if is_numpy_array(array) or not hasattr(array, "__dlpack_device__"):
+        return None
+    kind, index = array.__dlpack_device__()
+    return int(index) if kind in DLPACK_CUDA else None
+
+
+def indexes_like_numpy(array: Array) -> bool:
+    return is_numpy_array(array) or is_cupy_array(array)
+
+
+def to_host(array: Array) -> HostArray:
+    if is_numpy_array(array):
+        return array
+    return array.get() if is_cupy_array(array) else np.from_dlpack(array, device="cpu")
+
+
+def convert(array: Array, xp: Namespace, place: object) -> Array:
+    """The array in library `xp` on device `place`."""
+    if array_namespace(array) is xp:
+        return array if device(array) == place else xp.asarray(array, device=place)
+    return xp.asarray(np.asarray(to_host(array), order="C"), device=place)
+
+
+def convert_like(array: Array, like: Array) -> Array:
+    xp = array_namespace(like)
+    if cuda_index(array) is not None and cuda_index(array) == cuda_index(like) and not is_cupy_array(like):
+        return xp.from_dlpack(array)
+    return convert(array, xp, device(like))
+
+
+def flush(values: Array) -> Array:
+    """Turn −0 and float32 subnormals into 0. CuPy's kernels cannot tell the latter from it."""
+    xp = array_namespace(values)
+    is_zero = xp.abs(values) < SMALLEST_FLOAT32 if values.dtype == xp.float32 else values == 0
+    return xp.where(is_zero, 0.0, values)
+
+
+def narrow_thresholds(thresholds: HostArray, dtype: str) -> HostArray:
+    """Thresholds in the features' precision, such that `x <= result` is `flush(x) <= threshold`.
+
+    That holds whether or not the hardware flushes subnormals.
+    """
+    if dtype == "float64":
+        return thresholds
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = thresholds.astype(np.float32)
+        narrow = np.where(narrow > thresholds, np.nextafter(narrow, np.float32(-np.inf)), narrow)
+    largest_subnormal = np.uint32(0x007FFFFF).view(np.float32)
+    near_zero = np.where(thresholds < 0, np.float32(-SMALLEST_FLOAT32), largest_subnormal)
+    return np.where(np.abs(thresholds) < SMALLEST_FLOAT32, near_zero, narrow)

@@ -1,0 +1,152 @@
+"""Which rows and columns a round draws, and which node holds each row.
+
+Rows are cut into shards. Shard s has two lists in `order`: list 2s has a row once for each draw, and list
+2s + 1 has the other rows, which only need their scores. A node's rows are a range of each list, in rising
+or falling order.
+"""
+
+import numpy as np
+
+from gpuboost.exact import HostArray
+from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
+from gpuboost.kernels.cpu.compiler import helper
+from gpuboost.kernels.cpu.state import State
+from gpuboost.kernels.cpu.team import next_item
+from gpuboost.kernels.frontier import current_output, current_round, log_row
+from gpuboost.kernels.records import GROWN
+
+
+@helper
+def copy_at(depth: int) -> int:
+    """Which copy of `order` holds a level. The root's outlives its tree; deeper levels take turns in two."""
+    return 1 + depth % 2 if depth else 0
+
+
+@helper
+def draw_columns(state: State) -> None:
+    settings, positions, tile_width = state.settings[0], state.positions, state.by_tile.shape[2]
+    n_features, key = settings["n_features"], derive_key(settings["seed"], TREE_COLUMNS, current_round(state))
+    for feature in range(n_features):
+        positions[feature] = -1
+    for position in range(settings["tree_features"]):
+        positions[
+            shuffle(key, position, n_features) if settings["tree_features"] < n_features else position
+        ] = position
+    n_drawn = 0
+    for feature in range(n_features):
+        if positions[feature] >= 0:
+            state.columns[n_drawn], state.tile_offsets[n_drawn] = feature, feature % tile_width
+            n_drawn += 1
+        state.tile_starts[feature // tile_width + 1] = n_drawn
+
+
+@helper
+def draw_shard(state: State, shard: int) -> None:
+    settings, order, first_row = state.settings[0], state.order[0], state.shards[shard, 0]
+    draws = state.draws[first_row : state.shards[shard + 1, 0]]
+    training = draws[: max(settings["n_train"] - first_row, 0)]
+    key, limits = derive_key(settings["seed"], ROW_SAMPLE, current_round(state)), state.draw_limits
+    if len(limits) == 1:
+        limit = limits[0]
+        for index in range(len(training)):
+            training[index] = combine(key, first_row + index) >= limit
+    elif len(limits):
+        for index in range(len(training)):
+            row_hash, count = combine(key, first_row + index), 0
+            for position in range(len(limits)):
+                count += row_hash >= limits[position]
+            training[index] = count
+    start, stop = state.shards[shard, 1], state.shards[shard + 1, 1]
+    front, back = start, stop
+    for index in range(len(draws)):
+        order[np.uint64(front)] = order[np.uint64(back - 1)] = first_row + index
+        for copy in range(1, draws[index]):
+            order[front + copy] = first_row + index
+        front += draws[index]
+        back -= draws[index] == 0
+    state.bounds[2 * shard, 0, 0], state.bounds[2 * shard, 0, 1] = start, front
+    state.bounds[2 * shard + 1, 0, 0], state.bounds[2 * shard + 1, 0, 1] = back, stop
+
+
+def draw_samples(state: State, thread: int) -> None:
+    if not state.progress[0]["new_round"]:
+        return
+    if thread == 0:
+        draw_columns(state)
+    shard = thread
+    while shard < len(state.shards) - 1:
+        draw_shard(state, shard)
+        shard = next_item(state.team)
+
+
+@helper
+def partition(source: HostArray, target: HostArray, bins: HostArray, last_bin: int, missing_left: int) -> int:
+    """Fill `target` with the left rows from its front and the others from its back, without branches."""
+    front, back = 0, len(source) - 1
+    for index in range(len(source)):
+        row = source[index]
+        target[np.uint64(front)] = target[np.uint64(back)] = row
+        left = np.int64(
+            (bins[row] + missing_left) & 255 <= last_bin + missing_left
+        )  # wraps the missing bin to 0
+        front += left
+        back += left - 1
+    return front
+
+
+def route_rows(state: State, thread: int) -> None:
+    growth = state.growth[0]
+    if growth["n_tasks"] == 0 or growth["first_new"] == 0:
+        return
+    nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
+    shard = thread
+    while shard < len(state.shards) - 1:
+        for index in range((growth["n_nodes"] - growth["first_new"]) // 2):
+            node = state.chosen[index]
+            if not nodes[node]["routed"]:
+                continue
+            split, left, depth = splits[node], nodes[node]["left"], np.int64(nodes[node]["depth"])
+            for row_list in range(2 * shard, 2 * shard + 2):
+                bounds = state.bounds[row_list]
+                start, stop = bounds[node, 0], bounds[node, 1]
+                source, target = (
+                    state.order[copy_at(depth)][start:stop],
+                    state.order[copy_at(depth + 1)][start:stop],
+                )
+                bins = state.by_column[split["feature"]]
+                n_left = partition(
+                    source, target, bins, np.int64(split["bin"]), np.int64(split["missing_left"])
+                )
+                bounds[left, 0], bounds[left, 1] = start, start + n_left
+                bounds[left + 1, 0], bounds[left + 1, 1] = start + n_left, stop
+        shard = next_item(state.team)
+
+
+def update_scores(state: State, thread: int) -> None:
+    """Also takes the last step down, which no histogram needed."""
+    if state.growth[0]["status"] != GROWN:
+        return
+    nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
+    scores = state.scores[current_output(state)]
+    shard = thread
+    while shard < len(state.shards) - 1:
+        for node in range(state.growth[0]["n_nodes"]):
+            if nodes[node]["routed"] or (node and not nodes[nodes[node]["parent"]]["routed"]):
+                continue
+            left, split = nodes[node]["left"], splits[node]
+            values = (nodes[left + 1 if left else node]["value"], nodes[left if left else node]["value"])
+            bins = state.by_column[split["feature"] if left else 0]
+            last_bin, missing_left = np.int64(split["bin"]), np.int64(split["missing_left"])
+            for row_list in range(2 * shard, 2 * shard + 2):
+                bounds = state.bounds[row_list, node]
+                rows, previous = (
+                    state.order[copy_at(np.int64(nodes[node]["depth"]))][bounds[0] : bounds[1]],
+                    -1,
+                )
+                for index in range(len(rows)):
+                    row = rows[index]
+                    if row != previous:  # a row's draws stand together
+                        goes_left = (bins[row] + missing_left) & 255 <= last_bin + missing_left
+                        scores[row] += values[1] if goes_left else values[0]
+                    previous = np.int64(row)
+        shard = next_item(state.team)

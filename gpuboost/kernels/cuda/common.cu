@@ -1,0 +1,74 @@
+// Put before every other file, after the constants and structs that source.py generates from records.py.
+// Blocks are whole warps. Where a grid has a second axis, it is the lane (tree) or the output.
+
+constexpr int WARP = 32;
+constexpr u32 ALL_THREADS = 0xffffffffu;
+
+// A node's histogram is [tile][channel][bin][feature of the tile]. Channels: count, gradient, hessian.
+constexpr int PLANE = N_BINS * TILE;
+
+__device__ inline int count_tiles(const Settings& settings) { return (settings.tree_features + TILE - 1) / TILE; }
+
+__device__ inline int count_channels(const Settings& settings) { return settings.constant_hessian ? 2 : 3; }
+
+__device__ inline i64 histogram_offset(const Settings& settings, int lane, int node, int tile) {
+  const i64 slot = (i64)lane * settings.n_slots + node % settings.n_slots;
+  return (slot * count_tiles(settings) + tile) * count_channels(settings) * PLANE;
+}
+
+// Where a lane's tree begins in the logs of nodes and splits.
+__device__ inline i64 log_offset(const Settings& settings, const Progress* progress, int lane) {
+  return (progress->tree + lane - progress->first_tree) * settings.node_capacity;
+}
+
+__device__ inline int output_of(const Settings& settings, const Progress* progress, int lane) {
+  return (int)(progress->tree % settings.n_outputs) + lane;
+}
+
+__device__ inline i64 thread_in_grid() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
+
+__device__ inline i64 threads_in_grid() { return (i64)gridDim.x * blockDim.x; }
+
+__device__ inline int sibling(int node) { return ((node - 1) ^ 1) + 1; }
+
+// The sum of `value` over the block's lower threads; `total` gets the sum over all. Every thread must call it.
+__device__ inline int block_scan(int value, int& total) {
+  __shared__ int warp_totals[WARP];
+  const int place = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  int running = value;
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const int lower = __shfl_up_sync(ALL_THREADS, running, distance);
+    if (place >= distance) running += lower;
+  }
+  __syncthreads();  // the previous call may still be reading
+  if (place == WARP - 1) warp_totals[warp] = running;
+  __syncthreads();
+  total = 0;
+  for (int other = 0; other < blockDim.x / WARP; ++other) {
+    if (other == warp) running += total;
+    total += warp_totals[other];
+  }
+  return running - value;
+}
+
+// exact/hashing.py
+
+__device__ inline u32 mix(u32 x) {
+  x = (x ^ (x >> 16)) * 0x21f0aaadu;
+  x = (x ^ (x >> 15)) * 0x735a2d97u;
+  return x ^ (x >> 15);
+}
+
+__device__ inline u32 combine(u32 key, u32 value) { return mix(mix(value + 0x9e3779b9u) ^ key); }
+
+__device__ inline u32 derive_key(u32 seed, u32 purpose, u32 number) {
+  return combine(combine(mix(seed), purpose), number);
+}
+
+__device__ inline u32 shuffle(u32 key, u32 index, u32 size) {
+  for (int step = 0; step < SHUFFLE_STEPS; ++step) {
+    const u32 step_key = combine(key, step), partner = (step_key % size + size - index) % size;
+    if (combine(step_key, 2 * max(index, partner)) & 1) index = partner;
+  }
+  return (index + key % size) % size;
+}

@@ -1,0 +1,115 @@
+"""The CUDA kernel set. Importing this module imports CuPy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import cupy
+import numpy as np
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.arrays import cuda_index, narrow_thresholds, to_host
+from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, device_shapes, load_kernels
+from gpuboost.kernels.cuda.source import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
+from gpuboost.kernels.cuda.transfer import device_blocks, is_on_device
+from gpuboost.kernels.cuda.workspace import CudaWorkspace
+from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace
+
+PREDICTION_THREADS = 128
+
+
+class CudaKernels:
+    name = "cuda"
+    limits = Limits(
+        block_cells=1 << 23,
+        pool_bytes=1 << 30,
+        lanes=32,
+        wave_width=MAX_WAVE_WIDTH,
+        speculation=MAX_WAVE_WIDTH,
+    )
+
+    def __init__(self, index: int, n_jobs: int | None) -> None:
+        self.index, self.n_jobs, self.device = index, n_jobs, f"cuda:{index}"
+        self.shapes = device_shapes(index)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """A stream that can be captured and follows the caller's, and a pool that is emptied at the end."""
+        with cupy.cuda.Device(self.index):
+            stream, pool = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+            stream.wait_event(cupy.cuda.get_current_stream().record())
+            try:
+                with stream, cupy.cuda.using_allocator(pool.malloc):
+                    yield
+            finally:
+                stream.synchronize()
+                pool.free_all_blocks()
+
+    def adopt(self, array: Array) -> Array:
+        if isinstance(array, cupy.ndarray):
+            return array
+        index = cuda_index(array)
+        if index is None:
+            return to_host(array)
+        with cupy.cuda.Device(index):
+            return cupy.from_dlpack(array)
+
+    def load(self, array: Array) -> Array:
+        return cupy.asarray(array)
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return [function(item) for item in items]
+
+    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
+        kernel = load_kernels("binning", Feature=np.dtype(matrix.dtype))["collect_distinct"]
+        tables = cupy.asarray(np.full((len(columns), DISTINCT_SLOTS), -1, np.int64))
+        listed = columns if is_on_device(matrix) else np.arange(len(columns))
+        values = {"listed": cupy.asarray(listed.astype(np.int32)), "n_listed": len(columns), "limit": limit}
+        values |= {"tables": tables, "counts": cupy.zeros(len(columns), np.int32)}
+        threads = self.shapes.row_threads
+        for _, block in device_blocks(matrix, self.limits.block_cells, self.n_jobs, columns):
+            blocks = self.shapes.blocks(len(block) * len(columns), threads)
+            kernel.launch((blocks,), threads, values | describe(block))
+        found = [np.sort(table[table != -1].view(np.float64)) for table in tables.get()]
+        return [each if len(each) <= limit else None for each in found]
+
+    def bin(self, matrices: Sequence[Matrix], edges: HostArray) -> Array:
+        """Return the bins as [feature, row]."""
+        by_column = cupy.empty((len(edges), sum(matrix.shape[0] for matrix in matrices)), np.uint8)
+        values, first_row = {"by_column": by_column, "column_length": by_column.shape[1]}, 0
+        for matrix in matrices:
+            kernel = load_kernels("binning", Feature=np.dtype(matrix.dtype))["bin_block"]
+            values["edges"] = cupy.asarray(narrow_thresholds(edges, matrix.dtype))
+            for rows, block in device_blocks(matrix, self.limits.block_cells, self.n_jobs):
+                grid = (self.shapes.blocks(block.size, TILE * TILE),)
+                arguments = values | describe(block) | {"first_row": first_row + rows.start}
+                kernel.launch(grid, self.shapes.row_threads, arguments)
+            first_row += matrix.shape[0]
+        return by_column
+
+    def workspace(self, bins: Array, job: Job) -> Workspace:
+        return CudaWorkspace(bins, job, self.shapes)
+
+    def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
+        feature, threads = np.dtype(matrix.dtype), PREDICTION_THREADS
+        stage_bytes = matrix.shape[1] * (threads + 1) * feature.itemsize
+        staged = stage_bytes <= DEFAULT_SHARED_BYTES
+        with cupy.cuda.Device(self.index):
+            kernel = load_kernels("prediction", Feature=feature, Branch=trees.branches.dtype)["add_trees"]
+            scores = cupy.empty((matrix.shape[0], start.shape[1]), np.float64)
+            scores[...] = cupy.asarray(start)
+            values = {
+                "branches": Records.upload(trees.branches),
+                "values": cupy.asarray(trees.values),
+                "roots": cupy.asarray(trees.roots),
+                "n_trees": len(trees.roots),
+                "n_outputs": start.shape[1],
+                "staged": staged,
+            }
+            for rows, block in device_blocks(matrix, self.limits.block_cells, self.n_jobs):
+                arguments = values | describe(block) | {"scores": scores[rows]}
+                kernel.launch((-(-len(block) // threads),), threads, arguments, stage_bytes if staged else 0)
+        return scores
+
+
+def describe(block: Array) -> dict[str, Array]:
+    return {"block": block, "n_rows": block.shape[0], "n_features": block.shape[1]}

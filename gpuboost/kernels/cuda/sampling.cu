@@ -1,0 +1,58 @@
+// The rows and columns that a round draws.
+
+constexpr int ROWS_PER_THREAD = 8;
+
+// Counts each training row's draws, and lists the row that often for the root, in any order.
+extern "C" __global__ void draw_rows(const Settings settings, Progress* progress, const u32* draw_limits,
+                                     u8* draws, int* root_rows) {
+  __shared__ int block_start;
+  if (!progress->new_round) return;
+  const u32 key = derive_key(settings.seed, ROW_SAMPLE, progress->tree / settings.n_outputs);
+  const i64 block_rows = blockDim.x * ROWS_PER_THREAD;
+  for (i64 first = blockIdx.x * block_rows; first < settings.n_train; first += gridDim.x * block_rows) {
+    const i64 stop = min(first + block_rows, (i64)settings.n_train);
+    int own_total = 0, block_total;
+    for (i64 row = first + threadIdx.x; row < stop; row += blockDim.x) {
+      const u32 hash = combine(key, row);
+      int count = 0;
+      while (count < settings.n_draw_limits && hash >= draw_limits[count]) ++count;
+      draws[row] = count;
+      own_total += count;
+    }
+    int place = block_scan(own_total, block_total);
+    if (threadIdx.x == 0) block_start = atomicAdd(&progress->n_drawn, block_total);
+    __syncthreads();
+    place += block_start;
+    for (i64 row = first + threadIdx.x; row < stop; row += blockDim.x)
+      for (int copy = draws[row]; copy; --copy) root_rows[place++] = row;
+  }
+}
+
+// Gathers the drawn columns' training rows into `by_row`, which is [row][tile][feature of the tile].
+// The grid's second axis is the tile.
+extern "C" __global__ void draw_columns(const Settings settings, const Progress* progress,
+                                        const u8* __restrict__ by_column, int* columns, uint4* __restrict__ by_row) {
+  __shared__ int features[TILE];
+  if (!progress->new_round) return;
+  const int tile = blockIdx.y;
+  if (threadIdx.x < TILE) {
+    // The last tile is filled up with copies of the last column, which no search looks at.
+    int feature = min(tile * TILE + (int)threadIdx.x, settings.tree_features - 1);
+    if (settings.tree_features < settings.n_features) {
+      const u32 key = derive_key(settings.seed, TREE_COLUMNS, progress->tree / settings.n_outputs);
+      feature = shuffle(key, feature, settings.n_features);
+    }
+    features[threadIdx.x] = feature;
+    if (blockIdx.x == 0) columns[tile * TILE + threadIdx.x] = feature;
+  }
+  __syncthreads();
+  for (i64 row = thread_in_grid(); row < settings.n_train; row += threads_in_grid()) {
+    u32 words[TILE / 4] = {};
+#pragma unroll
+    for (int place = 0; place < TILE; ++place)
+      words[place / 4] |= (u32)by_column[(i64)features[place] * settings.n_rows + row] << 8 * (place % 4);
+    uint4* halves = by_row + (row * gridDim.y + tile) * 2;
+    halves[0] = make_uint4(words[0], words[1], words[2], words[3]);
+    halves[1] = make_uint4(words[4], words[5], words[6], words[7]);
+  }
+}

@@ -1,0 +1,190 @@
+"""A fit's buffers on the GPU, and its operations as launches. Nothing here waits, except the reads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpuboost.exact import Array
+from gpuboost.exact.sums import N_BUCKETS
+from gpuboost.kernels.cuda.launch import Kernel, Records, Shapes, load_kernels
+from gpuboost.kernels.cuda.source import COUPLING, ENTRY, ROUTE, SEARCH_THREADS, TILE, VECTORS
+from gpuboost.kernels.protocol import Job, Log
+from gpuboost.kernels.records import GROWTH, N_BINS, NODE, SPLIT, TASK
+
+ROWS_PER_THREAD = 8  # in routing and sampling
+
+
+class CudaWorkspace:
+    def __init__(self, by_column: Array, job: Job, shapes: Shapes) -> None:
+        self.job, self.shapes, self.stream = job, shapes, cupy.cuda.get_current_stream()
+        settings = job.settings[0]
+        self.n_rows, self.n_train = int(settings["n_rows"]), int(settings["n_train"])
+        self.n_lanes, self.n_outputs = int(settings["n_lanes"]), int(settings["n_outputs"])
+        self.capacity, self.wave_width = int(settings["node_capacity"]), int(settings["wave_width"])
+        self.n_columns = int(settings["tree_features"])
+        self.n_tiles = -(-self.n_columns // TILE)
+        self.n_channels = 2 if settings["constant_hessian"] else 3
+        self.span = TILE if self.n_channels * N_BINS * TILE * 4 <= shapes.shared_bytes else TILE // 2
+        self.node_id = np.min_scalar_type(self.capacity - 1)
+        self.progress = job.first_progress()  # as last read
+        self.kernels = self.compile()
+        self.values = {"settings": job.settings, "by_column": by_column, "min_share": shapes.min_share}
+        self.values |= self.allocate_rows() | self.allocate_trees()
+        if not job.draws_columns:
+            self.draw_columns()  # once and for all
+
+    def compile(self) -> dict[str, Kernel]:
+        job = self.job
+        return (
+            load_kernels("sampling")
+            | load_kernels("frontier")
+            | load_kernels("routing", NodeId=self.node_id)
+            | load_kernels("histogram", CHANNELS=self.n_channels, SPAN=self.span)
+            | load_kernels("search", CHANNELS=self.n_channels)
+            | load_kernels(
+                "gradients",
+                N_METRICS=job.n_metrics,
+                WEIGHTED=job.weight is not None,
+                COUPLED=job.coupling is not None,
+                evaluate=job.program,
+                couple=job.coupling or job.program._replace(steps=(), results=()),
+            )
+        )
+
+    def allocate_rows(self) -> dict[str, Any]:
+        job = self.job
+        most_drawn = self.n_train + job.list_slack
+        # Only the smaller children are listed, unless the pool is so small that parents drop out of it.
+        list_length = most_drawn // 2 + 1 if job.settings[0]["n_slots"] >= job.searched_nodes else most_drawn
+        scores = cupy.empty((self.n_outputs, self.n_rows), np.float64)
+        scores[...] = cupy.asarray(job.scores)
+        return {
+            "scores": scores,
+            "target": cupy.asarray(job.target),
+            "weight": None if job.weight is None else cupy.asarray(job.weight),
+            "couplings": None if job.coupling is None else Records.zeros(self.n_rows, COUPLING),
+            "derivatives": Records.zeros(self.n_outputs * self.n_train, VECTORS["float2"]),
+            "draw_limits": cupy.asarray(job.draw_limits.astype(np.uint32)) if job.draws_rows else None,
+            "draws": cupy.empty(self.n_train, np.uint8) if job.draws_rows else None,
+            "root_rows": cupy.empty(most_drawn, np.int32) if job.draws_rows else None,
+            "by_row": Records.zeros(self.n_train * self.n_tiles * 2, VECTORS["uint4"]),
+            "node_of_row": cupy.empty((self.n_lanes, self.n_rows), self.node_id),
+            "row_lists": cupy.empty((self.n_lanes, list_length), np.int32),
+            "list_length": list_length,
+        }
+
+    def allocate_trees(self) -> dict[str, Any]:
+        job, new_nodes = self.job, self.n_lanes * 2 * self.wave_width
+        logged_nodes, n_slots = (
+            job.log_rounds * self.n_outputs * self.capacity,
+            int(job.settings[0]["n_slots"]),
+        )
+        return {
+            "progress": Records.upload(self.progress),
+            "growth": Records.zeros(self.n_lanes, GROWTH),
+            "nodes": Records.zeros(logged_nodes, NODE),
+            "splits": Records.zeros(logged_nodes, SPLIT),
+            "routes": Records.zeros(self.n_lanes * self.capacity, ROUTE),
+            "queue": Records.zeros(self.n_lanes * self.capacity, ENTRY),
+            "arrivals": Records.zeros(new_nodes, ENTRY),
+            "candidates": Records.zeros(new_nodes * self.n_tiles, SPLIT),
+            "tasks": Records.zeros(new_nodes, TASK),
+            "chosen": cupy.empty(new_nodes, np.int32),
+            "cursors": cupy.empty(new_nodes, np.int32),
+            "columns": cupy.empty(self.n_tiles * TILE, np.int32),
+            "exponents": cupy.zeros((self.n_outputs, 2, 256), np.uint32),
+            "buckets": cupy.zeros((job.log_rounds + 1, 2, job.n_metrics, N_BUCKETS), np.int64),
+            "pool": cupy.empty(
+                (self.n_lanes, n_slots, self.n_tiles, self.n_channels, N_BINS, TILE), np.int64
+            ),
+        }
+
+    def launch_on_rows(self, name: str, copies: int = 1, rows_per_thread: int = 1) -> None:
+        threads = self.shapes.row_threads
+        blocks = self.shapes.blocks(self.n_rows, threads * rows_per_thread, copies)
+        self.kernels[name].launch((blocks, copies), threads, self.values)
+
+    def draw_columns(self) -> None:
+        self.launch_on_rows("draw_columns", self.n_tiles)
+
+    def draw_samples(self) -> None:
+        if self.job.draws_rows:
+            self.launch_on_rows("draw_rows", rows_per_thread=ROWS_PER_THREAD)
+        if self.job.draws_columns:
+            self.draw_columns()
+
+    def compute_gradients(self) -> None:
+        if self.job.coupling is not None:
+            self.launch_on_rows("couple_outputs")
+        self.launch_on_rows("compute_gradients", self.n_outputs, rows_per_thread=2)
+
+    def plant_roots(self) -> None:
+        self.kernels["plant_roots"].launch((self.n_lanes,), 256, self.values)
+
+    def route_rows(self) -> None:
+        threads = self.shapes.route_threads
+        row_blocks = -(-self.n_rows // (threads * ROWS_PER_THREAD))
+        planes_to_clear = self.wave_width * self.n_tiles * self.n_channels
+        blocks = self.shapes.blocks(max(row_blocks, planes_to_clear), 1, self.n_lanes)
+        self.kernels["route_rows"].launch((blocks, self.n_lanes), threads, self.values)
+
+    def build_histograms(self) -> None:
+        # A processor holds one block. Cut the rows so that the last turn of blocks leaves few of them idle.
+        n_spans, processors = -(-self.n_columns // self.span), self.shapes.processors
+        choices = [max(turns * processors // n_spans, 1) for turns in range(1, 5)]
+        n_parts = min(
+            choices,
+            key=lambda parts: (-(-parts * n_spans // processors) / parts) * 1.05 ** choices.index(parts),
+        )
+        shared_bytes = self.n_channels * N_BINS * self.span * 4
+        threads = self.shapes.histogram_threads
+        self.kernels["build_histograms"].launch((n_spans * n_parts,), threads, self.values, shared_bytes)
+
+    def search_splits(self) -> None:
+        blocks = min(2 * self.wave_width * self.n_tiles, self.shapes.processors)
+        self.kernels["search_splits"].launch((blocks, self.n_lanes), SEARCH_THREADS, self.values)
+
+    def choose_splits(self) -> None:
+        self.kernels["choose_splits"].launch((self.n_lanes,), self.shapes.choose_threads, self.values)
+
+    def update_scores(self) -> None:
+        self.launch_on_rows("update_scores", self.n_lanes)
+
+    def close_trees(self) -> None:
+        self.kernels["close_trees"].launch((1,), 32, self.values)
+
+    def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
+        self.stream.begin_capture()
+        try:
+            operations()
+        finally:
+            graph = self.stream.end_capture()
+
+        def replay(times: int) -> None:
+            for _ in range(times):
+                graph.launch(self.stream)
+
+        return replay
+
+    def open_log(self, first_tree: int, stop_tree: int) -> None:
+        # These two fields are neighbours; the others belong to the kernels.
+        start = self.progress.dtype.fields["first_tree"][1]  # type: ignore[index]
+        self.values["progress"].memory[start : start + 16].set(
+            np.array([first_tree, stop_tree], np.int64).view(np.uint8)
+        )
+        self.values["buckets"].fill(0)
+
+    def next_tree(self) -> int:
+        return int(self.values["progress"].download(1)[0]["tree"])
+
+    def read_log(self, n_rounds: int) -> Log:
+        n_nodes = n_rounds * self.n_outputs * self.capacity
+        nodes, splits = (
+            self.values[name].download(n_nodes).reshape(-1, self.capacity) for name in ("nodes", "splits")
+        )
+        return Log(nodes, splits, self.values["buckets"][: n_rounds + 1].get())
+
+    def read_scores(self) -> Array:
+        return self.values["scores"]

@@ -1,0 +1,95 @@
+"""The definition: standard array calls only, in any array-API library."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+from array_api_compat import array_namespace, device
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.arrays import convert, cuda_index, flush, to_host
+from gpuboost.kernels.portable.prediction import add_trees
+from gpuboost.kernels.portable.workspace import PortableWorkspace
+from gpuboost.kernels.protocol import (
+    Item,
+    Job,
+    Limits,
+    Matrix,
+    PackedTrees,
+    Result,
+    Workspace,
+    row_blocks,
+    spans,
+)
+from gpuboost.kernels.records import MISSING_BIN
+
+
+class PortableKernels:
+    """Works in the library of `like`, on its device."""
+
+    name = "portable"
+    limits = Limits(block_cells=1 << 21, pool_bytes=1 << 26, lanes=1, wave_width=256, speculation=256)
+
+    def __init__(self, like: Array) -> None:
+        self.xp, self.place = array_namespace(like), device(like)
+        index = cuda_index(like)
+        self.device = "cpu" if index is None else f"cuda:{index}"
+
+    def scope(self) -> AbstractContextManager[object]:
+        # CuPy computes on the current device, whichever holds the arrays.
+        return self.place if isinstance(self.place, AbstractContextManager) else nullcontext()
+
+    def adopt(self, array: Array) -> Array:
+        return self.load(array)
+
+    def load(self, array: Array) -> Array:
+        return convert(array, self.xp, self.place)
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return [function(item) for item in items]
+
+    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
+        xp = self.xp
+        found = [np.empty(0)] * len(columns)
+
+        def add_block(rows: slice) -> dict[int, HostArray]:
+            block = self.load(matrix.read(rows))
+            return {
+                index: to_host(xp.unique_values(flush(values[~xp.isnan(values)])))
+                for index, values in enumerate(block[:, column] for column in columns.tolist())
+                if len(found[index]) <= limit
+            }
+
+        blocks = list(spans(matrix.shape[0], max(self.limits.block_cells // matrix.shape[1], 4096)))
+        for some in spans(len(blocks), 16):
+            for block_values in self.map(add_block, blocks[some]):
+                for index, values in block_values.items():
+                    found[index] = np.union1d(found[index], values[: limit + 1])
+        return [values if len(values) <= limit else None for values in found]
+
+    def bin(self, matrices: Sequence[Matrix], edges: HostArray) -> Array:
+        """Return the bins as [feature, row]."""
+        xp, device_edges = self.xp, self.load(edges)
+        n_rows = sum(matrix.shape[0] for matrix in matrices)
+        bins = xp.empty((len(edges), n_rows), dtype=xp.uint8, device=self.place)
+        for matrix, rows, first_row in row_blocks(matrices, self.limits.block_cells):
+            block = xp.astype(flush(self.load(matrix.read(rows))), xp.float64)
+            for feature in range(len(edges)):
+                below = xp.searchsorted(device_edges[feature, :], block[:, feature])
+                column = xp.astype(xp.where(xp.isnan(block[:, feature]), MISSING_BIN, below), xp.uint8)
+                bins[feature, first_row : first_row + block.shape[0]] = column
+        return bins
+
+    def workspace(self, bins: Array, job: Job) -> Workspace:
+        return PortableWorkspace(bins, job)
+
+    def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
+        xp = self.xp
+        start = xp.broadcast_to(self.load(start), (matrix.shape[0], start.shape[1]))
+        block_rows = self.limits.block_cells // max(matrix.shape[1], 32)
+        return xp.concat(
+            [
+                add_trees(self.load(matrix.read(rows)), trees, start[rows, :])
+                for rows in spans(matrix.shape[0], block_rows)
+            ]
+        )

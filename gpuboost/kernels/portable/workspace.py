@@ -1,0 +1,201 @@
+"""A fit in array calls. Work on rows and bins stays in the array library; the node table is on the host."""
+
+from collections.abc import Callable
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.exact.expression import run
+from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
+from gpuboost.exact.sums import NON_FINITE, choose_shift
+from gpuboost.kernels import frontier
+from gpuboost.kernels.arrays import convert_like, to_host
+from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
+from gpuboost.kernels.portable.search import best_splits
+from gpuboost.kernels.protocol import Job, spans
+from gpuboost.kernels.records import DERIVED, GROWN, MISSING_BIN
+
+KEYS_AT_ONCE = 1 << 16  # few calls for small nodes, and temporaries that stay in cache
+
+
+class PortableWorkspace(frontier.HostState):
+    def __init__(self, bins: Array, job: Job) -> None:
+        super().__init__(job, candidates_per_node=1)
+        xp = self.xp = array_namespace(bins)
+        self.job, self.bins = job, bins
+        self.n_features, self.n_rows = bins.shape
+        self.width = int(job.bin_counts.max()) + 1  # histograms leave out the bins that no feature has
+        self.rows = xp.arange(self.n_rows, dtype=xp.int64, device=bins.device)
+        self.inputs = {"target": self.load(job.target)}
+        if job.weight is not None:
+            self.inputs["weight"] = self.load(job.weight)
+        self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in job.scores]
+        self.drawn = self.rows[: int(job.settings[0]["n_train"])]  # a row stands once for each draw
+        self.columns = self.positions = np.arange(self.n_features)  # and where each stands in the draw
+        self.derivatives: list[list[Array]] = []  # [output][gradient or hessian][draw]
+        self.quantised: list[Array] = []
+        self.node_of_row = self.rows
+        self.pool: dict[int, Array] = {}  # by slot: [channel, column, bin]
+
+    def load(self, array: HostArray) -> Array:
+        return convert_like(array, self.bins)
+
+    @property
+    def tree_nodes(self) -> HostArray:
+        return self.nodes[frontier.log_row(self), : self.growth[0]["n_nodes"]]
+
+    def slot(self, node: int) -> int:
+        return int(node % self.settings[0]["n_slots"])
+
+    def draw_samples(self) -> None:
+        if not self.progress[0]["new_round"]:
+            return
+        xp, settings = self.xp, self.settings[0]
+        seed, number = int(settings["seed"]), int(frontier.current_round(self))
+        if self.job.draws_rows:
+            training = self.rows[: int(settings["n_train"])]
+            hashes = combine(derive_key(seed, ROW_SAMPLE, number), training)
+            self.drawn = xp.concat([training[hashes >= limit] for limit in self.job.draw_limits.tolist()])
+        if self.job.draws_columns:
+            key = derive_key(seed, TREE_COLUMNS, number)
+            drawn_columns = shuffle(key, np.arange(settings["tree_features"]), self.n_features)
+            self.positions = np.argsort(drawn_columns)
+            self.columns = drawn_columns[self.positions]
+
+    def couple_outputs(self) -> dict[str, Array]:
+        if self.job.coupling is None:
+            return {}
+        xp, peak = self.xp, self.scores[0]
+        top, total = xp.zeros_like(peak), xp.zeros_like(peak, dtype=xp.float32)
+        for output, score in enumerate(self.scores):
+            top, peak = xp.where(score > peak, float(output), top), xp.where(score > peak, score, peak)
+        for score in self.scores:
+            total = total + run(self.job.coupling, {"score": score, "peak": peak})[0]
+        return {"peak": peak, "top": top, "total": total}
+
+    def compute_gradients(self) -> None:
+        if not self.progress[0]["new_round"]:
+            return
+        xp, settings = self.xp, self.settings[0]
+        buckets = self.buckets[frontier.log_row(self) // settings["n_outputs"]]
+        inputs, n_train = self.inputs | self.couple_outputs(), int(settings["n_train"])
+        self.derivatives = []
+        for output, score in enumerate(self.scores):
+            results = run(
+                self.job.program, inputs | {"score": score, "output": self.load(np.array([float(output)]))}
+            )
+            results = [xp.broadcast_to(result, (self.n_rows,)) for result in results]
+            self.derivatives.append([xp.take(result, self.drawn) for result in results[:2]])
+            for metric, terms in enumerate(results[2:]):
+                buckets[0, metric] += sum_in_buckets(terms[:n_train])
+                if n_train < self.n_rows:
+                    buckets[1, metric] += sum_in_buckets(terms[n_train:])
+
+    def plant_roots(self) -> None:
+        if not frontier.may_plant(self):
+            return
+        xp, derivatives = self.xp, self.derivatives[frontier.current_output(self)]
+        counts = [count_exponents(values) for values in derivatives]
+        scales = [2.0 ** choose_shift(each) for each in counts]
+        if self.settings[0]["constant_hessian"]:
+            scales[1] = 1.0
+        finite = not any(each[NON_FINITE] for each in counts)
+        frontier.plant_root(self, self.drawn.shape[0], scales[0], scales[1], finite)
+        self.quantised = [
+            xp.round(xp.astype(values, xp.float64) * scale)
+            for values, scale in zip(derivatives, scales, strict=True)
+        ]
+        self.node_of_row = xp.zeros_like(self.rows)
+
+    def step_down(self, moves: HostArray) -> None:
+        """Move the rows of the marked nodes to their children."""
+        xp, nodes = self.xp, self.tree_nodes
+        splits = self.splits[frontier.log_row(self), : len(nodes)]
+
+        def by_row(of_moving: HostArray, of_others: HostArray | int) -> Array:
+            return xp.take(
+                self.load(np.where(moves, of_moving.astype(np.int64), of_others)), self.node_of_row
+            )
+
+        cells = by_row(splits["feature"], 0) * self.n_rows + self.rows
+        bins = xp.astype(xp.take(xp.reshape(self.bins, (-1,)), cells), xp.int64)
+        right = xp.where(
+            bins == MISSING_BIN, by_row(splits["missing_left"], 1) == 0, bins > by_row(splits["bin"], 255)
+        )
+        self.node_of_row = by_row(nodes["left"], np.arange(len(nodes))) + xp.astype(right, xp.int64)
+
+    def route_rows(self) -> None:
+        if self.growth[0]["n_tasks"] and self.growth[0]["first_new"]:
+            self.step_down(self.tree_nodes["routed"] != 0)
+
+    def build_histograms(self) -> None:
+        xp, built = self.xp, self.tasks["node"][: self.growth[0]["n_tasks"]]
+        if not len(built):
+            return
+        task_of_node = np.full(len(self.tree_nodes), -1)
+        task_of_node[built] = np.arange(len(built))
+        task = xp.take(self.load(task_of_node), xp.take(self.node_of_row, self.drawn))
+        (listed,) = xp.nonzero(task >= 0)
+        rows, task = xp.take(self.drawn, listed), xp.take(task, listed)
+        constant_hessian = self.settings[0]["constant_hessian"]
+        values = [xp.take(each, listed) for each in self.quantised[: 1 if constant_hessian else 2]]
+        parts = []
+        # At most 512 columns at once: a running sum over all their keys then fits in int64.
+        for some in spans(len(self.columns), min(KEYS_AT_ONCE // max(rows.shape[0], 1), 512)):
+            bins = xp.stack([xp.take(self.bins[column, :], rows) for column in self.columns[some].tolist()])
+            shape = (bins.shape[0], len(built), self.width)
+            offsets = self.load(np.arange(shape[0])[:, None] * len(built))
+            keys = (offsets + task) * self.width + xp.astype(xp.clip(bins, max=self.width - 1), xp.int64)
+            channels = [xp.reshape(xp.broadcast_to(each, keys.shape), (-1,)) for each in values]
+            sums = sum_by_key(xp.reshape(keys, (-1,)), [None, *channels], int(np.prod(shape)))
+            parts.append(xp.reshape(xp.stack([*sums, sums[0]] if constant_hessian else sums), (3, *shape)))
+        histograms = xp.concat(parts, axis=1)
+        for index, node in enumerate(built):
+            self.pool[self.slot(node)] = xp.asarray(histograms[:, :, index, :], copy=True)
+
+    def search_splits(self) -> None:
+        settings, growth = self.settings[0], self.growth[0]
+        if not growth["n_tasks"]:
+            return
+        xp, nodes, first_new = self.xp, self.tree_nodes, growth["first_new"]
+        if first_new == 0:
+            _, nodes[0]["gradient"], nodes[0]["hessian"] = to_host(xp.sum(self.pool[0][:, 0, :], axis=1))
+        searched = first_new + np.flatnonzero(nodes["searched"][first_new:])
+        for node in searched[nodes["histogram"][searched] == DERIVED]:
+            parent, built = self.slot(nodes[node]["parent"]), self.slot(frontier.sibling(node))
+            self.pool[self.slot(node)] = self.pool.pop(parent) - self.pool[built]
+        usable = np.ones((len(searched), len(self.columns)), bool)
+        if settings["node_features"] < len(self.columns):
+            paths = nodes["path"][searched, None]
+            usable = shuffle(paths, self.positions, len(self.columns)) < settings["node_features"]
+        for some in spans(len(searched), KEYS_AT_ONCE // (len(self.columns) * self.width)):
+            histograms = xp.stack([self.pool[self.slot(node)] for node in searched[some]], axis=1)
+            splits = best_splits(histograms, usable[some], settings, growth)
+            splits["feature"] = self.columns[splits["feature"]]
+            self.candidates[searched[some] - first_new, 0] = splits
+
+    def choose_splits(self) -> None:
+        frontier.choose_splits(self)
+
+    def update_scores(self) -> None:
+        if self.growth[0]["status"] != GROWN:
+            return
+        self.step_down(self.tree_nodes["left"] != 0)
+        output = frontier.current_output(self)
+        self.scores[output] = self.scores[output] + self.xp.take(
+            self.load(self.tree_nodes["value"]), self.node_of_row
+        )
+
+    def close_trees(self) -> None:
+        frontier.close_trees(self)
+
+    def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
+        def replay(times: int) -> None:
+            for _ in range(times):
+                operations()
+
+        return replay
+
+    def read_scores(self) -> Array:
+        return self.xp.stack(self.scores)

@@ -1,0 +1,201 @@
+"""What the engine asks of a kernel set.
+
+A workspace's operations take no arguments and return nothing: each reads from the fit's own state whether
+it has work to do. So a sequence of them can be recorded once and replayed without the host.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from math import isqrt
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.exact.expression import Program
+from gpuboost.kernels.records import PROGRESS
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# What a loss's programs may read for a row and an output. `peak` is the row's largest score, `top` the
+# first output that has it, and `total` the sum over outputs, in order, of the loss's coupling term.
+ROW_INPUTS = {
+    "score": "float64",
+    "target": "float64",
+    "weight": "float32",
+    "output": "float64",
+    "peak": "float64",
+    "top": "float64",
+    "total": "float32",
+}
+
+
+class Matrix(Protocol):
+    """Features, read a block at a time so that they are never copied or made dense whole."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def dtype(self) -> str:
+        """Either "float32" or "float64"."""
+
+    def read(self, rows: slice | HostArray, columns: slice = ...) -> Array:
+        """A dense block with NaN for missing values, wherever the data lives. It may be a view."""
+
+
+def spans(length: int, size: int) -> Iterator[slice]:
+    """Cut range(length) into slices of at most `size`."""
+    size = max(size, 1)
+    return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def row_blocks(matrices: Sequence[Matrix], cells: int) -> Iterator[tuple[Matrix, slice, int]]:
+    """Blocks of about `cells` cells: the matrix, its rows, and the first one's number among all rows."""
+    first_row = 0
+    for matrix in matrices:
+        for rows in spans(matrix.shape[0], max(cells // matrix.shape[1], 64)):
+            yield matrix, rows, first_row + rows.start
+        first_row += matrix.shape[0]
+
+
+class Limits(NamedTuple):
+    """How much a kernel set takes on at once. No result depends on these."""
+
+    block_cells: int  # of a block of features
+    pool_bytes: int  # of histograms
+    lanes: int  # trees grown side by side
+    wave_width: int
+    speculation: int  # the wave's width under a leaf budget, where expansions may prove surplus
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything but the bins that a workspace is made from."""
+
+    settings: HostArray  # one SETTINGS record
+    bin_counts: HostArray  # [feature], without the missing bin
+    target: HostArray  # [row]
+    weight: HostArray | None  # [row], float32, at most 1
+    scores: HostArray  # [output, row] or [output, 1]
+    program: Program  # gradient, hessian, then each metric's term
+    coupling: Program | None  # the term of `total`
+    draw_limits: HostArray  # a row is drawn once for each limit that its hash reaches
+    searched_nodes: int  # only nodes numbered below this can have a histogram
+    first_tree: int
+    log_rounds: int  # rounds whose trees and metrics can wait to be read
+
+    @property
+    def n_metrics(self) -> int:
+        return len(self.program.results) - 2
+
+    @property
+    def draws_rows(self) -> bool:
+        return len(self.draw_limits) > 0
+
+    @property
+    def draws_columns(self) -> bool:
+        return bool(self.settings[0]["tree_features"] < self.settings[0]["n_features"])
+
+    @property
+    def list_slack(self) -> int:
+        """Room beyond a row each in a list of drawn rows. Draws with replacement pass it with p < 1e-50."""
+        return 256 + 16 * isqrt(len(self.target)) if len(self.draw_limits) > 1 else 0
+
+    def first_progress(self) -> HostArray:
+        return np.array([(self.first_tree, self.first_tree, self.first_tree, 1, 1, 0)], PROGRESS)
+
+
+class PackedTrees(NamedTuple):
+    """Trees laid out for prediction in one precision. Tree t adds to output t % n_outputs."""
+
+    branches: HostArray  # BRANCH records
+    values: HostArray  # [node]
+    roots: HostArray  # [tree]
+    depths: HostArray  # [tree]
+
+
+class Log(NamedTuple):
+    """What the finished rounds left behind, surplus nodes included."""
+
+    nodes: HostArray  # [tree, node]
+    splits: HostArray  # [tree, node]
+    buckets: HostArray  # [rounds finished, training or validation, metric, bucket]
+
+
+class Workspace(Protocol):
+    """The buffers of one fit, and the operations on them."""
+
+    def draw_samples(self) -> None:
+        """Draw a new round's rows and columns."""
+
+    def compute_gradients(self) -> None:
+        """Compute a new round's gradients, count their exponents, and sum the last round's metrics."""
+
+    def plant_roots(self) -> None:
+        """Choose the next trees' scales and make their roots."""
+
+    def route_rows(self) -> None:
+        """Move the rows of the expanded nodes to their children."""
+
+    def build_histograms(self) -> None:
+        """Sum the counts, gradients and hessians of the tasks' rows by feature and bin."""
+
+    def search_splits(self) -> None:
+        """Subtract for the siblings, and find the new nodes' best splits."""
+
+    def choose_splits(self) -> None:
+        """Queue the new nodes, expand the next ones, and finish trees that have none left."""
+
+    def update_scores(self) -> None:
+        """Add the finished trees' leaves to their rows' scores."""
+
+    def close_trees(self) -> None:
+        """Move on to the next trees once all lanes are done."""
+
+    def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
+        """Return a function that repeats these operations a number of times. They run only then."""
+
+    def open_log(self, first_tree: int, stop_tree: int) -> None:
+        """Empty the log and allow these trees, which are whole rounds."""
+
+    def next_tree(self) -> int:
+        """Wait for the work so far, and return the first unfinished tree."""
+
+    def read_log(self, n_rounds: int) -> Log: ...
+
+    def read_scores(self) -> Array:
+        """The scores as [output, row], on the device."""
+
+
+class Kernels(Protocol):
+    """A kernel set on a device."""
+
+    name: str
+    device: str
+    limits: Limits
+
+    def scope(self) -> AbstractContextManager[object]:
+        """The context of a fit, whose memory is given back at its end."""
+
+    def adopt(self, array: Array) -> Array:
+        """The array in a library that this set reads, without a copy where possible."""
+
+    def load(self, array: Array) -> Array:
+        """An adopted array, or part of one, on the device."""
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Apply array code to each item, on several threads where that helps."""
+
+    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
+        """Each column's sorted values as float64 without NaN, or None if it has more than `limit`."""
+
+    def bin(self, matrices: Sequence[Matrix], edges: HostArray) -> Any:
+        """Bin the matrices' rows, one after another. A value's bin is the number of edges below it."""
+
+    def workspace(self, bins: Any, job: Job) -> Workspace: ...
+
+    def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
+        """Add the trees in order to `start`, which is [row, output] or [1, output], in a new array."""

@@ -1,0 +1,111 @@
+"""The records that all kernel sets share. The CUDA structs are generated from these layouts."""
+
+from typing import Any
+
+import numpy as np
+
+N_BINS = 256
+MISSING_BIN = 255  # values have the bins below it
+LAST_VALUE_BIN = 254  # its upper edge is always infinity
+
+# Node.histogram: where a node's histogram comes from.
+NO_HISTOGRAM = 0
+BUILT = 1  # from its rows
+DERIVED = 2  # its parent's minus its sibling's
+
+# Growth.status
+IDLE = 0
+GROWING = 1
+GROWN = 2  # waits for its score update
+
+
+def layout(**fields: Any) -> np.dtype[np.void]:
+    return np.dtype(list(fields.items()), align=True)
+
+
+# Fixed for a fit. Penalties and bounds are in the units of the scaled targets and weights.
+SETTINGS = layout(
+    learning_rate="f8",
+    l2="f8",
+    min_gain="f8",
+    min_child_weight="f8",
+    max_step="f8",
+    seed="i8",
+    n_rows="i4",  # training rows come first, validation rows after them
+    n_train="i4",
+    n_features="i4",
+    n_outputs="i4",  # trees in a round
+    tree_features="i4",  # columns drawn for a round's trees
+    node_features="i4",  # of those, the columns drawn for a node
+    n_draw_limits="i4",  # 0: no row sampling
+    max_depth="i4",
+    max_splits="i4",  # 0: no leaf budget
+    min_samples_leaf="i4",
+    constant_hessian="i4",  # every hessian is 1, so the count can serve
+    n_lanes="i4",  # trees grown side by side
+    node_capacity="i4",
+    wave_width="i4",  # the most nodes of a tree that one wave expands
+    n_slots="i4",  # histograms kept for a tree; node i has slot i % n_slots
+)
+
+# Trees are numbered through the fit: tree t belongs to round t // n_outputs.
+PROGRESS = layout(
+    tree="i8",  # the tree of lane 0
+    first_tree="i8",  # the tree in row 0 of the node log
+    stop_tree="i8",  # steps do nothing from this tree on
+    may_plant="i4",  # no lane is growing
+    new_round="i4",  # the round's samples and gradients are due
+    n_drawn="i4",
+)
+
+# One lane's tree.
+GROWTH = layout(
+    gradient_scale="f8",
+    hessian_scale="f8",
+    min_hessian="i8",  # of a child, in whole units
+    status="i4",
+    n_nodes="i4",
+    first_new="i4",  # nodes from here on were made by the last wave
+    n_queued="i4",
+    n_tasks="i4",
+    n_listed="i4",  # rows of all tasks
+)
+
+# The root is node 0. Children are numbered left, left + 1.
+NODE = layout(
+    count="i8",
+    gradient="i8",
+    hessian="i8",
+    path="i8",  # a hash of the tree and the turns from its root
+    value="f8",
+    weight="f8",  # the hessian sum as a float
+    gain="f8",  # 0 until a worthwhile split is found
+    parent="i4",
+    left="i4",  # 0 until expanded
+    depth="i4",
+    position="i4",  # in the queue
+    histogram="u1",
+    searched="u1",
+    routed="u1",  # its rows have moved on to its children
+    kept="u1",  # its split is part of the finished tree
+)
+
+# The best split of a node among some features. A rank below zero means none.
+SPLIT = layout(
+    rank="f8",
+    left_count="i8",
+    left_gradient="i8",
+    left_hessian="i8",
+    feature="i4",
+    bin="u1",  # the last one that goes left
+    missing_left="u1",
+)
+
+# A histogram to build: `start` is where the node's rows begin among all tasks' rows.
+TASK = layout(node="i4", start="i4")
+
+# A node as prediction walks it. A leaf is its own left child, and sends every row left.
+BRANCH = {
+    dtype: layout(threshold=dtype, feature="i4", left="i4", missing_left="i4")
+    for dtype in ("float32", "float64")
+}

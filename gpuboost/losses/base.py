@@ -1,0 +1,62 @@
+"""What a loss provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.exact.expression import Value, run, trace, variable
+from gpuboost.exact.sums import fixed_point_sum
+from gpuboost.kernels.protocol import ROW_INPUTS
+
+
+class Row(NamedTuple):
+    """One output of one row; `ROW_INPUTS` explains the fields. The engine applies the weight."""
+
+    score: Value
+    target: Value
+    weight: Value
+    output: Value
+    peak: Value
+    top: Value
+    total: Value
+
+
+ROW = Row(**{name: variable(name, dtype) for name, dtype in ROW_INPUTS.items()})
+
+
+class Loss(ABC):
+    name: str
+    n_outputs = 1
+    constant_hessian = False
+    scales_with_target = False  # the scores of 2y are twice those of y, and the loss four times
+
+    @abstractmethod
+    def value(self, row: Row) -> Value:
+        """The loss as float32. A row's loss is the sum over its outputs."""
+
+    @abstractmethod
+    def derivatives(self, row: Row) -> tuple[Value, Value]:
+        """The gradient and hessian by the score, as float32, up to a factor that they share."""
+
+    @abstractmethod
+    def intercept(self, target: HostArray, weight: HostArray | None) -> HostArray:
+        """The best constant scores."""
+
+    def coupling(self, row: Row) -> Value | None:
+        """The term whose sum over outputs is `row.total`, if the outputs depend on each other."""
+        return None
+
+    def step_bound(self, learning_rate: float) -> float:
+        """What `max_delta_step="auto"` stands for."""
+        return float("inf")
+
+
+def apply(formula: Callable[[Value], Value], values: Array) -> Array:
+    """A float64 formula on an array."""
+    return run(trace([formula(variable("x", "float64"))]), {"x": values})[0]
+
+
+def total_weight(weight: HostArray | None, n_rows: int) -> Fraction:
+    return Fraction(n_rows) if weight is None else fixed_point_sum(weight.astype("float64"))

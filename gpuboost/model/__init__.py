@@ -1,0 +1,1 @@
+"""The fitted trees, as host data."""

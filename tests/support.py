@@ -1,0 +1,103 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.base import clone, is_classifier
+
+from gpuboost import BoostingClassifier, BoostingRegressor
+
+ROOT = Path(__file__).parents[1]
+KERNEL_SETS = {
+    "portable": {"device": "cpu", "kernels": "portable"},
+    "numba": {"device": "cpu", "kernels": "tuned"},
+    "cuda": {"device": "cuda", "kernels": "tuned"},
+}
+CPU = KERNEL_SETS["numba"]
+on_each_kernel_set = pytest.mark.parametrize("kernel_set", KERNEL_SETS.values(), ids=KERNEL_SETS)
+
+# Every choice that is otherwise automatic, so that tests of one rule do not depend on the defaults.
+PLAIN = CPU | {
+    "n_estimators": 5,
+    "learning_rate": 0.3,
+    "max_depth": 4,
+    "max_leaf_nodes": None,
+    "min_samples_leaf": 5,
+    "l2_regularization": 1.0,
+    "subsample": 1.0,
+    "max_features": 1.0,
+}
+
+
+def regressor(**parameters):
+    return BoostingRegressor(**PLAIN | parameters)
+
+
+def classifier(**parameters):
+    return BoostingClassifier(**PLAIN | parameters)
+
+
+def model_for(n_classes, **parameters):
+    return (classifier if n_classes else regressor)(**parameters)
+
+
+def make_data(n_rows=600, n_features=6, n_classes=0, seed=0, missing=0.0, dtype=np.float64):
+    """Made by exact operations from a generator's raw words, so it is equal on every machine."""
+    words = np.random.PCG64(seed).random_raw((3, n_rows, max(n_features, 3)))
+    uniform = (words >> 40) / 2.0**24
+    X = uniform[0] * 4 - 2
+    y = X[:, 0] * X[:, 1] + np.abs(X[:, 2]) + (X[:, 0] > 0.5) + uniform[1, :, 0]
+    if n_classes:
+        y = np.argsort(np.argsort(y, kind="stable")) * n_classes // n_rows
+    return np.where(uniform[2] < missing, np.nan, X)[:, :n_features].astype(dtype), y
+
+
+def outcome(model, X):
+    """Everything about a fitted model that the promise covers, as bytes."""
+    methods = ("predict", "predict_proba", "decision_function") if is_classifier(model) else ("predict",)
+    found = {
+        name: np.asarray(getattr(model, name)(X)).astype(np.float64).tobytes()
+        for name in methods[is_classifier(model) :]
+    }
+    found |= {
+        "fingerprint": model.fingerprint_,
+        "trees": model._forest.nodes.tobytes(),
+        "rounds": model.n_estimators_,
+    }
+    found |= {
+        (part, name): values.tobytes()
+        for part, each in model.history_.items()
+        for name, values in each.items()
+    }
+    return found
+
+
+def assert_same_outcome(first, second):
+    assert [key for key in first if first[key] != second[key]] == []
+
+
+def fit_everywhere(model, X, y, **options):
+    """Fit on the three kernel sets, check that they give the same bytes, and return the Numba fit."""
+    fitted = {
+        name: clone(model).set_params(**choice).fit(X, y, **options) for name, choice in KERNEL_SETS.items()
+    }
+    assert [each.kernels_ for each in fitted.values()] == list(KERNEL_SETS)
+    expected = outcome(fitted["portable"], X)
+    assert_same_outcome(expected, outcome(fitted["numba"], X))
+    assert_same_outcome(expected, outcome(fitted["cuda"], X))
+    return fitted["numba"]
+
+
+def run_python(code, **environment):
+    """Run code in a fresh interpreter, which has no emulator, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
