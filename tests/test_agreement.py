@@ -159,11 +159,10 @@ def test_thread_counts(reference, n_jobs, monkeypatch):
         {
             "processors": 1,
             "row_threads": 32,
-            "route_threads": 32,
             "histogram_threads": 32,
             "choose_threads": 32,
         },
-        {"processors": 11, "row_threads": 96, "route_threads": 64, "histogram_threads": 160, "min_share": 7},
+        {"processors": 11, "row_threads": 96, "histogram_threads": 160, "min_share": 7},
         {"shared_bytes": 64 * 1024},
         {"shared_bytes": 48 * 1024, "histogram_threads": 256},
     ],

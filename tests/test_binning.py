@@ -24,7 +24,7 @@ def test_few_values_get_a_bin_each_cut_at_midpoints():
 def test_lower_value_serves_where_the_midpoint_does_not_separate():
     (edges,) = edges_of([-np.inf, 1, np.nextafter(1, 2), np.nextafter(np.nextafter(1, 2), 2), np.inf])
     assert edges.tolist() == [-np.inf, 1, np.nextafter(1, 2), np.nextafter(np.nextafter(1, 2), 2)]
-    assert edges_of([1.2e308, 1.6e308])[0].tolist() == [1.4e308]
+    assert edges_of([2.0**1023, 1.5 * 2.0**1023])[0].tolist() == [1.25 * 2.0**1023]
 
 
 def test_values_outside_the_sample_still_get_their_bins(monkeypatch):

@@ -91,6 +91,7 @@ def test_sums_by_key_from_the_standard_alone():
 
 
 @given(st.floats(allow_nan=False) | st.floats(-1e-37, 1e-37), st.floats(width=32, allow_nan=False))
+@np.errstate(over="ignore")
 def test_narrow_threshold_splits_as_the_wide_one(threshold, value):
     narrow = narrow_thresholds(np.array([threshold]), "float32")
     values = np.r_[

@@ -12,6 +12,7 @@
 #define __global__
 #define __device__ static
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("gpu_shared")))
 

@@ -25,7 +25,7 @@ FLAGS = [
     "-U_FORTIFY_SOURCE",
 ]
 FAULTS = ["", "a barrier that not all threads reach", "a write past its shared memory", "the wrong arguments"]
-DECLARATION = r"__global__ void\s+(?:__launch_bounds__\((\w+)\)\s+)?(\w+)"
+DECLARATION = r"__global__ void\s+(?:__launch_bounds__\((\w+)[^)]*\)\s+)?(\w+)"
 
 
 class RawModule:

@@ -25,7 +25,7 @@ from gpuboost.kernels.protocol import (
 )
 from gpuboost.kernels.threads import count_threads
 
-CELLS_PER_THREAD = 1 << 14  # below this, meeting costs more than a thread brings
+CELLS_PER_THREAD = 1 << 14  # below this, coordination costs more than a thread brings
 STEPS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
 
 

@@ -24,26 +24,20 @@ def _element(context: Any, builder: Any, signature: Any, arguments: Any, positio
     return builder.gep(_data(context, builder, signature, arguments, position), [arguments[position + 1]])
 
 
-@intrinsic
-def atomic_add(_: Any, array: Any, index: Any, amount: Any) -> Any:
-    """Add to an int64 and return its old value."""
+def _atomic(operation: str) -> Any:
+    """An operation on an array's int64 that returns its old value."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw(
-            "add", _element(context, builder, signature, arguments), arguments[2], "acq_rel"
-        )
+    def update(_: Any, array: Any, index: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            address = _element(context, builder, signature, arguments)
+            return builder.atomic_rmw(operation, address, arguments[2], "acq_rel")
 
-    return types.int64(array, types.intp, types.int64), emit
+        return types.int64(array, types.intp, types.int64), emit
+
+    return intrinsic(update)
 
 
-@intrinsic
-def atomic_swap(_: Any, array: Any, index: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw(
-            "xchg", _element(context, builder, signature, arguments), arguments[2], "acq_rel"
-        )
-
-    return types.int64(array, types.intp, types.int64), emit
+atomic_add, atomic_max, atomic_swap = _atomic("add"), _atomic("max"), _atomic("xchg")
 
 
 @intrinsic

@@ -49,7 +49,7 @@ __device__ double choose_scale(u32* exponents, int& n_rows, bool& finite) {
   return power_of_two(LOWEST_SHIFT + max(__syncthreads_count(fits) - 1, 0));
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 1)
 plant_roots(const Settings settings, const Progress* progress, u32* exponents, Growth* growth, Node* nodes,
             Route* routes, Task* tasks) {
   const int lane = blockIdx.x, output = output_of(settings, progress, lane);
@@ -228,7 +228,7 @@ __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 1)
 choose_splits(const Settings settings, const Progress* progress, const Split* candidates, Growth* growth, Node* nodes,
               Split* splits, Route* routes, Entry* queue, Entry* arrivals, int* chosen, Task* tasks, int* cursors) {
   const int lane = blockIdx.x, n_tiles = count_tiles(settings), lane_start = lane * 2 * settings.wave_width;

@@ -10,13 +10,19 @@ constexpr u32 MIDDLE = 0x80000000u;  // gradient cells start here, so that sums 
 
 __device__ inline u32 empty_cell(int channel) { return channel == 1 ? MIDDLE : 0; }
 
-__device__ inline int global_cell(int cell) { return cell / SPAN * TILE + cell % SPAN; }
+__device__ inline u32 global_cell(u32 cell) { return cell / SPAN * TILE + cell % SPAN; }
+
+// Adds to the histogram what a cell that held `old` could not take of `value`. Out of line, to spare registers.
+__device__ __noinline__ void add_lost(u64* histogram, int plane, u32 cell, u32 old, float value) {
+  const i64 lost = old + __float2ll_rn(value) - (u32)(old + __float2int_rn(value));
+  if (lost) atomicAdd(histogram + plane + global_cell(cell), (u64)lost);
+}
 
 // Adds a row to 16 features. Every thread starts at another feature, so with a whole tile a warp's 32 atomics
 // fall in 32 different banks, whatever the data.
 __device__ __forceinline__ void add_row(u32* cells, u64* histogram, uint4 bins, float gradient, float hessian) {
   const int half = threadIdx.x % THREADS_PER_ROW, turn = threadIdx.x / THREADS_PER_ROW;
-  const int word_turn = turn & 3, byte_turn = turn >> 2 & 3;
+  const int word_turn = turn & 3, byte_turn = turn >> 2 & 3, first_feature = half * 16 + word_turn * 4 + byte_turn;
   if (word_turn & 1) bins = make_uint4(bins.y, bins.x, bins.w, bins.z);
   if (word_turn & 2) bins = make_uint4(bins.z, bins.w, bins.x, bins.y);
   const u32 words[4] = {bins.x, bins.y, bins.z, bins.w};
@@ -25,12 +31,11 @@ __device__ __forceinline__ void add_row(u32* cells, u64* histogram, uint4 bins, 
   const bool outlier = fabsf(gradient) >= 0x1p31f || hessian >= 0x1p31f;
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
-    int cell[4];
-    u32 old_gradient[4], old_hessian[4];
+    u32 cell[4], old_gradient[4], old_hessian[4];
+    const u32 turned = __byte_perm(words[word], 0, 0x3210 ^ 0x1111 * byte_turn);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const int byte = k ^ byte_turn;
-      cell[k] = __byte_perm(words[word], 0, 0x4440 | byte) * SPAN + half * 16 + (word ^ word_turn) * 4 + byte;
+      cell[k] = ((turned >> 8 * k & 255) * SPAN + first_feature) ^ (word * 4 + k);
       atomicAdd(cells + cell[k], 1u);
       old_gradient[k] = atomicAdd(cells + SHARED_PLANE + cell[k], (u32)narrow_gradient);
       old_hessian[k] = CHANNELS == 3 ? atomicAdd(cells + 2 * SHARED_PLANE + cell[k], (u32)narrow_hessian) : 0;
@@ -44,10 +49,8 @@ __device__ __forceinline__ void add_row(u32* cells, u64* histogram, uint4 bins, 
     if (!carries) continue;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const i64 lost_gradient = old_gradient[k] + __float2ll_rn(gradient) - (u32)(old_gradient[k] + narrow_gradient);
-      const i64 lost_hessian = old_hessian[k] + __float2ll_rn(hessian) - (u32)(old_hessian[k] + narrow_hessian);
-      if (lost_gradient) atomicAdd(histogram + PLANE + global_cell(cell[k]), (u64)lost_gradient);
-      if (CHANNELS == 3 && lost_hessian) atomicAdd(histogram + 2 * PLANE + global_cell(cell[k]), (u64)lost_hessian);
+      add_lost(histogram, PLANE, cell[k], old_gradient[k], gradient);
+      if (CHANNELS == 3) add_lost(histogram, 2 * PLANE, cell[k], old_hessian[k], hessian);
     }
   }
 }
@@ -88,50 +91,49 @@ __device__ __forceinline__ void flush_cells(u32* cells, u64* histogram) {
   }
 }
 
-// The lanes' lists are laid end to end and cut evenly among the blocks of a span, at least `min_share` each.
-extern "C" __global__ void __launch_bounds__(1024)
+// The grid has the same number of blocks for each span, at least one for each lane. They are dealt to the
+// lanes by the lengths of their lists, and each takes an equal share of a list, of at least `min_share` rows.
+extern "C" __global__ void __launch_bounds__(1024, 1)
 build_histograms(const Settings settings, const Progress* progress, const Growth* growth, const Task* tasks,
                  const uint4* __restrict__ by_row, const float2* __restrict__ derivatives,
                  const int* __restrict__ root_rows, const int* __restrict__ row_lists, i64 list_length,
                  int min_share, u64* pool) {
   extern __shared__ u64 shared_memory[];
   u32* cells = (u32*)shared_memory;
-  const int n_spans = (settings.tree_features + SPAN - 1) / SPAN, n_parts = gridDim.x / n_spans;
-  const int first_feature = blockIdx.x % n_spans * SPAN;
+  const int n_spans = (settings.tree_features + SPAN - 1) / SPAN, first_feature = blockIdx.x % n_spans * SPAN;
+  const int sure_parts = gridDim.x / n_spans - settings.n_lanes + 1;  // a lane's last block may be part empty
   i64 total = 0;
   for (int lane = 0; lane < settings.n_lanes; ++lane) total += growth[lane].n_listed;
-  const i64 share = max((total + n_parts - 1) / n_parts, (i64)min_share);
-  i64 skip = blockIdx.x / n_spans * share, remaining = min(share, total - skip);
-  if (remaining <= 0) return;
+  const u32 share = min(max((total + sure_parts - 1) / sure_parts, (i64)min_share), (i64)0x7fffffff);
+  u32 part = blockIdx.x / n_spans, lane = 0;
+  for (; lane < settings.n_lanes; ++lane) {
+    const u32 n_parts = (growth[lane].n_listed + share - 1) / share;
+    if (part < n_parts) break;
+    part -= n_parts;
+  }
+  if (lane == settings.n_lanes) return;
+
+  const Growth& own = growth[lane];
+  const int* list = own.first_new ? row_lists + lane * list_length : settings.n_draw_limits ? root_rows : nullptr;
+  const float2 scale = make_float2(own.gradient_scale, own.hessian_scale);
+  const int block_stop = min((part + 1) * share, (u32)own.n_listed);
+  derivatives += (i64)output_of(settings, progress, lane) * settings.n_train;
+  by_row += first_feature / 16 + threadIdx.x % THREADS_PER_ROW;
+  tasks += lane * 2 * settings.wave_width;
+  int start = part * share, task = 0;
+  for (int step = MAX_WAVE_WIDTH; step; step /= 2)
+    if (task + step < own.n_tasks && tasks[task + step].start <= start) task += step;
+
   for (int cell = threadIdx.x; cell < CHANNELS * SHARED_PLANE; cell += blockDim.x)
     cells[cell] = empty_cell(cell / SHARED_PLANE);
-
-  for (int lane = 0; remaining > 0; ++lane) {
-    const int n_listed = growth[lane].n_listed, n_tasks = growth[lane].n_tasks;
-    if (skip >= n_listed) {
-      skip -= n_listed;
-      continue;
-    }
-    const Task* own_tasks = tasks + lane * 2 * settings.wave_width;
-    const int* list = growth[lane].first_new ? row_lists + lane * list_length : settings.n_draw_limits ? root_rows : nullptr;
-    const float2* own_derivatives = derivatives + (i64)output_of(settings, progress, lane) * settings.n_train;
-    const float2 scale = make_float2(growth[lane].gradient_scale, growth[lane].hessian_scale);
-    int start = skip, task = 0;
-    const int lane_stop = min(start + remaining, (i64)n_listed);
-    remaining -= lane_stop - start;
-    skip = 0;
-    for (int step = MAX_WAVE_WIDTH; step; step /= 2)
-      if (task + step < n_tasks && own_tasks[task + step].start <= start) task += step;
-    for (; start < lane_stop; ++task) {
-      const int stop = task + 1 < n_tasks ? min(lane_stop, own_tasks[task + 1].start) : lane_stop;
-      u64* histogram =
-          pool + histogram_offset(settings, lane, own_tasks[task].node, first_feature / TILE) + first_feature % TILE;
-      __syncthreads();
-      add_rows(cells, histogram, list, start, stop, by_row + first_feature / 16 + threadIdx.x % THREADS_PER_ROW,
-               2 * count_tiles(settings), own_derivatives, scale);
-      __syncthreads();
-      flush_cells(cells, histogram);
-      start = stop;
-    }
+  for (; start < block_stop; ++task) {
+    const int stop = task + 1 < own.n_tasks ? min(block_stop, tasks[task + 1].start) : block_stop;
+    u64* histogram = pool + histogram_offset(settings, lane, tasks[task].node, first_feature / TILE);
+    histogram += first_feature % TILE;
+    __syncthreads();
+    add_rows(cells, histogram, list, start, stop, by_row, 2 * count_tiles(settings), derivatives, scale);
+    __syncthreads();
+    flush_cells(cells, histogram);
+    start = stop;
   }
 }

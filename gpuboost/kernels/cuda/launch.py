@@ -11,7 +11,7 @@ import numpy as np
 from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.cuda.source import OPTIONS, SCALARS, STRUCTS, VECTORS, assemble
 
-DECLARATION = re.compile(r"__global__ void\s+(?:__launch_bounds__\(\w+\)\s+)?(\w+)\(([^)]*)\)")
+DECLARATION = re.compile(r"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(\w+)\(([^)]*)\)")
 PARAMETER = re.compile(r"(?:const )?(\w+)(\*?) (?:__restrict__ )?(\w+)")
 DEFAULT_SHARED_BYTES = 48 * 1024
 
@@ -85,7 +85,6 @@ class Shapes(NamedTuple):
     processors: int
     shared_bytes: int  # that one block may ask for
     row_threads: int = 256
-    route_threads: int = 512
     histogram_threads: int = 1024
     choose_threads: int = 256
     min_share: int = 512  # rows that make a histogram block's flush worthwhile

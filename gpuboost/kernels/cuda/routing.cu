@@ -17,7 +17,7 @@ __device__ void clear_histograms(const Settings& settings, int lane, const Task*
 
 // Moves rows one level down and lists each task's rows, once for each draw. Integer sums do not depend on
 // the order of a list, so one pass of atomics does the work of a stable partition.
-extern "C" __global__ void __launch_bounds__(512)
+extern "C" __global__ void __launch_bounds__(256, 3)
 route_rows(const Settings settings, const Growth* growth, const Route* __restrict__ routes, const Task* tasks,
            const u8* __restrict__ by_column, const u8* __restrict__ draws, NodeId* __restrict__ node_of_row,
            int* cursors, int* __restrict__ row_lists, i64 list_length, u64* pool) {

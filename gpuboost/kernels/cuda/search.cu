@@ -67,11 +67,12 @@ __device__ inline Split best_of_block(const Split& own) {
   return of_warp[best];
 }
 
-extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
+extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1)
 search_splits(const Settings settings, const Progress* progress, const Growth* growth, const int* columns,
               Node* nodes, i64* pool, Split* candidates) {
   __shared__ Sums run_sums[N_RUNS][TILE];
   __shared__ Sums missing_sums[TILE];
+  __shared__ int counts[PLANE];  // registers can hold only the gradients and hessians
   const int lane = blockIdx.y, n_tiles = count_tiles(settings), first_new = growth[lane].first_new;
   if (growth[lane].n_tasks == 0) return;
   nodes += log_offset(settings, progress, lane);
@@ -102,13 +103,13 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
       for (int k = 0; k < RUN; ++k) cells[k] = load_cell(own + k * TILE);
     }
 #pragma unroll
-    for (int k = 0; k < RUN; ++k) left = left + cells[k];
+    for (int k = 0; k < RUN; ++k) {
+      left = left + cells[k];
+      counts[first_cell + k * TILE] = run * RUN + k == MISSING_BIN ? 0 : cells[k].count;  // no split ends there
+    }
     __syncthreads();  // the previous item may still be reading
     run_sums[run][place] = left;
-    if (run == N_RUNS - 1) {
-      missing_sums[place] = cells[RUN - 1];
-      cells[RUN - 1].count = 0;  // no split ends on the missing bin
-    }
+    if (run == N_RUNS - 1) missing_sums[place] = cells[RUN - 1];
     __syncthreads();
     for (int other = 0; other < N_RUNS; ++other) {
       if (other == run) left = total;
@@ -126,8 +127,9 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
          shuffle(nodes[node].path, position, settings.tree_features) < settings.node_features)) {
 #pragma unroll
       for (int k = 0; k < RUN; ++k) {
-        left = left + cells[k];
-        if (!cells[k].count) continue;
+        const int count = counts[first_cell + k * TILE];
+        if (!count) continue;
+        left = left + Sums{count, cells[k].gradient, CHANNELS == 3 ? cells[k].hessian : count};
 #pragma unroll 1
         for (int missing_left = 0; missing_left <= (missing.count > 0); ++missing_left) {
           const Sums sums = missing_left ? left + missing : left;

@@ -16,6 +16,17 @@ from gpuboost.kernels.records import GROWTH, N_BINS, NODE, SPLIT, TASK
 ROWS_PER_THREAD = 8  # in routing and sampling
 
 
+def count_parts(n_spans: int, n_lanes: int, processors: int) -> int:
+    """Histogram blocks for each span. A processor holds one at a time, so few should idle in the last turn."""
+
+    def cost(parts: int) -> float:
+        turns = -(-parts * n_spans // processors)
+        return turns / (parts - n_lanes + 1) * 1.05**turns  # a turn also costs a flush
+
+    fewest = -(-n_lanes * n_spans // processors)
+    return min((turns * processors // n_spans for turns in range(fewest, 4 * fewest + 1)), key=cost)
+
+
 class CudaWorkspace:
     def __init__(self, by_column: Array, job: Job, shapes: Shapes) -> None:
         self.job, self.shapes, self.stream = job, shapes, cupy.cuda.get_current_stream()
@@ -124,20 +135,15 @@ class CudaWorkspace:
         self.kernels["plant_roots"].launch((self.n_lanes,), 256, self.values)
 
     def route_rows(self) -> None:
-        threads = self.shapes.route_threads
+        threads = self.shapes.row_threads
         row_blocks = -(-self.n_rows // (threads * ROWS_PER_THREAD))
         planes_to_clear = self.wave_width * self.n_tiles * self.n_channels
         blocks = self.shapes.blocks(max(row_blocks, planes_to_clear), 1, self.n_lanes)
         self.kernels["route_rows"].launch((blocks, self.n_lanes), threads, self.values)
 
     def build_histograms(self) -> None:
-        # A processor holds one block. Cut the rows so that the last turn of blocks leaves few of them idle.
-        n_spans, processors = -(-self.n_columns // self.span), self.shapes.processors
-        choices = [max(turns * processors // n_spans, 1) for turns in range(1, 5)]
-        n_parts = min(
-            choices,
-            key=lambda parts: (-(-parts * n_spans // processors) / parts) * 1.05 ** choices.index(parts),
-        )
+        n_spans = -(-self.n_columns // self.span)
+        n_parts = count_parts(n_spans, self.n_lanes, self.shapes.processors)
         shared_bytes = self.n_channels * N_BINS * self.span * 4
         threads = self.shapes.histogram_threads
         self.kernels["build_histograms"].launch((n_spans * n_parts,), threads, self.values, shared_bytes)
