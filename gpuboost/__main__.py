@@ -28,13 +28,9 @@ def available_kernels() -> list[dict[str, str]]:
     return [*choices, {"device": "cuda", "kernels": "portable"}, {"device": "cuda", "kernels": "tuned"}]
 
 
-def compare(
-    title: str, model: Any, features: HostArray, target: HostArray, choices: list[dict[str, str]]
-) -> bool:
+def compare(title: str, model: Any, features: HostArray, target: HostArray, choices: list[dict[str, str]]) -> bool:
     """Print a line for each kernel set. True if their models and predictions are equal."""
-    train_features, test_features, train_target, test_target = train_test_split(
-        features, target, random_state=0
-    )
+    train_features, test_features, train_target, test_target = train_test_split(features, target, random_state=0)
     metric = "log loss" if is_classifier(model) else "RMSE"
     print(f"\n{title}: {len(train_target):,} rows, {features.shape[1]} features, {model.n_estimators} trees")
     print(f"{'device':8}{'kernels':10}{'test ' + metric:>14}{'rows a second':>16}  fingerprint")
@@ -46,19 +42,14 @@ def compare(
         speed = len(train_target) / (time.perf_counter() - began)
         predicted = (fitted.predict_proba if is_classifier(model) else fitted.predict)(test_features)
         loss = (log_loss if is_classifier(model) else root_mean_squared_error)(test_target, predicted)
-        print(
-            f"{fitted.device_:8}{fitted.kernels_:10}{loss:14.5f}{speed:16,.0f}  {fitted.fingerprint_}",
-            flush=True,
-        )
+        print(f"{fitted.device_:8}{fitted.kernels_:10}{loss:14.5f}{speed:16,.0f}  {fitted.fingerprint_}", flush=True)
         results.add((fitted.fingerprint_, predicted.tobytes()))
     return len(results) == 1
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m gpuboost", description=__doc__)
-    parser.add_argument(
-        "--rows", type=int, default=200_000, help="of the generated data (default: %(default)s)"
-    )
+    parser.add_argument("--rows", type=int, default=200_000, help="of the generated data (default: %(default)s)")
     parser.add_argument("--trees", type=int, default=50, help="of each model (default: %(default)s)")
     options = parser.parse_args(arguments)
     if options.rows < 2 or options.trees < 1:
@@ -70,23 +61,14 @@ def main(arguments: list[str] | None = None) -> int:
     features, target = make_friedman1(options.rows, n_features=20, noise=1.0, random_state=0)
     agreements = [
         compare(
-            "Breast cancer (Wisconsin)",
-            BoostingClassifier(**settings),
-            *load_breast_cancer(return_X_y=True),
-            choices,
+            "Breast cancer (Wisconsin)", BoostingClassifier(**settings), *load_breast_cancer(return_X_y=True), choices
         ),
         compare(
-            "Friedman's first problem",
-            BoostingRegressor(**settings),
-            features.astype(np.float32),
-            target,
-            choices,
+            "Friedman's first problem", BoostingRegressor(**settings), features.astype(np.float32), target, choices
         ),
     ]
     print(
-        "\nAll kernel sets agree, bit for bit."
-        if all(agreements)
-        else "\nThe kernel sets DIFFER. Please report this."
+        "\nAll kernel sets agree, bit for bit." if all(agreements) else "\nThe kernel sets DIFFER. Please report this."
     )
     return 0 if all(agreements) else 1
 

@@ -17,9 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_report_header():
-    return "CUDA kernels: " + (
-        "emulated" if EMULATED else cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    )
+    return "CUDA kernels: " + ("emulated" if EMULATED else cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
 
 
 @pytest.fixture

@@ -24,8 +24,7 @@ def best_split(X, rows, gradient, hessian, min_leaf, l2, min_weight):
                 left = [row for row in rows if goes_left(X[row, feature], threshold, missing_left)]
                 right = [row for row in rows if not goes_left(X[row, feature], threshold, missing_left)]
                 if all(
-                    len(part) >= min_leaf and sum(hessian[row] for row in part) >= min_weight
-                    for part in (left, right)
+                    len(part) >= min_leaf and sum(hessian[row] for row in part) >= min_weight for part in (left, right)
                 ):
                     gain = quality(left) + quality(right) - quality(rows)
                     if gain > best[0]:

@@ -66,14 +66,10 @@ def outcome(model, X):
     }
     found |= {
         "fingerprint": model.fingerprint_,
-        "trees": model._forest.nodes.tobytes(),
+        "trees": model._model.forest.nodes.tobytes(),
         "rounds": model.n_estimators_,
     }
-    found |= {
-        (part, name): values.tobytes()
-        for part, each in model.history_.items()
-        for name, values in each.items()
-    }
+    found |= {(part, name): values.tobytes() for part, each in model.history_.items() for name, values in each.items()}
     return found
 
 
@@ -83,9 +79,7 @@ def assert_same_outcome(first, second):
 
 def fit_everywhere(model, X, y, **options):
     """Fit on the three kernel sets, check that they give the same bytes, and return the Numba fit."""
-    fitted = {
-        name: clone(model).set_params(**choice).fit(X, y, **options) for name, choice in KERNEL_SETS.items()
-    }
+    fitted = {name: clone(model).set_params(**choice).fit(X, y, **options) for name, choice in KERNEL_SETS.items()}
     assert [each.kernels_ for each in fitted.values()] == list(KERNEL_SETS)
     expected = outcome(fitted["portable"], X)
     assert_same_outcome(expected, outcome(fitted["numba"], X))
@@ -96,8 +90,6 @@ def fit_everywhere(model, X, y, **options):
 def run_python(code, **environment):
     """Run code in a fresh interpreter, which has no emulator, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment, timeout=240
-    )
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment, timeout=240)
     assert done.returncode == 0, done.stderr
     return done.stdout

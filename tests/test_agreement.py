@@ -75,11 +75,7 @@ def test_awkward_data(parameters, kinds, copies, n_rows, n_classes, dtype, outli
         y = np.r_[np.arange(n_classes), y[n_classes:] % n_classes]
     else:
         y[0] *= outlier
-    weight = (
-        rng.choice([0.25, 1.0, 7.0, 1e-30], n_rows, p=[0.3, 0.4, 0.29, 0.01])
-        if weighted and n_rows > 7
-        else None
-    )
+    weight = rng.choice([0.25, 1.0, 7.0, 1e-30], n_rows, p=[0.3, 0.4, 0.29, 0.01]) if weighted and n_rows > 7 else None
     fit_everywhere(model_for(n_classes, **parameters), X, y, sample_weight=weight)
 
 
@@ -107,18 +103,14 @@ def test_more_classes_than_lanes():
 
 def test_trees_deeper_than_a_word_has_bits():
     X, y = np.arange(160.0)[:, None], np.arange(160) % 2 * (1 + np.arange(160) / 100)
-    model = fit_everywhere(
-        regressor(n_estimators=1, max_depth=None, min_samples_leaf=1, l2_regularization=0.0), X, y
-    )
-    assert model._forest.depth.max() > 64
+    model = fit_everywhere(regressor(n_estimators=1, max_depth=None, min_samples_leaf=1, l2_regularization=0.0), X, y)
+    assert model._model.forest.depth.max() > 64
 
 
 def test_more_nodes_in_a_wave_than_threads_in_a_block():
     X, y = make_data(2500, 2)
     for leaves in (None, 700):
-        fit_everywhere(
-            regressor(n_estimators=1, max_depth=12, max_leaf_nodes=leaves, min_samples_leaf=1), X, y
-        )
+        fit_everywhere(regressor(n_estimators=1, max_depth=12, max_leaf_nodes=leaves, min_samples_leaf=1), X, y)
 
 
 SHAPES = {
@@ -156,12 +148,7 @@ def test_thread_counts(reference, n_jobs, monkeypatch):
 @pytest.mark.parametrize(
     "shapes",
     [
-        {
-            "processors": 1,
-            "row_threads": 32,
-            "histogram_threads": 32,
-            "choose_threads": 32,
-        },
+        {"processors": 1, "row_threads": 32, "histogram_threads": 32, "choose_threads": 32},
         {"processors": 11, "row_threads": 96, "histogram_threads": 160, "min_share": 7},
         {"shared_bytes": 64 * 1024},
         {"shared_bytes": 48 * 1024, "histogram_threads": 256},
@@ -231,7 +218,7 @@ def test_memory_layouts(layout, kernel_set):
 def test_prediction_at_and_beside_thresholds(n_features, n_classes, dtypes, scale):
     X, y = make_data(200, n_features, n_classes, missing=0.1)
     model = model_for(n_classes, n_estimators=3).fit((X * scale).astype(dtypes[0]), y)
-    cuts = np.r_[model._forest.nodes["threshold"], np.nan, -np.inf, 0].astype(dtypes[1])
+    cuts = np.r_[model._model.forest.nodes["threshold"], np.nan, -np.inf, 0].astype(dtypes[1])
     probes = np.random.default_rng(0).choice(
         np.r_[cuts, np.nextafter(cuts, np.inf), np.nextafter(cuts, -np.inf)], X.shape
     )

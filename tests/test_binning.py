@@ -11,7 +11,7 @@ def edges_of(*columns, max_bins=255, dtype=np.float64):
     matrix, found = ArrayMatrix(np.column_stack(columns).astype(dtype)), []
     for kernels in (loading.numpy_kernels(), loading.numba_kernels(2), loading.cuda_kernels(0, 2)):
         with kernels.scope():
-            found.append(binning.find_edges(matrix, kernels, max_bins, seed=0))
+            found.append(binning.find_edges(matrix, np.zeros(len(columns), int), kernels, max_bins, seed=0).cuts)
     assert len({each.tobytes() for each in found}) == 1
     return [each[each < np.inf] for each in found[0]]
 

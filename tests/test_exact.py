@@ -21,11 +21,7 @@ from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_i
 @pytest.mark.parametrize(("dtype", "reach"), [("float32", 80), ("float64", 700)])
 def test_exp_and_log_are_within_four_roundings(dtype, reach):
     x = np.r_[np.linspace(-reach, reach, 20001), np.linspace(-1, 1, 20001)].astype(dtype)
-    for ours, theirs, values in [
-        (exp, np.exp, x),
-        (log, np.log, np.exp(x)),
-        (log1p, np.log1p, np.exp(-abs(x))),
-    ]:
+    for ours, theirs, values in [(exp, np.exp, x), (log, np.log, np.exp(x)), (log1p, np.log1p, np.exp(-abs(x)))]:
         (result,) = run(trace([ours(variable("x", dtype))]), {"x": values})
         assert result.dtype == dtype
         np.testing.assert_allclose(result, theirs(values.astype(np.longdouble)), rtol=4 * np.finfo(dtype).eps)
@@ -49,8 +45,7 @@ def quantise(values):
 
 
 @given(
-    st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=50),
-    st.integers(1, 10**7),
+    st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=50), st.integers(1, 10**7)
 )
 def test_no_sum_of_quantised_values_reaches_2_to_the_53(values, copies):
     values = np.array(values, np.float32)
@@ -67,11 +62,7 @@ def test_ordinary_rows_keep_their_bits():
     assert np.abs(quantise(values)[1:]).mean() >= 2**17
 
 
-@given(
-    st.lists(
-        st.floats(2.0**-100, 2.0**100, width=32) | st.floats(-(2.0**100), -(2.0**-100), width=32), min_size=1
-    )
-)
+@given(st.lists(st.floats(2.0**-100, 2.0**100, width=32) | st.floats(-(2.0**100), -(2.0**-100), width=32), min_size=1))
 def test_buckets_hold_the_exact_sum(terms):
     assert bucket_total(sum_in_buckets(np.array(terms, np.float32))) == math.fsum(terms)
 
@@ -94,9 +85,7 @@ def test_sums_by_key_from_the_standard_alone():
 @np.errstate(over="ignore")
 def test_narrow_threshold_splits_as_the_wide_one(threshold, value):
     narrow = narrow_thresholds(np.array([threshold]), "float32")
-    values = np.r_[
-        np.float32(value), narrow, np.nextafter(narrow, np.float32(np.inf)), np.float32([0, 1e-40, -1e-40])
-    ]
+    values = np.r_[np.float32(value), narrow, np.nextafter(narrow, np.float32(np.inf)), np.float32([0, 1e-40, -1e-40])]
     expected = flush(values).astype(np.float64) <= threshold
     assert ((values <= narrow) == expected).all()
     assert ((flush(values) <= flush(narrow)) == expected).all()

@@ -36,22 +36,19 @@ VARIANTS = {
     "routing": [{"NodeId": np.dtype(name)} for name in ("u1", "u2", "u4")],
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],
     "search": [{"CHANNELS": 2}, {"CHANNELS": 3}],
+    "subsets": [{"CHANNELS": 2}, {"CHANNELS": 3}],
     "gradients": [loss_variant(SquaredError(), REGRESSION_METRICS)]
     + [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logistic(), Exponential(), Softmax(5))],
 }
 # Without a rounding mode, ptxas is free to fuse a multiply or an add later.
-FUSED = re.compile(
-    r"\b(?:fma|mad)\.[\w.]*f(?:32|64)|\b(?:mul|add|sub)(?:\.ftz)?\.f(?:32|64)|\.approx|div\.full"
-)
+FUSED = re.compile(r"\b(?:fma|mad)\.[\w.]*f(?:32|64)|\b(?:mul|add|sub)(?:\.ftz)?\.f(?:32|64)|\.approx|div\.full")
 
 
 def compile_source(source, architecture, options=OPTIONS):
     """The PTX, and what ptxas reports. CuPy adds the flush to zero."""
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     try:
-        nvrtc.compileProgram(
-            program, [*options, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-        )
+        nvrtc.compileProgram(program, [*options, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"])
         return nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
@@ -61,7 +58,7 @@ def compile_source(source, architecture, options=OPTIONS):
 
 def test_every_file_is_listed():
     found = {path.name for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")}
-    assert found == {f"{name}.cu" for name in [*VARIANTS, "common"]}
+    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "ranking"]}
 
 
 @pytest.mark.parametrize("architecture", [75, 90])

@@ -1,5 +1,7 @@
 """Each feature's bin edges. A value goes left of an edge if it is at most the edge."""
 
+from typing import NamedTuple
+
 import numpy as np
 from array_api_compat import array_namespace
 
@@ -10,31 +12,44 @@ from gpuboost.kernels.protocol import Kernels, Matrix, spans
 from gpuboost.kernels.records import N_BINS
 
 SAMPLE_ROWS = 1 << 17
+N_LANDMARKS = 48
 HEAD_ROWS = 2048  # enough to see that most continuous columns have too many values
 
 
-def find_edges(matrix: Matrix, kernels: Kernels, max_bins: int, seed: int) -> HostArray:
-    """Return the edges as [feature, N_BINS], filled up with infinity.
+class Edges(NamedTuple):
+    cuts: HostArray  # [feature, N_BINS], filled up with infinity
+    landmarks: HostArray  # [feature, N_LANDMARKS], filled up with NaN: typical values, for grids and plots
 
-    A column with at most `max_bins` values over all rows gets a bin for each. The others get quantiles.
+    def set(self, feature: int, cuts: HostArray, values: HostArray) -> None:
+        self.cuts[feature, : len(cuts)] = cuts
+        values = values[np.isfinite(values)]
+        if len(values) > N_LANDMARKS:
+            values = values[np.arange(N_LANDMARKS) * (len(values) - 1) // (N_LANDMARKS - 1)]
+        self.landmarks[feature, : len(values)] = values
+
+
+def find_edges(matrix: Matrix, level_counts: HostArray, kernels: Kernels, max_bins: int, seed: int) -> Edges:
+    """A category, and a value of a column with at most `max_bins` over all rows, gets a bin of its own.
+
+    The other columns get quantiles.
     """
     n_rows, n_features = matrix.shape
-    edges = np.full((n_features, N_BINS), np.inf)
+    edges = Edges(np.full((n_features, N_BINS), np.inf), np.full((n_features, N_LANDMARKS), np.nan))
+    for feature in np.flatnonzero(level_counts):
+        edges.set(feature, np.arange(level_counts[feature] - 1) + 0.5, np.empty(0))
+    needs_quantiles = level_counts == 0
 
     def count_head(columns: slice) -> HostArray:
         head = kernels.load(matrix.read(slice(0, min(n_rows, HEAD_ROWS)), columns))
         return count_distinct(sort_columns(head, np.arange(head.shape[1])))
 
     counts = kernels.map(count_head, list(spans(n_features, kernels.limits.block_cells // HEAD_ROWS)))
-    candidates = np.flatnonzero(np.concatenate(counts) <= max_bins)
-    needs_quantiles = np.ones(n_features, bool)
-    if len(candidates):
-        for feature, values in zip(
-            candidates, kernels.distinct_values(matrix, candidates, max_bins), strict=True
-        ):
+    few = np.flatnonzero(needs_quantiles & (np.concatenate(counts) <= max_bins))
+    if len(few):
+        for feature, values in zip(few, kernels.distinct_values(matrix, few, max_bins), strict=True):
             if values is not None:
                 needs_quantiles[feature] = False
-                edges[feature, : len(values[1:])] = separate(values[:-1], values[1:])
+                edges.set(feature, separate(values[:-1], values[1:]), values)
 
     rows = sample_rows(n_rows, seed)
 
@@ -43,7 +58,7 @@ def find_edges(matrix: Matrix, kernels: Kernels, max_bins: int, seed: int) -> Ho
         if len(wanted):
             ordered = sort_columns(kernels.load(matrix.read(rows, columns)), wanted)
             for feature, cuts in zip(columns.start + wanted, quantile_edges(ordered, max_bins), strict=True):
-                edges[feature, : len(cuts)] = cuts
+                edges.set(feature, cuts, cuts)
 
     kernels.map(cut, list(spans(n_features, kernels.limits.block_cells // min(n_rows, SAMPLE_ROWS))))
     return edges
@@ -95,9 +110,7 @@ def quantile_edges(ordered: Array, max_bins: int) -> list[HostArray]:
     n_present = to_host(xp.count_nonzero(~xp.isnan(ordered), axis=1)).astype(np.int64)
     cuts = np.maximum(n_present[:, None] * np.arange(max_bins + 1) // max_bins, 1)
     places = (np.arange(n_columns)[:, None] * length + np.minimum([cuts - 1, cuts], length - 1)).ravel()
-    lower, upper = to_host(xp.take(xp.reshape(ordered, (-1,)), convert_like(places, ordered))).reshape(
-        2, *cuts.shape
-    )
+    lower, upper = to_host(xp.take(xp.reshape(ordered, (-1,)), convert_like(places, ordered))).reshape(2, *cuts.shape)
     return [
         separate(lower[column, 1:-1], upper[column, 1:-1])
         if (lower[column, 1:] > lower[column, :-1]).all()

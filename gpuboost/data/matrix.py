@@ -1,33 +1,74 @@
-"""Arrays as matrices that are read in blocks."""
+"""Arrays, columns and sparse data as matrices that are read in blocks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_numpy_array
 
-from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.arrays import convert_like, indexes_like_numpy
-from gpuboost.kernels.protocol import Matrix
+from gpuboost.exact import Array, HostArray, Namespace
+from gpuboost.kernels.arrays import convert_like, cuda_index, indexes_like_numpy
+from gpuboost.kernels.protocol import Kernels, Matrix, row_blocks
 
 ALL = slice(None)
 
 
+def precision_of(xp: Namespace, dtype: Any) -> str:
+    """The narrower float that holds a type's values."""
+    if xp.isdtype(dtype, "real floating"):
+        return "float32" if xp.finfo(dtype).bits <= 32 else "float64"
+    return "float32" if xp.isdtype(dtype, "bool") or xp.iinfo(dtype).bits <= 16 else "float64"
+
+
+def take_rows(array: Array, rows: slice | HostArray) -> Array:
+    if isinstance(rows, slice):
+        return array[rows, ...]
+    if indexes_like_numpy(array):  # their `take` would first copy a strided array whole
+        return array[convert_like(rows, array)]
+    return array_namespace(array).take(array, convert_like(rows, array), axis=0)
+
+
 class ArrayMatrix:
-    """A 2-D array of any real type. Floats of up to 32 bits are read as float32, all else as float64."""
+    """A 2-D array of any real type."""
 
     def __init__(self, array: Array) -> None:
-        self.array, self.xp, self.shape = array, array_namespace(array), tuple(array.shape)
-        is_narrow = self.xp.isdtype(array.dtype, "real floating") and self.xp.finfo(array.dtype).bits <= 32
-        self.dtype = "float32" if is_narrow else "float64"
+        self.array, self.xp, self.shape = array, array_namespace(array), (array.shape[0], array.shape[1])
+        self.dtype = precision_of(self.xp, array.dtype)
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
-        if isinstance(rows, slice):
-            block = self.array[rows, columns]
-        elif indexes_like_numpy(self.array):  # their `take` would first copy a strided array whole
-            block = self.array[convert_like(rows, self.array), columns]
-        else:
-            block = self.xp.take(self.array[:, columns], convert_like(rows, self.array), axis=0)
-        return self.xp.astype(block, getattr(self.xp, self.dtype), copy=False)
+        return self.xp.astype(take_rows(self.array[:, columns], rows), getattr(self.xp, self.dtype), copy=False)
+
+
+class ColumnMatrix:
+    """1-D arrays of real types. If some are on a device, the others join them there."""
+
+    def __init__(self, columns: Sequence[Array]) -> None:
+        like = next((column for column in columns if not is_numpy_array(column)), None)
+        self.columns = columns if like is None else [convert_like(column, like) for column in columns]
+        self.xp, self.shape = array_namespace(self.columns[0]), (columns[0].shape[0], len(columns))
+        self.dtype = max(precision_of(self.xp, dtype) for dtype in {column.dtype for column in self.columns})
+
+    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
+        dtype = getattr(self.xp, self.dtype)
+        parts = [self.xp.astype(take_rows(column, rows), dtype, copy=False) for column in self.columns[columns]]
+        return self.xp.stack(parts).T
+
+
+class SparseMatrix:
+    """A SciPy sparse matrix, in which an absent entry is zero."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.by_row, self.shape, self.dtype = matrix.tocsr(), matrix.shape, precision_of(np, matrix.dtype)
+
+    @cached_property
+    def by_column(self) -> Any:
+        return self.by_row.tocsc()
+
+    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
+        part = self.by_row if columns == ALL else self.by_column[:, columns]
+        return part[rows].toarray().astype(self.dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -45,3 +86,14 @@ class RowSubset:
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
         return self.matrix.read(np.ascontiguousarray(self.rows[rows]), columns)
+
+
+def on_device(matrix: Matrix, kernels: Kernels) -> Matrix:
+    """For a matrix that is read many times: on a GPU, a dense one is moved there once."""
+    if kernels.device == "cpu" or isinstance(matrix, SparseMatrix) or cuda_index(matrix.read(slice(0, 1))) is not None:
+        return matrix
+    like = kernels.load(np.empty(0, matrix.dtype))
+    whole = array_namespace(like).empty(matrix.shape, dtype=like.dtype, device=like.device)
+    for _, rows, _ in row_blocks([matrix], kernels.limits.block_cells):
+        whole[rows, :] = kernels.load(matrix.read(rows))
+    return ArrayMatrix(whole)

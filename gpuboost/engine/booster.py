@@ -27,11 +27,7 @@ class Rounds(NamedTuple):
 
 def trace_program(problem: Problem, metrics: Sequence[MeanMetric]) -> Program:
     gradient, hessian = problem.loss.derivatives(ROW)
-    results = [
-        gradient,
-        where(hessian > 0, hessian, 0),
-        *(metric.term(problem.loss, ROW) for metric in metrics),
-    ]
+    results = [gradient, where(hessian > 0, hessian, 0), *(metric.term(problem.loss, ROW) for metric in metrics)]
     return trace(results if problem.weight is None else [result * ROW.weight for result in results])
 
 
@@ -41,9 +37,7 @@ class Booster:
     ) -> None:
         self.problem, self.metrics, loss = problem, metrics, problem.loss
         if start is None:
-            intercept = (
-                np.zeros(loss.n_outputs) if parameters.init == "zero" else loss.intercept(*problem.rows_of(0))
-            )
+            intercept = np.zeros(loss.n_outputs) if parameters.init == "zero" else loss.intercept(*problem.rows_of(0))
             start = Forest.empty(np.ldexp(intercept, -problem.target_shift))
         self.start = start
         self.batches: list[Rounds] = []
@@ -57,6 +51,7 @@ class Booster:
         job = Job(
             settings=plan.settings,
             bin_counts=count_bins(problem.edges),
+            categorical=problem.categorical,
             target=problem.target,
             weight=problem.weight,
             scores=np.ldexp(self.start_scores(), problem.target_shift),
@@ -70,19 +65,15 @@ class Booster:
         self.workspace = problem.kernels.workspace(problem.bins, job)
         n_lanes = int(plan.settings[0]["n_lanes"])
         self.grower = Grower(self.workspace, job.first_tree, loss.n_outputs, n_lanes, plan.waves_per_step)
-        self.most_rounds = (
-            1 if any(isinstance(metric, ScoreMetric) for metric in metrics) else plan.log_rounds
-        )
+        self.most_rounds = 1 if any(isinstance(metric, ScoreMetric) for metric in metrics) else plan.log_rounds
 
     def start_scores(self) -> HostArray:
         """As [output, row]. Prediction adds trees in training's order, so these are the bits it had."""
         intercept, kernels = self.start.intercept[None, :], self.problem.kernels
         if not self.start.n_rounds:
             return intercept.T
-        matrices = [part.matrix for part in self.problem.parts]
-        scores = [
-            to_host(kernels.predict(each, self.start.packed(each.dtype), intercept)) for each in matrices
-        ]
+        matrices = self.problem.matrices
+        scores = [to_host(kernels.predict(each, self.start.packed(each.dtype), intercept)) for each in matrices]
         return np.ascontiguousarray(np.concatenate(scores).T)
 
     def measure(self, buckets: HostArray) -> HostArray:
@@ -98,9 +89,7 @@ class Booster:
                 else:
                     scores = self.workspace.read_scores()[:, problem.span_of(part)].T
                     scores = scores * math.ldexp(1.0, -problem.target_shift)
-                    values[part, index] = metric.compute(
-                        problem.loss, scores, dataset.target, problem.rows_of(part)[1]
-                    )
+                    values[part, index] = metric.compute(problem.loss, scores, dataset.target, problem.rows_of(part)[1])
         return values
 
     def measure_start(self) -> HostArray:
@@ -109,20 +98,18 @@ class Booster:
     def advance(self, n_rounds: int) -> HostArray:
         """Add rounds and return their metrics. Fewer come back if the fit has diverged."""
         problem, log = self.problem, self.grower.grow(n_rounds)
-        nodes, sizes = collect_trees(log, problem.edges)
+        nodes, sizes, sets = collect_trees(log, problem.edges)
         with np.errstate(over="ignore"):
             nodes["value"] = np.ldexp(nodes["value"], -problem.target_shift)
             nodes["weight"] = np.ldexp(nodes["weight"], -problem.weight_shift)
             nodes["gain"] = np.ldexp(nodes["gain"], -problem.weight_shift - 2 * problem.target_shift)
-        forest = Forest(self.start.intercept, nodes, sizes)
+        forest = Forest(self.start.intercept, nodes, sizes, sets)
         failed = forest.tree_of_node[~np.isfinite(nodes["value"])]
         if len(failed):
             self.diverged, n_rounds = True, int(failed[0]) // forest.n_outputs
         values = np.array([self.measure(buckets) for buckets in log.buckets[1 : n_rounds + 1]])
         self.batches.append(
-            Rounds(
-                forest.rounds(0, n_rounds), values.reshape(n_rounds, len(problem.parts), len(self.metrics))
-            )
+            Rounds(forest.rounds(0, n_rounds), values.reshape(n_rounds, len(problem.parts), len(self.metrics)))
         )
         return self.batches[-1].values
 

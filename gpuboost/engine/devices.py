@@ -6,11 +6,13 @@ import warnings
 
 import numpy as np
 
+from gpuboost.data.columns import CATEGORY, NUMBER
 from gpuboost.data.matrix import ArrayMatrix
+from gpuboost.data.schema import Schema
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import LOSS
 from gpuboost.engine.plan import Parameters
-from gpuboost.engine.problem import Dataset, Problem
+from gpuboost.engine.problem import Binning, Dataset, Problem
 from gpuboost.exact import Array
 from gpuboost.exact.hashing import combine
 from gpuboost.kernels import cuda, loading
@@ -48,15 +50,15 @@ if hasattr(os, "register_at_fork"):
 
 
 def tiny_fit(kernels: Kernels) -> bytes:
-    """A fit and a prediction with missing values, subnormals, ties, sampling and carries."""
+    """A fit and a prediction with missing values, subnormals, ties, categories and sampling."""
     noise = combine(np.arange(600)[:, None], np.arange(6)) / 2.0**32
-    features = np.where(noise > 0.95, np.nan, noise * [1, 1, 1e-37, 1, 1, 0]).astype(np.float32)
-    features[:, 3], features[:, 4] = features[:, 0], np.rint(features[:, 4])
-    dataset = Dataset(
-        ArrayMatrix(features), (noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7).astype(np.float64), None
-    )
+    features = np.where(noise > 0.95, np.nan, noise * [1, 4, 1e-37, 1, 1, 0]).astype(np.float32)
+    features[:, 3], features[:, [1, 4]] = features[:, 0], np.rint(features[:, [1, 4]])
+    target = (noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7).astype(np.float64)
+    dataset = Dataset(ArrayMatrix(features), target, None)
+    schema = Schema(None, [NUMBER, CATEGORY, *[NUMBER] * 4], {1: [0, 1, 2, 3, 4]}, 1)
     with kernels.scope():
-        problem = Problem(kernels, Logistic(), dataset, None, max_bins=32, seed=0)
+        problem = Problem(kernels, Logistic(), schema, [dataset], Binning(32, 10.0, 0))
         booster = Booster(problem, Parameters(max_leaf_nodes=6, subsample=0.8, max_features=0.8), [LOSS])
         booster.advance(2)
         forest, values = booster.result()
@@ -69,9 +71,7 @@ def check_gpu(index: int) -> str | None:
         is_equal = tiny_fit(loading.cuda_kernels(index, 1)) == tiny_fit(loading.numpy_kernels())
     except Exception as error:  # CuPy, NVRTC and the driver each raise their own kinds
         extra = "cuda13" if (process.driver or 0) >= 13 else "cuda12"
-        return (
-            f"{type(error).__name__}: {error}. gpuboost's `{extra}` extra installs all that this driver needs"
-        )
+        return f"{type(error).__name__}: {error}. gpuboost's `{extra}` extra installs all that this driver needs"
     return None if is_equal else "it failed the self-check: a tiny fit on it differs from the CPU's"
 
 
@@ -93,9 +93,7 @@ def working_gpu(index: int | None) -> int | None:
     index, fault = find_gpu(index)
     if fault not in (None, NO_GPU, FORKED) and not process.warned:
         process.warned = True
-        warnings.warn(
-            f"gpuboost is using the CPU, because cuda:{index} is unusable: {fault}.", RuntimeWarning, 2
-        )
+        warnings.warn(f"gpuboost is using the CPU, because cuda:{index} is unusable: {fault}.", RuntimeWarning, 2)
     return None if fault else index
 
 
@@ -112,9 +110,7 @@ def named_gpu(device: str, array: Array) -> int | None:
     return int(device[5:]) if device.startswith("cuda:") else cuda_index(array)
 
 
-def training_kernels(
-    device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float
-) -> Kernels:
+def training_kernels(device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float) -> Kernels:
     """`array` is of the input's library and device; `portable_seconds` estimates the work."""
     index = None
     if device.startswith("cuda"):
@@ -127,16 +123,10 @@ def training_kernels(
         return loading.numpy_kernels() if index is None else loading.cupy_kernels(index)
     if device == "auto":
         index = working_gpu(cuda_index(array))
-    return (
-        cpu_kernels(kernels, n_jobs, portable_seconds)
-        if index is None
-        else loading.cuda_kernels(index, n_jobs)
-    )
+    return cpu_kernels(kernels, n_jobs, portable_seconds) if index is None else loading.cuda_kernels(index, n_jobs)
 
 
-def prediction_kernels(
-    device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float
-) -> Kernels:
+def prediction_kernels(device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float) -> Kernels:
     """Device input stays on its device. A missing GPU is no error here."""
     if kernels == "portable":
         return PortableKernels(array)
@@ -145,18 +135,12 @@ def prediction_kernels(
         index = working_gpu(index)
     elif device != "cpu" and portable_seconds > GPU_BATCH_SECONDS:
         index = working_gpu(named_gpu(device, array))
-    return (
-        cpu_kernels(kernels, n_jobs, portable_seconds)
-        if index is None
-        else loading.cuda_kernels(index, n_jobs)
-    )
+    return cpu_kernels(kernels, n_jobs, portable_seconds) if index is None else loading.cuda_kernels(index, n_jobs)
 
 
 def fit_seconds(n_rows: int, n_features: int, n_trees: int, depth: int, leaves: int) -> float:
     """Roughly what the portable kernels take on NumPy."""
-    return n_trees * (
-        min(depth, 20) * (5e-4 + 5e-9 * n_rows * (n_features + 10)) + 1e-5 * leaves * n_features
-    )
+    return n_trees * (min(depth, 20) * (5e-4 + 5e-9 * n_rows * (n_features + 10)) + 1e-5 * leaves * n_features)
 
 
 def prediction_seconds(n_rows: int, n_trees: int) -> float:

@@ -12,9 +12,7 @@ from gpuboost.model.forest import LEAF, TREE_NODE
 class Grower:
     """Drives a workspace. One step grows whole trees if their depth is known, and else some waves of them."""
 
-    def __init__(
-        self, workspace: Workspace, first_tree: int, n_outputs: int, n_lanes: int, n_waves: int
-    ) -> None:
+    def __init__(self, workspace: Workspace, first_tree: int, n_outputs: int, n_lanes: int, n_waves: int) -> None:
         self.workspace, self.tree, self.n_outputs, self.n_waves = workspace, first_tree, n_outputs, n_waves
         self.open_round()
         self.replay = workspace.record(self.step)
@@ -49,17 +47,14 @@ class Grower:
         return self.workspace.read_log(n_rounds)
 
 
-def collect_trees(log: Log, edges: HostArray) -> tuple[HostArray, HostArray]:
-    """The logged trees' kept nodes in breadth-first order, and each tree's size."""
+def collect_trees(log: Log, edges: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+    """The logged trees' kept nodes in breadth-first order, each tree's size, and the category sets."""
     tree, node = np.arange(len(log.nodes)), np.zeros(len(log.nodes), np.intp)
     levels = []
     while len(tree):
         levels.append((tree, node))
         splits = log.nodes["kept"][tree, node] != 0
-        tree, node = (
-            np.repeat(tree[splits], 2),
-            (log.nodes["left"][tree, node][splits, None] + [0, 1]).ravel(),
-        )
+        tree, node = (np.repeat(tree[splits], 2), (log.nodes["left"][tree, node][splits, None] + [0, 1]).ravel())
     tree, node = np.concatenate(levels, axis=1)
     order = np.argsort(tree, kind="stable")
     tree, node = tree[order], node[order]
@@ -70,6 +65,7 @@ def collect_trees(log: Log, edges: HostArray) -> tuple[HostArray, HostArray]:
     split = log.splits[tree[kept], node[kept]]
     nodes["feature"] = LEAF
     nodes["feature"][kept], nodes["missing_left"][kept] = split["feature"], split["missing_left"]
-    nodes["threshold"][kept] = edges[split["feature"], split["bin"]]
+    nodes["categorical"][kept] = split["categorical"]
+    nodes["threshold"][kept] = np.where(split["categorical"], 0, edges[split["feature"], split["bin"]])
     nodes["gain"][kept] = log.nodes["gain"][tree[kept], node[kept]]
-    return nodes, np.bincount(tree)
+    return nodes, np.bincount(tree), split["left_bins"][split["categorical"] != 0]

@@ -55,8 +55,7 @@ class Monitor:
         if self.callbacks:
             names = [metric.name for metric in self.metrics]
             report = {
-                part: dict(zip(names, row, strict=True))
-                for part, row in zip(PARTS, values.tolist(), strict=False)
+                part: dict(zip(names, row, strict=True)) for part, row in zip(PARTS, values.tolist(), strict=False)
             }
             if any([callback(self.done, report) for callback in self.callbacks]):  # noqa: C419 (all are called)
                 self.n_rounds = self.done

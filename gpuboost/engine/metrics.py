@@ -47,9 +47,7 @@ def area_under_curve(scores: Array, positive: HostArray, weight: HostArray | Non
     """The chance that a positive row outscores a negative one, ties counting half."""
     xp = array_namespace(scores)
     # Whole weights whose total stays below 2**53.
-    units = (
-        np.ones(len(positive)) if weight is None else np.rint(weight * 2.0 ** (52 - len(weight).bit_length()))
-    )
+    units = np.ones(len(positive)) if weight is None else np.rint(weight * 2.0 ** (52 - len(weight).bit_length()))
     negatives, positives = (
         np.where(positive, 0, units).astype(np.int64),
         np.where(positive, units, 0).astype(np.float64),
@@ -60,9 +58,7 @@ def area_under_curve(scores: Array, positive: HostArray, weight: HostArray | Non
     order = xp.argsort(scores, stable=False)
     ordered = xp.take(scores, order)
     running = xp.cumulative_sum(xp.take(convert_like(negatives, scores), order), include_initial=True)
-    below, up_to = (
-        xp.take(running, xp.searchsorted(ordered, ordered, side=side)) for side in ("left", "right")
-    )
+    below, up_to = (xp.take(running, xp.searchsorted(ordered, ordered, side=side)) for side in ("left", "right"))
     wins = xp.astype(below + up_to, xp.float64) * xp.take(convert_like(positives, scores), order)
     return float(fixed_point_sum(wins) / pairs)
 
@@ -72,9 +68,7 @@ def mean_area_under_curve(loss: Loss, scores: Array, target: HostArray, weight: 
     if loss.n_outputs == 1:
         return area_under_curve(scores[:, 0], target == 1, weight)
     probabilities = cast(ClassLoss, loss).probabilities(scores)
-    areas = [
-        area_under_curve(probabilities[:, int(each)], target == each, weight) for each in np.unique(target)
-    ]
+    areas = [area_under_curve(probabilities[:, int(each)], target == each, weight) for each in np.unique(target)]
     return math.fsum(areas) / len(areas)
 
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from gpuboost.engine.problem import Problem
+from gpuboost.engine.problem import Binning, Problem
 from gpuboost.exact import HostArray
 from gpuboost.kernels.protocol import Limits
 from gpuboost.kernels.records import N_BINS, NODE, SETTINGS, SPLIT
@@ -28,13 +28,19 @@ class Parameters:
     l2_regularization: float = 1.0
     min_split_gain: float = 0.0
     min_child_weight: float = 0.0
-    max_delta_step: float = math.inf
+    max_delta_step: float | None = None
     subsample: float = 1.0
     bootstrap: bool = False
     max_features: float = 1.0
     max_features_per_tree: float = 1.0
+    category_smoothing: float = 10.0
     init: str | None = None
-    seed: int = 0
+    max_bins: int = 255
+    random_state: int = 0
+
+    @property
+    def binning(self) -> Binning:
+        return Binning(self.max_bins, self.category_smoothing, self.random_state)
 
 
 @dataclass(frozen=True)
@@ -91,9 +97,7 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
     full_levels = not max_splits and leaves == 2**depth and leaves // 2 <= width
     searched_nodes = max(leaves, 2) if full_levels else capacity + 1
     tree_features = max(round(parameters.max_features_per_tree * problem.n_features), 1)
-    n_lanes, n_slots, width = size_pool(
-        limits, n_outputs, tree_features, min(searched_nodes, 4 * leaves), width
-    )
+    n_lanes, n_slots, width = size_pool(limits, n_outputs, tree_features, min(searched_nodes, 4 * leaves), width)
     if n_slots < searched_nodes:
         searched_nodes = capacity + 1
 
@@ -102,11 +106,13 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
         "l2": scaled(parameters.l2_regularization, problem.weight_shift),
         "min_gain": scaled(parameters.min_split_gain, problem.weight_shift + 2 * problem.target_shift),
         "min_child_weight": scaled(parameters.min_child_weight, problem.weight_shift),
-        "max_step": scaled(parameters.max_delta_step, problem.target_shift),
-        "seed": parameters.seed,
+        "max_step": scaled(parameters.max_delta_step or math.inf, problem.target_shift),
+        "category_smoothing": scaled(parameters.category_smoothing, 0),
+        "seed": parameters.random_state,
         "n_rows": len(problem.target),
         "n_train": problem.n_train,
         "n_features": problem.n_features,
+        "n_categorical": problem.categorical.sum(),
         "n_outputs": n_outputs,
         "tree_features": tree_features,
         "node_features": max(round(parameters.max_features * tree_features), 1),
@@ -125,6 +131,4 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
         settings[name] = value
     round_bytes = n_outputs * capacity * (NODE.itemsize + SPLIT.itemsize)
     log_rounds = min(max(LOG_BYTES // round_bytes, 1), MOST_LOGGED_ROUNDS)
-    return Plan(
-        settings, searched_nodes, log_rounds, depth if depth <= 16 and not max_splits else min(depth, 8)
-    )
+    return Plan(settings, searched_nodes, log_rounds, depth if depth <= 16 and not max_splits else min(depth, 8))

@@ -1,81 +1,70 @@
-"""What regressors and classifiers share: fitting, and raw scores."""
+"""Fitting, as regressors and classifiers share it."""
 
-import hashlib
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import asdict
 from functools import partial
-from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from array_api_compat import array_namespace
-from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import validate_data
 
-from gpuboost.data.matrix import ArrayMatrix, RowSubset
+from gpuboost.data.matrix import RowSubset
+from gpuboost.data.schema import Schema
+from gpuboost.data.tables import Table, read_table
 from gpuboost.engine import devices
 from gpuboost.engine.booster import Booster
+from gpuboost.engine.fitted import Fitted
 from gpuboost.engine.loop import PARTS, Monitor, boost
 from gpuboost.engine.metrics import Metric, ScoreMetric
 from gpuboost.engine.plan import Parameters, tree_bounds
 from gpuboost.engine.problem import Dataset, Problem
-from gpuboost.estimators.inputs import as_column, check_features, check_weights, hold_out
-from gpuboost.estimators.parameters import BoostingParameters, check_parameters, integer, one_of
+from gpuboost.estimators.defaults import resolve_parameters
+from gpuboost.estimators.fitted import FittedMethods
+from gpuboost.estimators.inputs import as_column, check_weights, hold_out
+from gpuboost.estimators.parameters import check_parameters, one_of
 from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.protocol import Kernels, Matrix
 from gpuboost.losses import ClassLoss, Loss
-from gpuboost.model.forest import Forest
 
 
 class Rows(NamedTuple):
     """Checked input. `target` and `weight` are of the `kept` rows, those whose weight is not zero."""
 
-    features: Array
+    table: Table
     kept: HostArray | None
     target: HostArray
     weight: HostArray | None
 
-    def dataset(self, kernels: Kernels) -> Dataset:
-        matrix = ArrayMatrix(kernels.adopt(self.features))
-        return Dataset(
-            matrix if self.kept is None else RowSubset(matrix, self.kept), self.target, self.weight
-        )
+    def dataset(self, matrix: Matrix) -> Dataset:
+        return Dataset(matrix if self.kept is None else RowSubset(matrix, self.kept), self.target, self.weight)
 
 
-class BaseBoosting(BoostingParameters, ABC):
+class BaseBoosting(FittedMethods, ABC):
     _losses: ClassVar[tuple[str, ...]]
     _known_metrics: ClassVar[Mapping[str, Metric]]
 
     @abstractmethod
-    def _learn_target(
-        self, values: HostArray, weight: HostArray | None
-    ) -> tuple[HostArray, HostArray | None]:
-        """Set `_loss` and what else the targets decide. Return them as float64, with their final weights."""
+    def _make_loss(self) -> Loss: ...
+
+    def _learn_target(self, values: HostArray) -> None:
+        self._loss = self._make_loss()
 
     @abstractmethod
-    def _encode_target(
-        self, values: HostArray, weight: HostArray | None, name: str
-    ) -> tuple[HostArray, HostArray | None]:
-        """The same for validation rows, by what was learnt."""
+    def _encode_target(self, values: HostArray, name: str) -> HostArray:
+        """The targets as float64."""
 
     @abstractmethod
     def _call_metric(self, function: Callable[..., float], scores: Array, target: HostArray) -> float: ...
 
-    _loss: Loss
-    _forest: Forest
+    def _weigh(self, parts: Sequence[Dataset]) -> Sequence[Dataset]:
+        """Training and validation data with their final weights."""
+        return parts
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_forest")
 
     def fit(
         self,
@@ -94,16 +83,17 @@ class BaseBoosting(BoostingParameters, ABC):
         if (X_val is None) != (y_val is None) or (X_val is None and sample_weight_val is not None):
             raise ValueError("Validation data needs both X_val and y_val.")
         with self._fitting():
-            start = self._forest if self.warm_start and self.__sklearn_is_fitted__() else None
-            rows = self._read_rows(X, y, sample_weight, reset=start is None)
-            validation_rows = (
-                None if X_val is None else self._read_rows(X_val, y_val, sample_weight_val, False, "_val")
-            )
-            parameters = self._resolve_parameters()
-            kernels = self._training_kernels(rows, parameters)
+            start = self._model if self.warm_start and self.__sklearn_is_fitted__() else None
+            parts = [self._read_rows(X, y, sample_weight, learn=start is None)]
+            if X_val is not None:
+                parts.append(self._read_rows(X_val, y_val, sample_weight_val, learn=False, suffix="_val"))
+            schema = self._learn_schema(parts[0]) if start is None else start.schema
+            stops = bool(X_val is not None if self.early_stopping is None else self.early_stopping)
+            parameters = resolve_parameters(self, self._loss, len(parts[0].target), stops)
+            kernels = self._training_kernels(parts[0], parameters)
             with kernels.scope():
-                validation = None if validation_rows is None else validation_rows.dataset(kernels)
-                self._fit_datasets(kernels, rows.dataset(kernels), validation, parameters, start)
+                datasets = [rows.dataset(schema.matrix(rows.table, kernels, type(self).__name__)) for rows in parts]
+                self._fit_datasets(kernels, schema, datasets, parameters, stops, start)
         return self
 
     @contextmanager
@@ -115,48 +105,28 @@ class BaseBoosting(BoostingParameters, ABC):
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, KeyboardInterrupt) or vars(self).get("_forest") is before.get("_forest"):
+            if not isinstance(error, KeyboardInterrupt) or vars(self).get("_model") is before.get("_model"):
                 self.__dict__ = before
             raise
 
-    def _read_rows(self, features: Any, targets: Any, weights: Any, reset: bool, suffix: str = "") -> Rows:
+    def _read_rows(self, features: Any, targets: Any, weights: Any, learn: bool, suffix: str = "") -> Rows:
         if targets is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        checked = self._read_features(features, reset, f"X{suffix}")
-        values = as_column(targets, f"y{suffix}", checked.shape[0])
+        table = read_table(features, f"X{suffix}")
+        values = as_column(targets, f"y{suffix}", table.shape[0])
         weight, kept = check_weights(weights, f"sample_weight{suffix}", len(values)), None
         if weight is not None and not weight.all():
             kept = np.flatnonzero(weight)
             values, weight = values[kept], weight[kept]
-        encoded = (
-            self._learn_target(values, weight) if reset else self._encode_target(values, weight, f"y{suffix}")
-        )
-        return Rows(checked, kept, *encoded)
+        if learn:
+            self._learn_target(values)
+        return Rows(table, kept, self._encode_target(values, f"y{suffix}"), weight)
 
-    def _read_features(self, features: Any, reset: bool = False, name: str = "X") -> Array:
-        checked = check_features(features, name)
-        validate_data(
-            self, features if hasattr(features, "columns") else checked, reset=reset, skip_check_array=True
-        )
-        return checked
-
-    def _resolve_parameters(self) -> Parameters:
-        values = {each.name: getattr(self, each.name) for each in fields(Parameters) if each.name != "seed"}
-        values = {
-            name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()
-        }
-        if self.max_delta_step in ("auto", None):
-            values["max_delta_step"] = (
-                self._loss.step_bound(values["learning_rate"]) if self.max_delta_step else math.inf
-            )
-        state = self.random_state
-        seed = state if isinstance(state, Integral) else check_random_state(state).randint(2**31 - 1)
-        return Parameters(**values, seed=int(seed))
+    def _learn_schema(self, rows: Rows) -> Schema:
+        return Schema.learn(rows.table, rows.kept, self.categorical_features, self._loss.n_outputs)
 
     def _resolve_metrics(self) -> list[Metric]:
-        def call(
-            function: Callable[..., float], _: Loss, scores: Array, target: HostArray, __: object
-        ) -> float:
+        def call(function: Callable[..., float], _: Loss, scores: Array, target: HostArray, __: object) -> float:
             return float(self._call_metric(function, scores, target))
 
         metrics: dict[str, Metric] = {}
@@ -168,122 +138,54 @@ class BaseBoosting(BoostingParameters, ABC):
             elif isinstance(each, str) and each in self._known_metrics:
                 metrics[each] = self._known_metrics[each]
             else:
-                raise ValueError(
-                    f"metrics must be among {list(self._known_metrics)} or functions, not {each!r}."
-                )
+                raise ValueError(f"metrics must be among {list(self._known_metrics)} or functions, not {each!r}.")
         return list(metrics.values())
 
     def _training_kernels(self, rows: Rows, parameters: Parameters, n_fits: int = 1) -> Kernels:
         depth, leaves, _ = tree_bounds(parameters, len(rows.target))
         n_trees = n_fits * parameters.n_estimators * self._loss.n_outputs
-        seconds = devices.fit_seconds(len(rows.target), rows.features.shape[1], n_trees, depth, leaves)
-        return devices.training_kernels(self.device, self.kernels, self.n_jobs, rows.features, seconds)
+        seconds = devices.fit_seconds(len(rows.target), rows.table.shape[1], n_trees, depth, leaves)
+        return devices.training_kernels(self.device, self.kernels, self.n_jobs, rows.table.data_like, seconds)
+
+    def _monitor(self, parameters: Parameters, stops: bool, done: int = 0) -> Monitor:
+        if parameters.n_estimators < done:
+            raise ValueError(f"With warm_start, n_estimators is the total: it must be at least the {done} rounds done.")
+        patience = self.n_iter_no_change if stops else None
+        return Monitor(self._resolve_metrics(), parameters.n_estimators, patience, self.callbacks, self.verbose, done)
 
     def _fit_datasets(
         self,
         kernels: Kernels,
-        training: Dataset,
-        validation: Dataset | None,
+        schema: Schema,
+        parts: Sequence[Dataset],
         parameters: Parameters,
-        start: Forest | None = None,
+        stops: bool,
+        start: Fitted | None = None,
     ) -> None:
-        done = 0 if start is None else start.n_rounds
-        if parameters.n_estimators < done:
-            raise ValueError(
-                f"With warm_start, n_estimators is the total, and must be at least the {done} rounds done."
-            )
-        if self.early_stopping and validation is None:
-            is_held = hold_out(
-                training.target, self.validation_fraction, parameters.seed, isinstance(self._loss, ClassLoss)
-            )
-            training, validation = (
-                training.take(np.flatnonzero(~is_held)),
-                training.take(np.flatnonzero(is_held)),
-            )
-        stops = validation is not None and (self.early_stopping is None or self.early_stopping)
-        metrics, patience = self._resolve_metrics(), self.n_iter_no_change if stops else None
-        monitor = Monitor(metrics, parameters.n_estimators, patience, self.callbacks, self.verbose, done)
-        problem = Problem(kernels, self._loss, training, validation, self.max_bins, parameters.seed)
-        booster = Booster(problem, parameters, metrics, start)
+        monitor = self._monitor(parameters, stops, 0 if start is None else start.forest.n_rounds)
+        if stops and len(parts) == 1:
+            has_classes = isinstance(self._loss, ClassLoss)
+            is_held = hold_out(parts[0].target, self.validation_fraction, parameters.random_state, has_classes)
+            parts = [parts[0].take(np.flatnonzero(~is_held)), parts[0].take(np.flatnonzero(is_held))]
+        problem = Problem(kernels, self._loss, schema, self._weigh(parts), parameters.binning)
+        booster = Booster(problem, parameters, monitor.metrics, None if start is None else start.forest)
         try:
             boost([booster], monitor)
         finally:
-            self._keep(booster, monitor)
+            self._keep(booster, monitor, schema, parameters)
 
-    def _keep(self, booster: Booster, monitor: Monitor) -> None:
-        forest, values = booster.result()
-        n_old, old = booster.start.n_rounds, getattr(self, "history_", {})
-        self.history_: dict[str, dict[str, HostArray]] = {
-            part: {
-                metric.name: np.concatenate(
-                    [
-                        old.get(part, {}).get(metric.name, np.full(n_old, np.nan))[:n_old],
-                        values[: monitor.done - n_old, part_index, index],
-                    ]
-                )
-                for index, metric in enumerate(monitor.metrics)
+    def _keep(self, booster: Booster, monitor: Monitor, schema: Schema, parameters: Parameters) -> None:
+        (forest, values), problem, n_old = booster.result(), booster.problem, booster.start.n_rounds
+        old = self.history_ if n_old else {}
+        self.history_ = {part: {} for part in PARTS[: values.shape[1]]}
+        for part_index, (part, curves) in enumerate(self.history_.items()):
+            for index, metric in enumerate(monitor.metrics):
+                earlier = old.get(part, {}).get(metric.name, np.full(n_old, np.nan))[:n_old]
+                curves[metric.name] = np.concatenate([earlier, values[: monitor.done - n_old, part_index, index]])
+        self.device_, self.kernels_, self.parameters_ = problem.kernels.device, problem.kernels.name, asdict(parameters)
+        statistics = problem.statistics
+        if n_old:  # labels that the new rows lack keep their values
+            statistics = {
+                key: np.where(np.isnan(new), self._model.statistics[key], new) for key, new in statistics.items()
             }
-            for part_index, part in enumerate(PARTS[: values.shape[1]])
-        }
-        self.device_, self.kernels_ = booster.problem.kernels.device, booster.problem.kernels.name
-        self.n_estimators_ = max(monitor.kept_rounds, n_old)
-        self._forest = forest.rounds(0, self.n_estimators_)
-
-    def _fitted_forest(self, n_estimators: int | None = None) -> Forest:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.")
-        if n_estimators is None:
-            return self._forest
-        rule = integer(0, self._forest.n_rounds)
-        if not rule.accepts(n_estimators):
-            raise ValueError(
-                f"n_estimators must be {rule.wording}, the model's rounds, not {n_estimators!r}."
-            )
-        return self._forest.rounds(0, n_estimators)
-
-    @property
-    def fingerprint_(self) -> str:
-        """The hexadecimal SHA-256 of all that decides predictions. It is equal on every device."""
-        return hashlib.sha256(self._fitted_forest().digest() + repr(self._describe()).encode()).hexdigest()
-
-    def _describe(self) -> list[Any]:
-        """What decides predictions besides the trees."""
-        return [self._loss.name, self.n_features_in_]
-
-    def _open(self, features: Any, forest: Forest) -> tuple[Kernels, Matrix, Array]:
-        """The kernels and matrix for a prediction, and an array of the library that results belong in."""
-        checked = self._read_features(features)
-        seconds = devices.prediction_seconds(checked.shape[0], len(forest.sizes))
-        kernels = devices.prediction_kernels(self.device, self.kernels, self.n_jobs, checked, seconds)
-        return kernels, ArrayMatrix(kernels.adopt(checked)), checked
-
-    def _scores(self, features: Any, n_estimators: int | None) -> Array:
-        """Raw scores as [row, output], in the input's library."""
-        forest = self._fitted_forest(n_estimators)
-        kernels, matrix, like = self._open(features, forest)
-        return convert_like(
-            kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]), like
-        )
-
-    def _staged_scores(self, features: Any) -> Iterator[Array]:
-        forest = self._fitted_forest()
-        kernels, matrix, like = self._open(features, forest)
-        scores = forest.intercept[None, :]
-        for done in range(forest.n_rounds):
-            scores = kernels.predict(matrix, forest.rounds(done, done + 1).packed(matrix.dtype), scores)
-            yield array_namespace(like).asarray(convert_like(scores, like), copy=True)
-
-    def apply(self, X: Any) -> Array:
-        """The node that each row reaches in each tree, as `tree_table` numbers it: int32 [row, tree]."""
-        forest = self._fitted_forest()
-        kernels, matrix, like = self._open(X, forest)
-        numbers = np.arange(len(forest.nodes), dtype=np.float64) - forest.starts[forest.tree_of_node]
-        trees = forest.packed(matrix.dtype)._replace(values=numbers)
-        leaves = kernels.predict(matrix, trees, np.zeros((1, len(forest.sizes))))  # each tree its own output
-        xp = array_namespace(leaves)
-        return convert_like(xp.astype(leaves, xp.int32), like)
-
-    def _score(self, metric: Callable[..., float], features: Any, targets: Any, weights: Any) -> float:
-        predicted = to_host(self.predict(features))
-        weight = check_weights(weights, "sample_weight", len(predicted))
-        return metric(as_column(targets, "y", len(predicted)), predicted, sample_weight=weight)
+        self._model = Fitted(forest.rounds(0, max(monitor.kept_rounds, n_old)), schema, statistics, problem.landmarks)

@@ -1,58 +1,45 @@
-"""Checks on features, targets and weights, and the choice of held-out rows."""
+"""Checks on targets and weights, and the choice of held-out rows."""
 
 import warnings
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
-from array_api_compat import array_namespace, is_array_api_obj, is_numpy_array
 from sklearn.exceptions import DataConversionWarning
-from sklearn.utils import check_array
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.data.tables import as_array
+from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import HOLD_OUT, combine, derive_key
 from gpuboost.kernels.arrays import to_host
 
 
-def is_foreign_array(values: Any) -> bool:
-    return is_array_api_obj(values) and not is_numpy_array(values)
-
-
-def check_features(features: Any, name: str) -> Array:
-    """A 2-D array of real numbers, in its own library if it has one."""
-    if type(features) is np.ndarray or is_foreign_array(features):
-        is_real = array_namespace(features).isdtype(features.dtype, ("real floating", "integral", "bool"))
-        if is_real and features.ndim == 2 and min(features.shape) > 0:
-            return features
-        if is_foreign_array(features):
-            raise ValueError(
-                f"{name} must be a 2-D array of real numbers with at least one row and one column, "
-                f"but it has shape {tuple(features.shape)} and type {features.dtype}."
-            )
-    return check_array(features, ensure_all_finite=False, input_name=name)
+def as_host_array(values: Any) -> HostArray:
+    array, wrapped = as_array(values), nw.from_native(values, allow_series=True, pass_through=True)
+    if array is not None:
+        return to_host(array)
+    if isinstance(wrapped, nw.Series | nw.DataFrame):
+        return wrapped.to_numpy()
+    array = np.asarray(values)
+    is_mixed = array.dtype.kind == "U" and array.ndim == 1 and not all(isinstance(each, str) for each in values)
+    return np.asarray(values, object) if is_mixed else array  # NumPy turns NaN beside text into "nan"
 
 
 def as_column(values: Any, name: str, n_rows: int) -> HostArray:
-    column = to_host(values) if is_foreign_array(values) else np.asarray(values)
+    column = as_host_array(values)
     if column.ndim == 2 and column.shape[1] == 1 and name.startswith("y"):
         message = "A column-vector y was passed when a 1d array was expected. Please change its shape to (n_samples,)."
         warnings.warn(message, DataConversionWarning, stacklevel=5)
         column = column[:, 0]
     if column.ndim != 1:
-        raise ValueError(
-            f"{name} should be a 1d array, with one value for each row, but it has shape {column.shape}."
-        )
+        raise ValueError(f"{name} should be a 1d array, with one value for each row, but it has shape {column.shape}.")
     if len(column) != n_rows:
-        raise ValueError(
-            f"{name} has {len(column)} values for {n_rows} rows: inconsistent numbers of samples."
-        )
+        raise ValueError(f"{name} has {len(column)} values for {n_rows} rows: inconsistent numbers of samples.")
     return column
 
 
 def as_finite_floats(column: HostArray, name: str) -> HostArray:
     if column.dtype.kind in "cmM":
-        raise ValueError(
-            f"Complex data not supported, nor dates and durations: {name} has type {column.dtype}."
-        )
+        raise ValueError(f"Complex data not supported, nor dates and durations: {name} has type {column.dtype}.")
     try:
         floats = column.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
@@ -74,9 +61,14 @@ def check_weights(values: Any, name: str, n_rows: int) -> HostArray | None:
     return weight
 
 
+def stratified_order(target: HostArray, seed: int) -> HostArray:
+    """The rows by target, ties by hash. Evenly spaced ones make a stratified sample."""
+    return np.lexsort((combine(derive_key(seed, HOLD_OUT, 0), np.arange(len(target))), target))
+
+
 def hold_out(target: HostArray, fraction: float, seed: int, keep_each_value: bool) -> HostArray:
-    """Mark evenly spaced rows in the order of the target, ties by hash: a stratified sample."""
-    order = np.lexsort((combine(derive_key(seed, HOLD_OUT, 0), np.arange(len(target))), target))
+    """Mark the rows to hold out."""
+    order = stratified_order(target, seed)
     n_held = max(round(fraction * len(target)), 1)
     is_held = np.zeros(len(target), bool)
     is_held[order[(2 * np.arange(n_held) + 1) * len(target) // (2 * n_held)]] = True
@@ -84,7 +76,5 @@ def hold_out(target: HostArray, fraction: float, seed: int, keep_each_value: boo
         values, firsts = np.unique(target, return_index=True)
         is_held[firsts[~np.isin(values, target[~is_held])]] = False
     if is_held.all() or not is_held.any():
-        raise ValueError(
-            f"early_stopping=True cannot hold out {fraction:.0%} of {len(target)} samples: too few rows."
-        )
+        raise ValueError(f"early_stopping=True cannot hold out {fraction:.0%} of {len(target)} samples: too few rows.")
     return is_held

@@ -35,6 +35,8 @@ class BoostingParameters(BaseEstimator):
     bootstrap: bool = False
     max_features: float = 1.0
     max_features_per_tree: float = 1.0
+    categorical_features: Any = "from_dtype"
+    category_smoothing: float = 10.0
     early_stopping: bool | None = None
     n_iter_no_change: int = 50
     validation_fraction: float = 0.1
@@ -52,10 +54,12 @@ class Rule(NamedTuple):
     wording: str
     accepts: Callable[[Any], bool]
 
+    def check(self, name: str, value: Any) -> None:
+        if not self.accepts(value):
+            raise ValueError(f"{name} must be {self.wording}, not {value!r}.")
+
     def __or__(self, other: "Rule") -> "Rule":
-        return Rule(
-            f"{self.wording} or {other.wording}", lambda value: self.accepts(value) or other.accepts(value)
-        )
+        return Rule(f"{self.wording} or {other.wording}", lambda value: self.accepts(value) or other.accepts(value))
 
 
 def is_number(value: Any, kind: type = Real) -> bool:
@@ -63,9 +67,7 @@ def is_number(value: Any, kind: type = Real) -> bool:
 
 
 def integer(low: int, high: int = 2**31 - 1) -> Rule:
-    return Rule(
-        f"an integer from {low} to {high}", lambda value: is_number(value, Integral) and low <= value <= high
-    )
+    return Rule(f"an integer from {low} to {high}", lambda value: is_number(value, Integral) and low <= value <= high)
 
 
 def one_of(*choices: str | None) -> Rule:
@@ -99,23 +101,22 @@ RULES = {
     "bootstrap": FLAG,
     "max_features": COLUMN_SHARE,
     "max_features_per_tree": COLUMN_SHARE,
+    "categorical_features": one_of("from_dtype")
+    | Rule("a list of positions, names or flags", lambda value: np.iterable(value) and not isinstance(value, str)),
+    "category_smoothing": NOT_NEGATIVE,
     "early_stopping": FLAG | NONE,
     "n_iter_no_change": integer(1),
     "validation_fraction": Rule("a number between 0 and 1", lambda value: is_number(value) and 0 < value < 1),
     "metrics": Rule(
-        "a list or tuple of at least one metric",
-        lambda value: isinstance(value, list | tuple) and len(value) > 0,
+        "a list or tuple of at least one metric", lambda value: isinstance(value, list | tuple) and len(value) > 0
     ),
     "warm_start": FLAG,
     "callbacks": Rule(
-        "a list or tuple of functions",
-        lambda value: isinstance(value, list | tuple) and all(map(callable, value)),
+        "a list or tuple of functions", lambda value: isinstance(value, list | tuple) and all(map(callable, value))
     ),
     "device": Rule(
         "'auto', 'cpu', 'cuda' or 'cuda:<number>'",
-        lambda value: (
-            isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", value) is not None
-        ),
+        lambda value: isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", value) is not None,
     ),
     "kernels": one_of("auto", "tuned", "portable"),
     "n_jobs": integer(1, 1024) | integer(-1024, -1) | NONE,
@@ -128,6 +129,4 @@ RULES = {
 
 def check_parameters(estimator: BoostingParameters, **more_rules: Rule) -> None:
     for name, rule in (RULES | more_rules).items():
-        value = getattr(estimator, name)
-        if not rule.accepts(value):
-            raise ValueError(f"{name} must be {rule.wording}, not {value!r}.")
+        rule.check(name, getattr(estimator, name))

@@ -12,7 +12,7 @@ from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.inputs import as_finite_floats
 from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.arrays import to_host
-from gpuboost.losses import SquaredError
+from gpuboost.losses import Loss, SquaredError
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -34,27 +34,25 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
     _losses = ("squared_error",)
     _known_metrics = REGRESSION_METRICS
 
-    def _learn_target(
-        self, values: HostArray, weight: HostArray | None
-    ) -> tuple[HostArray, HostArray | None]:
-        self._loss = SquaredError()
-        return as_finite_floats(values, "y"), weight
+    def _make_loss(self) -> Loss:
+        return SquaredError()
 
-    def _encode_target(
-        self, values: HostArray, weight: HostArray | None, name: str
-    ) -> tuple[HostArray, HostArray | None]:
-        return as_finite_floats(values, name), weight
+    def _encode_target(self, values: HostArray, name: str) -> HostArray:
+        return as_finite_floats(values, name)
 
     def _call_metric(self, function: Callable[..., float], scores: Array, target: HostArray) -> float:
-        return function(target.copy(), to_host(scores[:, 0]))
+        return function(target.copy(), to_host(self._finish(scores)))
+
+    def _finish(self, scores: Array) -> Array:
+        return scores[:, 0]
 
     def predict(self, X: Any, *, n_estimators: int | None = None) -> Array:
         """Float64 predictions in the library and on the device of `X`, from all rounds or the first few."""
-        return self._scores(X, n_estimators)[:, 0]
+        return self._scores(X, n_estimators, self._finish)
 
     def staged_predict(self, X: Any) -> Iterator[Array]:
         """The predictions after each round."""
-        return (scores[:, 0] for scores in self._staged_scores(X))
+        return self._staged_scores(X, self._finish)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R²."""

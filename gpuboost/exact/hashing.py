@@ -14,6 +14,7 @@ ROW_SAMPLE = 2
 TREE_COLUMNS = 3
 NODE_COLUMNS = 4
 HOLD_OUT = 5
+STATISTIC_FOLDS = 6
 
 
 def mix(x: Array) -> Array:

@@ -1,5 +1,7 @@
 """Moving arrays between libraries, and the one rule on which devices would otherwise differ."""
 
+from typing import Any
+
 import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array
 
@@ -27,11 +29,23 @@ def to_host(array: Array) -> HostArray:
     return array.get() if is_cupy_array(array) else np.from_dlpack(array, device="cpu")
 
 
+def from_dlpack(exporter: Any) -> Array:
+    """A NumPy or CuPy view of an object that only speaks DLPack."""
+    index = cuda_index(exporter)
+    if index is None:
+        return np.from_dlpack(exporter)
+    import cupy
+
+    with cupy.cuda.Device(index):
+        return cupy.from_dlpack(exporter)
+
+
 def convert(array: Array, xp: Namespace, place: object) -> Array:
     """The array in library `xp` on device `place`."""
     if array_namespace(array) is xp:
         return array if device(array) == place else xp.asarray(array, device=place)
-    return xp.asarray(np.asarray(to_host(array), order="C"), device=place)
+    host = to_host(array)
+    return xp.asarray(host if xp is array_namespace(host) else np.require(host, requirements="CW"), device=place)
 
 
 def convert_like(array: Array, like: Array) -> Array:

@@ -17,18 +17,7 @@ from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import NODE_COLUMNS, combine, derive_key
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.protocol import Job, Log
-from gpuboost.kernels.records import (
-    BUILT,
-    DERIVED,
-    GROWING,
-    GROWN,
-    GROWTH,
-    IDLE,
-    NO_HISTOGRAM,
-    NODE,
-    SPLIT,
-    TASK,
-)
+from gpuboost.kernels.records import BUILT, DERIVED, GROWING, GROWN, GROWTH, IDLE, NO_HISTOGRAM, NODE, SPLIT, TASK
 
 
 class HostState:
@@ -87,9 +76,7 @@ def start_node(node: Any, parent: int, depth: int, path: int) -> None:
     node["histogram"], node["searched"], node["routed"], node["kept"] = NO_HISTOGRAM, 0, 0, 0
 
 
-def plant_root(
-    state: HostState, count: int, gradient_scale: float, hessian_scale: float, finite: bool
-) -> None:
+def plant_root(state: HostState, count: int, gradient_scale: float, hessian_scale: float, finite: bool) -> None:
     """Start a tree. With a non-finite gradient it is one NaN leaf, which the engine reports."""
     settings, growth, root = state.settings[0], state.growth[0], state.nodes[log_row(state), 0]
     start_node(root, -1, 0, derive_key(settings["seed"], NODE_COLUMNS, state.progress[0]["tree"]))
@@ -146,6 +133,10 @@ def enqueue(state: HostState, nodes: HostArray, node: int) -> None:
     growth["n_queued"] = min(length + 1, max_splits) if max_splits else length + 1
 
 
+def beats(rank: float, feature: int, split: Any) -> bool:
+    return rank > split["rank"] or (rank == split["rank"] and feature < split["feature"])
+
+
 def accept_splits(state: HostState, nodes: HostArray, splits: HostArray) -> None:
     """Give each new node its best candidate, and queue it if the gain is worthwhile."""
     settings, growth = state.settings[0], state.growth[0]
@@ -155,8 +146,8 @@ def accept_splits(state: HostState, nodes: HostArray, splits: HostArray) -> None
         if not nodes[node]["searched"]:
             continue
         candidates, best = state.candidates[node - growth["first_new"]], 0
-        for index in range(1, len(candidates)):  # in the order of features, so the lowest wins a tie
-            if candidates[index]["rank"] > candidates[best]["rank"]:
+        for index in range(1, len(candidates)):
+            if beats(candidates[index]["rank"], candidates[index]["feature"], candidates[best]):
                 best = index
         if candidates[best]["rank"] > 0:
             gain = split_gain(nodes[node], candidates[best]["rank"], settings, growth)
@@ -190,16 +181,11 @@ def expand(state: HostState, nodes: HostArray, split: Any, node: int, left: int)
     """Make a node's children, and decide which of them need a histogram and how they get it."""
     settings, growth, parent = state.settings[0], state.growth[0], nodes[node]
     parent["left"], parent["kept"] = left, 1
-    nodes[left]["count"], nodes[left + 1]["count"] = (
-        split["left_count"],
-        parent["count"] - split["left_count"],
-    )
+    nodes[left]["count"], nodes[left + 1]["count"] = (split["left_count"], parent["count"] - split["left_count"])
     nodes[left]["gradient"], nodes[left]["hessian"] = split["left_gradient"], split["left_hessian"]
     nodes[left + 1]["gradient"] = parent["gradient"] - split["left_gradient"]
     nodes[left + 1]["hessian"] = parent["hessian"] - split["left_hessian"]
-    may_split = (
-        parent["depth"] + 1 < settings["max_depth"] and parent["position"] + 1 != settings["max_splits"]
-    )
+    may_split = parent["depth"] + 1 < settings["max_depth"] and parent["position"] + 1 != settings["max_splits"]
     for side in range(2):
         child = nodes[left + side]
         start_node(child, node, parent["depth"] + 1, combine(parent["path"], side))

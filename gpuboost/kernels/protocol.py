@@ -77,6 +77,7 @@ class Job:
 
     settings: HostArray  # one SETTINGS record
     bin_counts: HostArray  # [feature], without the missing bin
+    categorical: HostArray  # [feature]: its bins have no order
     target: HostArray  # [row]
     weight: HostArray | None  # [row], float32, at most 1
     scores: HostArray  # [output, row] or [output, 1]
@@ -115,6 +116,7 @@ class PackedTrees(NamedTuple):
     values: HostArray  # [node]
     roots: HostArray  # [tree]
     depths: HostArray  # [tree]
+    sets: HostArray  # [set, word]: the category codes that go left. Set 0 is unused.
 
 
 class Log(NamedTuple):
@@ -179,6 +181,9 @@ class Kernels(Protocol):
 
     def scope(self) -> AbstractContextManager[object]:
         """The context of a fit, whose memory is given back at its end."""
+
+    def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
+        """Announce a problem, and fail at once if even its bins cannot be held."""
 
     def adopt(self, array: Array) -> Array:
         """The array in a library that this set reads, without a copy where possible."""

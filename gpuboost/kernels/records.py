@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.exact import HostArray
+
 N_BINS = 256
 MISSING_BIN = 255  # values have the bins below it
 LAST_VALUE_BIN = 254  # its upper edge is always infinity
+SET_WORDS = 8  # of 32 bits, in a set of bins
 
 # Node.histogram: where a node's histogram comes from.
 NO_HISTOGRAM = 0
@@ -30,10 +33,12 @@ SETTINGS = layout(
     min_gain="f8",
     min_child_weight="f8",
     max_step="f8",
+    category_smoothing="f8",  # in rows
     seed="i8",
     n_rows="i4",  # training rows come first, validation rows after them
     n_train="i4",
     n_features="i4",
+    n_categorical="i4",
     n_outputs="i4",  # trees in a round
     tree_features="i4",  # columns drawn for a round's trees
     node_features="i4",  # of those, the columns drawn for a node
@@ -99,13 +104,23 @@ SPLIT = layout(
     feature="i4",
     bin="u1",  # the last one that goes left
     missing_left="u1",
+    categorical="u1",
+    left_bins=("u4", SET_WORDS),  # of a categorical split, in place of `bin`: a bit for each bin
 )
 
 # A histogram to build: `start` is where the node's rows begin among all tasks' rows.
 TASK = layout(node="i4", start="i4")
 
-# A node as prediction walks it. A leaf is its own left child, and sends every row left.
-BRANCH = {
-    dtype: layout(threshold=dtype, feature="i4", left="i4", missing_left="i4")
-    for dtype in ("float32", "float64")
-}
+# A node as prediction walks it. A leaf is its own left child, and sends every row left. `rule` has
+# MISSING_LEFT in its lowest bit, and above that the number of its category set, or 0 for a threshold.
+MISSING_LEFT = 1
+BRANCH = {dtype: layout(threshold=dtype, feature="i4", left="i4", rule="u4") for dtype in ("float32", "float64")}
+
+
+def pack_sets(members: HostArray) -> HostArray:
+    """From booleans as [..., N_BINS] to words as [..., SET_WORDS]."""
+    return np.ascontiguousarray(np.packbits(members, axis=-1, bitorder="little")).view("<u4")
+
+
+def unpack_sets(words: HostArray) -> HostArray:
+    return np.unpackbits(np.ascontiguousarray(words).view(np.uint8), axis=-1, bitorder="little").view(bool)

@@ -48,9 +48,9 @@ class Loss(ABC):
         """The term whose sum over outputs is `row.total`, if the outputs depend on each other."""
         return None
 
-    def step_bound(self, learning_rate: float) -> float:
+    def step_bound(self, learning_rate: float) -> float | None:
         """What `max_delta_step="auto"` stands for."""
-        return float("inf")
+        return None
 
 
 def apply(formula: Callable[[Value], Value], values: Array) -> Array:

@@ -100,9 +100,7 @@ class Softmax(ClassLoss):
         return exp((row.score - row.peak).astype("float32"))
 
     def value(self, row: Row) -> Value:
-        return where(
-            row.target.equals(row.output), log(row.total) - (row.score - row.peak).astype("float32"), 0
-        )
+        return where(row.target.equals(row.output), log(row.total) - (row.score - row.peak).astype("float32"), 0)
 
     def derivatives(self, row: Row) -> tuple[Value, Value]:
         probability = self.coupling(row) / row.total

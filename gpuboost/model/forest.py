@@ -11,7 +11,7 @@ import numpy as np
 from gpuboost.exact import HostArray
 from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.protocol import PackedTrees
-from gpuboost.kernels.records import BRANCH
+from gpuboost.kernels.records import BRANCH, SET_WORDS
 
 LEAF = -1  # as a node's feature
 
@@ -19,6 +19,7 @@ TREE_NODE = np.dtype(
     [
         ("feature", "<i4"),
         ("missing_left", "u1"),
+        ("categorical", "u1"),  # its rule is the next of the forest's category sets
         ("threshold", "<f8"),  # values up to it go left
         ("value", "<f8"),  # what the node adds, or would add as a leaf
         ("count", "<i8"),  # of training rows
@@ -39,22 +40,20 @@ class Forest:
     intercept: HostArray  # [output]
     nodes: HostArray  # TREE_NODE
     sizes: HostArray  # [tree]
+    sets: HostArray  # [categorical split, word]: a bit for each category code that goes left
     _packed: dict[str, PackedTrees] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def empty(cls, intercept: HostArray) -> "Forest":
-        return cls(intercept, np.zeros(0, TREE_NODE), np.zeros(0, np.int64))
+        return cls(intercept, np.zeros(0, TREE_NODE), np.zeros(0, np.int64), np.zeros((0, SET_WORDS), "<u4"))
 
     @classmethod
     def join(cls, parts: Sequence["Forest"]) -> "Forest":
-        nodes, sizes = (
-            np.concatenate([part.nodes for part in parts]),
-            np.concatenate([part.sizes for part in parts]),
-        )
-        return cls(parts[0].intercept, nodes, sizes)
+        tables = zip(*((part.nodes, part.sizes, part.sets) for part in parts), strict=True)
+        return cls(parts[0].intercept, *map(np.concatenate, tables))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forest, (self.intercept, self.nodes, self.sizes)  # without the caches
+        return Forest, (self.intercept, self.nodes, self.sizes, self.sets)  # without the caches
 
     @property
     def n_outputs(self) -> int:
@@ -80,31 +79,54 @@ class Forest:
         return np.where(splits, self.tree_of_node + 2 * np.cumsum(splits) - 1, np.arange(len(splits)))
 
     @cached_property
-    def depth(self) -> HostArray:
-        depth, level, number = np.zeros(len(self.nodes), np.int32), self.starts[:-1], 0
+    def levels(self) -> list[HostArray]:
+        """The nodes at each depth."""
+        levels, level = [], self.starts[:-1]
         while len(level):
-            depth[level], number = number, number + 1
+            levels.append(level)
             left = self.left[level[self.left[level] != level]]
             level = np.concatenate([left, left + 1])
+        return levels
+
+    @cached_property
+    def depth(self) -> HostArray:
+        depth = np.zeros(len(self.nodes), np.int32)
+        for number, level in enumerate(self.levels):
+            depth[level] = number
         return depth
 
+    @cached_property
+    def sets_before(self) -> HostArray:
+        """For each node, and for the table's end, the number of categorical splits before it."""
+        return np.cumulative_sum(self.nodes["categorical"], dtype=np.int64, include_initial=True)
+
     def rounds(self, start: int, stop: int) -> "Forest":
-        first, last = start * self.n_outputs, stop * self.n_outputs
-        return Forest(
-            self.intercept, self.nodes[self.starts[first] : self.starts[last]], self.sizes[first:last]
-        )
+        trees = slice(start * self.n_outputs, stop * self.n_outputs)
+        first, last = self.starts[trees.start], self.starts[trees.stop]
+        sets = self.sets[self.sets_before[first] : self.sets_before[last]]
+        return Forest(self.intercept, self.nodes[first:last], self.sizes[trees], sets)
+
+    def only(self, trees: HostArray) -> "Forest":
+        """The rounds that have a marked tree. Their other trees become a leaf of zero."""
+        in_round = np.repeat(trees.reshape(-1, self.n_outputs).any(axis=1), self.n_outputs)
+        is_marked = trees[self.tree_of_node]
+        is_kept = is_marked | (in_round[self.tree_of_node] & (self.depth == 0))
+        nodes = self.nodes[is_kept]
+        nodes[~is_marked[is_kept]] = np.array((LEAF, 0, 0, 0, 0, 0, 0, 0), TREE_NODE)
+        sets = self.sets[is_marked[self.nodes["categorical"] != 0]]
+        return Forest(self.intercept, nodes, np.where(trees, self.sizes, 1)[in_round], sets)
 
     def packed(self, dtype: str) -> PackedTrees:
         if dtype not in self._packed:
             leaves = self.nodes["feature"] == LEAF
             branches = np.zeros(len(self.nodes), BRANCH[dtype])
-            branches["threshold"] = narrow_thresholds(
-                np.where(leaves, np.inf, self.nodes["threshold"]), dtype
-            )
+            branches["threshold"] = narrow_thresholds(np.where(leaves, np.inf, self.nodes["threshold"]), dtype)
             branches["feature"], branches["left"] = np.where(leaves, 0, self.nodes["feature"]), self.left
-            branches["missing_left"] = leaves | self.nodes["missing_left"]
+            own_set = np.where(self.nodes["categorical"], self.sets_before[1:], 0)
+            branches["rule"] = own_set << 1 | leaves | self.nodes["missing_left"]
             values, roots = self.nodes["value"].astype(np.float64), self.starts[:-1].astype(np.int32)
-            self._packed[dtype] = PackedTrees(branches, values, roots, self.depth[self.starts[1:] - 1])
+            sets = np.concatenate([np.zeros((1, SET_WORDS), np.uint32), self.sets])
+            self._packed[dtype] = PackedTrees(branches, values, roots, self.depth[self.starts[1:] - 1], sets)
         return self._packed[dtype]
 
     def digest(self) -> bytes:
@@ -113,4 +135,31 @@ class Forest:
         parts = [np.array([self.n_outputs, len(self.sizes)], "<i8"), self.intercept.astype("<f8")]
         parts += [self.nodes["feature"], self.nodes["value"][leaves]]
         parts += [self.nodes["threshold"][~leaves], self.nodes["missing_left"][~leaves]]
+        parts += [self.nodes["categorical"], self.sets]
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
+
+    def check(self, is_categorical: HostArray) -> None:
+        """Raise unless this is a forest over such features, which any kernel may then walk unchecked."""
+        nodes, sizes = self.nodes, self.sizes
+        require((self.intercept.dtype, nodes.dtype, sizes.dtype, self.sets.dtype) == TABLE_TYPES, "array types")
+        require(self.intercept.ndim == nodes.ndim == sizes.ndim == 1 and self.n_outputs > 0, "array shapes")
+        require(len(sizes) % self.n_outputs == 0 and len(nodes) < 2**31, "number of trees")
+        require(((sizes > 0) & (sizes <= len(nodes))).all() and sizes.sum() == len(nodes), "tree sizes")
+        require(((nodes["feature"] >= LEAF) & (nodes["feature"] < len(is_categorical))).all(), "feature numbers")
+        splits, place = nodes["feature"] != LEAF, np.arange(len(nodes))
+        require((2 * np.bincount(self.tree_of_node[splits], minlength=len(sizes)) + 1 == sizes).all(), "tree shapes")
+        require((self.left > place)[splits].all(), "node order")
+        require((nodes["categorical"] == splits & is_categorical[nodes["feature"]]).all(), "categorical splits")
+        require(self.sets.shape == (self.sets_before[-1], SET_WORDS), "category sets")
+        require((nodes["missing_left"] <= 1).all() and not np.isnan(nodes["threshold"]).any(), "split rules")
+        require(np.isfinite(nodes["value"]).all() and np.isfinite(self.intercept).all(), "leaf values")
+        children = nodes["count"][self.left[splits]], nodes["count"][self.left[splits] + 1]
+        require((np.minimum(*children) > 0).all() and (sum(children) == nodes["count"][splits]).all(), "row counts")
+
+
+TABLE_TYPES = (np.dtype("f8"), TREE_NODE, np.dtype("i8"), np.dtype("u4"))
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise ValueError(f"it has invalid {what}")

@@ -17,6 +17,7 @@ def install():
 
     arrays.install(cupy)
     cupyx.empty_pinned = runtime.empty_pinned
+    cupy.get_default_memory_pool = runtime.MemoryPool
     cupy.RawModule = kernels.RawModule
     for name in ("Device", "Stream", "MemoryPool", "get_current_stream", "using_allocator"):
         assert hasattr(cupy.cuda, name)

@@ -96,9 +96,7 @@ class DeviceArray:
         if any(isinstance(each, DeviceArray) for each in (key if isinstance(key, tuple) else [key])):
             get_current_stream().catch_up()
         key = unwrap(key)
-        return wrap(
-            self.host[(*key, ...) if isinstance(key, tuple) and not any(k is ... for k in key) else key]
-        )
+        return wrap(self.host[(*key, ...) if isinstance(key, tuple) and not any(k is ... for k in key) else key])
 
     def get(self):
         get_current_stream().synchronize()

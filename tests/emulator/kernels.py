@@ -15,15 +15,7 @@ from tests.emulator.runtime import Device, counters, get_current_stream
 
 HEADER = Path(__file__).with_name("device.h")
 CACHE = Path(__file__).with_name("__pycache__")
-FLAGS = [
-    "-O1",
-    "-std=c++17",
-    "-shared",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fno-strict-aliasing",
-    "-U_FORTIFY_SOURCE",
-]
+FLAGS = ["-O1", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 FAULTS = ["", "a barrier that not all threads reach", "a write past its shared memory", "the wrong arguments"]
 DECLARATION = r"__global__ void\s+(?:__launch_bounds__\((\w+)[^)]*\)\s+)?(\w+)"
 
@@ -62,19 +54,12 @@ class RawKernel:
         assert 1 <= grid[0] < 2**31
         assert 1 <= grid[1] < 2**16
         assert block[0] % 32 == 0
-        assert (
-            shared_mem
-            <= self.max_dynamic_shared_size_bytes
-            <= Device().attributes["MaxSharedMemoryPerBlockOptin"]
-        )
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= Device().attributes["MaxSharedMemoryPerBlockOptin"]
         values = [
-            np.array(np.uint64(each.host.ctypes.data) if isinstance(each, DeviceArray) else each)
-            for each in arguments
+            np.array(np.uint64(each.host.ctypes.data) if isinstance(each, DeviceArray) else each) for each in arguments
         ]
         assert all(value.size == 1 for value in values), "only a host array of size one is passed by value"
-        shape = (ctypes.c_int * (len(values) + 5))(
-            *grid, block[0], shared_mem, *(value.nbytes for value in values), 0
-        )
+        shape = (ctypes.c_int * (len(values) + 5))(*grid, block[0], shared_mem, *(value.nbytes for value in values), 0)
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
 
         def run(keep_alive=(arguments, values)):

@@ -8,9 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-counters = (
-    Counter()
-)  # launches, graph_launches, waits, bytes_to_device, bytes_to_host, bytes_in_use, peak_bytes
+counters = Counter()  # launches, graph_launches, waits, bytes_to_device, bytes_to_host, bytes_in_use, peak_bytes
 lock = threading.RLock()  # one thread at a time is the GPU
 local = threading.local()
 
@@ -61,9 +59,7 @@ class Stream:
 
     def record(self):
         position = self.n_finished + len(self.pending)
-        return SimpleNamespace(
-            synchronize=lambda: self.synchronize(position), reach=lambda: self.catch_up(position)
-        )
+        return SimpleNamespace(synchronize=lambda: self.synchronize(position), reach=lambda: self.catch_up(position))
 
     def wait_event(self, event):
         self.submit(event.reach)
@@ -90,7 +86,11 @@ def get_current_stream():
 
 
 class MemoryPool:
-    malloc = None
+    def get_limit(self):
+        return 0
+
+    def set_limit(self, size):
+        pass
 
     def free_all_blocks(self):
         pass

@@ -12,17 +12,7 @@ from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
 from gpuboost.kernels.cpu.prediction import WALKERS, add_trees
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import (
-    Item,
-    Job,
-    Limits,
-    Matrix,
-    PackedTrees,
-    Result,
-    Workspace,
-    row_blocks,
-    spans,
-)
+from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace, row_blocks, spans
 from gpuboost.kernels.threads import count_threads
 
 CELLS_PER_THREAD = 1 << 14  # below this, coordination costs more than a thread brings

@@ -28,9 +28,7 @@ def allocate_bins(n_rows: int, n_features: int) -> Bins:
 
 
 @kernel
-def bin_block(
-    block: HostArray, edges: HostArray, first_row: int, by_tile: HostArray, by_column: HostArray
-) -> None:
+def bin_block(block: HostArray, edges: HostArray, first_row: int, by_tile: HostArray, by_column: HostArray) -> None:
     width = by_tile.shape[2]
     for start in range(0, len(block), SEARCHES):
         rows = block[start : start + SEARCHES]

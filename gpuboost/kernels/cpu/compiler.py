@@ -14,9 +14,7 @@ OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 # Numba checks only a function's own file for changes, so the cache's name stands for all that is compiled in.
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = sorted(
-    [*_PACKAGE.glob("exact/*.py"), *_PACKAGE.glob("kernels/*.py"), *_PACKAGE.glob("kernels/cpu/*.py")]
-)
+_SOURCES = sorted([*_PACKAGE.glob("exact/*.py"), *_PACKAGE.glob("kernels/*.py"), *_PACKAGE.glob("kernels/cpu/*.py")])
 SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 

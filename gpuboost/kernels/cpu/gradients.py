@@ -45,9 +45,9 @@ def tally(state: State, thread: int, output: int, start: int, stop: int) -> None
         for index in range(len(draws)):
             bits = float_bits(terms[index])
             place = metric * N_BUCKETS + (bits >> 26)
-            buckets[np.uint64(index >= first_validation), np.uint64(place)] += (
-                bits & 0x7FFFFF | 0x800000
-            ) << (bits >> 23 & 7)
+            buckets[np.uint64(index >= first_validation), np.uint64(place)] += (bits & 0x7FFFFF | 0x800000) << (
+                bits >> 23 & 7
+            )
 
 
 @helper
@@ -68,11 +68,7 @@ def gradient_operation(program: Program, coupling: Program | None) -> Operation:
     def compute_gradients(state: State, thread: int) -> None:
         if not state.progress[0]["new_round"]:
             return
-        peak, top, terms = (
-            state.block_peaks[thread, 0],
-            state.block_peaks[thread, 1],
-            state.block_terms[thread],
-        )
+        peak, top, terms = (state.block_peaks[thread, 0], state.block_peaks[thread, 1], state.block_terms[thread])
         total = terms[0]
         shard = thread
         while shard < len(state.shards) - 1:
@@ -85,14 +81,9 @@ def gradient_operation(program: Program, coupling: Program | None) -> Operation:
                         scores = state.scores[output, start:stop]
                         for i in range(len(scores)):
                             row = (scores[i], target[i], weight[i], float(output), peak[i], top[i], total[i])
-                            total[i] = (total[i] if output else np.float32(0)) + evaluate(coupling_text, row)[
-                                0
-                            ]
+                            total[i] = (total[i] if output else np.float32(0)) + evaluate(coupling_text, row)[0]
                 for output in range(len(state.scores)):
-                    scores, derivatives = (
-                        state.scores[output, start:stop],
-                        state.derivatives[output, 2 * start :],
-                    )
+                    scores, derivatives = (state.scores[output, start:stop], state.derivatives[output, 2 * start :])
                     for i in range(len(scores)):
                         row = (scores[i], target[i], weight[i], float(output), peak[i], top[i], total[i])
                         results = evaluate(text, row)

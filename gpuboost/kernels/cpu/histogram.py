@@ -7,14 +7,7 @@ gradient when hessians are constant, so a cell takes one add of 16 or 8 bytes.
 import numpy as np
 
 from gpuboost.kernels.cpu.compiler import helper
-from gpuboost.kernels.cpu.intrinsics import (
-    TILE_BYTES,
-    add_to_cells,
-    atomic_swap,
-    copy_tile,
-    prefetch,
-    yield_processor,
-)
+from gpuboost.kernels.cpu.intrinsics import TILE_BYTES, add_to_cells, atomic_swap, copy_tile, prefetch, yield_processor
 from gpuboost.kernels.cpu.rows import copy_at
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import SIZE, next_item
@@ -33,11 +26,7 @@ UNWRITTEN, LOCKED, WRITTEN = range(3)
 @helper
 def add_block(state: State, thread: int, tile: int, n_rows: int) -> None:
     rows, tiles, values = state.block_rows[thread], state.block_tiles[thread], state.block_values[thread]
-    source, derivatives, width = (
-        state.by_tile[tile],
-        state.derivatives[current_output(state)],
-        state.by_tile.shape[2],
-    )
+    source, derivatives, width = (state.by_tile[tile], state.derivatives[current_output(state)], state.by_tile.shape[2])
     gradient_scale = np.float32(state.growth[0]["gradient_scale"])
     hessian_scale, unit = np.float32(state.growth[0]["hessian_scale"]), 1 << state.count_bits[0]
     constant_hessian = state.settings[0]["constant_hessian"] != 0
@@ -89,11 +78,7 @@ def flush_cells(state: State, thread: int, task: int, tile: int) -> None:
         histogram = state.pool[state.tasks[task]["node"] % len(state.pool), feature]
         cells = state.cells[thread, (column - first) * N_BINS * words :]
         for start, stop in ((0, state.bin_counts[feature]), (MISSING_BIN, N_BINS)):
-            counts, gradients, hessians = (
-                histogram[0, start:stop],
-                histogram[1, start:stop],
-                histogram[2, start:stop],
-            )
+            counts, gradients, hessians = (histogram[0, start:stop], histogram[1, start:stop], histogram[2, start:stop])
             own = cells[start * words : stop * words]
             if words == 1:
                 for index in range(len(counts)):
@@ -151,10 +136,7 @@ def build_histograms(state: State, thread: int) -> None:
                 continue
             for task in range(n_tasks):
                 offset = state.tasks[task]["start"] + task * FLUSH_ROWS + FLUSH_ROWS // 2
-                start, stop = (
-                    max(begin - offset, 0),
-                    min(end - offset, nodes[state.tasks[task]["node"]]["count"]),
-                )
+                start, stop = (max(begin - offset, 0), min(end - offset, nodes[state.tasks[task]["node"]]["count"]))
                 if start < stop:
                     sum_rows(state, thread, task, tile, start, stop - start)
         piece = next_item(state.team)

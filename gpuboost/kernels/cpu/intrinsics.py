@@ -96,18 +96,14 @@ def copy_tile(_: Any, target: Any, target_index: Any, source: Any, source_index:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer_type = ir.VectorType(BYTE, TILE_BYTES).as_pointer()
-        to, start = (
-            builder.bitcast(_element(context, builder, signature, arguments, k), pointer_type) for k in (0, 2)
-        )
+        to, start = (builder.bitcast(_element(context, builder, signature, arguments, k), pointer_type) for k in (0, 2))
         builder.store(builder.load(start, align=1), to, align=1)
 
     return types.void(target, types.intp, source, types.intp), emit
 
 
 @intrinsic(prefer_literal=True)
-def add_to_cells(
-    _: Any, cells: Any, tiles: Any, offsets: Any, values: Any, n_rows: Any, group: Any, words: Any
-) -> Any:
+def add_to_cells(_: Any, cells: Any, tiles: Any, offsets: Any, values: Any, n_rows: Any, group: Any, words: Any) -> Any:
     """For `group` features, add each row's value of `words` int64s to the cell of its bin, in one vector add.
 
     Row i's bin for feature k is `tiles[i * TILE_BYTES + offsets[k]]`. `cells` is [feature, bin, word].
@@ -118,9 +114,7 @@ def add_to_cells(
         first_cell, first_tile, first_offset, first_value = (
             _data(context, builder, signature, arguments, position) for position in range(4)
         )
-        first_cell, first_value = (
-            builder.bitcast(each, cell_type.as_pointer()) for each in (first_cell, first_value)
-        )
+        first_cell, first_value = (builder.bitcast(each, cell_type.as_pointer()) for each in (first_cell, first_value))
         places = [builder.load(builder.gep(first_offset, [INT64(k)])) for k in range(group.literal_value)]
         with cgutils.for_range(builder, arguments[4]) as loop:
             value = builder.load(builder.gep(first_value, [loop.index]), align=8)

@@ -4,6 +4,7 @@ import numpy as np
 
 from gpuboost.exact import HostArray
 from gpuboost.kernels.cpu.compiler import kernel
+from gpuboost.kernels.records import MISSING_LEFT, N_BINS
 
 WALKERS = 64
 
@@ -15,10 +16,12 @@ def add_trees(
     values: HostArray,
     roots: HostArray,
     depths: HostArray,
+    sets: HostArray,
     scores: HostArray,
     nodes: HostArray,
 ) -> None:
     """`nodes` is room for WALKERS node numbers."""
+    has_sets = len(sets) > 1
     for start in range(0, len(block), WALKERS):
         rows, own_scores = block[start : start + WALKERS], scores[start:]
         output = 0
@@ -29,7 +32,12 @@ def add_trees(
                 for index in range(len(rows)):
                     branch = branches[nodes[index]]
                     value = rows[index, np.uint32(branch["feature"])]
-                    right = (value > branch["threshold"]) | ((value != value) & (branch["missing_left"] == 0))
+                    right = value > branch["threshold"]
+                    if has_sets:
+                        code = np.uint8(value if (value >= 0) & (value < N_BINS) else 0)
+                        outside = sets[branch["rule"] >> 1, code >> 5] >> (code & 31) & 1 == 0
+                        right = outside if (branch["rule"] > MISSING_LEFT) & (value == value) else right
+                    right |= (value != value) & (branch["rule"] & MISSING_LEFT == 0)
                     nodes[index] = branch["left"] + right
             for index in range(len(rows)):
                 own_scores[index, output] += values[nodes[index]]

@@ -5,6 +5,8 @@ Rows are cut into shards. Shard s has two lists in `order`: list 2s has a row on
 or falling order.
 """
 
+from typing import Any
+
 import numpy as np
 
 from gpuboost.exact import HostArray
@@ -13,7 +15,7 @@ from gpuboost.kernels.cpu.compiler import helper
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.frontier import current_output, current_round, log_row
-from gpuboost.kernels.records import GROWN
+from gpuboost.kernels.records import GROWN, MISSING_BIN, N_BINS
 
 
 @helper
@@ -29,9 +31,7 @@ def draw_columns(state: State) -> None:
     for feature in range(n_features):
         positions[feature] = -1
     for position in range(settings["tree_features"]):
-        positions[
-            shuffle(key, position, n_features) if settings["tree_features"] < n_features else position
-        ] = position
+        positions[shuffle(key, position, n_features) if settings["tree_features"] < n_features else position] = position
     n_drawn = 0
     for feature in range(n_features):
         if positions[feature] >= 0:
@@ -80,22 +80,31 @@ def draw_samples(state: State, thread: int) -> None:
 
 
 @helper
-def partition(source: HostArray, target: HostArray, bins: HostArray, last_bin: int, missing_left: int) -> int:
+def fill_sides(split: Any, sides: HostArray) -> None:
+    """1 for each bin that goes left."""
+    if split["categorical"]:
+        for index in range(N_BINS):
+            sides[index] = split["left_bins"][index >> 5] >> (index & 31) & 1
+    else:
+        last_bin = split["bin"]
+        for index in range(N_BINS):
+            sides[index] = index <= last_bin
+        sides[MISSING_BIN] = split["missing_left"]
+
+
+@helper
+def partition(source: HostArray, target: HostArray, bins: HostArray, sides: HostArray) -> int:
     """Fill `target` with the left rows from its front and the others from its back, without branches."""
-    front, back = 0, len(source) - 1
+    front = 0
     for index in range(len(source)):
         row = source[index]
-        target[np.uint64(front)] = target[np.uint64(back)] = row
-        left = np.int64(
-            (bins[row] + missing_left) & 255 <= last_bin + missing_left
-        )  # wraps the missing bin to 0
-        front += left
-        back += left - 1
+        target[np.uint64(front)] = target[np.uint64(len(source) - 1 - index + front)] = row
+        front += np.int64(sides[bins[row]])
     return front
 
 
 def route_rows(state: State, thread: int) -> None:
-    growth = state.growth[0]
+    growth, sides = state.growth[0], state.sides[thread]
     if growth["n_tasks"] == 0 or growth["first_new"] == 0:
         return
     nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
@@ -105,20 +114,16 @@ def route_rows(state: State, thread: int) -> None:
             node = state.chosen[index]
             if not nodes[node]["routed"]:
                 continue
-            split, left, depth = splits[node], nodes[node]["left"], np.int64(nodes[node]["depth"])
+            fill_sides(splits[node], sides)
+            left, depth = nodes[node]["left"], np.int64(nodes[node]["depth"])
+            source, target = state.order[copy_at(depth)], state.order[copy_at(depth + 1)]
+            bins = state.by_column[splits[node]["feature"]]
             for row_list in range(2 * shard, 2 * shard + 2):
                 bounds = state.bounds[row_list]
                 start, stop = bounds[node, 0], bounds[node, 1]
-                source, target = (
-                    state.order[copy_at(depth)][start:stop],
-                    state.order[copy_at(depth + 1)][start:stop],
-                )
-                bins = state.by_column[split["feature"]]
-                n_left = partition(
-                    source, target, bins, np.int64(split["bin"]), np.int64(split["missing_left"])
-                )
-                bounds[left, 0], bounds[left, 1] = start, start + n_left
-                bounds[left + 1, 0], bounds[left + 1, 1] = start + n_left, stop
+                middle = start + partition(source[start:stop], target[start:stop], bins, sides)
+                bounds[left, 0], bounds[left, 1] = start, middle
+                bounds[left + 1, 0], bounds[left + 1, 1] = middle, stop
         shard = next_item(state.team)
 
 
@@ -127,26 +132,22 @@ def update_scores(state: State, thread: int) -> None:
     if state.growth[0]["status"] != GROWN:
         return
     nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
-    scores = state.scores[current_output(state)]
+    scores, sides, values = state.scores[current_output(state)], state.sides[thread], state.ratios[thread]
     shard = thread
     while shard < len(state.shards) - 1:
         for node in range(state.growth[0]["n_nodes"]):
             if nodes[node]["routed"] or (node and not nodes[nodes[node]["parent"]]["routed"]):
                 continue
-            left, split = nodes[node]["left"], splits[node]
-            values = (nodes[left + 1 if left else node]["value"], nodes[left if left else node]["value"])
-            bins = state.by_column[split["feature"] if left else 0]
-            last_bin, missing_left = np.int64(split["bin"]), np.int64(split["missing_left"])
+            left = nodes[node]["left"]
+            fill_sides(splits[node], sides)  # without a split, both sides get the node's own value
+            values[0], values[1] = nodes[left + 1 if left else node]["value"], nodes[left or node]["value"]
+            bins = state.by_column[splits[node]["feature"] if left else 0]
+            order = state.order[copy_at(np.int64(nodes[node]["depth"]))]
             for row_list in range(2 * shard, 2 * shard + 2):
-                bounds = state.bounds[row_list, node]
-                rows, previous = (
-                    state.order[copy_at(np.int64(nodes[node]["depth"]))][bounds[0] : bounds[1]],
-                    -1,
-                )
+                rows, previous = order[state.bounds[row_list, node, 0] : state.bounds[row_list, node, 1]], -1
                 for index in range(len(rows)):
                     row = rows[index]
                     if row != previous:  # a row's draws stand together
-                        goes_left = (bins[row] + missing_left) & 255 <= last_bin + missing_left
-                        scores[row] += values[1] if goes_left else values[0]
+                        scores[row] += values[sides[bins[row]]]
                     previous = np.int64(row)
         shard = next_item(state.team)

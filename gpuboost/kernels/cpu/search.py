@@ -11,26 +11,40 @@ from gpuboost.kernels.cpu.compiler import helper
 from gpuboost.kernels.cpu.histogram import UNWRITTEN
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.records import DERIVED, LAST_VALUE_BIN, MISSING_BIN
+from gpuboost.kernels.records import DERIVED, LAST_VALUE_BIN, MISSING_BIN, SET_WORDS
 
 GROUP = 8  # columns searched for one candidate
 NEARLY_ONE = 1 - 2.0**-40  # far more than rounding can move a product
 
 
+Sums = tuple[int, int, int]  # count, gradient, hessian
+
+
 @helper
-def search_feature(
-    state: State, histogram: HostArray, feature: int, total: tuple[int, int, int], best: Any
-) -> None:
-    """Improve `best` with a feature's splits."""
+def rank_split(left: Sums, total: Sums, rules: tuple[int, int, float, float], best_rank: float) -> float:
+    """The split's rank if it is allowed and could reach `best_rank`, else −1."""
+    min_count, min_hessian, unit, l2 = rules
+    left_hessian, right_hessian = float(left[2]) * unit + l2, float(total[2] - left[2]) * unit + l2
+    gap = float(left[1]) * right_hessian - float(total[1] - left[1]) * left_hessian
+    if gap * gap < best_rank * NEARLY_ONE * (left_hessian * right_hessian):  # saves most divisions
+        return -1.0
+    if min(left[0], total[0] - left[0]) < min_count or min(left[2], total[2] - left[2]) < min_hessian:
+        return -1.0
+    return gap * gap / (left_hessian * right_hessian)
+
+
+@helper
+def read_rules(state: State) -> tuple[int, int, float, float]:
     settings, growth = state.settings[0], state.growth[0]
-    counts, gradients, hessians = (
-        histogram[0],
-        histogram[1],
-        histogram[0 if settings["constant_hessian"] else 2],
-    )
-    unit, l2 = 1.0 / growth["hessian_scale"], settings["l2"]
-    min_count, min_hessian = settings["min_samples_leaf"], growth["min_hessian"]
-    n_missing, best_rank = counts[MISSING_BIN], best["rank"]
+    return int(settings["min_samples_leaf"]), growth["min_hessian"], 1.0 / growth["hessian_scale"], settings["l2"]
+
+
+@helper
+def search_thresholds(state: State, histogram: HostArray, feature: int, total: Sums, best: Any) -> None:
+    """Improve `best` with a feature's splits."""
+    counts, gradients = histogram[0], histogram[1]
+    hessians, rules = histogram[0 if state.settings[0]["constant_hessian"] else 2], read_rules(state)
+    n_missing, best_rank = counts[MISSING_BIN], max(best["rank"], 0.0)
     for missing_left in range(2 if n_missing else 1):
         count, gradient = missing_left * n_missing, missing_left * gradients[MISSING_BIN]
         hessian = missing_left * hessians[MISSING_BIN]
@@ -38,33 +52,70 @@ def search_feature(
             count += counts[last_bin]
             gradient += gradients[last_bin]
             hessian += hessians[last_bin]
-            if count < min_count:
+            if count < rules[0]:
                 continue
-            if total[0] - count < min_count:
+            if total[0] - count < rules[0]:
                 break
-            left_hessian, right_hessian = float(hessian) * unit + l2, float(total[2] - hessian) * unit + l2
-            gap = float(gradient) * right_hessian - float(total[1] - gradient) * left_hessian
-            if gap * gap < best_rank * NEARLY_ONE * (left_hessian * right_hessian):  # saves most divisions
+            rank = rank_split((count, gradient, hessian), total, rules, best_rank)
+            if rank < best_rank or counts[last_bin] == 0:
                 continue
-            if counts[last_bin] == 0 or min(hessian, total[2] - hessian) < min_hessian:
-                continue
-            rank = gap * gap / (left_hessian * right_hessian)
-            if rank > best_rank or (
-                rank == best_rank and best["feature"] == feature and last_bin < best["bin"]
-            ):
-                best_rank = rank
-                best["rank"], best["feature"], best["bin"], best["missing_left"] = (
-                    rank,
-                    feature,
-                    last_bin,
-                    missing_left,
-                )
+            if rank > best_rank or (best["feature"] == feature and last_bin < best["bin"]):
+                best_rank, best["bin"], best["missing_left"], best["categorical"] = rank, last_bin, missing_left, 0
+                best["rank"], best["feature"] = rank, feature
                 best["left_count"], best["left_gradient"], best["left_hessian"] = count, gradient, hessian
     if best["feature"] == feature:
         if not best["missing_left"] and best["left_count"] + n_missing == total[0]:
             best["bin"] = LAST_VALUE_BIN
         if n_missing == 0:
             best["missing_left"] = 2 * best["left_count"] >= total[0]
+
+
+@helper
+def sort_levels(levels: HostArray, ratios: HostArray) -> None:
+    """Shell sort by ratio, then level."""
+    for gap in (57, 23, 10, 4, 1):
+        for index in range(gap, len(levels)):
+            level, ratio, place = levels[index], ratios[index], index
+            while place >= gap and (
+                ratios[place - gap] > ratio or (ratios[place - gap] == ratio and levels[place - gap] > level)
+            ):
+                levels[place], ratios[place] = levels[place - gap], ratios[place - gap]
+                place -= gap
+            levels[place], ratios[place] = level, ratio
+
+
+@helper
+def search_subsets(state: State, thread: int, histogram: HostArray, feature: int, total: Sums, best: Any) -> None:
+    counts, gradients, levels, ratios = histogram[0], histogram[1], state.levels[thread], state.ratios[thread]
+    hessians, rules = histogram[0 if state.settings[0]["constant_hessian"] else 2], read_rules(state)
+    node_ratio = float(total[1]) / float(max(total[2], 1))
+    prior = float(max(total[2], 1)) / float(total[0]) * state.settings[0]["category_smoothing"] + 1.0
+    n_levels = 0
+    for index in range(state.bin_counts[feature] + 1):
+        level = index if index < state.bin_counts[feature] else MISSING_BIN
+        if counts[level]:
+            centred = float(gradients[level]) - float(hessians[level]) * node_ratio
+            levels[n_levels], ratios[n_levels] = level, centred / (float(hessians[level]) + prior)
+            n_levels += 1
+    sort_levels(levels[:n_levels], ratios)
+    left, n_left = (0, 0, 0), 0
+    for index in range(n_levels):
+        level = levels[index]
+        left = (left[0] + counts[level], left[1] + gradients[level], left[2] + hessians[level])
+        rank = rank_split(left, total, rules, best["rank"])
+        if rank > best["rank"]:
+            best["rank"], best["feature"], best["categorical"], n_left = rank, feature, 1, index + 1
+            best["left_count"], best["left_gradient"], best["left_hessian"] = left
+    if n_left:
+        missing_left = 2 * best["left_count"] >= total[0]
+        for index in range(n_levels):
+            missing_left = index < n_left if levels[index] == MISSING_BIN else missing_left
+        best["missing_left"] = missing_left
+        for word in range(SET_WORDS):
+            best["left_bins"][word] = 0xFFFFFFFF * missing_left
+        for index in range(n_levels):
+            if (index < n_left) != missing_left:
+                best["left_bins"][levels[index] >> 5] ^= 1 << (levels[index] & 31)
 
 
 @helper
@@ -76,7 +127,7 @@ def sum_bins(sums: HostArray, n_bins: int) -> int:
 
 
 @helper
-def search_group(state: State, node: int, group: int, best: Any) -> None:
+def search_group(state: State, thread: int, node: int, group: int, best: Any) -> None:
     settings, pool, record = state.settings[0], state.pool, state.nodes[frontier.log_row(state), node]
     n_columns, n_channels = np.int64(settings["tree_features"]), 2 if settings["constant_hessian"] else 3
     best["rank"], best["feature"] = -1.0, -1
@@ -84,11 +135,7 @@ def search_group(state: State, node: int, group: int, best: Any) -> None:
     if node == 0:  # nobody knows its sums yet
         feature = state.columns[group * GROUP]
         n_bins, histogram = state.bin_counts[feature], pool[0, feature]
-        total = (
-            total[0],
-            sum_bins(histogram[1], n_bins),
-            sum_bins(histogram[2 if n_channels == 3 else 0], n_bins),
-        )
+        total = (total[0], sum_bins(histogram[1], n_bins), sum_bins(histogram[2 if n_channels == 3 else 0], n_bins))
         if group == 0:
             record["gradient"], record["hessian"] = (total[1], total[2]) if total[0] else (0, 0)
     for column in range(group * GROUP, min((group + 1) * GROUP, n_columns) if total[0] else 0):
@@ -108,7 +155,10 @@ def search_group(state: State, node: int, group: int, best: Any) -> None:
             settings["node_features"] == n_columns
             or shuffle(record["path"], state.positions[feature], n_columns) < settings["node_features"]
         ):
-            search_feature(state, histogram, feature, total, best)
+            if state.categorical[feature]:
+                search_subsets(state, thread, histogram, feature, total, best)
+            else:
+                search_thresholds(state, histogram, feature, total, best)
 
 
 def search_splits(state: State, thread: int) -> None:
@@ -123,7 +173,7 @@ def search_splits(state: State, thread: int) -> None:
     while item < (growth["n_nodes"] - growth["first_new"]) * n_groups:
         index, group = divmod(item, n_groups)
         if state.nodes[frontier.log_row(state), growth["first_new"] + index]["searched"]:
-            search_group(state, growth["first_new"] + index, group, state.candidates[index, group])
+            search_group(state, thread, growth["first_new"] + index, group, state.candidates[index, group])
         item = next_item(state.team)
 
 

@@ -38,6 +38,7 @@ ARRAYS: dict[str, tuple[Any, int]] = {
     "by_tile": ("u1", 3),
     "by_column": ("u1", 2),
     "bin_counts": ("i8", 1),
+    "categorical": ("?", 1),
     "target": ("f8", 1),
     "weight": ("f4", 1),
     "scores": ("f8", 2),
@@ -62,6 +63,9 @@ ARRAYS: dict[str, tuple[Any, int]] = {
     "block_peaks": ("f8", 3),
     "block_terms": ("f4", 3),
     "own_buckets": ("i8", 3),
+    "levels": ("i8", 2),
+    "ratios": ("f8", 2),
+    "sides": ("u1", 2),
 }
 TABLE_WIDTH = 5  # an address, and up to four lengths
 

@@ -14,13 +14,7 @@ import numpy as np
 
 from gpuboost.exact import HostArray
 from gpuboost.kernels.cpu.compiler import helper, kernel
-from gpuboost.kernels.cpu.intrinsics import (
-    atomic_add,
-    atomic_load,
-    atomic_max,
-    call_operation,
-    yield_processor,
-)
+from gpuboost.kernels.cpu.intrinsics import atomic_add, atomic_load, atomic_max, call_operation, yield_processor
 
 # Counters, each on its own cache line. From BEGUN on, each thread number's count of calls begun.
 LINE = 16

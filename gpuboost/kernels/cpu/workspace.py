@@ -27,9 +27,8 @@ class CpuWorkspace(HostState):
         self.by_tile, self.by_column = bins
         (n_features, n_rows), n_outputs = self.by_column.shape, len(job.scores)
         self.bin_counts, self.target, self.draw_limits = job.bin_counts, job.target, job.draw_limits
-        self.weight = (
-            job.target.view(np.float32) if job.weight is None else job.weight
-        )  # a stand-in, never used
+        self.weight = job.target.view(np.float32) if job.weight is None else job.weight  # a stand-in, never used
+        self.categorical = job.categorical
         self.scores = np.array(np.broadcast_to(job.scores, (n_outputs, n_rows)), order="C")
         self.derivatives = np.empty((n_outputs, 2 * n_rows), np.float32)  # gradient and hessian in turn
         self.draws = np.zeros(n_rows, np.uint8)
@@ -44,9 +43,7 @@ class CpuWorkspace(HostState):
         n_shards = n_threads * min(max(n_rows // (n_threads * rows_per_shard), 1), MOST_SHARDS)
         first_rows = np.arange(n_shards + 1) * n_rows // n_shards
         # With replacement, the drawn and undrawn rows together average under 1.4 entries a row.
-        room = (
-            first_rows * 3 // 2 + np.arange(n_shards + 1) * job.list_slack if job.list_slack else first_rows
-        )
+        room = first_rows * 3 // 2 + np.arange(n_shards + 1) * job.list_slack if job.list_slack else first_rows
         self.shards = np.stack([first_rows, room], axis=1)  # a shard's first row, and first place in `order`
         self.order = np.empty((3, room[-1]), np.uint32)
         self.bounds = np.empty((2 * n_shards, settings["node_capacity"], 2), np.uint32)  # [list, node]
@@ -69,6 +66,8 @@ class CpuWorkspace(HostState):
         self.block_rows = np.zeros((n_threads, block_rows + 2 * histogram.AHEAD), np.uint32)
         self.block_tiles = np.empty((n_threads, block_rows * TILE_BYTES), np.uint8)
         self.block_values = np.empty((n_threads, block_rows * 2), np.int64)
+        self.levels, self.ratios = np.empty((n_threads, N_BINS), np.int64), np.empty((n_threads, N_BINS))
+        self.sides = np.empty((n_threads, N_BINS), np.uint8)
         self.cells = np.zeros((n_threads, TILE_BYTES * N_BINS * 2), np.int64)
 
     def submit(self, operation: Operation) -> None:

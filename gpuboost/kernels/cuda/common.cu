@@ -11,6 +11,17 @@ __device__ inline int count_tiles(const Settings& settings) { return (settings.t
 
 __device__ inline int count_channels(const Settings& settings) { return settings.constant_hessian ? 2 : 3; }
 
+// A node gets a candidate split from each tile and from each categorical feature.
+__device__ inline int count_candidates(const Settings& settings) {
+  return count_tiles(settings) + settings.n_categorical;
+}
+
+__device__ inline bool beats(double rank, int feature, double other_rank, int other_feature) {
+  return rank > other_rank || (rank == other_rank && feature < other_feature);
+}
+
+__device__ inline bool has_member(const u32* set, int member) { return set[member / 32] >> member % 32 & 1; }
+
 __device__ inline i64 histogram_offset(const Settings& settings, int lane, int node, int tile) {
   const i64 slot = (i64)lane * settings.n_slots + node % settings.n_slots;
   return (slot * count_tiles(settings) + tile) * count_channels(settings) * PLANE;

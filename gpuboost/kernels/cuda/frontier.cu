@@ -93,9 +93,9 @@ __device__ double accept_split(const Tree& tree, int index, const Split* candida
   if (!node.searched) return 0;
   int best = 0, feature = candidates[0].feature;
   double rank = candidates[0].rank;
-  for (int other = 1; other < count_tiles(settings); ++other) {
+  for (int other = 1; other < count_candidates(settings); ++other) {
     const Split& split = candidates[other];
-    if (split.rank > rank || (split.rank == rank && split.feature < feature)) {
+    if (beats(split.rank, split.feature, rank, feature)) {
       best = other;
       rank = split.rank;
       feature = split.feature;
@@ -168,7 +168,7 @@ __device__ int list_waiting(const Tree& tree, int n_queued, int allowed) {
 __device__ void expand(const Tree& tree, int index, int left, int n_nodes, const Settings& settings,
                        const Growth& growth) {
   Node& parent = tree.nodes[index];
-  const Split split = tree.splits[index];
+  const Split& split = tree.splits[index];
   const bool may_split =
       parent.depth + 1 < settings.max_depth && (!settings.max_splits || parent.position + 1 != settings.max_splits);
   for (int side = 0; side < 2; ++side) {
@@ -195,6 +195,7 @@ __device__ void expand(const Tree& tree, int index, int left, int n_nodes, const
   route.left = left;
   route.bin = split.bin;
   route.missing_left = split.missing_left;
+  route.categorical = split.categorical;
   route.moves = parent.routed;
 }
 
@@ -231,7 +232,7 @@ __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
 extern "C" __global__ void __launch_bounds__(256, 1)
 choose_splits(const Settings settings, const Progress* progress, const Split* candidates, Growth* growth, Node* nodes,
               Split* splits, Route* routes, Entry* queue, Entry* arrivals, int* chosen, Task* tasks, int* cursors) {
-  const int lane = blockIdx.x, n_tiles = count_tiles(settings), lane_start = lane * 2 * settings.wave_width;
+  const int lane = blockIdx.x, lane_start = lane * 2 * settings.wave_width;
   Growth own = growth[lane];  // every thread keeps the same copy
   if (own.status != GROWING) return;
   const i64 logged = log_offset(settings, progress, lane), lane_nodes = (i64)lane * settings.node_capacity;
@@ -242,7 +243,7 @@ choose_splits(const Settings settings, const Progress* progress, const Split* ca
   int n_arrivals = 0;
   for (int first = own.first_new; first < own.n_nodes; first += blockDim.x) {
     const int node = first + threadIdx.x;
-    const Split* own_candidates = candidates + (i64)(lane_start + node - own.first_new) * n_tiles;
+    const Split* own_candidates = candidates + (i64)(lane_start + node - own.first_new) * count_candidates(settings);
     const double gain = node < own.n_nodes ? accept_split(tree, node, own_candidates, settings, own) : 0;
     int total;
     const int place = n_arrivals + block_scan(gain > 0, total);

@@ -1,18 +1,21 @@
 """The CUDA kernel set. Importing this module imports CuPy."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import cupy
 import numpy as np
 
 from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.arrays import cuda_index, narrow_thresholds, to_host
+from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, to_host
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, device_shapes, load_kernels
 from gpuboost.kernels.cuda.source import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
 from gpuboost.kernels.cuda.transfer import device_blocks, is_on_device
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace
+from gpuboost.kernels.records import N_BINS
 
 PREDICTION_THREADS = 128
 
@@ -20,38 +23,56 @@ PREDICTION_THREADS = 128
 class CudaKernels:
     name = "cuda"
     limits = Limits(
-        block_cells=1 << 23,
-        pool_bytes=1 << 30,
-        lanes=32,
-        wave_width=MAX_WAVE_WIDTH,
-        speculation=MAX_WAVE_WIDTH,
+        block_cells=1 << 23, pool_bytes=1 << 30, lanes=32, wave_width=MAX_WAVE_WIDTH, speculation=MAX_WAVE_WIDTH
     )
 
     def __init__(self, index: int, n_jobs: int | None) -> None:
         self.index, self.n_jobs, self.device = index, n_jobs, f"cuda:{index}"
-        self.shapes = device_shapes(index)
+        self.shapes, self.needed_bytes = device_shapes(index), 0
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """A stream that can be captured and follows the caller's, and a pool that is emptied at the end."""
         with cupy.cuda.Device(self.index):
-            stream, pool = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+            stream, self.pool = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+            self.pool.set_limit(size=cupy.get_default_memory_pool().get_limit())
             stream.wait_event(cupy.cuda.get_current_stream().record())
             try:
-                with stream, cupy.cuda.using_allocator(pool.malloc):
+                with stream, cupy.cuda.using_allocator(self.allocate):
                     yield
+            except BaseException as error:
+                stream.synchronize()
+                if not isinstance(error, cupy.cuda.memory.OutOfMemoryError | KeyboardInterrupt):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # a notebook keeps them, and so the buffers
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+                raise MemoryError(
+                    f"{self.device} ran out of memory. The fit needs about {self.needed_bytes / 2**20:,.0f} MiB "
+                    f"beside its input. {error} Free the GPU's memory, pass the data from the host, use fewer "
+                    "rows or columns or a lower max_features_per_tree, or set device='cpu' for the same model."
+                ) from None
             finally:
                 stream.synchronize()
-                pool.free_all_blocks()
+                self.pool.free_all_blocks()
+
+    def allocate(self, size: int) -> Any:
+        try:
+            return self.pool.malloc(size)
+        except cupy.cuda.memory.OutOfMemoryError:
+            cupy.get_default_memory_pool().free_all_blocks()  # what the caller has freed is cached there
+            return self.pool.malloc(size)
+
+    def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
+        padded, lanes = -(-n_features // TILE) * TILE, min(n_outputs, self.limits.lanes)
+        pool_bytes = min(64 * lanes * padded * N_BINS * 24, self.limits.pool_bytes)
+        self.needed_bytes += n_rows * (n_features + padded + 12 + 16 * n_outputs + 6 * lanes) + pool_bytes
+        cupy.empty(n_rows * n_features, np.uint8)  # the bins will reuse it
 
     def adopt(self, array: Array) -> Array:
         if isinstance(array, cupy.ndarray):
             return array
-        index = cuda_index(array)
-        if index is None:
-            return to_host(array)
-        with cupy.cuda.Device(index):
-            return cupy.from_dlpack(array)
+        return to_host(array) if cuda_index(array) is None else from_dlpack(array)
 
     def load(self, array: Array) -> Array:
         return cupy.asarray(array)
@@ -87,6 +108,7 @@ class CudaKernels:
         return by_column
 
     def workspace(self, bins: Array, job: Job) -> Workspace:
+        self.pool.free_all_blocks()  # those that binning used
         return CudaWorkspace(bins, job, self.shapes)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
@@ -101,6 +123,7 @@ class CudaKernels:
                 "branches": Records.upload(trees.branches),
                 "values": cupy.asarray(trees.values),
                 "roots": cupy.asarray(trees.roots),
+                "sets": cupy.asarray(trees.sets),
                 "n_trees": len(trees.roots),
                 "n_outputs": start.shape[1],
                 "staged": staged,

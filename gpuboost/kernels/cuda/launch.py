@@ -37,13 +37,9 @@ class Records(NamedTuple):
 class Kernel:
     def __init__(self, function: Any, name: str, parameters: str, types: Mapping[str, Any]) -> None:
         self.function, self.name = function, name
-        self.parameters = [
-            (label, types[kind], bool(star)) for kind, star, label in PARAMETER.findall(parameters)
-        ]
+        self.parameters = [(label, types[kind], bool(star)) for kind, star, label in PARAMETER.findall(parameters)]
 
-    def launch(
-        self, grid: tuple[int, ...], threads: int, values: Mapping[str, Any], shared_bytes: int = 0
-    ) -> None:
+    def launch(self, grid: tuple[int, ...], threads: int, values: Mapping[str, Any], shared_bytes: int = 0) -> None:
         """Take each parameter from `values` by its name. None is a null pointer."""
         arguments = tuple(self.convert(values[label], label, *kind) for label, *kind in self.parameters)
         if shared_bytes > DEFAULT_SHARED_BYTES:

@@ -4,7 +4,7 @@
 extern "C" __global__ void add_trees(const Feature* __restrict__ block, int n_rows, int n_features, int staged,
                                      const Branch* __restrict__ branches, const double* __restrict__ values,
                                      const int* __restrict__ roots, int n_trees, int n_outputs,
-                                     double* __restrict__ scores) {
+                                     const u32* __restrict__ sets, double* __restrict__ scores) {
   extern __shared__ u64 shared_memory[];
   Feature* stage = (Feature*)shared_memory;
   const i64 first_row = (i64)blockIdx.x * blockDim.x, row = first_row + threadIdx.x;
@@ -23,7 +23,10 @@ extern "C" __global__ void add_trees(const Feature* __restrict__ block, int n_ro
       for (Branch branch = branches[node]; branch.left != node; branch = branches[node]) {
         const Feature value =
             staged ? stage[branch.feature * pitch + threadIdx.x] : block[row * n_features + branch.feature];
-        node = branch.left + (value != value ? !branch.missing_left : value > branch.threshold);
+        bool right = value > branch.threshold;
+        if (value != value) right = !(branch.rule & MISSING_LEFT);
+        else if (branch.rule >> 1) right = !has_member(sets + (i64)(branch.rule >> 1) * SET_WORDS, (u8)(int)value);
+        node = branch.left + right;
       }
       score += values[node];
     }

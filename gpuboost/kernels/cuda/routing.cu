@@ -2,7 +2,8 @@
 
 constexpr int ROWS_PER_THREAD = 8;
 
-__device__ inline int child_of(const Route& route, int bin) {
+__device__ inline int child_of(const Route& route, const Split& split, int bin) {
+  if (route.categorical) return route.left + !has_member(split.left_bins, bin);
   return route.left + (bin == MISSING_BIN ? !route.missing_left : bin > route.bin);
 }
 
@@ -18,7 +19,8 @@ __device__ void clear_histograms(const Settings& settings, int lane, const Task*
 // Moves rows one level down and lists each task's rows, once for each draw. Integer sums do not depend on
 // the order of a list, so one pass of atomics does the work of a stable partition.
 extern "C" __global__ void __launch_bounds__(256, 3)
-route_rows(const Settings settings, const Growth* growth, const Route* __restrict__ routes, const Task* tasks,
+route_rows(const Settings settings, const Progress* progress, const Growth* growth, const Task* tasks,
+           const Route* __restrict__ routes, const Split* __restrict__ splits,
            const u8* __restrict__ by_column, const u8* __restrict__ draws, NodeId* __restrict__ node_of_row,
            int* cursors, int* __restrict__ row_lists, i64 list_length, u64* pool) {
   __shared__ int taken[2 * MAX_WAVE_WIDTH];
@@ -29,6 +31,7 @@ route_rows(const Settings settings, const Growth* growth, const Route* __restric
   const bool from_root = growth[lane].first_new == 1;
   routes += (i64)lane * settings.node_capacity;
   node_of_row += (i64)lane * settings.n_rows;
+  splits += log_offset(settings, progress, lane);
   cursors += lane * 2 * settings.wave_width;
   row_lists += lane * list_length;
 
@@ -55,7 +58,7 @@ route_rows(const Settings settings, const Growth* growth, const Route* __restric
       const i64 row = own_first + k * blockDim.x;
       task[k] = -1;
       if (bin[k] < 0) continue;
-      const int child = child_of(routes[node[k]], bin[k]);
+      const int child = child_of(routes[node[k]], splits[node[k]], bin[k]);
       node_of_row[row] = child;
       if (row >= settings.n_train) continue;
       task[k] = routes[child].task;
@@ -77,12 +80,13 @@ route_rows(const Settings settings, const Growth* growth, const Route* __restric
 // Also takes the last step down, which no histogram needed.
 extern "C" __global__ void update_scores(const Settings settings, const Progress* progress, const Growth* growth,
                                          const Route* __restrict__ routes, const Node* __restrict__ nodes,
-                                         const u8* __restrict__ by_column, const NodeId* __restrict__ node_of_row,
-                                         double* __restrict__ scores) {
+                                         const Split* __restrict__ splits, const u8* __restrict__ by_column,
+                                         const NodeId* __restrict__ node_of_row, double* __restrict__ scores) {
   const int lane = blockIdx.y;
   if (growth[lane].status != GROWN) return;
   routes += (i64)lane * settings.node_capacity;
   nodes += log_offset(settings, progress, lane);
+  splits += log_offset(settings, progress, lane);
   node_of_row += (i64)lane * settings.n_rows;
   scores += (i64)output_of(settings, progress, lane) * settings.n_rows;
   const bool at_root = !routes[0].moves;
@@ -90,7 +94,7 @@ extern "C" __global__ void update_scores(const Settings settings, const Progress
   for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid()) {
     int node = at_root ? 0 : node_of_row[row];
     const Route route = routes[node];
-    if (route.left) node = child_of(route, by_column[(i64)route.feature * settings.n_rows + row]);
+    if (route.left) node = child_of(route, splits[node], by_column[(i64)route.feature * settings.n_rows + row]);
     scores[row] += nodes[node].value;
   }
 }

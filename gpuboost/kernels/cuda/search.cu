@@ -1,51 +1,21 @@
-// Sibling subtraction and split search; portable/search.py has the definition.
+// Sibling subtraction and the search for thresholds; portable/search.py has the definition.
 // A block takes one tile of one node. A warp's threads are the features, and each warp owns RUN bins.
 
 constexpr int RUN = 16;
 constexpr int N_RUNS = N_BINS / RUN;
 static_assert(N_RUNS * WARP == SEARCH_THREADS, "one warp for each run of bins");
 
-struct Sums {
-  int count;
-  i64 gradient, hessian;
+// A Split's fields that a threshold needs, to spare registers.
+struct Cut {
+  double rank;
+  Sums left;
+  int feature;
+  u8 bin, missing_left;
 };
-
-__device__ inline Sums operator+(const Sums& a, const Sums& b) {
-  return {a.count + b.count, a.gradient + b.gradient, a.hessian + b.hessian};
-}
-
-__device__ inline Sums operator-(const Sums& a, const Sums& b) {
-  return {a.count - b.count, a.gradient - b.gradient, a.hessian - b.hessian};
-}
-
-__device__ inline Sums load_cell(const i64* cell) {
-  return {(int)cell[0], cell[PLANE], cell[CHANNELS == 3 ? 2 * PLANE : 0]};
-}
-
-struct Rules {
-  double hessian_unit, l2;
-  i64 min_hessian;
-  int min_count;
-};
-
-// The split's rank if it is allowed and could beat `best`, else −1.
-__device__ inline double rank_split(const Sums& left, const Sums& total, const Rules& rules, double best) {
-  const Sums right = total - left;
-  if (min(left.count, right.count) < rules.min_count || min(left.hessian, right.hessian) < rules.min_hessian) return -1;
-  const double left_hessian = left.hessian * rules.hessian_unit + rules.l2;
-  const double right_hessian = right.hessian * rules.hessian_unit + rules.l2;
-  const double gap = left.gradient * right_hessian - right.gradient * left_hessian;
-  if (gap * gap < best * (1 - 0x1p-40) * (left_hessian * right_hessian)) return -1;  // saves a division
-  return gap * gap / (left_hessian * right_hessian);
-}
-
-__device__ inline bool beats(double rank, int feature, double other_rank, int other_feature) {
-  return rank > other_rank || (rank == other_rank && feature < other_feature);
-}
 
 // The best of all threads' splits, in thread 0. Warps own rising bins, so the lower warp wins a tie.
-__device__ inline Split best_of_block(const Split& own) {
-  __shared__ Split of_warp[N_RUNS];
+__device__ inline Cut best_of_block(const Cut& own) {
+  __shared__ Cut of_warp[N_RUNS];
   double rank = own.rank;
   int feature = own.feature, winner = threadIdx.x;
   for (int distance = WARP / 2; distance; distance /= 2) {
@@ -69,15 +39,15 @@ __device__ inline Split best_of_block(const Split& own) {
 
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1)
 search_splits(const Settings settings, const Progress* progress, const Growth* growth, const int* columns,
-              Node* nodes, i64* pool, Split* candidates) {
+              const bool* categorical, Node* nodes, i64* pool, Split* candidates) {
   __shared__ Sums run_sums[N_RUNS][TILE];
   __shared__ Sums missing_sums[TILE];
   __shared__ int counts[PLANE];  // registers can hold only the gradients and hessians
   const int lane = blockIdx.y, n_tiles = count_tiles(settings), first_new = growth[lane].first_new;
   if (growth[lane].n_tasks == 0) return;
   nodes += log_offset(settings, progress, lane);
-  candidates += (i64)lane * 2 * settings.wave_width * n_tiles;
-  const Rules rules = {1 / growth[lane].hessian_scale, settings.l2, growth[lane].min_hessian, settings.min_samples_leaf};
+  candidates += (i64)lane * 2 * settings.wave_width * count_candidates(settings);
+  const Rules rules = read_rules(settings, growth[lane]);
   const int place = threadIdx.x % WARP, run = threadIdx.x / WARP, first_cell = run * RUN * TILE + place;
 
   for (int item = blockIdx.x; item < (growth[lane].n_nodes - first_new) * n_tiles; item += gridDim.x) {
@@ -90,7 +60,7 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
       const i64* built = pool + histogram_offset(settings, lane, sibling(node), tile) + first_cell;
 #pragma unroll
       for (int k = 0; k < RUN; ++k) cells[k] = load_cell(whole + k * TILE) - load_cell(built + k * TILE);
-      if (nodes[node].depth + 1 < settings.max_depth) {  // else no child will need it
+      if (nodes[node].depth + 1 < settings.max_depth || settings.n_categorical) {  // else nobody reads it
 #pragma unroll
         for (int k = 0; k < RUN; ++k) {
           own[k * TILE] = cells[k].count;
@@ -120,11 +90,9 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
       nodes[0].hessian = total.hessian;
     }
 
-    Split best = {-1.0, 0, 0, 0, columns[position], 0, 0};
+    Cut best = {-1.0, {0, 0, 0}, columns[position], 0, 0};
     const Sums& missing = missing_sums[place];
-    if (position < settings.tree_features &&
-        (settings.node_features == settings.tree_features ||
-         shuffle(nodes[node].path, position, settings.tree_features) < settings.node_features)) {
+    if (!categorical[best.feature] && may_use(settings, nodes[node], position)) {
 #pragma unroll
       for (int k = 0; k < RUN; ++k) {
         const int count = counts[first_cell + k * TILE];
@@ -134,14 +102,15 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
         for (int missing_left = 0; missing_left <= (missing.count > 0); ++missing_left) {
           const Sums sums = missing_left ? left + missing : left;
           const double rank = rank_split(sums, total, rules, best.rank);
-          if (rank > best.rank)
-            best = {rank, sums.count, sums.gradient, sums.hessian, best.feature, (u8)(run * RUN + k), (u8)missing_left};
+          if (rank > best.rank) best = {rank, sums, best.feature, (u8)(run * RUN + k), (u8)missing_left};
         }
       }
     }
-    if (!best.missing_left && best.left_count + missing.count == total.count) best.bin = LAST_VALUE_BIN;
-    if (!missing.count) best.missing_left = 2 * best.left_count >= total.count;
+    if (!best.missing_left && best.left.count + missing.count == total.count) best.bin = LAST_VALUE_BIN;
+    if (!missing.count) best.missing_left = 2ll * best.left.count >= total.count;
     best = best_of_block(best);
-    if (threadIdx.x == 0) candidates[item] = best;
+    if (threadIdx.x == 0)
+      candidates[(i64)(node - first_new) * count_candidates(settings) + tile] = {
+          best.rank, best.left.count, best.left.gradient, best.left.hessian, best.feature, best.bin, best.missing_left};
   }
 }

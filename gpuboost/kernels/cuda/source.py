@@ -17,6 +17,7 @@ from gpuboost.kernels.protocol import ROW_INPUTS
 from gpuboost.kernels.records import layout
 
 OPTIONS = ("--std=c++17", "--fmad=false")
+NEEDS = {"search": ["ranking"], "subsets": ["ranking"]}  # besides common.cu
 
 TILE = 32  # features of a tile: one for each shared-memory bank
 MAX_WAVE_WIDTH = 1024
@@ -24,7 +25,7 @@ SEARCH_THREADS = 512
 DISTINCT_SLOTS = 1024
 
 # What the row kernels need of a node, in one 16-byte load. `task` is −1 for a node that is not built.
-ROUTE = layout(feature="i4", left="i4", task="i4", bin="u1", missing_left="u1", moves="u1")
+ROUTE = layout(feature="i4", left="i4", task="i4", bin="u1", missing_left="u1", categorical="u1", moves="u1")
 ENTRY = layout(gain="f8", node="i4", gap="i4")  # of the queue
 COUPLING = layout(peak="f8", top="i4", total="f4")
 
@@ -101,7 +102,9 @@ def scalar_name(dtype: Any) -> str:
 def declare_type(name: str, dtype: np.dtype[Any]) -> str:
     if dtype.names is None:
         return f"typedef {scalar_name(dtype)} {name};"
-    fields = "".join(f"  {scalar_name(dtype[field])} {field};\n" for field in dtype.names)
+    fields = "".join(
+        f"  {scalar_name(dtype[field].base)} {field}{list(dtype[field].shape) or ''};\n" for field in dtype.names
+    )
     alignment = "alignas(16) " if dtype.itemsize == 16 else ""
     return f'struct {alignment}{name} {{\n{fields}}};\nstatic_assert(sizeof({name}) == {dtype.itemsize}, "layout");'
 
@@ -131,6 +134,6 @@ def assemble(file: str, variant: Mapping[str, Any]) -> str:
             parts.append(declare_type(name, value))
         else:
             parts.append(f"constexpr auto {name} = {int(value)};")
-    for name in ("common", file):
+    for name in ("common", *NEEDS.get(file, ()), file):
         parts += [f'#line 1 "{name}.cu"', read_file(name)]
     return "\n".join(parts)

@@ -35,6 +35,7 @@ class CudaWorkspace:
         self.n_lanes, self.n_outputs = int(settings["n_lanes"]), int(settings["n_outputs"])
         self.capacity, self.wave_width = int(settings["node_capacity"]), int(settings["wave_width"])
         self.n_columns = int(settings["tree_features"])
+        self.n_categorical = int(settings["n_categorical"])
         self.n_tiles = -(-self.n_columns // TILE)
         self.n_channels = 2 if settings["constant_hessian"] else 3
         self.span = TILE if self.n_channels * N_BINS * TILE * 4 <= shapes.shared_bytes else TILE // 2
@@ -54,6 +55,7 @@ class CudaWorkspace:
             | load_kernels("routing", NodeId=self.node_id)
             | load_kernels("histogram", CHANNELS=self.n_channels, SPAN=self.span)
             | load_kernels("search", CHANNELS=self.n_channels)
+            | (load_kernels("subsets", CHANNELS=self.n_channels) if self.n_categorical else {})
             | load_kernels(
                 "gradients",
                 N_METRICS=job.n_metrics,
@@ -88,10 +90,7 @@ class CudaWorkspace:
 
     def allocate_trees(self) -> dict[str, Any]:
         job, new_nodes = self.job, self.n_lanes * 2 * self.wave_width
-        logged_nodes, n_slots = (
-            job.log_rounds * self.n_outputs * self.capacity,
-            int(job.settings[0]["n_slots"]),
-        )
+        logged_nodes, n_slots = (job.log_rounds * self.n_outputs * self.capacity, int(job.settings[0]["n_slots"]))
         return {
             "progress": Records.upload(self.progress),
             "growth": Records.zeros(self.n_lanes, GROWTH),
@@ -100,16 +99,16 @@ class CudaWorkspace:
             "routes": Records.zeros(self.n_lanes * self.capacity, ROUTE),
             "queue": Records.zeros(self.n_lanes * self.capacity, ENTRY),
             "arrivals": Records.zeros(new_nodes, ENTRY),
-            "candidates": Records.zeros(new_nodes * self.n_tiles, SPLIT),
+            "candidates": Records.zeros(new_nodes * (self.n_tiles + self.n_categorical), SPLIT),
             "tasks": Records.zeros(new_nodes, TASK),
             "chosen": cupy.empty(new_nodes, np.int32),
             "cursors": cupy.empty(new_nodes, np.int32),
             "columns": cupy.empty(self.n_tiles * TILE, np.int32),
+            "categorical": cupy.asarray(job.categorical),
+            "categorical_features": cupy.asarray(np.flatnonzero(job.categorical).astype(np.int32)),
             "exponents": cupy.zeros((self.n_outputs, 2, 256), np.uint32),
             "buckets": cupy.zeros((job.log_rounds + 1, 2, job.n_metrics, N_BUCKETS), np.int64),
-            "pool": cupy.empty(
-                (self.n_lanes, n_slots, self.n_tiles, self.n_channels, N_BINS, TILE), np.int64
-            ),
+            "pool": cupy.empty((self.n_lanes, n_slots, self.n_tiles, self.n_channels, N_BINS, TILE), np.int64),
         }
 
     def launch_on_rows(self, name: str, copies: int = 1, rows_per_thread: int = 1) -> None:
@@ -151,6 +150,9 @@ class CudaWorkspace:
     def search_splits(self) -> None:
         blocks = min(2 * self.wave_width * self.n_tiles, self.shapes.processors)
         self.kernels["search_splits"].launch((blocks, self.n_lanes), SEARCH_THREADS, self.values)
+        if self.n_categorical:
+            blocks = self.shapes.blocks(2 * self.wave_width * self.n_categorical, 1, self.n_lanes)
+            self.kernels["search_subsets"].launch((blocks, self.n_lanes), N_BINS, self.values)
 
     def choose_splits(self) -> None:
         self.kernels["choose_splits"].launch((self.n_lanes,), self.shapes.choose_threads, self.values)
@@ -187,9 +189,7 @@ class CudaWorkspace:
 
     def read_log(self, n_rounds: int) -> Log:
         n_nodes = n_rounds * self.n_outputs * self.capacity
-        nodes, splits = (
-            self.values[name].download(n_nodes).reshape(-1, self.capacity) for name in ("nodes", "splits")
-        )
+        nodes, splits = (self.values[name].download(n_nodes).reshape(-1, self.capacity) for name in ("nodes", "splits"))
         return Log(nodes, splits, self.values["buckets"][: n_rounds + 1].get())
 
     def read_scores(self) -> Array:

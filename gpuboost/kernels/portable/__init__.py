@@ -10,17 +10,7 @@ from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.arrays import convert, cuda_index, flush, to_host
 from gpuboost.kernels.portable.prediction import add_trees
 from gpuboost.kernels.portable.workspace import PortableWorkspace
-from gpuboost.kernels.protocol import (
-    Item,
-    Job,
-    Limits,
-    Matrix,
-    PackedTrees,
-    Result,
-    Workspace,
-    row_blocks,
-    spans,
-)
+from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace, row_blocks, spans
 from gpuboost.kernels.records import MISSING_BIN
 
 
@@ -38,6 +28,15 @@ class PortableKernels:
     def scope(self) -> AbstractContextManager[object]:
         # CuPy computes on the current device, whichever holds the arrays.
         return self.place if isinstance(self.place, AbstractContextManager) else nullcontext()
+
+    def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
+        try:
+            self.xp.empty((2, n_features, n_rows), dtype=self.xp.uint8, device=self.place)
+        except MemoryError:
+            raise MemoryError(
+                f"The bins of {n_rows:,} rows by {n_features:,} columns need {n_rows * n_features / 2**29:,.1f} GiB, "
+                "two bytes a cell even if the input is sparse. Use fewer rows or columns."
+            ) from None
 
     def adopt(self, array: Array) -> Array:
         return self.load(array)

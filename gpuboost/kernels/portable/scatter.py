@@ -22,9 +22,7 @@ def sum_by_key(keys: Array, channels: Sequence[Array | None], n_keys: int) -> li
     if indexes_like_numpy(keys):
         return [xp.astype(xp.bincount(keys, channel, minlength=n_keys), xp.int64) for channel in channels]
     order = xp.argsort(keys, stable=False)
-    bounds = xp.searchsorted(
-        xp.take(keys, order), xp.arange(n_keys + 1, dtype=keys.dtype, device=keys.device)
-    )
+    bounds = xp.searchsorted(xp.take(keys, order), xp.arange(n_keys + 1, dtype=keys.dtype, device=keys.device))
     sums = []
     for channel in channels:
         running = bounds
@@ -54,8 +52,6 @@ def sum_in_buckets(terms: Array) -> HostArray:
     for rows in spans(terms.shape[0], 1 << 21):  # so that sums of 31 bits stay below 2**53
         part = terms[rows]
         bucket = exponent_fields(part) // 8
-        magnitude = xp.where(
-            xp.isfinite(part), xp.astype(xp.abs(part), xp.float64) * xp.take(units, bucket), 1.0
-        )
+        magnitude = xp.where(xp.isfinite(part), xp.astype(xp.abs(part), xp.float64) * xp.take(units, bucket), 1.0)
         buckets += to_host(sum_by_key(xp.where(part < 0, bucket + 32, bucket), [magnitude], N_BUCKETS)[0])
     return buckets

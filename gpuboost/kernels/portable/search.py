@@ -7,7 +7,7 @@ from array_api_compat import array_namespace
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.arrays import convert_like, to_host
-from gpuboost.kernels.records import LAST_VALUE_BIN, SPLIT
+from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, SPLIT, pack_sets
 
 
 def rank_splits(left: Array, total: Array, settings: Any, growth: Any) -> Array:
@@ -23,21 +23,45 @@ def rank_splits(left: Array, total: Array, settings: Any, growth: Any) -> Array:
     unit, l2 = 1.0 / float(growth["hessian_scale"]), float(settings["l2"])
     left_hessian = xp.astype(left[2, ...], xp.float64) * unit + l2
     right_hessian = xp.astype(right[2, ...], xp.float64) * unit + l2
-    gap = (
-        xp.astype(left[1, ...], xp.float64) * right_hessian
-        - xp.astype(right[1, ...], xp.float64) * left_hessian
-    )
+    gap = xp.astype(left[1, ...], xp.float64) * right_hessian - xp.astype(right[1, ...], xp.float64) * left_hessian
     return xp.where(allowed, gap * gap / xp.where(allowed, left_hessian * right_hessian, 1.0), -1.0)
 
 
-def best_splits(histograms: Array, usable: HostArray, settings: Any, growth: Any) -> HostArray:
+def order_levels(histograms: Array, total: Array, smoothing: float) -> Array:
+    """The bins by rising gradient ratio, shrunk towards the node's own. Ties keep their order."""
+    xp = array_namespace(histograms)
+    sums, total = xp.astype(histograms, xp.float64), xp.astype(total, xp.float64)
+    count, gradient, hessian = (xp.where(total[k, ...] == 0, float(k != 1), total[k, ...]) for k in range(3))
+    centred = sums[1, ...] - sums[2, ...] * (gradient / hessian)
+    ratio = centred / (sums[2, ...] + (hessian / count * smoothing + 1.0))
+    return xp.argsort(ratio + 0.0, axis=2, stable=True)  # adding 0 removes −0, which some sorts put first
+
+
+def pick(array: Array, positions: HostArray) -> HostArray:
+    """From [channel, node, ...], each node's entries at flat positions, which are [node, ...]."""
+    xp = array_namespace(array)
+    flat, n_nodes = xp.reshape(array, (array.shape[0], -1)), len(positions)
+    places = (positions.T + np.arange(n_nodes) * (flat.shape[1] // n_nodes)).T
+    return to_host(xp.take(flat, convert_like(places.ravel(), array), axis=1)).reshape(-1, *places.shape)
+
+
+def first_best(ranks: Array) -> tuple[HostArray, tuple[HostArray, ...]]:
+    """For ranks as [node, feature, ...], a SPLIT with each node's rank and feature, and its other indices."""
+    xp = array_namespace(ranks)
+    best = to_host(xp.argmax(xp.reshape(ranks, (ranks.shape[0], -1)), axis=1))
+    feature, *others = np.unravel_index(best, ranks.shape[1:])
+    splits = np.zeros(len(best), SPLIT)
+    splits["rank"], splits["feature"] = pick(ranks[None, ...], best)[0], feature
+    return splits, tuple(others)
+
+
+def best_thresholds(histograms: Array, usable: HostArray, settings: Any, growth: Any) -> HostArray:
     """Return a SPLIT for each node, whose `feature` is a position in the histogram.
 
     `histograms` is [channel, node, feature, bin], with missing values in the last bin, and `usable` is
     [node, feature]. The first best split wins: lowest feature, lowest bin, missing values on the right.
     """
     xp = array_namespace(histograms)
-    _, n_nodes, n_features, width = histograms.shape
     missing = histograms[..., -1:]
     below = xp.cumulative_sum(histograms[..., :-1], axis=3)
     total = below[:, :, :1, -1:] + missing[:, :, :1, :]
@@ -45,25 +69,37 @@ def best_splits(histograms: Array, usable: HostArray, settings: Any, growth: Any
     ranks = [xp.where(occupied, rank_splits(below, total, settings, growth), -1.0)]
     if bool(xp.any(missing[0, ...] > 0)):
         ranks.append(xp.where(occupied, rank_splits(below + missing, total, settings, growth), -1.0))
-    flat_ranks = xp.reshape(xp.stack(ranks, axis=3), (n_nodes, -1))
-    best = to_host(xp.argmax(flat_ranks, axis=1))
-    feature, last_bin, missing_left = np.unravel_index(best, (n_features, width - 1, len(ranks)))
+    splits, (last_bin, missing_left) = first_best(xp.stack(ranks, axis=3))
 
-    def pick(array: Array, positions: HostArray) -> HostArray:
-        """From [channel, node, ...], each node's entry at a flat position."""
-        flat = xp.reshape(array, (array.shape[0], -1))
-        positions = positions + np.arange(n_nodes) * (flat.shape[1] // n_nodes)
-        return to_host(xp.take(flat, convert_like(positions, array), axis=1))
-
-    missing_sums, count = pick(missing, feature), to_host(total[0, :, 0, 0])
-    left = pick(below, feature * (width - 1) + last_bin) + missing_sums * missing_left
-    splits = np.zeros(n_nodes, SPLIT)
-    splits["rank"], splits["feature"] = pick(flat_ranks[None, ...], best)[0], feature
+    missing_sums, count = pick(missing, splits["feature"]), to_host(total[0, :, 0, 0])
+    left = pick(below, splits["feature"] * below.shape[3] + last_bin) + missing_sums * missing_left
     splits["left_count"], splits["left_gradient"], splits["left_hessian"] = left
     # Values that training never brought to the node: a missing one follows the larger child, and a larger
     # one stays with the other values when only missing ones go right.
     splits["missing_left"] = np.where(missing_sums[0] > 0, missing_left, 2 * left[0] >= count)
-    splits["bin"] = np.where(
-        (missing_left == 0) & (left[0] + missing_sums[0] == count), LAST_VALUE_BIN, last_bin
-    )
+    only_missing_go_right = (missing_left == 0) & (left[0] + missing_sums[0] == count)
+    splits["bin"] = np.where(only_missing_go_right, LAST_VALUE_BIN, last_bin)
+    return splits
+
+
+def best_subsets(histograms: Array, usable: HostArray, settings: Any, growth: Any) -> HostArray:
+    """The same for categorical features, among which "missing" is a level like any other."""
+    xp, width = array_namespace(histograms), histograms.shape[3]
+    total = xp.sum(histograms[:, :, :1, :], axis=3, keepdims=True)
+    order = order_levels(histograms, total, float(settings["category_smoothing"]))
+    ordered = xp.take_along_axis(histograms, xp.broadcast_to(order, histograms.shape), axis=3)
+    below = xp.cumulative_sum(ordered, axis=3)
+    occupied = (ordered[0, ...] > 0) & convert_like(usable[:, :, None], histograms)
+    splits, (last,) = first_best(xp.where(occupied, rank_splits(below, total, settings, growth), -1.0))
+
+    left = pick(below, splits["feature"] * width + last)
+    splits["left_count"], splits["left_gradient"], splits["left_hessian"] = left
+    own_bins = splits["feature"][:, None] * width + np.arange(width)
+    goes_left = np.argsort(pick(order[None, ...], own_bins)[0], axis=1) <= last[:, None]
+    present = pick(histograms[:1, ...], own_bins)[0] > 0
+    # A level that training never brought to the node goes where missing values go.
+    missing_left = np.where(present[:, -1], goes_left[:, -1], 2 * left[0] >= to_host(total[0, :, 0, 0]))
+    members = np.repeat(missing_left[:, None], N_BINS, axis=1)
+    members[:, : width - 1] = np.where(present, goes_left, missing_left[:, None])[:, :-1]
+    splits["missing_left"], splits["categorical"], splits["left_bins"] = missing_left, 1, pack_sets(members)
     return splits

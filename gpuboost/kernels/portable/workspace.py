@@ -12,16 +12,16 @@ from gpuboost.exact.sums import NON_FINITE, choose_shift
 from gpuboost.kernels import frontier
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
-from gpuboost.kernels.portable.search import best_splits
+from gpuboost.kernels.portable.search import best_subsets, best_thresholds
 from gpuboost.kernels.protocol import Job, spans
-from gpuboost.kernels.records import DERIVED, GROWN, MISSING_BIN
+from gpuboost.kernels.records import DERIVED, GROWN, MISSING_BIN, N_BINS, unpack_sets
 
 KEYS_AT_ONCE = 1 << 16  # few calls for small nodes, and temporaries that stay in cache
 
 
 class PortableWorkspace(frontier.HostState):
     def __init__(self, bins: Array, job: Job) -> None:
-        super().__init__(job, candidates_per_node=1)
+        super().__init__(job, candidates_per_node=2)  # a threshold and a subset
         xp = self.xp = array_namespace(bins)
         self.job, self.bins = job, bins
         self.n_features, self.n_rows = bins.shape
@@ -82,9 +82,7 @@ class PortableWorkspace(frontier.HostState):
         inputs, n_train = self.inputs | self.couple_outputs(), int(settings["n_train"])
         self.derivatives = []
         for output, score in enumerate(self.scores):
-            results = run(
-                self.job.program, inputs | {"score": score, "output": self.load(np.array([float(output)]))}
-            )
+            results = run(self.job.program, inputs | {"score": score, "output": self.load(np.array([float(output)]))})
             results = [xp.broadcast_to(result, (self.n_rows,)) for result in results]
             self.derivatives.append([xp.take(result, self.drawn) for result in results[:2]])
             for metric, terms in enumerate(results[2:]):
@@ -103,27 +101,25 @@ class PortableWorkspace(frontier.HostState):
         finite = not any(each[NON_FINITE] for each in counts)
         frontier.plant_root(self, self.drawn.shape[0], scales[0], scales[1], finite)
         self.quantised = [
-            xp.round(xp.astype(values, xp.float64) * scale)
-            for values, scale in zip(derivatives, scales, strict=True)
+            xp.round(xp.astype(values, xp.float64) * scale) for values, scale in zip(derivatives, scales, strict=True)
         ]
         self.node_of_row = xp.zeros_like(self.rows)
 
     def step_down(self, moves: HostArray) -> None:
         """Move the rows of the marked nodes to their children."""
         xp, nodes = self.xp, self.tree_nodes
-        splits = self.splits[frontier.log_row(self), : len(nodes)]
-
-        def by_row(of_moving: HostArray, of_others: HostArray | int) -> Array:
-            return xp.take(
-                self.load(np.where(moves, of_moving.astype(np.int64), of_others)), self.node_of_row
-            )
-
-        cells = by_row(splits["feature"], 0) * self.n_rows + self.rows
+        moving = np.flatnonzero(moves)
+        splits = self.splits[frontier.log_row(self), moving]
+        goes_left = np.arange(N_BINS) <= splits["bin"][:, None]
+        goes_left[:, MISSING_BIN] = splits["missing_left"]
+        goes_left = np.where(splits["categorical"][:, None], unpack_sets(splits["left_bins"]), goes_left)
+        child = np.repeat(np.arange(len(nodes)), N_BINS).reshape(-1, N_BINS)
+        child[moving] = nodes["left"][moving, None] + ~goes_left
+        first_cell = np.zeros(len(nodes), np.int64)
+        first_cell[moving] = splits["feature"].astype(np.int64) * self.n_rows
+        cells = xp.take(self.load(first_cell), self.node_of_row) + self.rows
         bins = xp.astype(xp.take(xp.reshape(self.bins, (-1,)), cells), xp.int64)
-        right = xp.where(
-            bins == MISSING_BIN, by_row(splits["missing_left"], 1) == 0, bins > by_row(splits["bin"], 255)
-        )
-        self.node_of_row = by_row(nodes["left"], np.arange(len(nodes))) + xp.astype(right, xp.int64)
+        self.node_of_row = xp.take(self.load(child.ravel()), self.node_of_row * N_BINS + bins)
 
     def route_rows(self) -> None:
         if self.growth[0]["n_tasks"] and self.growth[0]["first_new"]:
@@ -169,11 +165,16 @@ class PortableWorkspace(frontier.HostState):
         if settings["node_features"] < len(self.columns):
             paths = nodes["path"][searched, None]
             usable = shuffle(paths, self.positions, len(self.columns)) < settings["node_features"]
+        self.candidates["rank"][searched - first_new] = -1
         for some in spans(len(searched), KEYS_AT_ONCE // (len(self.columns) * self.width)):
             histograms = xp.stack([self.pool[self.slot(node)] for node in searched[some]], axis=1)
-            splits = best_splits(histograms, usable[some], settings, growth)
-            splits["feature"] = self.columns[splits["feature"]]
-            self.candidates[searched[some] - first_new, 0] = splits
+            for kind, search in enumerate((best_thresholds, best_subsets)):
+                own = np.flatnonzero(self.job.categorical[self.columns] == kind)
+                if len(own):
+                    part = histograms if len(own) == len(self.columns) else xp.take(histograms, self.load(own), axis=2)
+                    splits = search(part, usable[some, own], settings, growth)
+                    splits["feature"] = self.columns[own[splits["feature"]]]
+                    self.candidates[searched[some] - first_new, kind] = splits
 
     def choose_splits(self) -> None:
         frontier.choose_splits(self)
@@ -183,9 +184,7 @@ class PortableWorkspace(frontier.HostState):
             return
         self.step_down(self.tree_nodes["left"] != 0)
         output = frontier.current_output(self)
-        self.scores[output] = self.scores[output] + self.xp.take(
-            self.load(self.tree_nodes["value"]), self.node_of_row
-        )
+        self.scores[output] = self.scores[output] + self.xp.take(self.load(self.tree_nodes["value"]), self.node_of_row)
 
     def close_trees(self) -> None:
         frontier.close_trees(self)

@@ -1,0 +1,184 @@
+"""What a model knows of its columns, and how a table becomes the matrix that it expects."""
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace
+from scipy.sparse import issparse
+
+from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label, from_levels
+from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix
+from gpuboost.data.tables import Table
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.kernels.records import MISSING_BIN
+
+MOST_NATIVE_LEVELS = MISSING_BIN  # a bin for each; columns with more get target statistics
+MOST_STATISTICS = 16  # of one column: one for each of the heaviest classes
+
+# Text that stands for a number or a date, as people and spreadsheets write them.
+NUMBER_TEXT = re.compile(r"[\s(+\-−$€£¥]*(?=[.,]?\d)[\d.,'’\s]+([eE][+-]?\d+)?[\s)%$€£¥]*")  # noqa: RUF001
+DATE_TEXT = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?)([ T]\d\d?:\d\d.*)?\s*")
+PLACEHOLDERS = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
+FEW_LABELS = 20  # of which some may be numbers or dates by chance, and all are learnt well as categories
+
+
+def refuse_disguised_values(name: Hashable, labels: Sequence[Label]) -> None:
+    texts = [text for text in map(str, labels) if text.strip().lower() not in PLACEHOLDERS]
+    for what, pattern in [("dates", DATE_TEXT), ("numbers", NUMBER_TEXT)]:
+        found = [text for text in texts if len(text) < 64 and pattern.fullmatch(text)]
+        if len(found) == len(texts) > 2 or len(found) > max(FEW_LABELS, 0.8 * len(texts)):
+            others = sorted(set(map(str, labels)) - set(found))[:3]
+            raise ValueError(
+                f"Column {name!r} is text, but holds {what} such as {found[len(found) // 2]!r}"
+                + (f", besides {others}" if others else "")
+                + f". Convert it to {what}; or, if they are labels, list it in categorical_features."
+            )
+
+
+def as_categories(name: Hashable, column: Column) -> Column:
+    """Let each distinct number be a label."""
+    if column.kind in (CATEGORY, EMPTY):
+        return column._replace(declared=True)
+    if column.kind != NUMBER:
+        raise ValueError(f"Column {name!r} holds {column.kind}, but the model takes it as categories.")
+    levels, codes = np.unique(to_host(column.values), return_inverse=True)
+    return from_levels(codes, levels.tolist(), declared=True)
+
+
+def has_values(column: Column) -> bool:
+    if column.kind == CATEGORY:
+        return bool((column.values >= 0).any())
+    return bool(array_namespace(column.values).any(column.values == column.values))
+
+
+def find_column(key: Any, names: Sequence[Hashable] | None, n_columns: int) -> int:
+    """The position of a column that is given by its position or its name."""
+    if isinstance(key, Integral) and not isinstance(key, bool):
+        if 0 <= int(key) < n_columns:
+            return int(key)
+    elif names is not None and isinstance(key, Hashable) and key in names:
+        return names.index(key)
+    known = f" or a name such as {names[0]!r}" if names else ""
+    raise ValueError(f"There is no column {key!r}: give a position from 0 to {n_columns - 1}{known}.")
+
+
+def declared_columns(table: Table, categorical_features: Any) -> set[int]:
+    keys = [] if isinstance(categorical_features, str) else list(categorical_features)
+    if keys and all(isinstance(key, bool | np.bool_) for key in keys):
+        if len(keys) != table.shape[1]:
+            raise ValueError(f"categorical_features has {len(keys)} flags for {table.shape[1]} columns.")
+        return set(np.flatnonzero(keys).tolist())
+    try:
+        return {find_column(key, table.names, table.shape[1]) for key in keys}
+    except ValueError as error:
+        raise ValueError(f"In categorical_features: {error}") from None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The matrix has a feature for each column, and after them further copies of many-level columns."""
+
+    names: list[Hashable] | None
+    kinds: list[str]
+    labels: dict[int, list[Label]]  # of each categorical column, sorted; a label's code is its position
+    n_statistics: int  # features for each many-level column
+
+    @classmethod
+    def learn(cls, table: Table, rows: HostArray | None, categorical_features: Any, n_outputs: int) -> "Schema":
+        """From the given rows, or all."""
+        declared, kinds, labels = declared_columns(table, categorical_features), [NUMBER] * table.shape[1], {}
+        for index in sorted(declared) if table.array is not None else range(table.shape[1]):
+            name, column = index if table.names is None else table.names[index], table.column(index)
+            column = as_categories(name, column) if index in declared else column
+            kinds[index] = column.kind if has_values(column) else EMPTY
+            if kinds[index] == CATEGORY:
+                counts = np.bincount(1 + (column.values if rows is None else column.values[rows]))
+                used = {column.labels[code] for code in np.flatnonzero(counts[1:])}
+                labels[index] = sorted(used, key=lambda label: (isinstance(label, str), label))
+                if not column.declared:
+                    refuse_disguised_values(name, labels[index])
+        names = table.names and [name if isinstance(name, str | int) else str(name) for name in table.names]
+        return cls(names, kinds, labels, min(n_outputs, MOST_STATISTICS))
+
+    @cached_property
+    def sources(self) -> HostArray:
+        """Each feature's column."""
+        many = [index for index, labels in self.labels.items() if len(labels) > MOST_NATIVE_LEVELS]
+        return np.array([*range(len(self.kinds)), *many * (self.n_statistics - 1)], np.intp)
+
+    @cached_property
+    def level_counts(self) -> HostArray:
+        """Each feature's number of labels; 0 for numbers."""
+        return np.array([len(self.labels.get(index, ())) for index in self.sources.tolist()], np.int64)
+
+    @cached_property
+    def codes(self) -> dict[int, dict[Label, int]]:
+        return {index: {label: code for code, label in enumerate(labels)} for index, labels in self.labels.items()}
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        return set(self.kinds) <= {NUMBER}
+
+    def name_of(self, index: int) -> Hashable:
+        return index if self.names is None else self.names[index]
+
+    def find(self, key: Any) -> int:
+        return find_column(key, self.names, len(self.kinds))
+
+    def align(self, table: Table, owner: str) -> Sequence[int]:
+        """Where each of the model's columns is in the table: by name if both have names, else in order."""
+        if self.names is not None and table.names is not None and table.names != self.names:
+            places = {
+                name if isinstance(name, str | int) else str(name): index for index, name in enumerate(table.names)
+            }
+            absent, known = [name for name in self.names if name not in places], set(self.names)
+            surplus = [name for name in places if name not in known]
+            if not absent and not surplus:
+                return [places[name] for name in self.names]
+            if list(range(len(self.names))) not in (self.names, table.names):  # those are positions, not names
+                faults = [f"lacks the columns {absent[:10]}"] * bool(absent)
+                faults += [f"has the unknown columns {surplus[:10]}"] * bool(surplus)
+                raise ValueError(
+                    f"The feature names should match those that were passed during fit: X {' and '.join(faults)}."
+                )
+        if table.shape[1] != len(self.kinds):
+            expected = f" The columns are {self.names[:20]}." if self.names else ""
+            raise ValueError(
+                f"X has {table.shape[1]} features, but {owner} is expecting {len(self.kinds)} features as input.{expected}"
+            )
+        return range(len(self.kinds))
+
+    def encode(self, index: int, column: Column) -> Array:
+        """A column as numbers. A label that training did not see is missing."""
+        kind, name, n_rows = self.kinds[index], self.name_of(index), column.values.shape[0]
+        if kind == column.kind and kind != CATEGORY:
+            return column.values
+        if kind == EMPTY or not has_values(column):
+            return np.full(n_rows, np.nan, np.float32)
+        if kind == CATEGORY and column.kind in (CATEGORY, NUMBER):
+            column, known = as_categories(name, column), self.labels[index]
+            types = {isinstance(label, str) for label in column.labels}
+            if not known or types & {isinstance(known[0], str), isinstance(known[-1], str)}:
+                codes = [self.codes[index].get(label, np.nan) for label in column.labels]
+                return np.array([*codes, np.nan], np.float32 if len(known) < 2**24 else np.float64)[column.values]
+            raise ValueError(
+                f"Column {name!r} had labels like {known[0]!r} in training, but now has {column.labels[0]!r}."
+            )
+        example = f" such as {column.labels[0]!r}" if column.labels else ""
+        raise ValueError(f"Column {name!r} held {kind} in training, but now holds {column.kind}{example}.")
+
+    def matrix(self, table: Table, kernels: Kernels, owner: str) -> Matrix:
+        places = self.align(table, owner)
+        if table.array is not None and (
+            self.is_numeric or (issparse(table.array) and set(self.kinds) <= {NUMBER, EMPTY})
+        ):
+            return SparseMatrix(table.array) if issparse(table.array) else ArrayMatrix(kernels.adopt(table.array))
+        columns = [kernels.adopt(self.encode(index, table.column(place))) for index, place in enumerate(places)]
+        return ColumnMatrix([columns[index] for index in self.sources])

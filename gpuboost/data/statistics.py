@@ -1,0 +1,84 @@
+"""Target statistics, which stand in for the labels of a column that has too many for a bin each.
+
+A label becomes its rows' mean target, less the overall mean and shrunk towards zero. A training row gets
+the value from the folds that it is not in, so its own target cannot leak into its features.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.data.matrix import ALL
+from gpuboost.exact import Array, HostArray
+from gpuboost.exact.hashing import STATISTIC_FOLDS, combine, derive_key
+from gpuboost.kernels.arrays import convert_like, flush, to_host
+from gpuboost.kernels.protocol import Matrix, spans
+
+N_FOLDS = 5
+
+
+def fold_of(rows: HostArray, seed: int) -> HostArray:
+    return combine(derive_key(seed, STATISTIC_FOLDS, 0), rows.astype(np.int64)) % N_FOLDS
+
+
+def sum_by_cell(cells: HostArray, values: HostArray, n_levels: int) -> HostArray:
+    """Sums as [fold, level] of values rounded to a power of two, which keeps every sum of them exact."""
+    shift = 52 - len(values).bit_length() - math.frexp(np.abs(values).max())[1]
+    sums = np.bincount(cells, np.rint(np.ldexp(values, shift)), N_FOLDS * (n_levels + 1))
+    return np.ldexp(sums, -shift).reshape(N_FOLDS, n_levels + 1)
+
+
+def learn_statistics(
+    matrix: Matrix, feature: int, n_levels: int, target: HostArray, weight: HostArray, smoothing: float, seed: int
+) -> HostArray:
+    """Float32 as [fold, level]. Row f leaves out fold f, and the last row none. NaN marks an unseen level."""
+    parts = [matrix.read(rows, slice(feature, feature + 1)) for rows in spans(len(target), 1 << 22)]
+    codes = np.nan_to_num(np.concatenate([to_host(part)[:, 0] for part in parts]), nan=n_levels).astype(np.int64)
+    cells = fold_of(np.arange(len(target)), seed) * (n_levels + 1) + codes
+    by_fold = [sum_by_cell(cells, values, n_levels) for values in (np.ones(len(target)), weight, target * weight)]
+    counts, weights, sums = (each.sum(axis=0) - np.vstack([each, np.zeros(n_levels + 1)]) for each in by_fold)
+    all_counts, all_weights, all_sums = (each.sum(axis=1, keepdims=True) for each in (counts, weights, sums))
+    with np.errstate(all="ignore"):
+        values = (sums - weights * (all_sums / all_weights)) / (weights + smoothing * (all_weights / all_counts))
+        return flush(np.where(weights > 0, values, np.nan).astype(np.float32))[:, :-1]
+
+
+@dataclass(frozen=True)
+class WithStatistics:
+    """A matrix in which the codes of some features are looked up in tables."""
+
+    matrix: Matrix
+    tables: Mapping[int, HostArray]  # by feature: [level], or with a seed [fold, level]
+    seed: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.matrix.dtype
+
+    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
+        block, features = self.matrix.read(rows, columns), range(self.shape[1])[columns]
+        xp = array_namespace(block)
+        folds = None
+        if self.seed is not None:
+            numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+            folds = convert_like(fold_of(numbers, self.seed), block)
+        block = xp.asarray(block, copy=True)
+        for feature, table in self.tables.items():
+            if feature in features:
+                codes = block[:, features.index(feature)]
+                places = xp.astype(xp.where(xp.isnan(codes), 0.0, codes), xp.int64)
+                places = places if folds is None else places + folds * table.shape[1]
+                values = xp.astype(xp.take(convert_like(table.ravel(), block), places), block.dtype)
+                block[:, features.index(feature)] = xp.where(xp.isnan(codes), xp.nan, values)
+        return block
+
+
+def with_statistics(matrix: Matrix, tables: Mapping[int, HostArray], seed: int | None = None) -> Matrix:
+    return WithStatistics(matrix, tables, seed) if tables else matrix

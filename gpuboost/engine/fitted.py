@@ -1,0 +1,29 @@
+"""A fitted model without its estimator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpuboost.data.schema import Schema
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.model.forest import Forest
+
+
+@dataclass(frozen=True)
+class Fitted:
+    forest: Forest
+    schema: Schema
+    statistics: dict[int, HostArray]  # by feature, [level]
+    landmarks: HostArray  # [feature, landmark]
+
+
+class Opened(NamedTuple):
+    """Rows to predict."""
+
+    kernels: Kernels
+    matrix: Matrix
+    deliver: Callable[[Array], Array]  # moves a result to the input's library and device
+
+    def add_trees(self, forest: Forest, start: Array) -> Array:
+        return self.kernels.predict(self.matrix, forest.packed(self.matrix.dtype), start)

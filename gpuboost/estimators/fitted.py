@@ -1,0 +1,138 @@
+"""What an estimator can do once it is fitted: give raw scores, be read, and be saved."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace
+from sklearn.exceptions import NotFittedError
+
+from gpuboost.data.statistics import with_statistics
+from gpuboost.data.tables import read_table
+from gpuboost.engine import devices
+from gpuboost.engine.fitted import Fitted, Opened
+from gpuboost.estimators.inputs import as_column, check_weights
+from gpuboost.estimators.parameters import BoostingParameters, integer
+from gpuboost.estimators.saving import save_estimator
+from gpuboost.exact import Array, HostArray
+from gpuboost.explain import coordinates, dependence, trees
+from gpuboost.kernels.arrays import convert_like, to_host
+from gpuboost.losses import Loss
+from gpuboost.model.forest import Forest
+
+
+class FittedMethods(BoostingParameters):
+    _model: Fitted
+    _loss: Loss
+    history_: dict[str, dict[str, HostArray]]
+    parameters_: dict[str, Any]
+    device_: str
+    kernels_: str
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def _fitted(self) -> Fitted:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.")
+        return self._model
+
+    @property
+    def n_estimators_(self) -> int:
+        """The rounds that the model has."""
+        return self._fitted().forest.n_rounds
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self._fitted().schema.kinds)
+
+    @property
+    def feature_names_in_(self) -> HostArray:
+        names = self._fitted().schema.names
+        if names is None or not all(isinstance(name, str) for name in names):
+            raise AttributeError("The model was fitted without text column names.")
+        return np.array(names, object)
+
+    @property
+    def fingerprint_(self) -> str:
+        """The hexadecimal SHA-256 of all that decides predictions. It is equal on every device."""
+        model = self._fitted()
+        description = [self._loss.name, self._class_labels(), model.schema.kinds, model.schema.labels]
+        digest = hashlib.sha256(model.forest.digest() + json.dumps(description, default=str).encode())
+        for table in model.statistics.values():
+            digest.update(table.astype("<f4").tobytes())
+        return digest.hexdigest()
+
+    def _class_labels(self) -> list[Any]:
+        return []
+
+    def _open(self, features: Any, n_passes: int = 1) -> Opened:
+        model, table = self._fitted(), read_table(features, "X")
+        seconds = n_passes * devices.prediction_seconds(table.shape[0], len(model.forest.sizes))
+        kernels = devices.prediction_kernels(self.device, self.kernels, self.n_jobs, table.data_like, seconds)
+        matrix = with_statistics(model.schema.matrix(table, kernels, type(self).__name__), model.statistics)
+        return Opened(kernels, matrix, partial(convert_like, like=table.result_like))
+
+    def _first_rounds(self, n_estimators: int | None) -> Forest:
+        forest = self._fitted().forest
+        if n_estimators is None:
+            return forest
+        integer(0, forest.n_rounds).check("n_estimators", n_estimators)
+        return forest.rounds(0, n_estimators)
+
+    def _scores(self, features: Any, n_estimators: int | None, finish: Callable[[Array], Array]) -> Array:
+        """Apply `finish` to the raw scores as [row, output], where they are, and deliver the result."""
+        forest, rows = self._first_rounds(n_estimators), self._open(features)
+        return rows.deliver(finish(rows.add_trees(forest, forest.intercept[None, :])))
+
+    def _staged_scores(self, features: Any, finish: Callable[[Array], Array]) -> Iterator[Array]:
+        forest, rows = self._fitted().forest, self._open(features)
+        scores = forest.intercept[None, :]
+        for done in range(forest.n_rounds):
+            scores = rows.add_trees(forest.rounds(done, done + 1), scores)
+            yield rows.deliver(finish(array_namespace(scores).asarray(scores, copy=True)))
+
+    def _score(self, metric: Callable[..., float], features: Any, targets: Any, weights: Any) -> float:
+        predicted = to_host(self.predict(features))
+        weight = check_weights(weights, "sample_weight", len(predicted))
+        return metric(as_column(targets, "y", len(predicted)), predicted, sample_weight=weight)
+
+    def apply(self, X: Any) -> Array:
+        """The leaf that each row reaches in each tree, as `tree_table` numbers nodes: int32 [row, tree]."""
+        forest, rows = self._fitted().forest, self._open(X)
+        numbers = np.arange(len(forest.nodes), dtype=np.float64) - forest.starts[forest.tree_of_node]
+        packed = forest.packed(rows.matrix.dtype)._replace(values=numbers)
+        leaves = rows.kernels.predict(rows.matrix, packed, np.zeros((1, len(forest.sizes))))  # an output a tree
+        xp = array_namespace(leaves)
+        return rows.deliver(xp.astype(leaves, xp.int32))
+
+    @property
+    def feature_importances_(self) -> HostArray:
+        """Each column's share of the loss reduction of all splits."""
+        return trees.feature_importances(self._fitted())
+
+    def partial_dependence(self, feature_or_pair: Any, grid: Any = None, X: Any = None) -> dependence.PartialDependence:
+        """The mean raw score with a column, or a pair, set to each value of `grid`.
+
+        Without `X` the mean is taken by walking the trees, which assumes that the other columns are
+        independent of these. With `X` it is the exact mean over its rows.
+        """
+        rows = None if X is None else self._open(X, n_passes=50)
+        return dependence.partial_dependence(self._fitted(), feature_or_pair, grid, rows)
+
+    def coordinate_functions(self) -> coordinates.CoordinateFunctions:
+        """For a model of stumps: the intercept and a step function for each column, which sum to the raw score."""
+        return coordinates.coordinate_functions(self._fitted())
+
+    def tree_table(self) -> dict[str, HostArray]:
+        """A row for each node, as a dict of columns that any data frame library accepts."""
+        return trees.tree_table(self._fitted())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model atomically, in a format that holds no code. `gpuboost.load` reads it."""
+        self._fitted()
+        save_estimator(getattr(self, "best_estimator_", self), path)

@@ -1,0 +1,90 @@
+"""A model without interactions as an intercept and one step function for each column."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuboost.data.columns import CATEGORY
+from gpuboost.engine.fitted import Fitted
+from gpuboost.exact import HostArray
+from gpuboost.explain.dependence import Points, default_grid, encode_points, in_user_units, traverse
+from gpuboost.model.forest import LEAF
+
+
+class StepFunction:
+    """One column's part of the raw score, with a mean of zero over the training rows. Call it on values.
+
+    For numbers, `values[i]` holds above `thresholds[i - 1]` and up to `thresholds[i]`. For categories it
+    holds for `categories[i]`. `missing` is for missing values and unseen labels. With several classes,
+    each value is a vector.
+    """
+
+    def __init__(self, model: Fitted, column: int) -> None:
+        """`model` has only the splits on this column."""
+        self._model, self._column, self.feature = model, column, model.schema.name_of(column)
+        self._mean = traverse(model.forest, [])
+        self.thresholds: HostArray | None = None
+        self.categories: HostArray | None = None
+        if model.schema.kinds[column] == CATEGORY:
+            self.categories = default_grid(model, column)
+            self.values = self(self.categories)
+        else:
+            thresholds = model.forest.nodes["threshold"][model.forest.nodes["feature"] != LEAF]
+            thresholds = np.unique(thresholds[thresholds < np.inf])
+            self.thresholds = in_user_units(model.schema.kinds[column], thresholds)
+            self.values = self._evaluate({column: np.append(thresholds, np.inf)})
+        self.missing = self([None])[0]
+
+    def _evaluate(self, points: Points) -> HostArray:
+        values = traverse(self._model.forest, [points]) - self._mean
+        return values[:, 0] if values.shape[1] == 1 else values
+
+    def __call__(self, values: Any) -> HostArray:
+        return self._evaluate(encode_points(self._model, self._column, values))
+
+    def __repr__(self) -> str:
+        return f"StepFunction({self.feature!r}, {len(self.values)} values)"
+
+
+@dataclass(frozen=True, repr=False)
+class CoordinateFunctions:
+    """The raw score is `intercept` plus each column's function. Index by position or name, or iterate."""
+
+    intercept: Any
+    functions: Sequence[StepFunction]
+
+    def __getitem__(self, feature: Hashable) -> StepFunction:
+        return self.functions[self.functions[0]._model.schema.find(feature)]
+
+    def __iter__(self) -> Iterator[StepFunction]:
+        return iter(self.functions)
+
+    def __len__(self) -> int:
+        return len(self.functions)
+
+    def __repr__(self) -> str:
+        return f"CoordinateFunctions(intercept={self.intercept}, {len(self)} functions)"
+
+
+def coordinate_functions(model: Fitted) -> CoordinateFunctions:
+    forest = model.forest
+    splits = forest.nodes["feature"] != LEAF
+    column = np.where(splits, model.schema.sources[forest.nodes["feature"]], LEAF)
+    column_of_tree = column[forest.starts[:-1]]
+    mixed = np.flatnonzero(splits & (column != column_of_tree[forest.tree_of_node]))
+    if len(mixed):
+        pair = [
+            model.schema.name_of(each) for each in (column_of_tree[forest.tree_of_node[mixed[0]]], column[mixed[0]])
+        ]
+        raise ValueError(
+            f"The model has interactions, such as between {pair[0]!r} and {pair[1]!r}, so it is no sum of "
+            "coordinate functions. Use partial_dependence, or fit stumps with max_depth=1."
+        )
+    functions = [
+        StepFunction(replace(model, forest=forest.only(column_of_tree == index)), index)
+        for index in range(len(model.schema.kinds))
+    ]
+    intercept = forest.intercept + traverse(forest, [])
+    return CoordinateFunctions(float(intercept[0]) if len(intercept) == 1 else intercept, functions)
