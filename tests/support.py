@@ -59,11 +59,8 @@ def make_data(n_rows=600, n_features=6, n_classes=0, seed=0, missing=0.0, dtype=
 
 def outcome(model, X):
     """Everything about a fitted model that the promise covers, as bytes."""
-    methods = ("predict", "predict_proba", "decision_function") if is_classifier(model) else ("predict",)
-    found = {
-        name: np.asarray(getattr(model, name)(X)).astype(np.float64).tobytes()
-        for name in methods[is_classifier(model) :]
-    }
+    methods = ("predict_proba", "decision_function") if is_classifier(model) else ("predict",)
+    found = {name: getattr(model, name)(X).tobytes() for name in methods}
     found |= {
         "fingerprint": model.fingerprint_,
         "trees": model._model.forest.nodes.tobytes(),

@@ -40,11 +40,19 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Real | Decimal | np.bool_) and not isinstance(value, np.timedelta64)
 
 
+def in_user_units(kind: str, values: HostArray) -> HostArray:
+    """Seconds as NumPy dates or durations, where the kind is one."""
+    if kind not in (DATE, ZONED_DATE, DURATION):
+        return values
+    return np.rint(values * 1e6).astype("m8[us]" if kind == DURATION else "M8[us]")
+
+
 def as_label(value: Any) -> Label:
-    """Numbers match by value, and anything else by its text."""
-    if not is_number(value):
-        return str(value)
-    return int(value) if float(value).is_integer() else float(value)
+    """Numbers, dates and durations match by value, and anything else by its text."""
+    kind, number = (CATEGORY, 0.0) if isinstance(value, str) else read_scalar(value)
+    if kind == NUMBER:
+        return int(value) if number.is_integer() else number
+    return str(value if kind == CATEGORY else in_user_units(kind, np.array(number)).item())
 
 
 def seconds(values: HostArray) -> HostArray:

@@ -11,7 +11,7 @@ import numpy as np
 from array_api_compat import array_namespace
 from scipy.sparse import issparse
 
-from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label, from_levels
+from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label, from_levels, in_user_units
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix
 from gpuboost.data.tables import Table
 from gpuboost.exact import Array, HostArray
@@ -42,14 +42,12 @@ def refuse_disguised_values(name: Hashable, labels: Sequence[Label]) -> None:
             )
 
 
-def as_categories(name: Hashable, column: Column) -> Column:
-    """Let each distinct number be a label."""
+def as_categories(column: Column) -> Column:
+    """Let each distinct value be a label."""
     if column.kind in (CATEGORY, EMPTY):
         return column._replace(declared=True)
-    if column.kind != NUMBER:
-        raise ValueError(f"Column {name!r} holds {column.kind}, but the model takes it as categories.")
     levels, codes = np.unique(to_host(column.values), return_inverse=True)
-    return from_levels(codes, levels.tolist(), declared=True)
+    return from_levels(codes, in_user_units(column.kind, levels).tolist(), declared=True)
 
 
 def has_values(column: Column) -> bool:
@@ -96,7 +94,7 @@ class Schema:
         declared, kinds, labels = declared_columns(table, categorical_features), [NUMBER] * table.shape[1], {}
         for index in sorted(declared) if table.array is not None else range(table.shape[1]):
             name, column = index if table.names is None else table.names[index], table.column(index)
-            column = as_categories(name, column) if index in declared else column
+            column = as_categories(column) if index in declared else column
             kinds[index] = column.kind if has_values(column) else EMPTY
             if kinds[index] == CATEGORY:
                 counts = np.bincount(1 + (column.values if rows is None else column.values[rows]))
@@ -151,9 +149,13 @@ class Schema:
         if table.shape[1] != len(self.kinds):
             expected = f" The columns are {self.names[:20]}." if self.names else ""
             raise ValueError(
-                f"X has {table.shape[1]} features, but {owner} is expecting {len(self.kinds)} features as input.{expected}"
+                f"X has {table.shape[1]} features, but {owner} is expecting {len(self.kinds)} features "
+                f"as input.{expected}"
             )
         return range(len(self.kinds))
+
+    def has_dated_labels(self, index: int) -> bool:
+        return any(re.search(r"\d:\d\d:\d\d", str(label)) for label in self.labels[index][-1:])
 
     def encode(self, index: int, column: Column) -> Array:
         """A column as numbers. A label that training did not see is missing."""
@@ -162,8 +164,8 @@ class Schema:
             return column.values
         if kind == EMPTY or not has_values(column):
             return np.full(n_rows, np.nan, np.float32)
-        if kind == CATEGORY and column.kind in (CATEGORY, NUMBER):
-            column, known = as_categories(name, column), self.labels[index]
+        if kind == CATEGORY and (column.kind in (CATEGORY, NUMBER) or self.has_dated_labels(index)):
+            column, known = as_categories(column), self.labels[index]
             types = {isinstance(label, str) for label in column.labels}
             if not known or types & {isinstance(known[0], str), isinstance(known[-1], str)}:
                 codes = [self.codes[index].get(label, np.nan) for label in column.labels]

@@ -125,13 +125,15 @@ def read_frame(frame: Any, name: str) -> Table:
 
 
 def read_table(features: Any, name: str) -> Table:
+    if issparse(features):  # first, since one of its formats is a dict
+        return read_array(features, name)
     if isinstance(features, Mapping):
         return read_mapping(features, name)
     if isinstance(features, list | tuple):
         if features and isinstance(features[0], Mapping):
             return read_records(features, name)
         return read_array(read_rows(features, name), name)
-    array = features if issparse(features) else as_array(features)
+    array = as_array(features)
     if array is not None:
         return read_array(array, name)
     frame = nw.from_native(features, pass_through=True)

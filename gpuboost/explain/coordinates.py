@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.data.columns import CATEGORY
+from gpuboost.data.columns import CATEGORY, in_user_units
 from gpuboost.engine.fitted import Fitted
 from gpuboost.exact import HostArray
-from gpuboost.explain.dependence import Points, default_grid, encode_points, in_user_units, traverse
+from gpuboost.explain.dependence import Points, default_grid, encode_points, traverse
 from gpuboost.model.forest import LEAF
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.data.columns import CATEGORY, DATE, DURATION, ZONED_DATE
+from gpuboost.data.columns import CATEGORY, DATE, ZONED_DATE, in_user_units
 from gpuboost.data.tables import read_column
 from gpuboost.engine.fitted import Fitted, Opened
 from gpuboost.exact import HostArray
@@ -28,12 +28,6 @@ class PartialDependence:
     feature: Hashable
     grid: Any
     values: HostArray
-
-
-def in_user_units(kind: str, values: HostArray) -> HostArray:
-    if kind not in (DATE, ZONED_DATE, DURATION):
-        return values
-    return np.rint(values * 1e6).astype("m8[us]" if kind == DURATION else "M8[us]")
 
 
 def default_grid(model: Fitted, column: int) -> HostArray:
@@ -92,9 +86,9 @@ def traverse(forest: Forest, axes: Sequence[Points]) -> HostArray:
                 is_fixed |= is_own
             for child in (left[splits], left[splits] + 1):
                 share[child] = share[splits] * np.where(is_fixed, 1, nodes["count"][child] / nodes["count"][splits])
-        for output, total in enumerate(totals):
+        for output in range(part.n_outputs):
             leaves = np.flatnonzero((nodes["feature"] == LEAF) & (part.tree_of_node % part.n_outputs == output))
-            add_leaves(total, share[leaves] * nodes["value"][leaves], [own[leaves] for own in reached])
+            add_leaves(totals[output, ...], share[leaves] * nodes["value"][leaves], [own[leaves] for own in reached])
     return np.moveaxis(totals, 0, -1)
 
 

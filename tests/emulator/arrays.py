@@ -128,9 +128,9 @@ def install(cupy):
     """Replace each function that CuPy shares with NumPy, keeping CuPy's own signature where it has one."""
     for name, real in list(vars(cupy).items()):
         function = vars(np).get(name)
-        if callable(real) and callable(function) and real is not function and not isinstance(real, type):
-            if name not in ("can_cast", "result_type", "isdtype", "issubdtype"):
-                signature = inspect.signature(real) if inspect.isfunction(real) else None
-                setattr(cupy, name, on_device(function, name, signature))
+        is_function = callable(real) and callable(function) and real is not function and not isinstance(real, type)
+        if is_function and name not in ("can_cast", "result_type", "isdtype", "issubdtype"):
+            signature = inspect.signature(real) if inspect.isfunction(real) else None
+            setattr(cupy, name, on_device(function, name, signature))
     cupy.ndarray, Memory.error = DeviceArray, cupy.cuda.memory.OutOfMemoryError
     cupy.result_type = lambda *values: np.result_type(*unwrap(values))

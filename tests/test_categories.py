@@ -1,0 +1,105 @@
+"""Native category splits, and target statistics for columns with many labels."""
+
+import datetime
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuboost.data.matrix import ArrayMatrix
+from gpuboost.data.statistics import learn_statistics, with_statistics
+from tests.support import classifier, fit_everywhere, model_for, on_each_kernel_set, regressor
+from tests.test_agreement import PARAMETERS
+
+STUMP = {"n_estimators": 1, "max_depth": 1, "learning_rate": 1, "l2_regularization": 0, "min_samples_leaf": 1}
+
+
+@settings(max_examples=40)
+@given(
+    parameters=PARAMETERS,
+    levels=st.lists(st.sampled_from([1, 2, 9, 255, 400]), min_size=1, max_size=3),
+    numbers=st.sampled_from([0, 2, 33]),
+    n_classes=st.sampled_from([0, 2, 3]),
+    smoothing=st.sampled_from([0.0, 10.0]),
+    missing=st.sampled_from([0, 0.2]),
+    seed=st.integers(0, 1000),
+)
+def test_same_bytes_on_every_kernel_set(parameters, levels, numbers, n_classes, smoothing, missing, seed):
+    rng = np.random.default_rng(seed)
+    codes = np.column_stack([rng.permutation(600) % each for each in levels])
+    X = np.c_[rng.integers(0, 5, (600, numbers)), np.where(rng.random(codes.shape) < missing, np.nan, codes)]
+    y = (codes.sum(axis=1) * 7 + rng.integers(0, 2, 600)) % (n_classes or 5)
+    parameters = parameters | {"max_depth": parameters["max_depth"] or 7, "category_smoothing": smoothing}
+    model = model_for(n_classes, **parameters, categorical_features=range(numbers, X.shape[1]))
+    fit_everywhere(model, X[:500], y[:500], X_val=X[500:], y_val=y[500:])
+
+
+@on_each_kernel_set
+@pytest.mark.parametrize("seed", range(4))
+def test_stump_finds_the_best_of_all_subsets(seed, kernel_set):
+    rng = np.random.default_rng(seed)
+    codes = rng.choice(7, 200, p=rng.dirichlet(np.full(7, 3)))
+    y = rng.normal(size=7)[codes] + rng.normal(size=200)
+    sides = [np.isin(codes, subset) for size in range(1, 4) for subset in itertools.combinations(range(7), size)]
+    least = min(sum(((y[part] - y[part].mean()) ** 2).sum() for part in (side, ~side)) for side in sides)
+    X = np.where(codes == 6, np.nan, codes)[:, None]
+    model = regressor(**STUMP, **kernel_set, categorical_features=[0], category_smoothing=0).fit(X, y)
+    assert ((model.predict(X) - y) ** 2).sum() == pytest.approx(least)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["b", "a", "c"],
+        [30, 10, 20],
+        [0.5, "x", (1, 2)],
+        pd.interval_range(0, 3),
+        [datetime.date(2020, 1, day) for day in (1, 2, 3)],
+    ],
+    ids=str,
+)
+def test_labels_of_any_type_match_by_value(labels):
+    labels = list(labels)
+    column = pd.Series(labels * 20, dtype=object).astype("category")
+    model = regressor(**STUMP).fit(column.to_frame("kind"), [0, 1, 0] * 20)
+    recoded = pd.Categorical.from_codes([0, 1], pd.Index([labels[1], labels[2]], dtype=object, tupleize_cols=False))
+    assert model.predict(pd.DataFrame({"kind": recoded})) == pytest.approx([1, 0], abs=1e-6)
+    assert model.predict([{"kind": labels[1]}]) == pytest.approx([1], abs=1e-6)
+
+
+@pytest.mark.parametrize("n_levels", [4, 300])
+def test_unseen_label_counts_as_missing(n_levels):
+    codes = np.arange(6000) % n_levels
+    X, y = {"shop": [None] * 500 + [f"s{code}" for code in codes[500:]]}, np.r_[np.full(500, 9), codes[500:] % 2]
+    model = regressor(n_estimators=40).fit(X, y)
+    assert model.predict({"shop": ["new", None, "s0", "s1"]}) == pytest.approx([9, 9, 0, 1], abs=0.05)
+
+
+def test_many_labels_are_learnt_for_each_class():
+    codes = np.arange(9000) % 600
+    model = classifier(n_estimators=10).fit({"shop": [f"s{code}" for code in codes]}, codes % 4)
+    assert model.predict({"shop": [f"s{code}" for code in range(600)]}).tolist() == (np.arange(600) % 4).tolist()
+    assert model.feature_importances_.tolist() == [1]
+
+
+def test_own_target_does_not_reach_a_rows_statistic():
+    rng = np.random.default_rng(0)
+    matrix, y = ArrayMatrix(rng.integers(0, 30, (400, 1)).astype(float)), rng.integers(0, 2, 400).astype(float)
+
+    def encoded(target):
+        table = learn_statistics(matrix, 0, 30, target, np.ones(400), 10.0, seed=0)
+        return with_statistics(matrix, {0: table}, seed=0).read(slice(0, 400))[:, 0]
+
+    for row in range(20):
+        flipped = np.where(np.arange(400) == row, 1 - y, y)
+        assert encoded(flipped)[row] == encoded(y)[row]
+        assert (encoded(flipped) != encoded(y)).any()
+
+
+def test_identifiers_teach_nothing():
+    y = np.random.default_rng(0).normal(size=4000)
+    X = {"id": [f"id{row // 2}" for row in range(4000)]}
+    assert regressor(n_estimators=20).fit(X, y).history_["train"]["loss"][-1] > 0.9 * y.var()
