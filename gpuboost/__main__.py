@@ -59,13 +59,10 @@ def main(arguments: list[str] | None = None) -> int:
     print("The first run on a machine compiles the kernels, which is not timed.")
     settings = {"n_estimators": options.trees, "learning_rate": 0.2, "max_depth": 6, "verbose": False}
     features, target = make_friedman1(options.rows, n_features=20, noise=1.0, random_state=0)
+    real_features, real_target = load_breast_cancer(return_X_y=True)
     agreements = [
-        compare(
-            "Breast cancer (Wisconsin)", BoostingClassifier(**settings), *load_breast_cancer(return_X_y=True), choices
-        ),
-        compare(
-            "Friedman's first problem", BoostingRegressor(**settings), features.astype(np.float32), target, choices
-        ),
+        compare("Breast cancer (Wisconsin)", BoostingClassifier(**settings), real_features, real_target, choices),
+        compare("Friedman's problem", BoostingRegressor(**settings), features.astype(np.float32), target, choices),
     ]
     print(
         "\nAll kernel sets agree, bit for bit." if all(agreements) else "\nThe kernel sets DIFFER. Please report this."

@@ -35,7 +35,7 @@ def find_edges(matrix: Matrix, level_counts: HostArray, kernels: Kernels, max_bi
     """
     n_rows, n_features = matrix.shape
     edges = Edges(np.full((n_features, N_BINS), np.inf), np.full((n_features, N_LANDMARKS), np.nan))
-    for feature in np.flatnonzero(level_counts):
+    for feature in np.flatnonzero(level_counts).tolist():
         edges.set(feature, np.arange(level_counts[feature] - 1) + 0.5, np.empty(0))
     needs_quantiles = level_counts == 0
 
@@ -46,7 +46,7 @@ def find_edges(matrix: Matrix, level_counts: HostArray, kernels: Kernels, max_bi
     counts = kernels.map(count_head, list(spans(n_features, kernels.limits.block_cells // HEAD_ROWS)))
     few = np.flatnonzero(needs_quantiles & (np.concatenate(counts) <= max_bins))
     if len(few):
-        for feature, values in zip(few, kernels.distinct_values(matrix, few, max_bins), strict=True):
+        for feature, values in zip(few.tolist(), kernels.distinct_values(matrix, few, max_bins), strict=True):
             if values is not None:
                 needs_quantiles[feature] = False
                 edges.set(feature, separate(values[:-1], values[1:]), values)

@@ -98,7 +98,7 @@ class Schema:
             kinds[index] = column.kind if has_values(column) else EMPTY
             if kinds[index] == CATEGORY:
                 counts = np.bincount(1 + (column.values if rows is None else column.values[rows]))
-                used = {column.labels[code] for code in np.flatnonzero(counts[1:])}
+                used = {column.labels[code] for code in np.flatnonzero(counts[1:]).tolist()}
                 labels[index] = sorted(used, key=lambda label: (isinstance(label, str), label))
                 if not column.declared:
                     refuse_disguised_values(name, labels[index])
@@ -133,7 +133,7 @@ class Schema:
     def align(self, table: Table, owner: str) -> Sequence[int]:
         """Where each of the model's columns is in the table: by name if both have names, else in order."""
         if self.names is not None and table.names is not None and table.names != self.names:
-            places = {
+            places: dict[Hashable, int] = {
                 name if isinstance(name, str | int) else str(name): index for index, name in enumerate(table.names)
             }
             absent, known = [name for name in self.names if name not in places], set(self.names)

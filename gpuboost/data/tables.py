@@ -47,7 +47,8 @@ class Table:
 def as_array(values: Any) -> Array | None:
     """Values that are an array of any library, ready to be read; else None."""
     if isinstance(values, np.ma.MaskedArray):
-        return np.where(values.mask, np.nan if values.dtype.kind in "biuf" else None, values.data)
+        missing: Any = np.nan if values.dtype.kind in "biuf" else None
+        return np.where(values.mask, missing, values.data)
     if isinstance(values, np.ndarray):
         return np.asarray(values)
     if not is_array_api_obj(values) or isinstance(values, np.generic):

@@ -13,6 +13,9 @@ from gpuboost.kernels.records import N_BINS, NODE, SETTINGS, SPLIT
 
 LOG_BYTES = 1 << 23  # of finished trees that may wait to be read
 MOST_LOGGED_ROUNDS = 256
+# Sorting L levels by noise gains about (2/π)(L − 1) times what one split on noise does, so many levels would
+# win over real signal. With several classes the noise is misjudged, and a penalty was measured to do harm.
+CATEGORY_PENALTY = 0.5
 LARGEST_PENALTY = 1e100  # beyond any sum, and its square is finite
 
 
@@ -108,6 +111,7 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
         "min_child_weight": scaled(parameters.min_child_weight, problem.weight_shift),
         "max_step": scaled(parameters.max_delta_step or math.inf, problem.target_shift),
         "category_smoothing": scaled(parameters.category_smoothing, 0),
+        "category_penalty": CATEGORY_PENALTY if n_outputs == 1 and parameters.category_smoothing else 0.0,
         "seed": parameters.random_state,
         "n_rows": len(problem.target),
         "n_train": problem.n_train,

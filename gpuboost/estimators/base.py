@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -35,6 +35,10 @@ class Rows(NamedTuple):
     kept: HostArray | None
     target: HostArray
     weight: HostArray | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.target), self.table.shape[1]
 
     def dataset(self, matrix: Matrix) -> Dataset:
         return Dataset(matrix if self.kept is None else RowSubset(matrix, self.kept), self.target, self.weight)
@@ -89,7 +93,9 @@ class BaseBoosting(FittedMethods, ABC):
                 parts.append(self._read_rows(X_val, y_val, sample_weight_val, learn=False, suffix="_val"))
             schema = self._learn_schema(parts[0]) if start is None else start.schema
             stops = bool(X_val is not None if self.early_stopping is None else self.early_stopping)
-            parameters = resolve_parameters(self, self._loss, len(parts[0].target), stops)
+            parameters = resolve_parameters(self, self._loss, parts[0].shape, stops)
+            if start is not None and self.n_estimators == "auto":
+                parameters = replace(parameters, n_estimators=max(parameters.n_estimators, start.forest.n_rounds))
             kernels = self._training_kernels(parts[0], parameters)
             with kernels.scope():
                 datasets = [rows.dataset(schema.matrix(rows.table, kernels, type(self).__name__)) for rows in parts]
@@ -144,7 +150,7 @@ class BaseBoosting(FittedMethods, ABC):
     def _training_kernels(self, rows: Rows, parameters: Parameters, n_fits: int = 1) -> Kernels:
         depth, leaves, _ = tree_bounds(parameters, len(rows.target))
         n_trees = n_fits * parameters.n_estimators * self._loss.n_outputs
-        seconds = devices.fit_seconds(len(rows.target), rows.table.shape[1], n_trees, depth, leaves)
+        seconds = devices.fit_seconds(*rows.shape, n_trees, depth, leaves)
         return devices.training_kernels(self.device, self.kernels, self.n_jobs, rows.table.data_like, seconds)
 
     def _monitor(self, parameters: Parameters, stops: bool, done: int = 0) -> Monitor:

@@ -65,8 +65,8 @@ class CrossValidation(BaseBoosting):
             if self.warm_start:
                 raise ValueError("Cross-validation cannot use warm_start. Continue its best_estimator_ instead.")
             rows = self._read_rows(X, y, sample_weight, learn=True)
-            schema, own = self._learn_schema(rows), resolve_parameters(self, self._loss, len(rows.target), stops=True)
-            candidates = list(self._candidates(len(rows.target), own.random_state))
+            schema, own = self._learn_schema(rows), resolve_parameters(self, self._loss, rows.shape, stops=True)
+            candidates = list(self._candidates(rows.shape, own.random_state))
             splits = list(self._split(rows, y, groups, own.random_state))
             kernels = self._training_kernels(rows, own, len(candidates) * len(splits))
             with kernels.scope():
@@ -79,21 +79,21 @@ class CrossValidation(BaseBoosting):
         vars(estimator).update({name: vars(self)[name] for name in ("_loss", "classes_") if name in vars(self)})
         return estimator
 
-    def _candidates(self, n_rows: int, seed: int) -> Iterator[tuple[dict[str, Any], Parameters]]:
-        for changes in ParameterGrid(default_grid(self, n_rows) if self.param_grid is None else self.param_grid):
+    def _candidates(self, shape: tuple[int, int], seed: int) -> Iterator[tuple[dict[str, Any], Parameters]]:
+        for changes in ParameterGrid(default_grid(self) if self.param_grid is None else self.param_grid):
             if not set(changes) <= set(SEARCHABLE):
                 raise ValueError(f"param_grid cannot vary {sorted(set(changes) - set(SEARCHABLE))}, only {SEARCHABLE}.")
             estimator = self._copy(**{"random_state": seed} | changes)
             check_parameters(estimator)
-            yield changes, resolve_parameters(estimator, self._loss, n_rows, stops=True)
+            yield changes, resolve_parameters(estimator, self._loss, shape, stops=True)
 
     def _split(self, rows: Rows, y: Any, groups: Any, seed: int) -> Iterator[tuple[HostArray, HostArray]]:
         n_rows = rows.table.shape[0]
         if isinstance(self.cv, Integral) and groups is None:
             if not 2 <= int(self.cv) <= len(rows.target):
                 raise ValueError(f"cv must be from 2 to n_samples={len(rows.target)}, not {self.cv}.")
-            order, fold = stratified_order(rows.target, seed), np.arange(n_rows) % self.cv
-            fold[order if rows.kept is None else rows.kept[order]] = np.arange(len(order)) % self.cv
+            order, fold = stratified_order(rows.target, seed), np.arange(n_rows) % int(self.cv)
+            fold[order if rows.kept is None else rows.kept[order]] = np.arange(len(order)) % int(self.cv)
             return ((np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(self.cv))
         splitter = GroupKFold(self.cv) if isinstance(self.cv, Integral) else check_cv(self.cv)
         groups = None if groups is None else as_column(groups, "groups", n_rows)
@@ -178,7 +178,7 @@ class CrossValidation(BaseBoosting):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingRegressorCV(CrossValidation, BoostingRegressor):  # type: ignore[misc]
+class BoostingRegressorCV(CrossValidation, BoostingRegressor):
     """A `BoostingRegressor` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
 
     `n_estimators` is the most rounds to try. `cv` is a number of folds or any scikit-learn splitter.
@@ -190,7 +190,7 @@ class BoostingRegressorCV(CrossValidation, BoostingRegressor):  # type: ignore[m
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingClassifierCV(CrossValidation, BoostingClassifier):  # type: ignore[misc]
+class BoostingClassifierCV(CrossValidation, BoostingClassifier):
     """A `BoostingClassifier` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
 
     `n_estimators` is the most rounds to try. `cv` is a number of folds or any scikit-learn splitter.

@@ -1,5 +1,6 @@
-"""What "auto" stands for."""
+"""What "auto" stands for. docs/parameters.md states these rules; they use only exact operations."""
 
+import math
 from dataclasses import fields
 from numbers import Integral
 from typing import Any
@@ -9,18 +10,51 @@ from sklearn.utils import check_random_state
 
 from gpuboost.engine.plan import Parameters
 from gpuboost.estimators.parameters import BoostingParameters
-from gpuboost.losses import Loss
+from gpuboost.losses import ClassLoss, Loss
+
+USUAL_RATE = 0.1  # beside a given n_estimators: any rule that used it would break warm starts
+LOWEST_STOPPING_RATE = 0.04
+MOST_ROUNDS = 10_000
 
 
-def default_grid(estimator: BoostingParameters, n_rows: int) -> dict[str, list[Any]]:
-    return {"max_depth": [2, 4, 6]}
+def cube_root(number: int) -> int:
+    """Rounded down, whatever the last bit of the library's root."""
+    nearest = round(math.cbrt(number))
+    return nearest - (nearest**3 > number)
 
 
-def resolve_parameters(estimator: BoostingParameters, loss: Loss, n_rows: int, stops: bool) -> Parameters:
+def schedule(loss: Loss, n_rows: int, rate: Any, rounds: Any, stops: bool) -> tuple[float, int]:
+    """The learning rate and the rounds. Their best product grows with the rows."""
+    if rounds != "auto":
+        return USUAL_RATE if rate == "auto" else rate, rounds
+    is_binary = isinstance(loss, ClassLoss) and loss.n_outputs == 1
+    product = min(cube_root(n_rows), 100) * (0.5 if is_binary else 1.0)
+    if rate == "auto":
+        rate = product / (1000 if loss.n_outputs == 1 else 500)
+        rate = max(rate, LOWEST_STOPPING_RATE) if stops else rate
+    return rate, MOST_ROUNDS if stops else max(round(min(product / rate, MOST_ROUNDS)), 1)
+
+
+def resolve_parameters(estimator: BoostingParameters, loss: Loss, shape: tuple[int, int], stops: bool) -> Parameters:
+    n_rows, n_columns = shape
     values = {each.name: getattr(estimator, each.name) for each in fields(Parameters)}
     values = {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
-    if values["max_delta_step"] == "auto":
-        values["max_delta_step"] = loss.step_bound(values["learning_rate"])
+    rate, rounds = schedule(loss, n_rows, values["learning_rate"], values["n_estimators"], stops)
+    automatic = {
+        "learning_rate": rate,
+        "n_estimators": rounds,
+        "max_depth": None if values["max_leaf_nodes"] else 6 if n_rows < 100_000 else 8,
+        "min_samples_leaf": min(max(n_rows // 20, 1), 5),
+        "subsample": 1.0 if values["bootstrap"] else 0.8,
+        "max_features": min(max(0.4, 4 / (n_columns * values["max_features_per_tree"])), 1.0),
+        "max_delta_step": loss.step_bound(rate),
+    }
+    values |= {name: value for name, value in automatic.items() if values[name] == "auto"}
     if not isinstance(values["random_state"], Integral):
         values["random_state"] = int(check_random_state(values["random_state"]).randint(2**31 - 1))
     return Parameters(**values)
+
+
+def default_grid(estimator: BoostingParameters) -> dict[str, list[Any]]:
+    """Three depths, unless the size of the trees is given."""
+    return {"max_depth": [3, 6, 9]} if estimator.max_depth == "auto" and estimator.max_leaf_nodes is None else {}

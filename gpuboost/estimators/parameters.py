@@ -20,20 +20,20 @@ class BoostingParameters(BaseEstimator):
     """docs/parameters.md describes each."""
 
     loss: str = ""
-    n_estimators: int = 100
-    learning_rate: float = 0.1
+    n_estimators: int | str = "auto"
+    learning_rate: float | str = "auto"
     init: str | None = None
-    max_depth: int | None = 6
+    max_depth: int | str | None = "auto"
     max_leaf_nodes: int | None = None
-    min_samples_leaf: int = 20
+    min_samples_leaf: int | str = "auto"
     max_bins: int = 255
     l2_regularization: float = 1.0
     min_split_gain: float = 0.0
     min_child_weight: float = 1e-3
     max_delta_step: float | str | None = "auto"
-    subsample: float = 1.0
+    subsample: float | str = "auto"
     bootstrap: bool = False
-    max_features: float = 1.0
+    max_features: float | str = "auto"
     max_features_per_tree: float = 1.0
     categorical_features: Any = "from_dtype"
     category_smoothing: float = 10.0
@@ -86,20 +86,20 @@ COLUMN_SHARE = Rule(
 )
 
 RULES = {
-    "n_estimators": integer(1),
-    "learning_rate": POSITIVE,
+    "n_estimators": integer(1) | AUTO,
+    "learning_rate": POSITIVE | AUTO,
     "init": one_of(None, "zero"),
-    "max_depth": integer(1) | NONE,
+    "max_depth": integer(1) | NONE | AUTO,
     "max_leaf_nodes": integer(2, MAX_LEAVES) | NONE,
-    "min_samples_leaf": integer(1),
+    "min_samples_leaf": integer(1) | AUTO,
     "max_bins": integer(2, 255),
     "l2_regularization": NOT_NEGATIVE,
     "min_split_gain": NOT_NEGATIVE,
     "min_child_weight": NOT_NEGATIVE,
     "max_delta_step": POSITIVE | one_of("auto", None),
-    "subsample": SHARE,
+    "subsample": SHARE | AUTO,
     "bootstrap": FLAG,
-    "max_features": COLUMN_SHARE,
+    "max_features": COLUMN_SHARE | AUTO,
     "max_features_per_tree": COLUMN_SHARE,
     "categorical_features": one_of("from_dtype")
     | Rule("a list of positions, names or flags", lambda value: np.iterable(value) and not isinstance(value, str)),

@@ -45,7 +45,7 @@ def convert(array: Array, xp: Namespace, place: object) -> Array:
     if array_namespace(array) is xp:
         return array if device(array) == place else xp.asarray(array, device=place)
     host = to_host(array)
-    return xp.asarray(host if xp is array_namespace(host) else np.require(host, requirements="CW"), device=place)
+    return xp.asarray(host if xp is array_namespace(host) else np.require(host, requirements=["C", "W"]), device=place)
 
 
 def convert_like(array: Array, like: Array) -> Array:

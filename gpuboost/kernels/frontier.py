@@ -9,13 +9,14 @@ best-first search would pop them. Two nodes' order depends only on their ancesto
 the end never returns, and once every listed node is expanded the list is exactly the best-first tree.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
 from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import NODE_COLUMNS, combine, derive_key
-from gpuboost.exact.sums import N_BUCKETS
+from gpuboost.exact.sums import HIGHEST_SHIFT, N_BUCKETS, NON_FINITE
 from gpuboost.kernels.protocol import Job, Log
 from gpuboost.kernels.records import BUILT, DERIVED, GROWING, GROWN, GROWTH, IDLE, NO_HISTOGRAM, NODE, SPLIT, TASK
 
@@ -76,9 +77,28 @@ def start_node(node: Any, parent: int, depth: int, path: int) -> None:
     node["histogram"], node["searched"], node["routed"], node["kept"] = NO_HISTOGRAM, 0, 0, 0
 
 
-def plant_root(state: HostState, count: int, gradient_scale: float, hessian_scale: float, finite: bool) -> None:
-    """Start a tree. With a non-finite gradient it is one NaN leaf, which the engine reports."""
+def estimate_noise(exponents: HostArray, count: int, constant_hessian: bool) -> float:
+    """The sum of squared gradients over the sum of hessians, roughly, from their counts by exponent."""
+    squares = hessians = 0.0
+    for field in range(126 - HIGHEST_SHIFT, NON_FINITE):
+        if exponents[0, field] or exponents[1, field]:
+            squares += exponents[0, field] * math.ldexp(1.0, 2 * (field - 127))
+            hessians += exponents[1, field] * math.ldexp(1.0, field - 127)
+    hessians = float(count) if constant_hessian else hessians
+    return 1.5 * squares / hessians if hessians > 0 else 0.0
+
+
+def plant_root(state: HostState, exponents: HostArray, gradient_scale: float, hessian_scale: float) -> None:
+    """Start a tree, given the counts of gradients and hessians by exponent.
+
+    With a non-finite gradient it is one NaN leaf, which the engine reports.
+    """
     settings, growth, root = state.settings[0], state.growth[0], state.nodes[log_row(state), 0]
+    count, finite = exponents[0].sum(), exponents[0, NON_FINITE] + exponents[1, NON_FINITE] == 0
+    if settings["n_categorical"]:
+        growth["noise"] = (
+            estimate_noise(exponents, count, settings["constant_hessian"]) * gradient_scale * gradient_scale
+        )
     start_node(root, -1, 0, derive_key(settings["seed"], NODE_COLUMNS, state.progress[0]["tree"]))
     root["count"], root["value"], root["histogram"], root["searched"] = count, np.nan, BUILT, 1
     growth["gradient_scale"], growth["hessian_scale"] = gradient_scale, hessian_scale

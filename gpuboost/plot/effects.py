@@ -37,8 +37,8 @@ def place(axis: Axis, feature: Hashable, values: HostArray, is_categorical: bool
     name = feature_text(feature, 36)
     axis.set_label_text(f"{name} (seconds)" if values.dtype.kind == "m" else name)
     if is_categorical:
-        is_x = axis.axis_name == "x"
-        rotation = {"rotation": 30 if len(values) < 8 else 70, "ha": "right", "rotation_mode": "anchor"}
+        is_x = axis is axis.axes.xaxis
+        rotation: Any = {"rotation": 30 if len(values) < 8 else 70, "ha": "right", "rotation_mode": "anchor"}
         axis.set_ticks(
             range(len(values)), [text(each, 22, 1) for each in values], size="small", **(rotation if is_x else {})
         )

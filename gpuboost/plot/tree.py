@@ -37,7 +37,8 @@ def tree(model: Any, index: int = 0, *, max_depth: int = 4, ax: Axes | None = No
     number, output = divmod(index, forest.n_outputs)
     table = tree_table(replace(model._model, forest=forest.rounds(number, number + 1)))
     table = {name: values[table["tree"] == output] for name, values in table.items()}
-    depth, heights, ends = table["depth"], {}, []
+    depth, heights = table["depth"], {}
+    ends: list[int] = []
 
     def lay_out(node: int) -> float:
         if table["left"][node] < 0 or depth[node] == max_depth:

@@ -41,7 +41,7 @@ class CpuKernels(PortableKernels):
 
     def read_block(self, matrix: Matrix, rows: slice) -> HostArray:
         """Always contiguous, aligned and read-only, so that Numba compiles one version for each precision."""
-        block = np.require(self.load(matrix.read(rows)), requirements="CA").view()
+        block = np.require(self.load(matrix.read(rows)), requirements=["C", "A"]).view()
         block.flags.writeable = False
         return block
 

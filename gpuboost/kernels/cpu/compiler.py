@@ -5,10 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
 from numba import njit
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# In Numba, `int(x)` keeps a narrow or unsigned type, and mixing those with int64 gives floats.
+widen = cast(Callable[[Any], int], np.int64)
 
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 

@@ -140,7 +140,6 @@ def plant_roots(state: State, thread: int) -> None:
         hessian_shift = choose_shift(counts[1], n_rows)
         packed_bound = sum_bounds(counts[1], hessian_shift)[0]
     state.count_bits[0] = min(63 - math.frexp(packed_bound)[1], 31)  # what that sum leaves free of an int64
-    finite = counts[0, NON_FINITE] + counts[1, NON_FINITE] == 0
-    plant_root(state, n_rows, math.ldexp(1.0, gradient_shift), math.ldexp(1.0, hessian_shift), finite)
+    plant_root(state, counts, math.ldexp(1.0, gradient_shift), math.ldexp(1.0, hessian_shift))
     for field in range(256):
         counts[0, field] = counts[1, field] = 0

@@ -6,7 +6,7 @@ gradient when hessians are constant, so a cell takes one add of 16 or 8 bytes.
 
 import numpy as np
 
-from gpuboost.kernels.cpu.compiler import helper
+from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES, add_to_cells, atomic_swap, copy_tile, prefetch, yield_processor
 from gpuboost.kernels.cpu.rows import copy_at
 from gpuboost.kernels.cpu.state import State
@@ -31,16 +31,16 @@ def add_block(state: State, thread: int, tile: int, n_rows: int) -> None:
     hessian_scale, unit = np.float32(state.growth[0]["hessian_scale"]), 1 << state.count_bits[0]
     constant_hessian = state.settings[0]["constant_hessian"] != 0
     for index in range(n_rows):
-        row, later = np.int64(rows[index]), np.int64(rows[index + AHEAD])
+        row, later = widen(rows[index]), widen(rows[index + AHEAD])
         prefetch(source, later * width)
         prefetch(derivatives, 2 * later)
         copy_tile(tiles, index * TILE_BYTES, source, row * width)
-        gradient = np.int64(np.rint(derivatives[2 * row] * gradient_scale))
+        gradient = widen(np.rint(derivatives[2 * row] * gradient_scale))
         if constant_hessian:
             values[index] = gradient * unit + 1
         else:
             values[2 * index] = gradient
-            values[2 * index + 1] = np.int64(np.rint(derivatives[2 * row + 1] * hessian_scale)) * unit + 1
+            values[2 * index + 1] = widen(np.rint(derivatives[2 * row + 1] * hessian_scale)) * unit + 1
     first, stop = state.tile_starts[tile], state.tile_starts[tile + 1]
     column = first
     while column < stop:
@@ -70,7 +70,7 @@ def flush_cells(state: State, thread: int, task: int, tile: int) -> None:
     while found == LOCKED:
         yield_processor()
         found = atomic_swap(state.flushes[task], tile, LOCKED)
-    bits, keep = state.count_bits[0], -np.int64(found == WRITTEN)
+    bits, keep = state.count_bits[0], -widen(found == WRITTEN)
     mask, first = (1 << bits) - 1, state.tile_starts[tile]
     words = 1 if state.settings[0]["constant_hessian"] else 2
     for column in range(first, state.tile_starts[tile + 1]):
@@ -98,10 +98,10 @@ def flush_cells(state: State, thread: int, task: int, tile: int) -> None:
 def sum_rows(state: State, thread: int, task: int, tile: int, skip: int, n_rows: int) -> None:
     """Add `n_rows` of a task's rows, counted through the shards from `skip` on, to its histogram."""
     node, block = state.tasks[task]["node"], state.block_rows[thread]
-    order = state.order[copy_at(np.int64(state.nodes[log_row(state), node]["depth"]))]
+    order = state.order[copy_at(widen(state.nodes[log_row(state), node]["depth"]))]
     filled = counted = 0
     for row_list in range(0, len(state.bounds), 2):
-        start, stop = state.bounds[row_list, node, 0] + skip, np.int64(state.bounds[row_list, node, 1])
+        start, stop = state.bounds[row_list, node, 0] + skip, widen(state.bounds[row_list, node, 1])
         skip = max(start - stop, 0)
         while start < stop and n_rows:
             rows, room = order[start : start + min(stop - start, n_rows, BLOCK_ROWS - filled)], block[filled:]

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
-from gpuboost.kernels.cpu.compiler import helper
+from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.frontier import current_output, current_round, log_row
@@ -99,7 +99,7 @@ def partition(source: HostArray, target: HostArray, bins: HostArray, sides: Host
     for index in range(len(source)):
         row = source[index]
         target[np.uint64(front)] = target[np.uint64(len(source) - 1 - index + front)] = row
-        front += np.int64(sides[bins[row]])
+        front += widen(sides[bins[row]])
     return front
 
 
@@ -115,7 +115,7 @@ def route_rows(state: State, thread: int) -> None:
             if not nodes[node]["routed"]:
                 continue
             fill_sides(splits[node], sides)
-            left, depth = nodes[node]["left"], np.int64(nodes[node]["depth"])
+            left, depth = nodes[node]["left"], widen(nodes[node]["depth"])
             source, target = state.order[copy_at(depth)], state.order[copy_at(depth + 1)]
             bins = state.by_column[splits[node]["feature"]]
             for row_list in range(2 * shard, 2 * shard + 2):
@@ -142,12 +142,12 @@ def update_scores(state: State, thread: int) -> None:
             fill_sides(splits[node], sides)  # without a split, both sides get the node's own value
             values[0], values[1] = nodes[left + 1 if left else node]["value"], nodes[left or node]["value"]
             bins = state.by_column[splits[node]["feature"] if left else 0]
-            order = state.order[copy_at(np.int64(nodes[node]["depth"]))]
+            order = state.order[copy_at(widen(nodes[node]["depth"]))]
             for row_list in range(2 * shard, 2 * shard + 2):
                 rows, previous = order[state.bounds[row_list, node, 0] : state.bounds[row_list, node, 1]], -1
                 for index in range(len(rows)):
                     row = rows[index]
                     if row != previous:  # a row's draws stand together
                         scores[row] += values[sides[bins[row]]]
-                    previous = np.int64(row)
+                    previous = widen(row)
         shard = next_item(state.team)

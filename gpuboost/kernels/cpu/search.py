@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import shuffle
 from gpuboost.kernels import frontier
-from gpuboost.kernels.cpu.compiler import helper
+from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.histogram import UNWRITTEN
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
@@ -99,10 +97,12 @@ def search_subsets(state: State, thread: int, histogram: HostArray, feature: int
             n_levels += 1
     sort_levels(levels[:n_levels], ratios)
     left, n_left = (0, 0, 0), 0
+    noise = state.growth[0]["noise"] * (float(total[2]) * rules[2] + 2.0 * rules[3])  # as a rank
+    penalty = max(n_levels - 2, 0) * state.settings[0]["category_penalty"] * noise
     for index in range(n_levels):
         level = levels[index]
         left = (left[0] + counts[level], left[1] + gradients[level], left[2] + hessians[level])
-        rank = rank_split(left, total, rules, best["rank"])
+        rank = rank_split(left, total, rules, best["rank"]) - penalty
         if rank > best["rank"]:
             best["rank"], best["feature"], best["categorical"], n_left = rank, feature, 1, index + 1
             best["left_count"], best["left_gradient"], best["left_hessian"] = left
@@ -129,7 +129,7 @@ def sum_bins(sums: HostArray, n_bins: int) -> int:
 @helper
 def search_group(state: State, thread: int, node: int, group: int, best: Any) -> None:
     settings, pool, record = state.settings[0], state.pool, state.nodes[frontier.log_row(state), node]
-    n_columns, n_channels = np.int64(settings["tree_features"]), 2 if settings["constant_hessian"] else 3
+    n_columns, n_channels = widen(settings["tree_features"]), 2 if settings["constant_hessian"] else 3
     best["rank"], best["feature"] = -1.0, -1
     total = (record["count"], record["gradient"], record["hessian"])
     if node == 0:  # nobody knows its sums yet

@@ -24,7 +24,8 @@ __device__ inline void start_node(Node& node, Route& route, int parent, int dept
 }
 
 // exact/sums.py's choose_shift, as a scale. Each of 256 threads tries one shift, and clears one count.
-__device__ double choose_scale(u32* exponents, int& n_rows, bool& finite) {
+// `moment` gets the rough sum of the values to the given power.
+__device__ double choose_scale(u32* exponents, int power, double& moment, int& n_rows, bool& finite) {
   __shared__ u32 counts[256];
   __shared__ int fields[256];
   const u32 own = exponents[threadIdx.x];
@@ -39,7 +40,9 @@ __device__ double choose_scale(u32* exponents, int& n_rows, bool& finite) {
   if (__syncthreads_count(own && threadIdx.x == NON_FINITE)) finite = false;
   const int shift = LOWEST_SHIFT + (int)threadIdx.x;
   double total = 0, carried = 0;
+  moment = 0;
   for (int index = 0; index < n_fields; ++index) {
+    if (fields[index] >= 126 - HIGHEST_SHIFT) moment += counts[index] * power_of_two(power * (fields[index] - 127));
     const int bits = fields[index] - 126 + shift;
     if (bits < 0) continue;
     total += counts[index] * power_of_two(bits);
@@ -56,9 +59,11 @@ plant_roots(const Settings settings, const Progress* progress, u32* exponents, G
   if (!progress->may_plant || progress->tree >= progress->stop_tree || output >= settings.n_outputs) return;
   int n_rows;
   bool finite = true;
-  const double gradient_scale = choose_scale(exponents + output * 2 * 256, n_rows, finite);
+  double squares, hessians;
+  const double gradient_scale = choose_scale(exponents + output * 2 * 256, 2, squares, n_rows, finite);
+  hessians = n_rows;
   const double hessian_scale =
-      settings.constant_hessian ? 1 : choose_scale(exponents + (output * 2 + 1) * 256, n_rows, finite);
+      settings.constant_hessian ? 1 : choose_scale(exponents + (output * 2 + 1) * 256, 1, hessians, n_rows, finite);
   if (threadIdx.x) return;
   Node& root = nodes[log_offset(settings, progress, lane)];
   const u32 path = derive_key(settings.seed, NODE_COLUMNS, progress->tree + lane);
@@ -70,6 +75,7 @@ plant_roots(const Settings settings, const Progress* progress, u32* exponents, G
   Growth& own = growth[lane];
   own.gradient_scale = gradient_scale;
   own.hessian_scale = hessian_scale;
+  own.noise = hessians > 0 ? 1.5 * squares / hessians * gradient_scale * gradient_scale : 0;
   own.min_hessian = fmin(fmax(ceil(settings.min_child_weight * hessian_scale), 1.0), 0x1p62);
   own.status = finite ? GROWING : GROWN;
   own.n_nodes = 1;

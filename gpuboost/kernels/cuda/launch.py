@@ -41,7 +41,7 @@ class Kernel:
 
     def launch(self, grid: tuple[int, ...], threads: int, values: Mapping[str, Any], shared_bytes: int = 0) -> None:
         """Take each parameter from `values` by its name. None is a null pointer."""
-        arguments = tuple(self.convert(values[label], label, *kind) for label, *kind in self.parameters)
+        arguments = tuple(self.convert(values[label], label, dtype, star) for label, dtype, star in self.parameters)
         if shared_bytes > DEFAULT_SHARED_BYTES:
             self.function.max_dynamic_shared_size_bytes = shared_bytes
         self.function(tuple(map(int, grid)), (threads,), arguments, shared_mem=shared_bytes)

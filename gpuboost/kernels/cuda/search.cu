@@ -2,8 +2,24 @@
 // A block takes one tile of one node. A warp's threads are the features, and each warp owns RUN bins.
 
 constexpr int RUN = 16;
+constexpr int BATCH = 8;  // bins loaded at once. Registers cannot hold a run, so the search reloads it from cache.
 constexpr int N_RUNS = N_BINS / RUN;
 static_assert(N_RUNS * WARP == SEARCH_THREADS, "one warp for each run of bins");
+
+__device__ inline void store_cell(i64* cell, const Sums& sums) {
+  cell[0] = sums.count;
+  cell[PLANE] = sums.gradient;
+  if (CHANNELS == 3) cell[2 * PLANE] = sums.hessian;
+}
+
+// BATCH bins of `whole`, less those of `built` unless that is null.
+__device__ __forceinline__ void load_batch(const i64* whole, const i64* built, int first, Sums* cells) {
+#pragma unroll
+  for (int k = 0; k < BATCH; ++k) cells[k] = load_cell(whole + (first + k) * TILE);
+  if (!built) return;
+#pragma unroll
+  for (int k = 0; k < BATCH; ++k) cells[k] = cells[k] - load_cell(built + (first + k) * TILE);
+}
 
 // A Split's fields that a threshold needs, to spare registers.
 struct Cut {
@@ -42,7 +58,6 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
               const bool* categorical, Node* nodes, i64* pool, Split* candidates) {
   __shared__ Sums run_sums[N_RUNS][TILE];
   __shared__ Sums missing_sums[TILE];
-  __shared__ int counts[PLANE];  // registers can hold only the gradients and hessians
   const int lane = blockIdx.y, n_tiles = count_tiles(settings), first_new = growth[lane].first_new;
   if (growth[lane].n_tasks == 0) return;
   nodes += log_offset(settings, progress, lane);
@@ -54,32 +69,25 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
     const int node = first_new + item / n_tiles, tile = item % n_tiles, position = tile * TILE + place;
     if (!nodes[node].searched) continue;
     i64* own = pool + histogram_offset(settings, lane, node, tile) + first_cell;
-    Sums cells[RUN], left = {0, 0, 0}, total = {0, 0, 0};
+    const i64 *whole = own, *built = nullptr;
     if (nodes[node].histogram == DERIVED) {
-      const i64* whole = pool + histogram_offset(settings, lane, nodes[node].parent, tile) + first_cell;
-      const i64* built = pool + histogram_offset(settings, lane, sibling(node), tile) + first_cell;
-#pragma unroll
-      for (int k = 0; k < RUN; ++k) cells[k] = load_cell(whole + k * TILE) - load_cell(built + k * TILE);
-      if (nodes[node].depth + 1 < settings.max_depth || settings.n_categorical) {  // else nobody reads it
-#pragma unroll
-        for (int k = 0; k < RUN; ++k) {
-          own[k * TILE] = cells[k].count;
-          own[k * TILE + PLANE] = cells[k].gradient;
-          if (CHANNELS == 3) own[k * TILE + 2 * PLANE] = cells[k].hessian;
-        }
-      }
-    } else {
-#pragma unroll
-      for (int k = 0; k < RUN; ++k) cells[k] = load_cell(own + k * TILE);
+      whole = pool + histogram_offset(settings, lane, nodes[node].parent, tile) + first_cell;
+      built = pool + histogram_offset(settings, lane, sibling(node), tile) + first_cell;
     }
+    const bool is_needed = nodes[node].depth + 1 < settings.max_depth || settings.n_categorical;  // after this launch
+    Sums cells[BATCH], left = {0, 0, 0}, total = {0, 0, 0};
+#pragma unroll 1
+    for (int first = 0; first < RUN; first += BATCH) {
+      load_batch(whole, built, first, cells);
 #pragma unroll
-    for (int k = 0; k < RUN; ++k) {
-      left = left + cells[k];
-      counts[first_cell + k * TILE] = run * RUN + k == MISSING_BIN ? 0 : cells[k].count;  // no split ends there
+      for (int k = 0; k < BATCH; ++k) {
+        left = left + cells[k];
+        if (built && is_needed) store_cell(own + (first + k) * TILE, cells[k]);
+      }
     }
     __syncthreads();  // the previous item may still be reading
     run_sums[run][place] = left;
-    if (run == N_RUNS - 1) missing_sums[place] = cells[RUN - 1];
+    if (run == N_RUNS - 1) missing_sums[place] = cells[BATCH - 1];
     __syncthreads();
     for (int other = 0; other < N_RUNS; ++other) {
       if (other == run) left = total;
@@ -93,16 +101,20 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
     Cut best = {-1.0, {0, 0, 0}, columns[position], 0, 0};
     const Sums& missing = missing_sums[place];
     if (!categorical[best.feature] && may_use(settings, nodes[node], position)) {
-#pragma unroll
-      for (int k = 0; k < RUN; ++k) {
-        const int count = counts[first_cell + k * TILE];
-        if (!count) continue;
-        left = left + Sums{count, cells[k].gradient, CHANNELS == 3 ? cells[k].hessian : count};
 #pragma unroll 1
-        for (int missing_left = 0; missing_left <= (missing.count > 0); ++missing_left) {
-          const Sums sums = missing_left ? left + missing : left;
-          const double rank = rank_split(sums, total, rules, best.rank);
-          if (rank > best.rank) best = {rank, sums, best.feature, (u8)(run * RUN + k), (u8)missing_left};
+      for (int first = 0; first < RUN; first += BATCH) {
+        load_batch(whole, built, first, cells);
+#pragma unroll
+        for (int k = 0; k < BATCH; ++k) {
+          const int bin = run * RUN + first + k;
+          if (!cells[k].count || bin == MISSING_BIN) continue;
+          left = left + cells[k];
+#pragma unroll 1
+          for (int missing_left = 0; missing_left <= (missing.count > 0); ++missing_left) {
+            const Sums sums = missing_left ? left + missing : left;
+            const double rank = rank_split(sums, total, rules, best.rank);
+            if (rank > best.rank) best = {rank, sums, best.feature, (u8)bin, (u8)missing_left};
+          }
         }
       }
     }

@@ -52,7 +52,9 @@ search_subsets(const Settings settings, const Progress* progress, const Growth* 
         ++place;
       }
     const int n_levels = __syncthreads_count(own.count);
-    if (own.count) keys[place] = rank_split(left, total, rules, 0);
+    const double noise = growth[lane].noise * (total.hessian * rules.hessian_unit + 2 * rules.l2);  // as a rank
+    const double penalty = max(n_levels - 2, 0) * settings.category_penalty * noise;
+    if (own.count) keys[place] = rank_split(left, total, rules, 0) - penalty;
     if (level == MISSING_BIN) missing_place = place;
     __syncthreads();
     if (level == 0) {

@@ -90,7 +90,11 @@ def best_subsets(histograms: Array, usable: HostArray, settings: Any, growth: An
     ordered = xp.take_along_axis(histograms, xp.broadcast_to(order, histograms.shape), axis=3)
     below = xp.cumulative_sum(ordered, axis=3)
     occupied = (ordered[0, ...] > 0) & convert_like(usable[:, :, None], histograms)
-    splits, (last,) = first_best(xp.where(occupied, rank_splits(below, total, settings, growth), -1.0))
+    n_levels = xp.astype(xp.count_nonzero(occupied, axis=2), xp.float64)[:, :, None]
+    weight = xp.astype(total[2, ...], xp.float64) * (1.0 / float(growth["hessian_scale"])) + 2.0 * float(settings["l2"])
+    penalty = xp.where(n_levels > 2, n_levels - 2, 0.0) * float(settings["category_penalty"])
+    ranks = rank_splits(below, total, settings, growth) - penalty * (float(growth["noise"]) * weight)
+    splits, (last,) = first_best(xp.where(occupied, ranks, -1.0))
 
     left = pick(below, splits["feature"] * width + last)
     splits["left_count"], splits["left_gradient"], splits["left_hessian"] = left

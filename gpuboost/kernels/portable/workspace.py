@@ -8,7 +8,7 @@ from array_api_compat import array_namespace
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import run
 from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
-from gpuboost.exact.sums import NON_FINITE, choose_shift
+from gpuboost.exact.sums import choose_shift
 from gpuboost.kernels import frontier
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
@@ -98,8 +98,7 @@ class PortableWorkspace(frontier.HostState):
         scales = [2.0 ** choose_shift(each) for each in counts]
         if self.settings[0]["constant_hessian"]:
             scales[1] = 1.0
-        finite = not any(each[NON_FINITE] for each in counts)
-        frontier.plant_root(self, self.drawn.shape[0], scales[0], scales[1], finite)
+        frontier.plant_root(self, np.array(counts), *scales)
         self.quantised = [
             xp.round(xp.astype(values, xp.float64) * scale) for values, scale in zip(derivatives, scales, strict=True)
         ]

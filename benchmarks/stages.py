@@ -1,0 +1,67 @@
+"""Where a fit's time goes. Each operation is waited for, so the sum is a little above a normal fit's time."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.peers import Task, gpuboost_model
+from gpuboost.engine import booster
+from gpuboost.engine.grower import Grower
+
+
+class TimedWorkspace:
+    def __init__(self, workspace: Any, seconds: Counter) -> None:
+        self.workspace, self.seconds = workspace, seconds
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            began = time.perf_counter()
+            result = getattr(self.workspace, name)(*arguments)
+            self.workspace.next_tree()  # waits
+            self.seconds[name] += time.perf_counter() - began
+            return result
+
+        return call
+
+    def record(self, operations: Callable[[], None]) -> Callable[[int], list[None]]:
+        return lambda times: [operations() for _ in range(times)]
+
+
+def bytes_moved(table: dict[str, np.ndarray], n_rows: int, n_features: int) -> float:
+    """The least that these trees need: the bins, gradients and numbers of the rows in each root and smaller
+    child, a bin and a row number for each routed row, and each round's scores, targets and gradients."""
+    roots, is_split = np.flatnonzero(table["node"] == 0), table["left"] > 0
+    left = (roots[table["tree"]] + table["left"])[is_split]
+    routed = is_split[left] | is_split[left + 1]
+    built = len(roots) * n_rows + np.minimum(table["count"][left], table["count"][left + 1])[routed].sum()
+    return float(built * (n_features + 12) + 5 * table["count"][is_split].sum() + 32 * n_rows * len(roots))
+
+
+def bandwidth(device: str, threads: int) -> float:
+    """Bytes read and written in a second by large copies. On the CPU, one core's times the threads."""
+    xp = __import__("cupy" if device == "cuda" else "numpy")
+    source, target, seconds = xp.ones(1 << 25), xp.ones(1 << 25), []
+    for _ in range(4):
+        began = time.perf_counter()
+        for _ in range(4):
+            xp.copyto(target, source)
+        float(target[0])
+        seconds.append(time.perf_counter() - began)
+    return 8 * source.nbytes / min(seconds) * (threads if device == "cpu" else 1)
+
+
+def profile(task: Task, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    gpuboost_model(task, n_estimators=2).fit(x[:5000], y[:5000])
+    seconds: Counter = Counter()
+    with mock.patch.object(
+        booster, "Grower", lambda workspace, *rest: Grower(TimedWorkspace(workspace, seconds), *rest)
+    ):
+        began = time.perf_counter()
+        model = gpuboost_model(task).fit(x, y)
+        seconds["binning and the host"] = time.perf_counter() - began - seconds.total()
+    floor = bytes_moved(model.tree_table(), *x.shape) / bandwidth(task.device, task.threads)
+    return dict(seconds.most_common()) | {"floor of the rounds, by bandwidth": floor}
