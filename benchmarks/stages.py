@@ -1,5 +1,6 @@
-"""Where a fit's time goes. Each operation is waited for, so the sum is a little above a normal fit's time."""
+"""Where a fit's time goes. Each operation is waited for, and the cost of waiting is taken off."""
 
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,15 +15,17 @@ from gpuboost.engine.grower import Grower
 
 
 class TimedWorkspace:
-    def __init__(self, workspace: Any, seconds: Counter) -> None:
-        self.workspace, self.seconds = workspace, seconds
+    """Notes each call's seconds."""
+
+    def __init__(self, workspace: Any, calls: dict[str, list[float]]) -> None:
+        self.workspace, self.calls = workspace, calls
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             began = time.perf_counter()
             result = getattr(self.workspace, name)(*arguments)
             self.workspace.next_tree()  # waits
-            self.seconds[name] += time.perf_counter() - began
+            self.calls.setdefault(name, []).append(time.perf_counter() - began)
             return result
 
         return call
@@ -56,12 +59,13 @@ def bandwidth(device: str, threads: int) -> float:
 
 def profile(task: Task, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
     gpuboost_model(task, n_estimators=2).fit(x[:5000], y[:5000])
-    seconds: Counter = Counter()
-    with mock.patch.object(
-        booster, "Grower", lambda workspace, *rest: Grower(TimedWorkspace(workspace, seconds), *rest)
-    ):
+    calls: dict[str, list[float]] = {}
+    with mock.patch.object(booster, "Grower", lambda space, *rest: Grower(TimedWorkspace(space, calls), *rest)):
         began = time.perf_counter()
         model = gpuboost_model(task).fit(x, y)
-        seconds["binning and the host"] = time.perf_counter() - began - seconds.total()
+        outside = time.perf_counter() - began - sum(map(sum, calls.values()))
+    wait = statistics.median(calls["close_trees"])  # which does next to nothing
+    seconds = Counter({name: sum(each) - wait * len(each) for name, each in calls.items()})
+    seconds = +seconds + Counter({"binning and the host": outside})
     floor = bytes_moved(model.tree_table(), *x.shape) / bandwidth(task.device, task.threads)
     return dict(seconds.most_common()) | {"floor of the rounds, by bandwidth": floor}

@@ -58,7 +58,7 @@ class Booster:
             program=trace_program(problem, [metric for metric in metrics if isinstance(metric, MeanMetric)]),
             coupling=None if coupling is None else trace([coupling]),
             draw_limits=draw_limits(parameters.subsample, parameters.bootstrap),
-            searched_nodes=plan.searched_nodes,
+            keeps_parents=plan.keeps_parents,
             first_tree=len(start.sizes),
             log_rounds=plan.log_rounds,
         )

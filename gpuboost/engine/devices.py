@@ -102,7 +102,7 @@ def cpu_kernels(kernels: str, n_jobs: int | None, portable_seconds: float) -> Ke
         process.portable_seconds += portable_seconds
         is_tiny = process.portable_seconds < NUMBA_START_SECONDS and not loading.numba_is_loaded()
         if is_tiny or not loading.has_numba():
-            return loading.numpy_kernels()
+            return loading.numpy_kernels(n_jobs)
     return loading.numba_kernels(n_jobs)
 
 
@@ -119,8 +119,8 @@ def training_kernels(device: str, kernels: str, n_jobs: int | None, array: Array
             raise RuntimeError(f"device={device!r} cannot be used: {fault}.")
     if kernels == "portable":
         if device == "auto" or index == cuda_index(array):
-            return PortableKernels(array)
-        return loading.numpy_kernels() if index is None else loading.cupy_kernels(index)
+            return PortableKernels(array, n_jobs)
+        return loading.numpy_kernels(n_jobs) if index is None else loading.cupy_kernels(index)
     if device == "auto":
         index = working_gpu(cuda_index(array))
     return cpu_kernels(kernels, n_jobs, portable_seconds) if index is None else loading.cuda_kernels(index, n_jobs)
@@ -129,7 +129,7 @@ def training_kernels(device: str, kernels: str, n_jobs: int | None, array: Array
 def prediction_kernels(device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float) -> Kernels:
     """Device input stays on its device. A missing GPU is no error here."""
     if kernels == "portable":
-        return PortableKernels(array)
+        return PortableKernels(array, n_jobs)
     index = cuda_index(array)
     if index is not None:
         index = working_gpu(index)

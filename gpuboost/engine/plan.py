@@ -11,7 +11,7 @@ from gpuboost.exact import HostArray
 from gpuboost.kernels.protocol import Limits
 from gpuboost.kernels.records import N_BINS, NODE, SETTINGS, SPLIT
 
-LOG_BYTES = 1 << 23  # of finished trees that may wait to be read
+FEWEST_SLOTS = 48  # enough for six levels
 MOST_LOGGED_ROUNDS = 256
 # Sorting L levels by noise gains about (2/π)(L − 1) times what one split on noise does, so many levels would
 # win over real signal. With several classes the noise is misjudged, and a penalty was measured to do harm.
@@ -49,7 +49,7 @@ class Parameters:
 @dataclass(frozen=True)
 class Plan:
     settings: HostArray
-    searched_nodes: int
+    keeps_parents: bool
     log_rounds: int
     waves_per_step: int
 
@@ -80,14 +80,13 @@ def tree_bounds(parameters: Parameters, n_rows: int) -> tuple[int, int, int]:
     return min(parameters.max_depth or leaves, leaves - 1), leaves, max_splits
 
 
-def size_pool(limits: Limits, n_outputs: int, n_columns: int, slots: int, width: int) -> tuple[int, int, int]:
-    """Fit the wanted slots and wave width to the pool. Return the lanes, and each one's slots and width."""
-    available = max(limits.pool_bytes // (-(-n_columns // 32) * 32 * N_BINS * 24), 4)
+def size_pool(limits: Limits, shape: tuple[int, int], n_outputs: int, slots: int) -> tuple[int, int]:
+    """The lanes and each one's slots, given the rows and columns of a tree and the slots that it could use."""
+    slot_bytes = -(-shape[1] // 32) * 32 * N_BINS * 24
+    available = max(limits.pool_bytes // slot_bytes, 4)
     most_lanes = max(min(available // slots, limits.lanes), 1)
     n_lanes = -(-n_outputs // -(-n_outputs // most_lanes))  # as few as need no more turns
-    if slots <= available:
-        return n_lanes, slots, min(width, slots // 2)
-    return 1, available, min(width, available // 4)  # narrow enough that the newest parents stay
+    return n_lanes, min(slots, available, max(shape[0] // limits.rows_per_slot, FEWEST_SLOTS))
 
 
 def make_plan(problem: Problem, parameters: Parameters) -> Plan:
@@ -98,11 +97,13 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
     # the first waiting node is always kept.
     capacity = 1 + 2 * (leaves - 1) * (4 if max_splits and width > 1 else 1)
     full_levels = not max_splits and leaves == 2**depth and leaves // 2 <= width
-    searched_nodes = max(leaves, 2) if full_levels else capacity + 1
     tree_features = max(round(parameters.max_features_per_tree * problem.n_features), 1)
-    n_lanes, n_slots, width = size_pool(limits, n_outputs, tree_features, min(searched_nodes, 4 * leaves), width)
-    if n_slots < searched_nodes:
-        searched_nodes = capacity + 1
+    wanted = max(3 * leaves // 4, 2) if full_levels else min(capacity + 1, 4 * leaves)  # two levels, or all
+    n_lanes, n_slots = size_pool(limits, (problem.n_train, tree_features), n_outputs, wanted)
+    keeps_parents = n_slots == wanted and (full_levels or n_slots > capacity)
+    width = min(width, n_slots // (2 if n_slots == wanted else 4))  # in a short pool, so that the newest parents stay
+    if full_levels and keeps_parents:
+        width = leaves // 2  # the last level needs no slots
 
     values = {
         "learning_rate": parameters.learning_rate,
@@ -134,5 +135,5 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
     for name, value in values.items():
         settings[name] = value
     round_bytes = n_outputs * capacity * (NODE.itemsize + SPLIT.itemsize)
-    log_rounds = min(max(LOG_BYTES // round_bytes, 1), MOST_LOGGED_ROUNDS)
-    return Plan(settings, searched_nodes, log_rounds, depth if depth <= 16 and not max_splits else min(depth, 8))
+    log_rounds = min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
+    return Plan(settings, keeps_parents, log_rounds, depth if depth <= 16 and not max_splits else min(depth, 8))

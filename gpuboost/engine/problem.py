@@ -24,7 +24,7 @@ WIDEST_RANGE = 2.0**44  # of a total to an ordinary value, which then keeps 8 of
 @dataclass(frozen=True)
 class Dataset:
     matrix: Matrix
-    target: HostArray  # float64
+    target: HostArray
     weight: HostArray | None  # float64, positive
 
     def take(self, rows: HostArray) -> "Dataset":
@@ -40,9 +40,10 @@ def lower_median(values: HostArray) -> float:
 
 def refuse_outliers(magnitudes: HostArray, what: str) -> None:
     """Raise if a few magnitudes are so large that the others would be rounded to noise beside them."""
-    magnitudes = magnitudes[magnitudes > 0]
-    n_extreme = max(len(magnitudes) // 100, 2)
-    if len(magnitudes) <= n_extreme:
+    n_present = np.count_nonzero(magnitudes)
+    n_extreme, largest = max(n_present // 100, 2), magnitudes.max()
+    # Usually so many are near the largest that no order is needed.
+    if n_present <= n_extreme or np.count_nonzero(magnitudes > largest * n_extreme / WIDEST_RANGE) > n_extreme:
         return
     ordered = np.partition(magnitudes, -n_extreme - 1)
     ordinary, extreme = ordered[-n_extreme - 1], ordered[-n_extreme:]
@@ -83,7 +84,7 @@ class Problem:
         """`parts` is the training data, and then any validation data."""
         self.kernels, self.loss, self.parts = kernels, loss, parts
         self.n_train, self.n_features = parts[0].matrix.shape
-        self.target = np.concatenate([part.target for part in parts])
+        self.target = np.concatenate([part.target for part in parts], dtype=np.float64)
         kernels.reserve(len(self.target), self.n_features, loss.n_outputs)
 
         self.weight: HostArray | None = None
@@ -110,9 +111,11 @@ class Problem:
     def scale_target(self) -> None:
         target, weight = self.rows_of(0)
         self.target_shift = TARGET_BITS - math.frexp(max(target.max(), -target.min()))[1]
+        self.target_shift = min(self.target_shift, 1000)  # so that the factor is a float
         with np.errstate(over="ignore"):  # a validation target may; its loss is then infinite
-            np.ldexp(self.target, self.target_shift, out=self.target)
-        deviations = np.abs(target - lower_median(target[:: 1 + len(target) // 10_000]))
+            self.target *= math.ldexp(1.0, self.target_shift)
+        deviations = target - lower_median(target[:: 1 + len(target) // 10_000])
+        np.abs(deviations, out=deviations)
         refuse_outliers(deviations if weight is None else deviations * weight, "y")
 
     def learn_statistics(self, schema: Schema, feature: int, binning: Binning) -> HostArray:

@@ -56,7 +56,7 @@ class BaseBoosting(FittedMethods, ABC):
 
     @abstractmethod
     def _encode_target(self, values: HostArray, name: str) -> HostArray:
-        """The targets as float64."""
+        """The targets as numbers."""
 
     @abstractmethod
     def _call_metric(self, function: Callable[..., float], scores: Array, target: HostArray) -> float: ...

@@ -80,7 +80,7 @@ class CrossValidation(BaseBoosting):
         return estimator
 
     def _candidates(self, shape: tuple[int, int], seed: int) -> Iterator[tuple[dict[str, Any], Parameters]]:
-        for changes in ParameterGrid(default_grid(self) if self.param_grid is None else self.param_grid):
+        for changes in ParameterGrid(default_grid(self, shape[0]) if self.param_grid is None else self.param_grid):
             if not set(changes) <= set(SEARCHABLE):
                 raise ValueError(f"param_grid cannot vary {sorted(set(changes) - set(SEARCHABLE))}, only {SEARCHABLE}.")
             estimator = self._copy(**{"random_state": seed} | changes)

@@ -13,7 +13,7 @@ from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.losses import ClassLoss, Loss
 
 USUAL_RATE = 0.1  # beside a given n_estimators: any rule that used it would break warm starts
-LOWEST_STOPPING_RATE = 0.04
+LOWEST_STOPPING_RATE = 0.02
 MOST_ROUNDS = 10_000
 
 
@@ -31,7 +31,7 @@ def schedule(loss: Loss, n_rows: int, rate: Any, rounds: Any, stops: bool) -> tu
     product = min(cube_root(n_rows), 100) * (0.5 if is_binary else 1.0)
     if rate == "auto":
         rate = product / (1000 if loss.n_outputs == 1 else 500)
-        rate = max(rate, LOWEST_STOPPING_RATE) if stops else rate
+        rate = max(2 * rate, LOWEST_STOPPING_RATE) if stops else rate
     return rate, MOST_ROUNDS if stops else max(round(min(product / rate, MOST_ROUNDS)), 1)
 
 
@@ -55,6 +55,11 @@ def resolve_parameters(estimator: BoostingParameters, loss: Loss, shape: tuple[i
     return Parameters(**values)
 
 
-def default_grid(estimator: BoostingParameters) -> dict[str, list[Any]]:
-    """Three depths, unless the size of the trees is given."""
-    return {"max_depth": [3, 6, 9]} if estimator.max_depth == "auto" and estimator.max_leaf_nodes is None else {}
+def default_grid(estimator: BoostingParameters, n_rows: int) -> dict[str, list[Any]]:
+    """Three depths and, where fits are cheap, three leaf sizes. A value that the user gave is not searched."""
+    grid: dict[str, list[Any]] = {}
+    if estimator.max_depth == "auto" and estimator.max_leaf_nodes is None:
+        grid["max_depth"] = [3, 6, 9]
+    if estimator.min_samples_leaf == "auto" and n_rows < 10_000:
+        grid["min_samples_leaf"] = [1, 5, 20]
+    return grid

@@ -41,7 +41,7 @@ def as_finite_floats(column: HostArray, name: str) -> HostArray:
     if column.dtype.kind in "cmM":
         raise ValueError(f"Complex data not supported, nor dates and durations: {name} has type {column.dtype}.")
     try:
-        floats = column.astype(np.float64, copy=False)
+        floats = column if column.dtype == np.float32 else column.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers, none of them missing: {error}") from error
     if not np.isfinite(floats).all():
@@ -53,7 +53,7 @@ def as_finite_floats(column: HostArray, name: str) -> HostArray:
 def check_weights(values: Any, name: str, n_rows: int) -> HostArray | None:
     if values is None:
         return None
-    weight = as_finite_floats(as_column(values, name, n_rows), name)
+    weight = as_finite_floats(as_column(values, name, n_rows), name).astype(np.float64, copy=False)
     if weight.min() < 0:
         raise ValueError(f"{name} must not be negative, but row {weight.argmin()} is {weight.min()}.")
     if weight.max() == 0:

@@ -12,6 +12,7 @@ from gpuboost.exact import HostArray
 from gpuboost.losses.classification import class_weights
 
 MAX_CLASSES = 10_000
+FEW_CLASSES = 16  # a comparison with each is faster than a search
 
 
 def distinct_labels(values: HostArray, name: str) -> HostArray:
@@ -42,12 +43,18 @@ def find_classes(values: HostArray) -> HostArray:
 
 
 def encode_labels(values: HostArray, classes: HostArray, name: str) -> HostArray:
-    """Class numbers as float64."""
-    present, numbers = (distinct_labels(values, name), {label: index for index, label in enumerate(classes.tolist())})
+    """Class numbers, in the narrowest type."""
+    codes = np.zeros(len(values), np.min_scalar_type(len(classes)))
+    if len(classes) <= FEW_CLASSES and values.dtype == classes.dtype != object:
+        for label in classes[1:]:
+            codes += values >= label
+        if sum(np.count_nonzero(values == label) for label in classes) == len(values):
+            return codes
+    present, numbers = distinct_labels(values, name), {label: index for index, label in enumerate(classes.tolist())}
     unknown = [label for label in present.tolist() if label not in numbers]
     if unknown:
         raise ValueError(f"{name} has labels that are not among the model's classes: {unknown[:5]}.")
-    return np.array([numbers[label] for label in present.tolist()], np.float64)[np.searchsorted(present, values)]
+    return np.array([numbers[label] for label in present.tolist()], codes.dtype)[np.searchsorted(present, values)]
 
 
 def weigh_classes(class_weight: Any, classes: HostArray, target: HostArray, weight: HostArray | None) -> HostArray:

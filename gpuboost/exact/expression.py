@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from gpuboost.exact import Array, Namespace
+from gpuboost.exact import Array, HostArray, Namespace
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,38 +128,72 @@ def trace(results: Sequence[Value]) -> Program:
     return Program(tuple(positions), result_positions)
 
 
+@cache
+def _powers_of_two(dtype: str) -> HostArray:
+    """The standard cannot reach a float's bits, so exponents go through this table of the normal powers."""
+    return np.ldexp(1.0, np.arange(np.finfo(dtype).minexp, np.finfo(dtype).maxexp)).astype(dtype)
+
+
+def _look_up_powers(exponents: Array, dtype: str) -> Array:
+    xp = array_namespace(exponents)
+    places = xp.astype(xp.reshape(exponents, (-1,)), xp.int64) - np.finfo(dtype).minexp
+    return xp.reshape(xp.take(xp.asarray(_powers_of_two(dtype), device=device(exponents)), places), exponents.shape)
+
+
+def floor_log2(values: Array, dtype: str) -> Array:
+    """Exact for positive normal floats: the library's logarithm only says which power to compare with."""
+    xp, limits = array_namespace(values), np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        nearest = xp.round(xp.log2(values))
+    nearest = xp.where(nearest > limits.minexp, nearest, float(limits.minexp))
+    nearest = xp.where(nearest < limits.maxexp, nearest, float(limits.maxexp - 1))
+    return nearest - xp.astype(values < _look_up_powers(nearest, dtype), values.dtype)
+
+
+@cache
+def _schedule(program: Program) -> list[tuple[Step, float | None, list[int]]]:
+    """For each step: its value if a Python number can stand for it, and the values that it is the last to use."""
+    last_use = {operand: index for index, step in enumerate(program.steps) for operand in step.operands}
+    constants = {index for index, step in enumerate(program.steps) if step.operation == "constant"}
+    # Some libraries divide by a Python number through its reciprocal, and two of them would have no type.
+    arrays = set(program.results)
+    for step in program.steps:
+        if step.operation == "divide" or set(step.operands[step.operation == "where" :]) <= constants:
+            arrays.update(step.operands)
+    return [
+        (
+            step,
+            float.fromhex(step.literal) if index in constants and index not in arrays else None,
+            [each for each in set(step.operands) if last_use[each] == index and each not in program.results],
+        )
+        for index, step in enumerate(program.steps)
+    ]
+
+
 def run(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
     """Run a program on arrays that broadcast together. This defines what each operation means."""
     like = next(iter(inputs.values()))
     xp, place = array_namespace(like), device(like)
-    last_use = {operand: index for index, step in enumerate(program.steps) for operand in step.operands}
-    values: dict[int, Array] = {}
+    values: list[Array] = []
     with np.errstate(all="ignore"):  # a non-finite result is reported by whoever sums it
-        for index, step in enumerate(program.steps):
-            if step.operation == "input":
-                values[index] = inputs[step.literal]
+        for step, number, spent in _schedule(program):
+            if number is not None or step.operation == "input":
+                values.append(inputs[step.literal] if number is None else number)
+            elif step.operation in ("constant", "astype", "power_of_two", "exponent"):
+                values.append(_run_typed(xp, place, step, [values[each] for each in step.operands]))
             else:
-                values[index] = _run_step(xp, place, step, [values[each] for each in step.operands])
-            for operand in set(step.operands):
-                if last_use[operand] == index and operand not in program.results:
-                    del values[operand]
+                values.append(getattr(xp, step.operation)(*[values[each] for each in step.operands]))
+            for each in spent:
+                values[each] = None
     return [values[each] for each in program.results]
 
 
-def _run_step(xp: Namespace, place: object, step: Step, operands: list[Array]) -> Array:
+def _run_typed(xp: Namespace, place: object, step: Step, operands: list[Array]) -> Array:
     dtype = getattr(xp, step.dtype)
     if step.operation == "constant":
         return xp.asarray(float.fromhex(step.literal), dtype=dtype, device=place)
     if step.operation == "astype":
         return xp.astype(operands[0], dtype)
-    if step.operation not in ("power_of_two", "exponent"):
-        return getattr(xp, step.operation)(*operands)
-    # The standard cannot reach a float's bits, so both go through a table of the normal powers of two.
-    lowest, limit = np.finfo(step.dtype).minexp, np.finfo(step.dtype).maxexp
-    powers = xp.asarray(np.ldexp(1.0, np.arange(lowest, limit)), dtype=dtype, device=place)
-    flat = xp.reshape(operands[0], (-1,))
     if step.operation == "exponent":
-        result = xp.astype(xp.searchsorted(powers, flat, side="right") + (lowest - 1), dtype)
-    else:
-        result = xp.take(powers, xp.astype(xp.where(xp.isnan(flat), 0.0, flat), xp.int64) - lowest)
-    return xp.reshape(result, operands[0].shape)
+        return floor_log2(operands[0], step.dtype)
+    return _look_up_powers(xp.where(xp.isnan(operands[0]), 0.0, operands[0]), step.dtype)

@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_numpy_array
 
 from gpuboost.exact import Array, HostArray
 
@@ -47,9 +47,9 @@ def fixed_point_sum(values: Array) -> Fraction:
     """The sum of finite float64 values, each rounded to 62 bits below the largest."""
     xp = array_namespace(values)
     shift = min(31 - math.frexp(max(float(xp.max(values)), -float(xp.min(values))))[1], 1000)
-    total = 0
-    for start in range(0, values.shape[0], 1 << 20):
-        scaled = values[start : min(start + (1 << 20), values.shape[0])] * math.ldexp(1.0, shift)
+    total, block = 0, 1 << 15 if is_numpy_array(values) else 1 << 24  # NumPy gains from its cache
+    for start in range(0, values.shape[0], block):
+        scaled = values[start : min(start + block, values.shape[0])] * math.ldexp(1.0, shift)
         high = xp.round(scaled)
         low = xp.round((scaled - high) * 2.0**31)
         total += (int(xp.sum(xp.astype(high, xp.int64))) << 31) + int(xp.sum(xp.astype(low, xp.int64)))

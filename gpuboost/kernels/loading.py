@@ -31,8 +31,8 @@ def has_numba() -> bool:
     return True
 
 
-def numpy_kernels() -> Kernels:
-    return PortableKernels(np.empty(0))
+def numpy_kernels(n_jobs: int | None = 1) -> Kernels:
+    return PortableKernels(np.empty(0), n_jobs)
 
 
 def cuda_kernels(index: int, n_jobs: int | None) -> Kernels:

@@ -66,6 +66,8 @@ class Limits(NamedTuple):
 
     block_cells: int  # of a block of features
     pool_bytes: int  # of histograms
+    rows_per_slot: int  # a histogram is kept for this many rows; nodes with fewer are cheap to sum again
+    log_bytes: int  # of finished trees that may wait to be read
     lanes: int  # trees grown side by side
     wave_width: int
     speculation: int  # the wave's width under a leaf budget, where expansions may prove surplus
@@ -84,7 +86,7 @@ class Job:
     program: Program  # gradient, hessian, then each metric's term
     coupling: Program | None  # the term of `total`
     draw_limits: HostArray  # a row is drawn once for each limit that its hash reaches
-    searched_nodes: int  # only nodes numbered below this can have a histogram
+    keeps_parents: bool  # no histogram leaves the pool early, so only smaller children are built
     first_tree: int
     log_rounds: int  # rounds whose trees and metrics can wait to be read
 

@@ -3,12 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
+from array_api_compat import array_namespace, is_numpy_array, size
+
 from gpuboost.exact import Array, HostArray
-from gpuboost.exact.expression import Value, run, trace, variable
+from gpuboost.exact.expression import Program, Value, run, trace, variable
 from gpuboost.exact.sums import fixed_point_sum
-from gpuboost.kernels.protocol import ROW_INPUTS
+from gpuboost.kernels.protocol import ROW_INPUTS, spans
+
+Formula = Callable[[Value], Value | tuple[Value, ...]]
+BLOCK_CELLS = 1 << 14  # whose temporaries stay in the CPU's cache
 
 
 class Row(NamedTuple):
@@ -53,9 +59,18 @@ class Loss(ABC):
         return None
 
 
-def apply(formula: Callable[[Value], Value], values: Array) -> Array:
-    """A float64 formula on an array."""
-    return run(trace([formula(variable("x", "float64"))]), {"x": values})[0]
+@cache
+def _trace_on_floats(formula: Formula) -> Program:
+    results = formula(variable("x", "float64"))
+    return trace(results if isinstance(results, tuple) else [results])
+
+
+def apply(formula: Formula, values: Array) -> Array:
+    """A float64 formula on an array. Several results are joined along the last axis."""
+    xp, program = array_namespace(values), _trace_on_floats(formula)
+    rows = BLOCK_CELLS * values.shape[0] // max(size(values), 1) if is_numpy_array(values) else values.shape[0]
+    blocks = [xp.concat(run(program, {"x": values[part, ...]}), axis=-1) for part in spans(values.shape[0], rows)]
+    return blocks[0] if len(blocks) == 1 else xp.concat(blocks)
 
 
 def total_weight(weight: HostArray | None, n_rows: int) -> Fraction:

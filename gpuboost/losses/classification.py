@@ -6,9 +6,9 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.exact import Array, HostArray
-from gpuboost.exact.expression import Value, run, trace, where
+from gpuboost.exact.expression import Value, where
 from gpuboost.exact.functions import exp, log, log1p
-from gpuboost.losses.base import ROW, Loss, Row, apply, total_weight
+from gpuboost.losses.base import Loss, Row, apply, total_weight
 
 LARGEST_STEP = 2.0  # in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.
 RAREST_CLASS = 1e-12  # the share given to a class without rows
@@ -16,11 +16,12 @@ RAREST_CLASS = 1e-12  # the share given to a class without rows
 
 def class_weights(target: HostArray, weight: HostArray | None, n_classes: int) -> HostArray:
     """Each class's exact total weight."""
-    codes = target.astype(np.intp)
-    counts = np.bincount(codes, minlength=n_classes)
+    codes = target.astype(np.uint16)
+    n_positive = np.count_nonzero(codes)
+    counts = np.array([len(codes) - n_positive, n_positive]) if n_classes == 2 else np.bincount(codes, None, n_classes)
     if weight is None:
         return counts.astype(np.float64)
-    parts = np.split(weight[np.argsort(codes)], np.cumsum(counts)[:-1])
+    parts = np.split(weight[np.argsort(codes, kind="stable")], np.cumsum(counts)[:-1])
     return np.array([float(total_weight(part, 0)) if len(part) else 0.0 for part in parts])
 
 
@@ -72,8 +73,7 @@ class Logistic(ClassLoss):
         return where(row.score > 0, row.target, 1 - row.target).astype("float32")
 
     def probabilities(self, scores: Array) -> Array:
-        program = trace(sigmoid_pair(ROW.score * self.log_odds_per_score))
-        return array_namespace(scores).concat(run(program, {"score": scores}), axis=1)
+        return apply(sigmoid_pair, scores * self.log_odds_per_score)
 
 
 class Exponential(Logistic):

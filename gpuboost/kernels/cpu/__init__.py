@@ -1,8 +1,6 @@
 """Numba kernels on NumPy arrays. Importing this package imports Numba."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,8 +10,7 @@ from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
 from gpuboost.kernels.cpu.prediction import WALKERS, add_trees
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace, row_blocks, spans
-from gpuboost.kernels.threads import count_threads
+from gpuboost.kernels.protocol import Job, Limits, Matrix, PackedTrees, Workspace, row_blocks, spans
 
 CELLS_PER_THREAD = 1 << 14  # below this, coordination costs more than a thread brings
 STEPS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
@@ -23,21 +20,18 @@ class CpuKernels(PortableKernels):
     """Borrows the search for distinct values from the portable kernels."""
 
     name = "numba"
-    limits = Limits(block_cells=1 << 20, pool_bytes=1 << 29, lanes=1, wave_width=1024, speculation=1)
+    limits = Limits(
+        block_cells=1 << 18,
+        pool_bytes=1 << 29,
+        rows_per_slot=4096,
+        log_bytes=1 << 20,
+        lanes=1,
+        wave_width=1024,
+        speculation=1,
+    )
 
     def __init__(self, n_jobs: int | None) -> None:
-        super().__init__(np.empty(0))
-        self.n_jobs = n_jobs
-
-    @cached_property
-    def n_threads(self) -> int:
-        return count_threads(self.n_jobs)
-
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        if len(items) < 2 or self.n_threads == 1:
-            return super().map(function, items)
-        with ThreadPoolExecutor(self.n_threads, "gpuboost") as pool:
-            return list(pool.map(function, items))
+        super().__init__(np.empty(0), n_jobs)
 
     def read_block(self, matrix: Matrix, rows: slice) -> HostArray:
         """Always contiguous, aligned and read-only, so that Numba compiles one version for each precision."""

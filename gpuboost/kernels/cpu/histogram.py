@@ -8,7 +8,6 @@ import numpy as np
 
 from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES, add_to_cells, atomic_swap, copy_tile, prefetch, yield_processor
-from gpuboost.kernels.cpu.rows import copy_at
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import SIZE, next_item
 from gpuboost.kernels.frontier import current_output, log_row
@@ -98,7 +97,7 @@ def flush_cells(state: State, thread: int, task: int, tile: int) -> None:
 def sum_rows(state: State, thread: int, task: int, tile: int, skip: int, n_rows: int) -> None:
     """Add `n_rows` of a task's rows, counted through the shards from `skip` on, to its histogram."""
     node, block = state.tasks[task]["node"], state.block_rows[thread]
-    order = state.order[copy_at(widen(state.nodes[log_row(state), node]["depth"]))]
+    order = state.order[state.nodes[log_row(state), node]["depth"] % 2]
     filled = counted = 0
     for row_list in range(0, len(state.bounds), 2):
         start, stop = state.bounds[row_list, node, 0] + skip, widen(state.bounds[row_list, node, 1])

@@ -1,12 +1,56 @@
-"""Prediction: a block of rows steps down one tree together, so that no step waits for the one before."""
+"""Prediction: several rows step down one tree together, so that no step waits for the one before."""
 
 import numpy as np
 
 from gpuboost.exact import HostArray
-from gpuboost.kernels.cpu.compiler import kernel
+from gpuboost.kernels.cpu.compiler import helper, kernel
 from gpuboost.kernels.records import MISSING_LEFT, N_BINS
 
 WALKERS = 64
+
+
+@helper
+def has_missing(rows: HostArray) -> bool:
+    found = False
+    for index in range(len(rows)):
+        for feature in range(rows.shape[1]):
+            found |= rows[index, feature] != rows[index, feature]
+    return found
+
+
+@helper
+def step(branches: HostArray, node: int, rows: HostArray, index: int) -> int:
+    branch = branches[np.uint32(node)]
+    return branch["left"] + (rows[index, np.uint32(branch["feature"])] > branch["threshold"])
+
+
+@helper
+def walk_eight(branches: HostArray, root: int, depth: int, rows: HostArray, nodes: HostArray) -> None:
+    """For thresholds and present values only. The eight nodes stay in registers."""
+    a = b = c = d = e = f = g = h = root
+    for _ in range(depth):
+        a, b = step(branches, a, rows, 0), step(branches, b, rows, 1)
+        c, d = step(branches, c, rows, 2), step(branches, d, rows, 3)
+        e, f = step(branches, e, rows, 4), step(branches, f, rows, 5)
+        g, h = step(branches, g, rows, 6), step(branches, h, rows, 7)
+    nodes[0], nodes[1], nodes[2], nodes[3], nodes[4], nodes[5], nodes[6], nodes[7] = a, b, c, d, e, f, g, h
+
+
+@helper
+def walk_any(branches: HostArray, sets: HostArray, root: int, depth: int, rows: HostArray, nodes: HostArray) -> None:
+    for index in range(len(rows)):
+        nodes[index] = root
+    for _ in range(depth):
+        for index in range(len(rows)):
+            branch = branches[nodes[index]]
+            value = rows[index, np.uint32(branch["feature"])]
+            right = value > branch["threshold"]
+            if len(sets) > 1:
+                code = np.uint8(value if (value >= 0) & (value < N_BINS) else 0)
+                outside = sets[branch["rule"] >> 1, code >> 5] >> (code & 31) & 1 == 0
+                right = outside if (branch["rule"] > MISSING_LEFT) & (value == value) else right
+            right |= (value != value) & (branch["rule"] & MISSING_LEFT == 0)
+            nodes[index] = branch["left"] + right
 
 
 @kernel
@@ -21,24 +65,14 @@ def add_trees(
     nodes: HostArray,
 ) -> None:
     """`nodes` is room for WALKERS node numbers."""
-    has_sets = len(sets) > 1
     for start in range(0, len(block), WALKERS):
-        rows, own_scores = block[start : start + WALKERS], scores[start:]
-        output = 0
+        rows, own_scores, output = block[start : start + WALKERS], scores[start:], 0
+        is_plain = len(sets) == 1 and rows.shape[1] < 8 * len(roots) and not has_missing(rows)  # if worth a look
+        n_plain = len(rows) // 8 * 8 if is_plain else 0
         for tree in range(len(roots)):
-            for index in range(len(rows)):
-                nodes[index] = roots[tree]
-            for _ in range(depths[tree]):
-                for index in range(len(rows)):
-                    branch = branches[nodes[index]]
-                    value = rows[index, np.uint32(branch["feature"])]
-                    right = value > branch["threshold"]
-                    if has_sets:
-                        code = np.uint8(value if (value >= 0) & (value < N_BINS) else 0)
-                        outside = sets[branch["rule"] >> 1, code >> 5] >> (code & 31) & 1 == 0
-                        right = outside if (branch["rule"] > MISSING_LEFT) & (value == value) else right
-                    right |= (value != value) & (branch["rule"] & MISSING_LEFT == 0)
-                    nodes[index] = branch["left"] + right
+            for first in range(0, n_plain, 8):
+                walk_eight(branches, roots[tree], depths[tree], rows[first:], nodes[first:])
+            walk_any(branches, sets, roots[tree], depths[tree], rows[n_plain:], nodes[n_plain:])
             for index in range(len(rows)):
                 own_scores[index, output] += values[nodes[index]]
             output = output + 1 if output + 1 < scores.shape[1] else 0

@@ -2,7 +2,7 @@
 
 Rows are cut into shards. Shard s has two lists in `order`: list 2s has a row once for each draw, and list
 2s + 1 has the other rows, which only need their scores. A node's rows are a range of each list, in rising
-or falling order.
+or falling order. Even and odd levels take turns in two copies of `order`.
 """
 
 from typing import Any
@@ -15,13 +15,7 @@ from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.frontier import current_output, current_round, log_row
-from gpuboost.kernels.records import GROWN, MISSING_BIN, N_BINS
-
-
-@helper
-def copy_at(depth: int) -> int:
-    """Which copy of `order` holds a level. The root's outlives its tree; deeper levels take turns in two."""
-    return 1 + depth % 2 if depth else 0
+from gpuboost.kernels.records import GROWN, IDLE, MISSING_BIN, N_BINS
 
 
 @helper
@@ -42,7 +36,7 @@ def draw_columns(state: State) -> None:
 
 @helper
 def draw_shard(state: State, shard: int) -> None:
-    settings, order, first_row = state.settings[0], state.order[0], state.shards[shard, 0]
+    settings, first_row = state.settings[0], state.shards[shard, 0]
     draws = state.draws[first_row : state.shards[shard + 1, 0]]
     training = draws[: max(settings["n_train"] - first_row, 0)]
     key, limits = derive_key(settings["seed"], ROW_SAMPLE, current_round(state)), state.draw_limits
@@ -56,14 +50,25 @@ def draw_shard(state: State, shard: int) -> None:
             for position in range(len(limits)):
                 count += row_hash >= limits[position]
             training[index] = count
-    start, stop = state.shards[shard, 1], state.shards[shard + 1, 1]
+
+
+@helper
+def list_root_rows(state: State, shard: int) -> None:
+    first_row, start, stop = state.shards[shard, 0], state.shards[shard, 1], state.shards[shard + 1, 1]
+    order, draws = state.order[0], state.draws[first_row : state.shards[shard + 1, 0]]
     front, back = start, stop
-    for index in range(len(draws)):
-        order[np.uint64(front)] = order[np.uint64(back - 1)] = first_row + index
-        for copy in range(1, draws[index]):
-            order[front + copy] = first_row + index
-        front += draws[index]
-        back -= draws[index] == 0
+    if len(state.draw_limits):
+        for index in range(len(draws)):
+            order[np.uint64(front)] = order[np.uint64(back - 1)] = first_row + index
+            for copy in range(1, draws[index]):
+                order[front + copy] = first_row + index
+            front += draws[index]
+            back -= draws[index] == 0
+    else:
+        rows = order[start:stop]
+        for index in range(len(rows)):
+            rows[index] = first_row + index
+        front = back = start + min(max(state.settings[0]["n_train"] - first_row, 0), len(rows))
     state.bounds[2 * shard, 0, 0], state.bounds[2 * shard, 0, 1] = start, front
     state.bounds[2 * shard + 1, 0, 0], state.bounds[2 * shard + 1, 0, 1] = back, stop
 
@@ -105,18 +110,20 @@ def partition(source: HostArray, target: HostArray, bins: HostArray, sides: Host
 
 def route_rows(state: State, thread: int) -> None:
     growth, sides = state.growth[0], state.sides[thread]
-    if growth["n_tasks"] == 0 or growth["first_new"] == 0:
+    if growth["status"] == IDLE or (growth["n_tasks"] == 0 and growth["first_new"]):
         return
     nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
     shard = thread
     while shard < len(state.shards) - 1:
+        if growth["first_new"] == 0:
+            list_root_rows(state, shard)
         for index in range((growth["n_nodes"] - growth["first_new"]) // 2):
             node = state.chosen[index]
             if not nodes[node]["routed"]:
                 continue
             fill_sides(splits[node], sides)
             left, depth = nodes[node]["left"], widen(nodes[node]["depth"])
-            source, target = state.order[copy_at(depth)], state.order[copy_at(depth + 1)]
+            source, target = state.order[depth % 2], state.order[1 - depth % 2]
             bins = state.by_column[splits[node]["feature"]]
             for row_list in range(2 * shard, 2 * shard + 2):
                 bounds = state.bounds[row_list]
@@ -142,7 +149,7 @@ def update_scores(state: State, thread: int) -> None:
             fill_sides(splits[node], sides)  # without a split, both sides get the node's own value
             values[0], values[1] = nodes[left + 1 if left else node]["value"], nodes[left or node]["value"]
             bins = state.by_column[splits[node]["feature"] if left else 0]
-            order = state.order[copy_at(widen(nodes[node]["depth"]))]
+            order = state.order[nodes[node]["depth"] % 2]
             for row_list in range(2 * shard, 2 * shard + 2):
                 rows, previous = order[state.bounds[row_list, node, 0] : state.bounds[row_list, node, 1]], -1
                 for index in range(len(rows)):

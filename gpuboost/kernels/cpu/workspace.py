@@ -45,7 +45,7 @@ class CpuWorkspace(HostState):
         # With replacement, the drawn and undrawn rows together average under 1.4 entries a row.
         room = first_rows * 3 // 2 + np.arange(n_shards + 1) * job.list_slack if job.list_slack else first_rows
         self.shards = np.stack([first_rows, room], axis=1)  # a shard's first row, and first place in `order`
-        self.order = np.empty((3, room[-1]), np.uint32)
+        self.order = np.empty((2, room[-1]), np.uint32)
         self.bounds = np.empty((2 * n_shards, settings["node_capacity"], 2), np.uint32)  # [list, node]
 
         self.count_bits = np.zeros(1, np.int64)

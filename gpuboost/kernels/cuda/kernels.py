@@ -23,7 +23,13 @@ PREDICTION_THREADS = 128
 class CudaKernels:
     name = "cuda"
     limits = Limits(
-        block_cells=1 << 23, pool_bytes=1 << 30, lanes=32, wave_width=MAX_WAVE_WIDTH, speculation=MAX_WAVE_WIDTH
+        block_cells=1 << 23,
+        pool_bytes=1 << 30,
+        rows_per_slot=1,
+        log_bytes=1 << 23,
+        lanes=32,
+        wave_width=MAX_WAVE_WIDTH,
+        speculation=MAX_WAVE_WIDTH,
     )
 
     def __init__(self, index: int, n_jobs: int | None) -> None:

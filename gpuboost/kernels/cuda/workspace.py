@@ -69,8 +69,7 @@ class CudaWorkspace:
     def allocate_rows(self) -> dict[str, Any]:
         job = self.job
         most_drawn = self.n_train + job.list_slack
-        # Only the smaller children are listed, unless the pool is so small that parents drop out of it.
-        list_length = most_drawn // 2 + 1 if job.settings[0]["n_slots"] >= job.searched_nodes else most_drawn
+        list_length = most_drawn // 2 + 1 if job.keeps_parents else most_drawn
         scores = cupy.empty((self.n_outputs, self.n_rows), np.float64)
         scores[...] = cupy.asarray(job.scores)
         return {

@@ -1,10 +1,12 @@
 """The definition: standard array calls only, in any array-API library."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace, device, is_numpy_array
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.arrays import convert, cuda_index, flush, to_host
@@ -12,18 +14,32 @@ from gpuboost.kernels.portable.prediction import add_trees
 from gpuboost.kernels.portable.workspace import PortableWorkspace
 from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace, row_blocks, spans
 from gpuboost.kernels.records import MISSING_BIN
+from gpuboost.kernels.threads import count_threads
 
 
 class PortableKernels:
     """Works in the library of `like`, on its device."""
 
     name = "portable"
-    limits = Limits(block_cells=1 << 21, pool_bytes=1 << 26, lanes=1, wave_width=256, speculation=256)
+    limits = Limits(
+        block_cells=1 << 21,
+        pool_bytes=1 << 28,
+        rows_per_slot=1,
+        log_bytes=1 << 21,
+        lanes=1,
+        wave_width=256,
+        speculation=256,
+    )
 
-    def __init__(self, like: Array) -> None:
+    def __init__(self, like: Array, n_jobs: int | None = None) -> None:
         self.xp, self.place = array_namespace(like), device(like)
+        self.n_jobs = n_jobs if is_numpy_array(like) else 1  # other libraries have their own parallelism
         index = cuda_index(like)
         self.device = "cpu" if index is None else f"cuda:{index}"
+
+    @cached_property
+    def n_threads(self) -> int:
+        return count_threads(self.n_jobs)
 
     def scope(self) -> AbstractContextManager[object]:
         # CuPy computes on the current device, whichever holds the arrays.
@@ -45,7 +61,10 @@ class PortableKernels:
         return convert(array, self.xp, self.place)
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return [function(item) for item in items]
+        if len(items) < 2 or self.n_threads == 1:
+            return [function(item) for item in items]
+        with ThreadPoolExecutor(self.n_threads, "gpuboost") as pool:
+            return list(pool.map(function, items))
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         xp = self.xp
@@ -71,16 +90,20 @@ class PortableKernels:
         xp, device_edges = self.xp, self.load(edges)
         n_rows = sum(matrix.shape[0] for matrix in matrices)
         bins = xp.empty((len(edges), n_rows), dtype=xp.uint8, device=self.place)
-        for matrix, rows, first_row in row_blocks(matrices, self.limits.block_cells):
+
+        def fill(part: tuple[Matrix, slice, int]) -> None:
+            matrix, rows, first_row = part
             block = xp.astype(flush(self.load(matrix.read(rows))), xp.float64)
             for feature in range(len(edges)):
                 below = xp.searchsorted(device_edges[feature, :], block[:, feature])
                 column = xp.astype(xp.where(xp.isnan(block[:, feature]), MISSING_BIN, below), xp.uint8)
                 bins[feature, first_row : first_row + block.shape[0]] = column
+
+        self.map(fill, list(row_blocks(matrices, self.limits.block_cells)))
         return bins
 
     def workspace(self, bins: Array, job: Job) -> Workspace:
-        return PortableWorkspace(bins, job)
+        return PortableWorkspace(bins, job, self.map)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         xp = self.xp

@@ -6,6 +6,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.exact import Array, HostArray
+from gpuboost.exact.expression import floor_log2
 from gpuboost.exact.sums import N_BUCKETS, NON_FINITE
 from gpuboost.kernels.arrays import convert_like, indexes_like_numpy, to_host
 from gpuboost.kernels.protocol import spans
@@ -36,8 +37,7 @@ def sum_by_key(keys: Array, channels: Sequence[Array | None], n_keys: int) -> li
 def exponent_fields(values: Array) -> Array:
     """The exponent field of each float32."""
     xp = array_namespace(values)
-    powers = convert_like(np.ldexp(1.0, np.arange(-126, 128)).astype(np.float32), values)
-    return xp.where(xp.isfinite(values), xp.searchsorted(powers, xp.abs(values), side="right"), NON_FINITE)
+    return xp.astype(xp.where(xp.isfinite(values), floor_log2(xp.abs(values), "float32") + 127, NON_FINITE), xp.int64)
 
 
 def count_exponents(values: Array) -> HostArray:

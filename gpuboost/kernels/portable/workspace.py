@@ -20,10 +20,10 @@ KEYS_AT_ONCE = 1 << 16  # few calls for small nodes, and temporaries that stay i
 
 
 class PortableWorkspace(frontier.HostState):
-    def __init__(self, bins: Array, job: Job) -> None:
+    def __init__(self, bins: Array, job: Job, map_items: Callable[..., list[Array]]) -> None:
         super().__init__(job, candidates_per_node=2)  # a threshold and a subset
         xp = self.xp = array_namespace(bins)
-        self.job, self.bins = job, bins
+        self.job, self.bins, self.map = job, bins, map_items
         self.n_features, self.n_rows = bins.shape
         self.width = int(job.bin_counts.max()) + 1  # histograms leave out the bins that no feature has
         self.rows = xp.arange(self.n_rows, dtype=xp.int64, device=bins.device)
@@ -135,17 +135,25 @@ class PortableWorkspace(frontier.HostState):
         rows, task = xp.take(self.drawn, listed), xp.take(task, listed)
         constant_hessian = self.settings[0]["constant_hessian"]
         values = [xp.take(each, listed) for each in self.quantised[: 1 if constant_hessian else 2]]
-        parts = []
+        offsets, n_keys = task * self.width, len(built) * self.width
+
+        def sum_columns(some: slice) -> Array:
+            columns, total = self.columns[some].tolist(), 0
+            for part in spans(rows.shape[0], max(KEYS_AT_ONCE, 4 * n_keys)) if rows.shape[0] else [slice(0, 0)]:
+                bins = xp.stack([xp.take(self.bins[column, :], rows[part]) for column in columns])
+                if self.width < N_BINS:
+                    bins = xp.minimum(bins, self.load(np.array(self.width - 1, np.uint8)))
+                keys, channels = offsets[part] + xp.astype(bins, xp.int64), [each[part] for each in values]
+                if len(columns) > 1:
+                    keys = keys + self.load(np.arange(len(columns))[:, None] * n_keys)
+                    channels = [xp.reshape(xp.broadcast_to(each, keys.shape), (-1,)) for each in channels]
+                sums = sum_by_key(xp.reshape(keys, (-1,)), [None, *channels], len(columns) * n_keys)
+                total = total + xp.stack([*sums, sums[0]] if constant_hessian else sums)
+            return xp.reshape(total, (3, len(columns), len(built), self.width))
+
         # At most 512 columns at once: a running sum over all their keys then fits in int64.
-        for some in spans(len(self.columns), min(KEYS_AT_ONCE // max(rows.shape[0], 1), 512)):
-            bins = xp.stack([xp.take(self.bins[column, :], rows) for column in self.columns[some].tolist()])
-            shape = (bins.shape[0], len(built), self.width)
-            offsets = self.load(np.arange(shape[0])[:, None] * len(built))
-            keys = (offsets + task) * self.width + xp.astype(xp.clip(bins, max=self.width - 1), xp.int64)
-            channels = [xp.reshape(xp.broadcast_to(each, keys.shape), (-1,)) for each in values]
-            sums = sum_by_key(xp.reshape(keys, (-1,)), [None, *channels], int(np.prod(shape)))
-            parts.append(xp.reshape(xp.stack([*sums, sums[0]] if constant_hessian else sums), (3, *shape)))
-        histograms = xp.concat(parts, axis=1)
+        groups = list(spans(len(self.columns), min(KEYS_AT_ONCE // max(rows.shape[0], 1), 512)))
+        histograms = xp.concat(self.map(sum_columns, groups), axis=1)
         for index, node in enumerate(built):
             self.pool[self.slot(node)] = xp.asarray(histograms[:, :, index, :], copy=True)
 
