@@ -12,8 +12,11 @@ from gpuboost.exact.expression import trace
 from gpuboost.exact.functions import exp, log
 from gpuboost.kernels.cuda.source import OPTIONS, assemble
 from gpuboost.kernels.records import BRANCH
-from gpuboost.losses import Exponential, Logistic, Softmax, SquaredError
 from gpuboost.losses.base import ROW
+from gpuboost.losses.classification import Exponential, Logistic, Softmax
+from gpuboost.losses.ranking import PAIR_PROGRAM
+from gpuboost.losses.regression import NAMED_LOSSES
+from tests.test_losses import EveryOperation
 
 
 def loss_variant(loss, metrics):
@@ -23,21 +26,24 @@ def loss_variant(loss, metrics):
         "N_METRICS": len(terms),
         "WEIGHTED": True,
         "COUPLED": coupling is not None,
-        "evaluate": trace([each * ROW.weight for each in (*loss.derivatives(ROW), *terms)]),
+        "evaluate": trace([each * ROW.weight for each in (*loss.row_derivatives(ROW), *terms)]),
         "couple": trace([log(exp(ROW.score)).astype("float32") if coupling is None else coupling]),
     }
 
 
+SEARCHES = [{"CHANNELS": channels, "CONSTRAINED": flag} for channels in (2, 3) for flag in (0, 1)]
 VARIANTS = {
     "binning": [{"Feature": np.dtype(name)} for name in BRANCH],
-    "prediction": [{"Feature": np.dtype(name), "Branch": branch} for name, branch in BRANCH.items()],
+    "prediction": [{"Feature": np.dtype(name), "Branch": branch, "MAX_DEPTH": 8} for name, branch in BRANCH.items()],
     "sampling": [{}],
     "frontier": [{}],
     "routing": [{"NodeId": np.dtype(name)} for name in ("u1", "u2", "u4")],
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],
-    "search": [{"CHANNELS": 2}, {"CHANNELS": 3}],
-    "subsets": [{"CHANNELS": 2}, {"CHANNELS": 3}],
-    "gradients": [loss_variant(SquaredError(), REGRESSION_METRICS)]
+    "search": SEARCHES,
+    "subsets": SEARCHES,
+    "refit": [{"NodeId": np.dtype("u2")}],
+    "pairs": [{"evaluate": PAIR_PROGRAM}],
+    "gradients": [loss_variant(loss(), REGRESSION_METRICS) for loss in (*NAMED_LOSSES.values(), EveryOperation)]
     + [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logistic(), Exponential(), Softmax(5))],
 }
 # Without a rounding mode, ptxas is free to fuse a multiply or an add later.
@@ -58,7 +64,7 @@ def compile_source(source, architecture, options=OPTIONS):
 
 def test_every_file_is_listed():
     found = {path.name for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")}
-    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "ranking"]}
+    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "gain", "descent"]}
 
 
 @pytest.mark.parametrize("architecture", [75, 90])
@@ -72,5 +78,5 @@ def test_compiles_unfused_and_without_spills(file, architecture):
 
 
 def test_fusing_would_be_noticed():
-    ptx, _ = compile_source(assemble("gradients", VARIANTS["gradients"][1]), 90, options=["--std=c++17"])
+    ptx, _ = compile_source(assemble("gradients", VARIANTS["gradients"][-1]), 90, options=["--std=c++17"])
     assert FUSED.search(ptx)

@@ -14,8 +14,8 @@ from sklearn.tree import DecisionTreeRegressor
 from gpuboost.engine import loop
 from gpuboost.estimators.inputs import hold_out
 from gpuboost.exact.expression import run, trace
-from gpuboost.losses import Exponential
 from gpuboost.losses.base import ROW
+from gpuboost.losses.classification import Exponential
 from tests.support import KERNEL_SETS, classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
 
 
@@ -83,7 +83,7 @@ def test_exponential_gradients_are_the_weights_of_adaboost():
     for done in range(1, 6):
         scores = model.decision_function(X, n_estimators=done)
         weights, before = weights * np.exp(-signs * (scores - before)), scores  # AdaBoost's update
-        gradient, hessian = run(trace(Exponential().derivatives(ROW)), {"score": scores, "target": y.astype(float)})
+        gradient, hessian = run(trace(Exponential().row_derivatives(ROW)), {"score": scores, "target": y.astype(float)})
         np.testing.assert_allclose([-signs * gradient, hessian], [weights, weights], rtol=1e-6)
     assert weights[model.predict(X) != y].min() > weights[model.predict(X) == y].max()
     np.testing.assert_allclose(model.predict_proba(X)[:, 1], 1 / (1 + np.exp(-2 * before)))

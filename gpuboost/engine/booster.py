@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuboost.data.binning import count_bins
 from gpuboost.engine.grower import Grower, collect_trees
-from gpuboost.engine.metrics import MeanMetric, Metric, ScoreMetric
+from gpuboost.engine.metrics import MeanMetric, Metric, Scored, ScoreMetric
 from gpuboost.engine.plan import Parameters, draw_limits, make_plan
 from gpuboost.engine.problem import Problem
-from gpuboost.exact import HostArray
+from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Program, trace, where
 from gpuboost.exact.sums import bucket_total
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.protocol import Job
-from gpuboost.losses.base import ROW, total_weight
+from gpuboost.losses.base import ROW, Targets, total_weight
+from gpuboost.losses.listwise import Arrangement, ListLoss
 from gpuboost.model.forest import Forest
 
 
@@ -25,10 +27,16 @@ class Rounds(NamedTuple):
     values: HostArray  # [round, training or validation, metric]
 
 
-def trace_program(problem: Problem, metrics: Sequence[MeanMetric]) -> Program:
-    gradient, hessian = problem.loss.derivatives(ROW)
-    results = [gradient, where(hessian > 0, hessian, 0), *(metric.term(problem.loss, ROW) for metric in metrics)]
-    return trace(results if problem.weight is None else [result * ROW.weight for result in results])
+def trace_program(problem: Problem, metrics: Sequence[Metric]) -> Program:
+    gradient, hessian = problem.loss.row_derivatives(ROW)
+    results = [gradient, where(hessian < 0, 0, hessian)]  # NaN stays, and is reported
+    results += [metric.term(problem.loss, ROW) for metric in metrics if isinstance(metric, MeanMetric)]
+    is_weighed_here = problem.weight is not None and not isinstance(problem.loss, ListLoss)
+    return trace([result * ROW.weight for result in results] if is_weighed_here else results)
+
+
+def training_derivatives(arrangement: Arrangement, n_train: int, scores: Array) -> tuple[Array, Array]:
+    return arrangement.derivatives(scores[0, :n_train])
 
 
 class Booster:
@@ -36,26 +44,32 @@ class Booster:
         self, problem: Problem, parameters: Parameters, metrics: Sequence[Metric], start: Forest | None = None
     ) -> None:
         self.problem, self.metrics, loss = problem, metrics, problem.loss
+        parts = [problem.rows_of(part) for part in range(len(problem.parts))]
+        program, coupling, plan = trace_program(problem, metrics), loss.coupling(ROW), make_plan(problem, parameters)
+        row_parameters = loss.row_parameters(parts[0], problem.target_shift)
         if start is None:
-            intercept = np.zeros(loss.n_outputs) if parameters.init == "zero" else loss.intercept(*problem.rows_of(0))
+            intercept = np.zeros(loss.n_outputs) if parameters.init else loss.intercept(parts[0], row_parameters)
             start = Forest.empty(np.ldexp(intercept, -problem.target_shift))
-        self.start = start
+        self.start, self.diverged = start, False
         self.batches: list[Rounds] = []
-        self.diverged = False
-        self.total_weights = [
-            float(total_weight(problem.rows_of(part)[1], len(dataset.target)))
-            for part, dataset in enumerate(problem.parts)
+        terms_per_row = loss.n_outputs if coupling is None else 1  # separate outputs are averaged
+        self.total_weights = [float(total_weight(rows.weight, len(rows.target))) * terms_per_row for rows in parts]
+        self.arrangements: list[Any] = [
+            loss.arrange(rows, problem.kernels) if isinstance(loss, ListLoss) else None for rows in parts
         ]
 
-        plan, coupling = make_plan(problem, parameters), loss.coupling(ROW)
+        is_listwise, n_rows = isinstance(loss, ListLoss), len(problem.target)
         job = Job(
             settings=plan.settings,
             bin_counts=count_bins(problem.edges),
             categorical=problem.categorical,
-            target=problem.target,
-            weight=problem.weight,
-            scores=np.ldexp(self.start_scores(), problem.target_shift),
-            program=trace_program(problem, [metric for metric in metrics if isinstance(metric, MeanMetric)]),
+            monotone=plan.monotone,
+            groups=plan.groups,
+            parameters=row_parameters,
+            target=np.zeros((1, n_rows)) if is_listwise else np.ascontiguousarray(np.atleast_2d(problem.target.T)),
+            weight=np.zeros(n_rows, np.float32) if is_listwise else problem.weight,
+            scores=self.start_scores(),
+            program=program,
             coupling=None if coupling is None else trace([coupling]),
             draw_limits=draw_limits(parameters.subsample, parameters.bootstrap),
             keeps_parents=plan.keeps_parents,
@@ -63,18 +77,25 @@ class Booster:
             log_rounds=plan.log_rounds,
         )
         self.workspace = problem.kernels.workspace(problem.bins, job)
-        n_lanes = int(plan.settings[0]["n_lanes"])
-        self.grower = Grower(self.workspace, job.first_tree, loss.n_outputs, n_lanes, plan.waves_per_step)
-        self.most_rounds = 1 if any(isinstance(metric, ScoreMetric) for metric in metrics) else plan.log_rounds
+        derivatives = partial(training_derivatives, self.arrangements[0], problem.n_train) if is_listwise else None
+        self.grower = Grower(self.workspace, job, plan.waves_per_step, derivatives)
+        waits_each_round = is_listwise or any(isinstance(metric, ScoreMetric) for metric in metrics)
+        self.most_rounds = 1 if waits_each_round else plan.log_rounds
 
     def start_scores(self) -> HostArray:
-        """As [output, row]. Prediction adds trees in training's order, so these are the bits it had."""
-        intercept, kernels = self.start.intercept[None, :], self.problem.kernels
-        if not self.start.n_rounds:
-            return intercept.T
-        matrices = self.problem.matrices
-        scores = [to_host(kernels.predict(each, self.start.packed(each.dtype), intercept)) for each in matrices]
-        return np.ascontiguousarray(np.concatenate(scores).T)
+        """Scaled, as [output, row] or [output, 1]. Prediction adds in training's order, so these are its bits."""
+        problem, forest, scores = self.problem, self.start, self.start.intercept[None, :]
+        if forest.n_rounds or problem.offset is not None:
+            parts = []
+            for matrix, part in zip(problem.matrices, problem.parts, strict=True):
+                start = scores if part.offset is None else scores + part.offset[:, None]
+                parts.append(
+                    to_host(problem.kernels.predict(matrix, forest.packed(matrix.dtype), start))
+                    if forest.n_rounds
+                    else start
+                )
+            scores = np.concatenate(parts)
+        return np.ldexp(scores.T, problem.target_shift, order="C")
 
     def measure(self, buckets: HostArray) -> HostArray:
         """One round's metrics as [training or validation, metric]. Score metrics see the present scores."""
@@ -85,11 +106,12 @@ class Booster:
             for index, metric in enumerate(self.metrics):
                 if isinstance(metric, MeanMetric):
                     mean = bucket_total(next(sums)) / self.total_weights[part]
-                    values[part, index] = metric.finish(mean, problem.target_shift)
+                    values[part, index] = metric.finish(mean, problem.loss, problem.target_shift)
                 else:
                     scores = self.workspace.read_scores()[:, problem.span_of(part)].T
                     scores = scores * math.ldexp(1.0, -problem.target_shift)
-                    values[part, index] = metric.compute(problem.loss, scores, dataset.target, problem.rows_of(part)[1])
+                    rows = Targets(dataset.target, problem.rows_of(part).weight)
+                    values[part, index] = metric.compute(Scored(problem.loss, scores, rows, self.arrangements[part]))
         return values
 
     def measure_start(self) -> HostArray:
@@ -102,7 +124,7 @@ class Booster:
         with np.errstate(over="ignore"):
             nodes["value"] = np.ldexp(nodes["value"], -problem.target_shift)
             nodes["weight"] = np.ldexp(nodes["weight"], -problem.weight_shift)
-            nodes["gain"] = np.ldexp(nodes["gain"], -problem.weight_shift - 2 * problem.target_shift)
+            nodes["gain"] = np.ldexp(nodes["gain"], -problem.gain_shift)
         forest = Forest(self.start.intercept, nodes, sizes, sets)
         failed = forest.tree_of_node[~np.isfinite(nodes["value"])]
         if len(failed):

@@ -19,7 +19,7 @@ from gpuboost.kernels import cuda, loading
 from gpuboost.kernels.arrays import cuda_index, to_host
 from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.protocol import Kernels
-from gpuboost.losses import Logistic
+from gpuboost.losses.classification import Logistic
 
 NO_GPU = "no NVIDIA driver with a visible GPU was found"
 FORKED = "CUDA cannot be used in a child forked after its parent used it; start workers with 'spawn'"

@@ -1,8 +1,10 @@
 """A fitted model without its estimator."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from gpuboost.data.schema import Schema
 from gpuboost.exact import Array, HostArray
@@ -16,6 +18,8 @@ class Fitted:
     schema: Schema
     statistics: dict[int, HostArray]  # by feature, [level]
     landmarks: HostArray  # [feature, landmark]
+    # Of a survival model: the event times, and the logarithm of the cumulative hazard at each.
+    baseline: HostArray = field(default_factory=lambda: np.empty((2, 0)))
 
 
 class Opened(NamedTuple):

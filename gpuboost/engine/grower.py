@@ -1,22 +1,28 @@
 """The grower: trees grow in waves, each of which serves all open nodes."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from gpuboost.exact import HostArray
-from gpuboost.kernels.protocol import Log, Workspace
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.protocol import Job, Log, Workspace
 from gpuboost.model.forest import LEAF, TREE_NODE
+
+Derivatives = Callable[[Array], tuple[Array, Array]]
 
 
 class Grower:
     """Drives a workspace. One step grows whole trees if their depth is known, and else some waves of them."""
 
-    def __init__(self, workspace: Workspace, first_tree: int, n_outputs: int, n_lanes: int, n_waves: int) -> None:
-        self.workspace, self.tree, self.n_outputs, self.n_waves = workspace, first_tree, n_outputs, n_waves
-        self.open_round()
+    def __init__(self, workspace: Workspace, job: Job, n_waves: int, derivatives: Derivatives | None) -> None:
+        """`derivatives` is for a loss whose gradients come from array code, which cannot be recorded."""
+        self.workspace, self.tree, self.n_outputs = workspace, job.first_tree, len(job.scores)
+        self.n_waves, self.derivatives = n_waves, derivatives
+        if derivatives is None:
+            self.open_round()
         self.replay = workspace.record(self.step)
-        self.steps_per_round = float(-(-n_outputs // n_lanes))  # at least; then as observed
+        self.steps_per_round = float(-(-self.n_outputs // job.settings[0]["n_lanes"]))  # at least; then as observed
 
     def open_round(self) -> None:
         self.workspace.draw_samples()
@@ -30,14 +36,19 @@ class Grower:
             workspace.build_histograms()
             workspace.search_splits()
             workspace.choose_splits()
+        workspace.refit_leaves()
         workspace.update_scores()
         workspace.close_trees()
-        self.open_round()
+        if self.derivatives is None:
+            self.open_round()
 
     def grow(self, n_rounds: int) -> Log:
         """Queue the steps that these rounds should take, and only then look. Spare steps do nothing."""
         first, stop, n_steps = self.tree, self.tree + n_rounds * self.n_outputs, 0
         self.workspace.open_log(first, stop)
+        if self.derivatives is not None:  # one round at a time
+            self.workspace.write_rows(*self.derivatives(self.workspace.read_scores()))
+            self.open_round()
         while self.tree < stop:
             steps = math.ceil((stop - self.tree) / self.n_outputs * self.steps_per_round)
             self.replay(steps)

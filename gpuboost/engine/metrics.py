@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Value
-from gpuboost.exact.sums import fixed_point_sum
+from gpuboost.exact.sums import fixed_point_sum, whole_weights
 from gpuboost.kernels.arrays import convert_like
-from gpuboost.losses import ClassLoss, Loss, Row, SquaredError
-from gpuboost.losses.regression import residual
+from gpuboost.losses.base import Loss, Row, Targets
+from gpuboost.losses.classification import ClassLoss
 
 
 @dataclass(frozen=True)
@@ -22,21 +22,29 @@ class MeanMetric:
 
     name: str
     term: Callable[[Loss, Row], Value]
-    power: int  # of the target's unit, where the target is scaled
+    degree: int | None  # of the target's unit, where the target is scaled; None: the loss's own
     root: bool = False
     higher_is_better: bool = False
 
-    def finish(self, mean: float, target_shift: int) -> float:
+    def finish(self, mean: float, loss: Loss, target_shift: int) -> float:
+        degree = loss.degree if self.degree is None else self.degree
         with np.errstate(over="ignore"):
-            return float(np.ldexp(math.sqrt(mean) if self.root else mean, -self.power * target_shift))
+            return float(np.ldexp(math.sqrt(mean) if self.root else mean, -degree * target_shift))
+
+
+class Scored(NamedTuple):
+    loss: Loss
+    scores: Array  # [row, output]
+    rows: Targets
+    arrangement: Any  # of a listwise loss
 
 
 @dataclass(frozen=True)
 class ScoreMetric:
-    """A function of the loss, all scores as [row, output], targets and weights. It costs a wait each round."""
+    """A function of all scores. It costs a wait each round."""
 
     name: str
-    compute: Callable[[Loss, Array, HostArray, HostArray | None], float]
+    compute: Callable[[Scored], float]
     higher_is_better: bool = False
 
 
@@ -46,12 +54,8 @@ Metric = MeanMetric | ScoreMetric
 def area_under_curve(scores: Array, positive: HostArray, weight: HostArray | None) -> float:
     """The chance that a positive row outscores a negative one, ties counting half."""
     xp = array_namespace(scores)
-    # Whole weights whose total stays below 2**53.
-    units = np.ones(len(positive)) if weight is None else np.rint(weight * 2.0 ** (52 - len(weight).bit_length()))
-    negatives, positives = (
-        np.where(positive, 0, units).astype(np.int64),
-        np.where(positive, units, 0).astype(np.float64),
-    )
+    units = np.ones(len(positive), np.int64) if weight is None else whole_weights(weight)
+    negatives, positives = units * ~positive, (units * positive).astype(np.float64)
     pairs = 2 * int(negatives.sum()) * int(positives.sum())
     if not pairs:
         return math.nan
@@ -63,25 +67,39 @@ def area_under_curve(scores: Array, positive: HostArray, weight: HostArray | Non
     return float(fixed_point_sum(wins) / pairs)
 
 
-def mean_area_under_curve(loss: Loss, scores: Array, target: HostArray, weight: HostArray | None) -> float:
+def mean_area_under_curve(scored: Scored) -> float:
     """With several classes, the mean over the classes present of each against the rest."""
-    if loss.n_outputs == 1:
-        return area_under_curve(scores[:, 0], target == 1, weight)
-    probabilities = cast(ClassLoss, loss).probabilities(scores)
+    target, weight, _ = scored.rows
+    if scored.loss.n_outputs == 1:
+        return area_under_curve(scored.scores[:, 0], target == 1, weight)
+    probabilities = scored.loss.predictions(scored.scores)
     areas = [area_under_curve(probabilities[:, int(each)], target == each, weight) for each in np.unique(target)]
     return math.fsum(areas) / len(areas)
 
 
-LOSS = MeanMetric("loss", lambda loss, row: loss.value(row), power=2)
+def error(loss: Loss, row: Row) -> Value:
+    return (loss.row_prediction(row) - row.target).astype("float32")
+
+
+def ndcg_metric(cutoff: int | None) -> Metric:
+    name = f"ndcg@{cutoff}" if cutoff else "ndcg"
+    return ScoreMetric(name, lambda each: each.arrangement.ndcg(each.scores[:, 0], cutoff), higher_is_better=True)
+
+
+LOSS = MeanMetric("loss", lambda loss, row: loss.row_value(row), degree=None)
 REGRESSION_METRICS: dict[str, Metric] = {
     "loss": LOSS,
-    "rmse": MeanMetric("rmse", lambda _, row: SquaredError().value(row), power=1, root=True),
-    "mae": MeanMetric("mae", lambda _, row: abs(residual(row)), power=1),
+    "rmse": MeanMetric("rmse", lambda loss, row: error(loss, row) ** 2, degree=1, root=True),
+    "mae": MeanMetric("mae", lambda loss, row: abs(error(loss, row)), degree=1),
+}
+SURVIVAL_METRICS: dict[str, Metric] = {
+    "loss": ScoreMetric("loss", lambda each: each.arrangement.loss(each.scores[:, 0])),
+    "concordance": ScoreMetric("concordance", lambda each: each.arrangement.concordance(each.scores[:, 0]), True),
 }
 CLASSIFICATION_METRICS: dict[str, Metric] = {
     "loss": LOSS,
     "accuracy": MeanMetric(
-        "accuracy", lambda loss, row: cast(ClassLoss, loss).is_correct(row), power=0, higher_is_better=True
+        "accuracy", lambda loss, row: cast(ClassLoss, loss).is_correct(row), degree=0, higher_is_better=True
     ),
     "auc": ScoreMetric("auc", mean_area_under_curve, higher_is_better=True),
 }

@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
+from gpuboost.engine.constraints import interaction_groups, monotone_directions
 from gpuboost.engine.problem import Binning, Problem
 from gpuboost.exact import HostArray
 from gpuboost.kernels.protocol import Limits
-from gpuboost.kernels.records import N_BINS, NODE, SETTINGS, SPLIT
+from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, NODE, QUANTILE_REFIT, SETTINGS, SPLIT
 
 FEWEST_SLOTS = 48  # enough for six levels
 MOST_LOGGED_ROUNDS = 256
@@ -29,6 +31,7 @@ class Parameters:
     max_leaf_nodes: int | None = None
     min_samples_leaf: int = 20
     l2_regularization: float = 1.0
+    l1_regularization: float = 0.0
     min_split_gain: float = 0.0
     min_child_weight: float = 0.0
     max_delta_step: float | None = None
@@ -38,6 +41,8 @@ class Parameters:
     max_features_per_tree: float = 1.0
     category_smoothing: float = 10.0
     init: str | None = None
+    monotonic_cst: Any = None
+    interaction_cst: Any = None
     max_bins: int = 255
     random_state: int = 0
 
@@ -49,6 +54,8 @@ class Parameters:
 @dataclass(frozen=True)
 class Plan:
     settings: HostArray
+    monotone: HostArray
+    groups: HostArray
     keeps_parents: bool
     log_rounds: int
     waves_per_step: int
@@ -105,10 +112,14 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
     if full_levels and keeps_parents:
         width = leaves // 2  # the last level needs no slots
 
+    monotone = monotone_directions(parameters.monotonic_cst, problem.schema)
+    groups = interaction_groups(parameters.interaction_cst, problem.schema)
+
     values = {
         "learning_rate": parameters.learning_rate,
         "l2": scaled(parameters.l2_regularization, problem.weight_shift),
-        "min_gain": scaled(parameters.min_split_gain, problem.weight_shift + 2 * problem.target_shift),
+        "l1": scaled(parameters.l1_regularization, problem.gradient_shift),
+        "min_gain": scaled(parameters.min_split_gain, problem.gain_shift),
         "min_child_weight": scaled(parameters.min_child_weight, problem.weight_shift),
         "max_step": scaled(parameters.max_delta_step or math.inf, problem.target_shift),
         "category_smoothing": scaled(parameters.category_smoothing, 0),
@@ -126,6 +137,10 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
         "max_splits": max_splits,
         "min_samples_leaf": min(parameters.min_samples_leaf, 2**31 - 1),
         "constant_hessian": problem.loss.constant_hessian and problem.weight is None,
+        "n_targets": n_outputs if problem.target.ndim == 2 else 1,
+        "refit": {None: NO_REFIT, "quantile": QUANTILE_REFIT, "huber": HUBER_REFIT}[problem.loss.refits],
+        "constrained": parameters.l1_regularization > 0 or monotone.any(),
+        "group_words": groups.shape[1],
         "n_lanes": n_lanes,
         "node_capacity": capacity,
         "wave_width": width,
@@ -136,4 +151,11 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
         settings[name] = value
     round_bytes = n_outputs * capacity * (NODE.itemsize + SPLIT.itemsize)
     log_rounds = min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
-    return Plan(settings, keeps_parents, log_rounds, depth if depth <= 16 and not max_splits else min(depth, 8))
+    return Plan(
+        settings,
+        monotone,
+        groups,
+        keeps_parents,
+        log_rounds,
+        depth if depth <= 16 and not max_splits else min(depth, 8),
+    )

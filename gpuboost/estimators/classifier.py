@@ -1,8 +1,8 @@
 """Boosting for class labels."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -11,15 +11,16 @@ from sklearn.metrics import accuracy_score
 
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS
 from gpuboost.engine.problem import Dataset
-from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.base import PointwiseBoosting
+from gpuboost.estimators.fitted import squeeze
 from gpuboost.estimators.labels import encode_labels, find_classes, weigh_classes
 from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.arrays import convert_like, to_host
-from gpuboost.losses import ClassLoss, Exponential, Logistic, Softmax
+from gpuboost.kernels.arrays import convert_like, device_of, to_host
+from gpuboost.losses.classification import ClassLoss, Exponential, Logistic, Softmax
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingClassifier(ClassifierMixin, BaseBoosting):
+class BoostingClassifier(ClassifierMixin, PointwiseBoosting):
     """Gradient-boosted classification trees, equal bit for bit on every device.
 
     Two classes grow one tree a round; more grow one for each class. Parameters are keyword-only, and
@@ -36,11 +37,9 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
     loss: str = "log_loss"
     class_weight: Mapping[Any, float] | str | None = None
 
+    _task = "classification"
     _losses = ("log_loss", "exponential")
     _known_metrics = CLASSIFICATION_METRICS
-
-    if TYPE_CHECKING:  # an annotation alone would make it a parameter
-        _loss: ClassLoss = field(init=False)
 
     def _make_loss(self) -> ClassLoss:
         if len(self.classes_) == 2:
@@ -63,16 +62,11 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
         weights = [factors[part.target.astype(np.intp)] * (1 if part.weight is None else part.weight) for part in parts]
         return [replace(part, weight=weight) for part, weight in zip(parts, weights, strict=True)]
 
-    def _call_metric(self, function: Callable[..., float], scores: Array, target: HostArray) -> float:
-        probabilities = to_host(self._loss.probabilities(scores))
-        labels = self.classes_[target.astype(np.intp)]
-        return function(labels, probabilities[:, 1] if len(self.classes_) == 2 else probabilities)
+    def _decode_target(self, target: HostArray) -> HostArray:
+        return self.classes_[target]
 
     def _class_labels(self) -> list[Any]:
         return self.classes_.tolist()
-
-    def _probabilities(self, scores: Array) -> Array:
-        return self._loss.probabilities(scores)
 
     def _likeliest(self, scores: Array) -> Array:
         xp = array_namespace(scores)
@@ -80,29 +74,30 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
 
     def _labels(self, codes: Array) -> Array:
         if self.classes_.dtype.kind in "biuf":
-            return array_namespace(codes).take(convert_like(self.classes_, codes), codes)
+            with device_of(codes):
+                return array_namespace(codes).take(convert_like(self.classes_, codes), codes)
         return self.classes_[to_host(codes)]
 
-    def decision_function(self, X: Any, *, n_estimators: int | None = None) -> Array:
+    def decision_function(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
         """Raw scores: one for each row with two classes, else [row, class]."""
-        return self._scores(X, n_estimators, lambda scores: scores[:, 0] if scores.shape[1] == 1 else scores)
+        return self._scores(X, n_estimators, squeeze, offset)
 
-    def predict_proba(self, X: Any, *, n_estimators: int | None = None) -> Array:
+    def predict_proba(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
         """Float64 probabilities as [row, class], in the order of `classes_`."""
-        return self._scores(X, n_estimators, self._probabilities)
+        return self._scores(X, n_estimators, self._predictions, offset)
 
-    def predict(self, X: Any, *, n_estimators: int | None = None) -> Array:
+    def predict(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
         """The likeliest labels: numbers in the library and on the device of `X`, others in NumPy."""
-        return self._labels(self._scores(X, n_estimators, self._likeliest))
+        return self._labels(self._scores(X, n_estimators, self._likeliest, offset))
 
-    def staged_predict(self, X: Any) -> Iterator[Array]:
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
         """The labels after each round."""
-        return map(self._labels, self._staged_scores(X, self._likeliest))
+        return map(self._labels, self._staged_scores(X, self._likeliest, offset))
 
-    def staged_predict_proba(self, X: Any) -> Iterator[Array]:
+    def staged_predict_proba(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
         """The probabilities after each round."""
-        return self._staged_scores(X, self._probabilities)
+        return self._staged_scores(X, self._predictions, offset)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The share of rows predicted right."""
-        return self._score(accuracy_score, X, y, sample_weight)
+        return self._score(accuracy_score, self.predict(X, offset=offset), y, sample_weight)

@@ -6,7 +6,6 @@ from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from sklearn.base import is_classifier
 from sklearn.model_selection import GroupKFold, ParameterGrid, check_cv
 
 from gpuboost.data.matrix import RowSubset, on_device
@@ -17,10 +16,11 @@ from gpuboost.engine.fitted import Opened
 from gpuboost.engine.loop import boost, mean_over_folds
 from gpuboost.engine.plan import Parameters
 from gpuboost.engine.problem import Binning, Dataset, Problem
-from gpuboost.estimators.base import BaseBoosting, Rows
+from gpuboost.estimators.base import BaseBoosting, Inputs, Rows
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.defaults import default_grid, resolve_parameters
-from gpuboost.estimators.inputs import as_column, stratified_order
+from gpuboost.estimators.fitted import squeeze
+from gpuboost.estimators.inputs import as_column, check_offset, stratified_order
 from gpuboost.estimators.parameters import check_parameters
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.exact import HostArray
@@ -59,18 +59,20 @@ class CrossValidation(BaseBoosting):
 
     _plain: ClassVar[Any]
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:  # type: ignore[override]
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None) -> Self:
         """Try each candidate on each fold, and refit the best on all rows."""
         with self._fitting():
             if self.warm_start:
                 raise ValueError("Cross-validation cannot use warm_start. Continue its best_estimator_ instead.")
-            rows = self._read_rows(X, y, sample_weight, learn=True)
+            rows = self._read_rows(Inputs(X, y, sample_weight, offset), learn=True)
             schema, own = self._learn_schema(rows), resolve_parameters(self, self._loss, rows.shape, stops=True)
-            candidates = list(self._candidates(rows.shape, own.random_state))
+            candidates = list(self._candidates(schema, rows.shape, own.random_state))
             splits = list(self._split(rows, y, groups, own.random_state))
             kernels = self._training_kernels(rows, own, len(candidates) * len(splits))
             with kernels.scope():
-                self._search(kernels, schema, rows, candidates, splits)
+                self._search(
+                    kernels, schema, rows, candidates, splits, check_offset(offset, "offset", rows.table.shape[0])
+                )
         return self
 
     def _copy(self, **changes: Any) -> Any:
@@ -79,13 +81,15 @@ class CrossValidation(BaseBoosting):
         vars(estimator).update({name: vars(self)[name] for name in ("_loss", "classes_") if name in vars(self)})
         return estimator
 
-    def _candidates(self, shape: tuple[int, int], seed: int) -> Iterator[tuple[dict[str, Any], Parameters]]:
+    def _candidates(
+        self, schema: Schema, shape: tuple[int, int], seed: int
+    ) -> Iterator[tuple[dict[str, Any], Parameters]]:
         for changes in ParameterGrid(default_grid(self, shape[0]) if self.param_grid is None else self.param_grid):
             if not set(changes) <= set(SEARCHABLE):
                 raise ValueError(f"param_grid cannot vary {sorted(set(changes) - set(SEARCHABLE))}, only {SEARCHABLE}.")
             estimator = self._copy(**{"random_state": seed} | changes)
             check_parameters(estimator)
-            yield changes, resolve_parameters(estimator, self._loss, shape, stops=True)
+            yield changes, estimator._resolve_parameters(schema, shape, stops=True)
 
     def _split(self, rows: Rows, y: Any, groups: Any, seed: int) -> Iterator[tuple[HostArray, HostArray]]:
         n_rows = rows.table.shape[0]
@@ -97,7 +101,7 @@ class CrossValidation(BaseBoosting):
             return ((np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(self.cv))
         splitter = GroupKFold(self.cv) if isinstance(self.cv, Integral) else check_cv(self.cv)
         groups = None if groups is None else as_column(groups, "groups", n_rows)
-        return splitter.split(np.empty((n_rows, 0)), as_column(y, "y", n_rows), groups)
+        return splitter.split(np.empty((n_rows, 0)), as_column(y, "y", n_rows, may_be_matrix=True), groups)
 
     def _make_fold(self, rows: Rows, whole: Dataset, split: Sequence[HostArray]) -> Fold:
         numbers = np.arange(rows.table.shape[0])
@@ -116,6 +120,7 @@ class CrossValidation(BaseBoosting):
         rows: Rows,
         candidates: Sequence[tuple[dict[str, Any], Parameters]],
         splits: Sequence[Sequence[HostArray]],
+        offset: HostArray | None,
     ) -> None:
         if not candidates or not splits:
             raise ValueError("param_grid must have a candidate, and cv a fold.")
@@ -138,7 +143,7 @@ class CrossValidation(BaseBoosting):
         self.best_params_ = best.curve.params | {"n_estimators": best.curve.best_round}
         self.best_params_["learning_rate"] = best.parameters.learning_rate  # "auto" would depend on n_estimators
         self.fold_estimators_ = best.estimators
-        self.oof_prediction_ = self._predict_out_of_fold(kernels, matrix, folds)
+        self.oof_prediction_ = self._predict_out_of_fold(kernels, matrix, folds, offset)
         self.best_estimator_ = self._copy(**{"random_state": best.parameters.random_state} | self.best_params_)
         self.best_estimator_.set_params(early_stopping=False, callbacks=())
         parameters = replace(best.parameters, n_estimators=best.curve.best_round)
@@ -163,34 +168,36 @@ class CrossValidation(BaseBoosting):
         curve = Curve(changes, name, mean_over_folds(folds), np.array(folds), monitor.best_round)
         return Trial(curve, monitor.best_value, parameters, estimators)
 
-    def _predict_out_of_fold(self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold]) -> HostArray:
+    def _predict_out_of_fold(self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], offset: Any) -> HostArray:
         """The mean over the folds that hold a row out; NaN if none does."""
-        width = len(self._class_labels()) or 1
+        width = len(self._class_labels()) or self._loss.n_outputs
         sums, counts = np.zeros((matrix.shape[0], width)), np.zeros((matrix.shape[0], 1))
         for estimator, fold in zip(self.fold_estimators_, folds, strict=True):
             model = estimator._model
             rows = Opened(kernels, with_statistics(RowSubset(matrix, fold.held), model.statistics), to_host)
-            scores = rows.add_trees(model.forest, model.forest.intercept[None, :])
-            sums[fold.held] += to_host(estimator._loss.probabilities(scores) if is_classifier(self) else scores)
+            scores = rows.add_trees(
+                model.forest, estimator._start_scores(rows, None if offset is None else offset[fold.held])
+            )
+            sums[fold.held] += to_host(estimator._loss.predictions(scores))
             counts[fold.held] += 1
         with np.errstate(invalid="ignore"):
-            return sums / counts if is_classifier(self) else (sums / counts)[:, 0]
+            return squeeze(sums / counts)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingRegressorCV(CrossValidation, BoostingRegressor):
+class BoostingRegressorCV(CrossValidation, BoostingRegressor):  # type: ignore[misc]
     """A `BoostingRegressor` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
 
     `n_estimators` is the most rounds to try. `cv` is a number of folds or any scikit-learn splitter.
     """
 
-    loss: str = "squared_error"
+    loss: Any = "squared_error"
 
     _plain = BoostingRegressor
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingClassifierCV(CrossValidation, BoostingClassifier):
+class BoostingClassifierCV(CrossValidation, BoostingClassifier):  # type: ignore[misc]
     """A `BoostingClassifier` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
 
     `n_estimators` is the most rounds to try. `cv` is a number of folds or any scikit-learn splitter.

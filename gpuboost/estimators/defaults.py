@@ -10,7 +10,9 @@ from sklearn.utils import check_random_state
 
 from gpuboost.engine.plan import Parameters
 from gpuboost.estimators.parameters import BoostingParameters
-from gpuboost.losses import ClassLoss, Loss
+from gpuboost.losses import Loss, Tweedie
+from gpuboost.losses.classification import Logistic
+from gpuboost.losses.listwise import ListLoss
 
 USUAL_RATE = 0.1  # beside a given n_estimators: any rule that used it would break warm starts
 LOWEST_STOPPING_RATE = 0.02
@@ -27,8 +29,8 @@ def schedule(loss: Loss, n_rows: int, rate: Any, rounds: Any, stops: bool) -> tu
     """The learning rate and the rounds. Their best product grows with the rows."""
     if rounds != "auto":
         return USUAL_RATE if rate == "auto" else rate, rounds
-    is_binary = isinstance(loss, ClassLoss) and loss.n_outputs == 1
-    product = min(cube_root(n_rows), 100) * (0.5 if is_binary else 1.0)
+    is_noisy = isinstance(loss, Logistic | Tweedie | ListLoss)  # a row tells little
+    product = min(cube_root(n_rows), 100) * (0.5 if is_noisy else 1.0)
     if rate == "auto":
         rate = product / (1000 if loss.n_outputs == 1 else 500)
         rate = max(2 * rate, LOWEST_STOPPING_RATE) if stops else rate
@@ -49,7 +51,7 @@ def resolve_parameters(estimator: BoostingParameters, loss: Loss, shape: tuple[i
         "max_features": min(max(0.4, 4 / (n_columns * values["max_features_per_tree"])), 1.0),
         "max_delta_step": loss.step_bound(rate),
     }
-    values |= {name: value for name, value in automatic.items() if values[name] == "auto"}
+    values |= {name: value for name, value in automatic.items() if isinstance(values[name], str)}
     if not isinstance(values["random_state"], Integral):
         values["random_state"] = int(check_random_state(values["random_state"]).randint(2**31 - 1))
     return Parameters(**values)

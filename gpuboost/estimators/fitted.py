@@ -15,14 +15,22 @@ from gpuboost.data.statistics import with_statistics
 from gpuboost.data.tables import read_table
 from gpuboost.engine import devices
 from gpuboost.engine.fitted import Fitted, Opened
-from gpuboost.estimators.inputs import as_column, check_weights
+from gpuboost.estimators.inputs import as_column, check_offset, check_weights
 from gpuboost.estimators.parameters import BoostingParameters, integer
 from gpuboost.estimators.saving import save_estimator
 from gpuboost.exact import Array, HostArray
-from gpuboost.explain import coordinates, dependence, trees
-from gpuboost.kernels.arrays import convert_like, to_host
+from gpuboost.explain import coordinates, dependence, shapley, trees
+from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
+from gpuboost.kernels.protocol import row_blocks
 from gpuboost.losses import Loss
 from gpuboost.model.forest import Forest
+
+Finish = Callable[[Array], Array]
+
+
+def squeeze(values: Array) -> Array:
+    """Drop the axis of outputs if there is one output."""
+    return values[..., 0] if values.shape[-1] == 1 else values
 
 
 class FittedMethods(BoostingParameters):
@@ -61,10 +69,11 @@ class FittedMethods(BoostingParameters):
     def fingerprint_(self) -> str:
         """The hexadecimal SHA-256 of all that decides predictions. It is equal on every device."""
         model = self._fitted()
-        description = [self._loss.name, self._class_labels(), model.schema.kinds, model.schema.labels]
+        description = [self._loss.name, self._loss.link, self._class_labels(), model.schema.kinds, model.schema.labels]
         digest = hashlib.sha256(model.forest.digest() + json.dumps(description, default=str).encode())
         for table in model.statistics.values():
             digest.update(table.astype("<f4").tobytes())
+        digest.update(model.baseline.astype("<f8").tobytes())
         return digest.hexdigest()
 
     def _class_labels(self) -> list[Any]:
@@ -84,22 +93,37 @@ class FittedMethods(BoostingParameters):
         integer(0, forest.n_rounds).check("n_estimators", n_estimators)
         return forest.rounds(0, n_estimators)
 
-    def _scores(self, features: Any, n_estimators: int | None, finish: Callable[[Array], Array]) -> Array:
+    def _refuse_shared_offset(self, offset: HostArray | None) -> None:
+        if offset is not None and len(self._class_labels()) > 2:
+            raise ValueError("offset needs at most two classes: added to the scores of all, it would change nothing.")
+
+    def _start_scores(self, rows: Opened, offset: Any) -> HostArray:
+        checked, intercept = check_offset(offset, "offset", rows.matrix.shape[0]), self._model.forest.intercept[None, :]
+        self._refuse_shared_offset(checked)
+        return intercept if checked is None else intercept + checked[:, None]
+
+    def _predictions(self, scores: Array) -> Array:
+        return squeeze(self._loss.predictions(scores))
+
+    def _scores(self, features: Any, n_estimators: int | None, finish: Finish, offset: Any = None) -> Array:
         """Apply `finish` to the raw scores as [row, output], where they are, and deliver the result."""
         forest, rows = self._first_rounds(n_estimators), self._open(features)
-        return rows.deliver(finish(rows.add_trees(forest, forest.intercept[None, :])))
+        scores = rows.add_trees(forest, self._start_scores(rows, offset))
+        with device_of(scores):
+            return rows.deliver(finish(scores))
 
-    def _staged_scores(self, features: Any, finish: Callable[[Array], Array]) -> Iterator[Array]:
+    def _staged_scores(self, features: Any, finish: Finish, offset: Any) -> Iterator[Array]:
         forest, rows = self._fitted().forest, self._open(features)
-        scores = forest.intercept[None, :]
+        scores = self._start_scores(rows, offset)
         for done in range(forest.n_rounds):
             scores = rows.add_trees(forest.rounds(done, done + 1), scores)
-            yield rows.deliver(finish(array_namespace(scores).asarray(scores, copy=True)))
+            with device_of(scores):
+                result = rows.deliver(finish(array_namespace(scores).asarray(scores, copy=True)))
+            yield result
 
-    def _score(self, metric: Callable[..., float], features: Any, targets: Any, weights: Any) -> float:
-        predicted = to_host(self.predict(features))
-        weight = check_weights(weights, "sample_weight", len(predicted))
-        return metric(as_column(targets, "y", len(predicted)), predicted, sample_weight=weight)
+    def _score(self, metric: Callable[..., float], predicted: Array, targets: Any, weights: Any) -> float:
+        weight = check_weights(weights, "sample_weight", predicted.shape[0])
+        return metric(as_column(targets, "y", predicted.shape[0], True), to_host(predicted), sample_weight=weight)
 
     def apply(self, X: Any) -> Array:
         """The leaf that each row reaches in each tree, as `tree_table` numbers nodes: int32 [row, tree]."""
@@ -131,6 +155,43 @@ class FittedMethods(BoostingParameters):
     def tree_table(self) -> dict[str, HostArray]:
         """A row for each node, as a dict of columns that any data frame library accepts."""
         return trees.tree_table(self._fitted())
+
+    def shap_values(self, X: Any) -> Array:
+        """Exact path-dependent TreeSHAP, as [row, column] or [row, column, output].
+
+        With `expected_value_`, a row's values sum to its raw score without any offset.
+        """
+        rows = self._open(X, n_passes=50)
+        return rows.deliver(squeeze(shapley.shap_values(self._model, rows)))
+
+    @property
+    def expected_value_(self) -> HostArray | float:
+        """The mean raw score of the training rows, for each output."""
+        return shapley.expected_value(self._fitted().forest)
+
+    def explain(self, X: Any) -> Any:
+        """The SHAP values as a `shap.Explanation`, for shap's plots. Needs the `shap` extra."""
+        from gpuboost.explain.for_shap import explanation
+
+        return explanation(self._fitted(), read_table(X, "X"), to_host(self.shap_values(X)), self._class_labels())
+
+    def encode(self, X: Any) -> HostArray:
+        """The float64 matrix that exports read: labels as numbers, dates as seconds, NaN for missing values."""
+        matrix = self._open(X, n_passes=0).matrix
+        blocks = [to_host(flush(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], 1 << 22)]
+        return np.concatenate(blocks, dtype=np.float64)
+
+    def to_onnx(self) -> Any:
+        """An `onnx.ModelProto` from the input "X", as `encode` gives it, to "prediction" and the raw "score"."""
+        from gpuboost.export.to_onnx import to_onnx
+
+        return to_onnx(self._fitted(), self._loss, self._class_labels())
+
+    def to_treelite(self) -> Any:
+        """A `treelite.Model` that reads what `encode` gives."""
+        from gpuboost.export.to_treelite import to_treelite
+
+        return to_treelite(self._fitted(), self._loss, self._class_labels())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model atomically, in a format that holds no code. `gpuboost.load` reads it."""

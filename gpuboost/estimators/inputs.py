@@ -24,13 +24,13 @@ def as_host_array(values: Any) -> HostArray:
     return np.asarray(values, object) if is_mixed else array  # NumPy turns NaN beside text into "nan"
 
 
-def as_column(values: Any, name: str, n_rows: int) -> HostArray:
+def as_column(values: Any, name: str, n_rows: int, may_be_matrix: bool = False) -> HostArray:
     column = as_host_array(values)
-    if column.ndim == 2 and column.shape[1] == 1 and name.startswith("y"):
+    if column.ndim == 2 and column.shape[1] == 1 and name.startswith(("y", "time")):
         message = "A column-vector y was passed when a 1d array was expected. Please change its shape to (n_samples,)."
         warnings.warn(message, DataConversionWarning, stacklevel=5)
         column = column[:, 0]
-    if column.ndim != 1:
+    if column.ndim != 1 and not (may_be_matrix and column.ndim == 2 and column.shape[1] > 0):
         raise ValueError(f"{name} should be a 1d array, with one value for each row, but it has shape {column.shape}.")
     if len(column) != n_rows:
         raise ValueError(f"{name} has {len(column)} values for {n_rows} rows: inconsistent numbers of samples.")
@@ -45,7 +45,7 @@ def as_finite_floats(column: HostArray, name: str) -> HostArray:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers, none of them missing: {error}") from error
     if not np.isfinite(floats).all():
-        row = np.flatnonzero(~np.isfinite(floats))[0]
+        row = np.argwhere(~np.isfinite(floats))[0, 0]
         raise ValueError(f"{name} must be finite, without NaN or infinity, but row {row} is {floats[row]}.")
     return floats
 
@@ -61,9 +61,13 @@ def check_weights(values: Any, name: str, n_rows: int) -> HostArray | None:
     return weight
 
 
+def check_offset(values: Any, name: str, n_rows: int) -> HostArray | None:
+    return None if values is None else as_finite_floats(as_column(values, name, n_rows), name).astype(np.float64)
+
+
 def stratified_order(target: HostArray, seed: int) -> HostArray:
     """The rows by target, ties by hash. Evenly spaced ones make a stratified sample."""
-    return np.lexsort((combine(derive_key(seed, HOLD_OUT, 0), np.arange(len(target))), target))
+    return np.lexsort((combine(derive_key(seed, HOLD_OUT, 0), np.arange(len(target))), np.atleast_2d(target.T)[0]))
 
 
 def hold_out(target: HostArray, fraction: float, seed: int, keep_each_value: bool) -> HostArray:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ MAX_LEAVES = 1 << 17
 class BoostingParameters(BaseEstimator):
     """docs/parameters.md describes each."""
 
-    loss: str = ""
+    loss: Any = ""
     n_estimators: int | str = "auto"
     learning_rate: float | str = "auto"
     init: str | None = None
@@ -28,6 +28,7 @@ class BoostingParameters(BaseEstimator):
     min_samples_leaf: int | str = "auto"
     max_bins: int = 255
     l2_regularization: float = 1.0
+    l1_regularization: float = 0.0
     min_split_gain: float = 0.0
     min_child_weight: float = 1e-3
     max_delta_step: float | str | None = "auto"
@@ -37,6 +38,8 @@ class BoostingParameters(BaseEstimator):
     max_features_per_tree: float = 1.0
     categorical_features: Any = "from_dtype"
     category_smoothing: float = 10.0
+    monotonic_cst: Any = None
+    interaction_cst: Any = None
     early_stopping: bool | None = None
     n_iter_no_change: int = 50
     validation_fraction: float = 0.1
@@ -80,6 +83,7 @@ NONE, AUTO = one_of(None), one_of("auto")
 POSITIVE = Rule("a finite number above 0", lambda value: is_number(value) and 0 < value < math.inf)
 NOT_NEGATIVE = Rule("a finite number of at least 0", lambda value: is_number(value) and 0 <= value < math.inf)
 SHARE = Rule("a number above 0 and at most 1", lambda value: is_number(value) and 0 < value <= 1)
+COLLECTION = Rule("a list or dict", lambda value: isinstance(value, Collection) and not isinstance(value, str))
 COLUMN_SHARE = Rule(
     "a fraction of the columns, as a float above 0.0 and at most 1.0 (an integer could mean a count)",
     lambda value: SHARE.accepts(value) and not isinstance(value, Integral),
@@ -94,6 +98,7 @@ RULES = {
     "min_samples_leaf": integer(1) | AUTO,
     "max_bins": integer(2, 255),
     "l2_regularization": NOT_NEGATIVE,
+    "l1_regularization": NOT_NEGATIVE,
     "min_split_gain": NOT_NEGATIVE,
     "min_child_weight": NOT_NEGATIVE,
     "max_delta_step": POSITIVE | one_of("auto", None),
@@ -104,6 +109,8 @@ RULES = {
     "categorical_features": one_of("from_dtype")
     | Rule("a list of positions, names or flags", lambda value: np.iterable(value) and not isinstance(value, str)),
     "category_smoothing": NOT_NEGATIVE,
+    "monotonic_cst": COLLECTION | NONE,
+    "interaction_cst": COLLECTION | NONE,
     "early_stopping": FLAG | NONE,
     "n_iter_no_change": integer(1),
     "validation_fraction": Rule("a number between 0 and 1", lambda value: is_number(value) and 0 < value < 1),

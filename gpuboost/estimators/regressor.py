@@ -1,22 +1,27 @@
 """Boosting for numeric targets."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from gpuboost.engine.metrics import REGRESSION_METRICS
-from gpuboost.estimators.base import BaseBoosting
-from gpuboost.estimators.inputs import as_finite_floats
+from gpuboost.estimators.base import Inputs, PointwiseBoosting
+from gpuboost.estimators.inputs import as_column, as_finite_floats
+from gpuboost.estimators.labels import MAX_CLASSES
+from gpuboost.estimators.parameters import Rule, one_of
 from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.arrays import to_host
-from gpuboost.losses import Loss, SquaredError
+from gpuboost.losses import Loss, Quantile
+from gpuboost.losses.base import LINKS
+from gpuboost.losses.regression import NAMED_LOSSES
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingRegressor(RegressorMixin, BaseBoosting):
+class BoostingRegressor(RegressorMixin, PointwiseBoosting):
     """Gradient-boosted regression trees, equal bit for bit on every device.
 
     Parameters are keyword-only, and described in docs/parameters.md.
@@ -29,31 +34,65 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
     (442,)
     """
 
-    loss: str = "squared_error"
+    loss: str | Loss = "squared_error"
+    quantile: float | Sequence[float] | None = None
 
-    _losses = ("squared_error",)
+    _task = "regression"
+    _losses = tuple(NAMED_LOSSES)
     _known_metrics = REGRESSION_METRICS
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _loss_rule(self) -> Rule:
+        return super()._loss_rule() | Rule("a gpuboost.losses.Loss object", lambda value: isinstance(value, Loss))
+
     def _make_loss(self) -> Loss:
-        return SquaredError()
+        if (self.quantile is not None) != (self.loss == "quantile"):
+            raise ValueError("loss='quantile' and quantile, a number between 0 and 1 or a list of such, go together.")
+        if self.quantile is not None:
+            return Quantile(self.quantile)
+        loss = NAMED_LOSSES[self.loss]() if isinstance(self.loss, str) else copy.copy(self.loss)
+        one_of(*LINKS).check(f"The link of {loss.name}", loss.link)
+        return loss
+
+    def _has_several_targets(self) -> bool:
+        return self._loss.n_outputs > 1 and np.size(getattr(self._loss, "quantile", 0)) == 1
+
+    def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
+        return as_column(inputs.target, f"y{suffix}", n_rows, may_be_matrix=True)
+
+    def _learn_target(self, values: HostArray) -> None:
+        super()._learn_target(values)
+        if values.ndim == 2 and self._loss.n_outputs > 1:
+            raise ValueError(f"Several quantiles need a single target, but y has {values.shape[1]} columns.")
+        if values.ndim == 2:
+            self._loss.n_outputs = values.shape[1]
+        if self._loss.n_outputs > MAX_CLASSES:
+            raise ValueError(
+                f"The model would have {self._loss.n_outputs:,} outputs, and the limit is {MAX_CLASSES:,}."
+            )
 
     def _encode_target(self, values: HostArray, name: str) -> HostArray:
-        return as_finite_floats(values, name)
+        expected = (self._loss.n_outputs,) if self._has_several_targets() else ()
+        if values.shape[1:] != expected:
+            raise ValueError(f"{name} has shape {values.shape}, but the model needs {(len(values), *expected)}.")
+        target = as_finite_floats(values, name)
+        self._loss.check_target(target, name)
+        return target
 
-    def _call_metric(self, function: Callable[..., float], scores: Array, target: HostArray) -> float:
-        return function(target.copy(), to_host(self._finish(scores)))
-
-    def _finish(self, scores: Array) -> Array:
-        return scores[:, 0]
-
-    def predict(self, X: Any, *, n_estimators: int | None = None) -> Array:
+    def predict(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
         """Float64 predictions in the library and on the device of `X`, from all rounds or the first few."""
-        return self._scores(X, n_estimators, self._finish)
+        return self._scores(X, n_estimators, self._predictions, offset)
 
-    def staged_predict(self, X: Any) -> Iterator[Array]:
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
         """The predictions after each round."""
-        return self._staged_scores(X, self._finish)
+        return self._staged_scores(X, self._predictions, offset)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R²."""
-        return self._score(r2_score, X, y, sample_weight)
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
+        """The coefficient of determination, R². With several quantiles, that of the one nearest the median."""
+        predicted, levels = self.predict(X, offset=offset), np.atleast_1d(getattr(self._loss, "quantile", 0.5))
+        predicted = predicted[:, int(np.abs(levels - 0.5).argmin())] if len(levels) > 1 else predicted
+        return self._score(r2_score, predicted, y, sample_weight)

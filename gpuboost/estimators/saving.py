@@ -9,8 +9,10 @@ import numpy as np
 from gpuboost.data.columns import CATEGORY, KINDS
 from gpuboost.data.schema import MOST_NATIVE_LEVELS, MOST_STATISTICS, Schema
 from gpuboost.engine.fitted import Fitted
-from gpuboost.estimators.parameters import check_parameters, one_of
+from gpuboost.estimators.parameters import check_parameters
 from gpuboost.exact import HostArray
+from gpuboost.losses import Loss
+from gpuboost.losses.regression import NAMED_LOSSES, Restored
 from gpuboost.model import container
 from gpuboost.model.forest import Forest, require
 
@@ -32,6 +34,26 @@ def restore(value: Any) -> Any:
     return tuple(map(restore, value)) if isinstance(value, list) else value
 
 
+def describe_loss(loss: str | Loss) -> Any:
+    """A built-in loss object keeps its arguments, and a user's only its name and link."""
+    if isinstance(loss, str):
+        return loss
+    if type(loss) in NAMED_LOSSES.values():
+        return plain(
+            {"name": loss.name, "arguments": {key: each for key, each in vars(loss).items() if key != "n_outputs"}}
+        )
+    return plain({"name": loss.name, "link": loss.link})
+
+
+def restore_loss(content: Any) -> Any:
+    loss = restore(content)
+    if not isinstance(loss, dict):
+        return loss
+    return (
+        Restored(str(loss["name"]), loss["link"]) if "link" in loss else NAMED_LOSSES[loss["name"]](**loss["arguments"])
+    )
+
+
 def describe_classes(classes: HostArray) -> dict[str, Any]:
     labels = (classes.view(np.int64) if classes.dtype.kind in "Mm" else classes).tolist()
     labels = [label.decode("latin-1") for label in labels] if classes.dtype.kind == "S" else labels
@@ -51,10 +73,11 @@ def restore_classes(content: Mapping[str, Any]) -> HostArray:
 def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:
     model, parameters = estimator._model, estimator.get_params(deep=False)
     schema, has_classes = model.schema, hasattr(estimator, "classes_")
-    parameters |= {"random_state": estimator.parameters_["random_state"], "loss": estimator._loss.name}
+    parameters |= {"random_state": estimator.parameters_["random_state"]}
     content = {
-        "task": "classification" if has_classes else "regression",
-        "parameters": {name: plain(value) for name, value in parameters.items()},
+        "task": estimator._task,
+        "parameters": {name: plain(value) for name, value in parameters.items()}
+        | {"loss": describe_loss(estimator.loss)},
         "values_used": {name: plain(value) for name, value in estimator.parameters_.items()},
         "classes": describe_classes(estimator.classes_) if has_classes else None,
         "names": schema.names,
@@ -64,9 +87,9 @@ def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:
         "device": estimator.device_,
         "kernels": estimator.kernels_,
     }
-    content["parameters"]["metrics"] = content["parameters"]["metrics"] or ["loss"]
+    content["parameters"]["metrics"] = content["parameters"]["metrics"] or list(type(estimator).metrics)
     arrays = {name: getattr(model.forest, name) for name in ("intercept", "nodes", "sizes", "sets")}
-    arrays["landmarks"] = model.landmarks
+    arrays |= {"landmarks": model.landmarks, "baseline": model.baseline}
     arrays |= {f"statistics/{feature}": table for feature, table in model.statistics.items()}
     arrays |= {
         f"history/{part}/{name}": each for part, curves in estimator.history_.items() for name, each in curves.items()
@@ -96,15 +119,21 @@ def restore_model(content: Mapping[str, Any], arrays: Mapping[str, HostArray]) -
     for feature, table in statistics.items():
         require(table.shape == (counts[feature],) and table.dtype == np.float32, "statistics")
     require(landmarks.ndim == 2 and len(landmarks) == len(counts) and landmarks.dtype == np.float64, "landmarks")
-    return Fitted(forest, schema, statistics, landmarks)
+    baseline = arrays["baseline"]
+    require(baseline.ndim == 2 and len(baseline) == 2 and baseline.dtype == np.float64, "baseline hazard")
+    require(np.isfinite(baseline).all() and (np.diff(baseline[0]) > 0).all(), "baseline hazard")
+    return Fitted(forest, schema, statistics, landmarks, baseline)
 
 
 def restore_estimator(kinds: Mapping[str, type], content: Mapping[str, Any], arrays: Mapping[str, HostArray]) -> Any:
     estimator = kinds[content["task"]](**{name: restore(value) for name, value in content["parameters"].items()})
-    check_parameters(estimator, loss=one_of(*estimator._losses))
+    estimator.loss = restore_loss(content["parameters"]["loss"])
+    check_parameters(estimator, loss=estimator._loss_rule())
     if content["task"] == "classification":
         estimator.classes_ = restore_classes(content["classes"])
     estimator._loss, estimator._model = estimator._make_loss(), restore_model(content, arrays)
+    if content["task"] == "regression" and estimator._loss.n_outputs == 1:
+        estimator._loss.n_outputs = estimator._model.forest.n_outputs
     require(estimator._loss.n_outputs == estimator._model.forest.n_outputs, "number of outputs")
     estimator.device_, estimator.kernels_ = str(content["device"]), str(content["kernels"])
     estimator.parameters_ = {name: restore(value) for name, value in content["values_used"].items()}

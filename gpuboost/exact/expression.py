@@ -5,15 +5,17 @@ Only correctly rounded operations exist here, so every translation of a program 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
 from gpuboost.exact import Array, HostArray, Namespace
+
+BLOCK_CELLS = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,8 @@ class Value:
     literal: str = ""  # an input's name, or a constant in hexadecimal
 
     def _apply(self, operation: str, *operands: Value | float, dtype: str | None = None) -> Value:
+        if self.dtype == "bool":
+            raise TypeError("A comparison is no number: use where(condition, 1.0, 0.0).")
         return Value(operation, dtype or self.dtype, tuple(lift(each, self.dtype) for each in operands))
 
     def __add__(self, other: Value | float) -> Value:
@@ -55,17 +59,52 @@ class Value:
     def __abs__(self) -> Value:
         return self._apply("abs", self)
 
+    def __pow__(self, power: int) -> Value:
+        if not isinstance(power, int) or not 1 <= power <= 16:
+            raise inexact(f"** {power!r}")
+        return self if power == 1 else self ** (power - 1) * self
+
     def __lt__(self, other: Value | float) -> Value:
         return self._apply("less", self, other, dtype="bool")
 
     def __gt__(self, other: Value | float) -> Value:
         return self._apply("less", other, self, dtype="bool")
 
-    def __bool__(self) -> bool:
-        raise TypeError("A traced value has no truth value: use where(condition, a, b).")
+    def __le__(self, other: Value | float) -> Value:
+        return self._apply("less_equal", self, other, dtype="bool")
 
-    def equals(self, other: Value | float) -> Value:
+    def __ge__(self, other: Value | float) -> Value:
+        return self._apply("less_equal", other, self, dtype="bool")
+
+    def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
         return self._apply("equal", self, other, dtype="bool")
+
+    def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
+        return self._apply("not_equal", self, other, dtype="bool")
+
+    def __and__(self, other: Value) -> Value:
+        return Value("logical_and", "bool", (lift(self, "bool"), lift(other, "bool")))
+
+    def __or__(self, other: Value) -> Value:
+        return Value("logical_or", "bool", (lift(self, "bool"), lift(other, "bool")))
+
+    def __bool__(self) -> bool:
+        raise inexact("Python's if, and, or, min or max")
+
+    def __float__(self) -> float:
+        raise inexact("float(), as the math module calls it,")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, _: str, *operands: Value | float, **__: object) -> Value:
+        """NumPy's scalars come here with their operators."""
+        if ufunc.__name__ in ("add", "subtract", "multiply", "divide"):
+            return self._apply(ufunc.__name__, *operands)
+        raise inexact(f"numpy.{ufunc.__name__}")
+
+    def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
+        raise inexact(f"numpy.{function.__name__}")
+
+    def sqrt(self) -> Value:
+        return self._apply("sqrt", self)
 
     def astype(self, dtype: str) -> Value:
         return self if dtype == self.dtype else self._apply("astype", self, dtype=dtype)
@@ -83,12 +122,21 @@ class Value:
         return self._apply("exponent", self)
 
 
+def inexact(what: str) -> TypeError:
+    return TypeError(
+        f"{what} cannot be used in a loss, which must round alike on every device. Use +, -, *, /, abs, whole "
+        "powers, comparisons, and exp, log, sqrt, where, minimum and maximum from gpuboost.losses."
+    )
+
+
 def variable(name: str, dtype: str) -> Value:
     return Value("input", dtype, literal=name)
 
 
 def lift(number: Value | float, dtype: str) -> Value:
     if not isinstance(number, Value):
+        if dtype == "bool":
+            raise TypeError("A condition must compare a traced value.")
         return Value("constant", dtype, literal=float(np.dtype(dtype).type(number)).hex())
     if number.dtype != dtype:
         raise TypeError(f"A formula mixes {number.dtype} and {dtype}: convert one with astype.")
@@ -96,8 +144,8 @@ def lift(number: Value | float, dtype: str) -> Value:
 
 
 def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
-    """Choose by row. Between two Python numbers the result is float32."""
-    dtype = next((each.dtype for each in (yes, no) if isinstance(each, Value)), "float32")
+    """Choose by row. Between two Python numbers the result is float64."""
+    dtype = next((each.dtype for each in (yes, no) if isinstance(each, Value)), "float64")
     return Value("where", dtype, (lift(condition, "bool"), lift(yes, dtype), lift(no, dtype)))
 
 
@@ -116,13 +164,13 @@ class Program(NamedTuple):
 def trace(results: Sequence[Value]) -> Program:
     """Flatten formulas into one program, in which equal parts are computed once."""
     positions: dict[Step, int] = {}
-    visited: dict[Value, int] = {}
+    visited: dict[int, int] = {}
 
     def visit(value: Value) -> int:
-        if value not in visited:
+        if id(value) not in visited:
             step = Step(value.operation, value.dtype, tuple(map(visit, value.operands)), value.literal)
-            visited[value] = positions.setdefault(step, len(positions))
-        return visited[value]
+            visited[id(value)] = positions.setdefault(step, len(positions))
+        return visited[id(value)]
 
     result_positions = tuple(map(visit, results))
     return Program(tuple(positions), result_positions)
@@ -186,6 +234,18 @@ def run(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
             for each in spent:
                 values[each] = None
     return [values[each] for each in program.results]
+
+
+def run_in_blocks(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
+    """The same, but faster on long NumPy arrays, since a block's temporaries stay in the cache."""
+    longest = max(inputs.values(), key=lambda each: each.shape[0])
+    if not isinstance(longest, np.ndarray) or longest.size <= BLOCK_CELLS:
+        return run(program, inputs)
+    rows, blocks = max(BLOCK_CELLS * len(longest) // longest.size, 1), []
+    for start in range(0, len(longest), rows):
+        block = {name: each[start : start + rows] if len(each) > 1 else each for name, each in inputs.items()}
+        blocks.append([np.broadcast_to(each, longest[start : start + rows].shape) for each in run(program, block)])
+    return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
 
 
 def _run_typed(xp: Namespace, place: object, step: Step, operands: list[Array]) -> Array:

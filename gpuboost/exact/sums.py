@@ -54,3 +54,20 @@ def fixed_point_sum(values: Array) -> Fraction:
         low = xp.round((scaled - high) * 2.0**31)
         total += (int(xp.sum(xp.astype(high, xp.int64))) << 31) + int(xp.sum(xp.astype(low, xp.int64)))
     return total / Fraction(2) ** (shift + 31)
+
+
+def whole_weights(weight: HostArray) -> HostArray:
+    """Weights of at most 1 as positive int64, whose total is exact in float64 even if each row counts twice."""
+    return np.maximum(np.rint(weight * 2.0 ** (51 - len(weight).bit_length())), 1).astype(np.int64)
+
+
+def running_sums(values: Array) -> Array:
+    """Cumulative float sums by pairs, in one written order: each library's own scan has another."""
+    xp, length = array_namespace(values), values.shape[0]
+    if length == 1:
+        return values
+    if length % 2:
+        values = xp.concat([values, xp.zeros_like(values[:1])])
+    odd = running_sums(values[::2] + values[1::2])
+    even = xp.concat([values[:1], odd[:-1] + values[2::2]])
+    return xp.reshape(xp.stack([even, odd], axis=1), (-1,))[:length]

@@ -1,1 +1,1 @@
-"""Reading a fitted model: importance, partial dependence, coordinate functions and the tree table."""
+"""Reading a fitted model: importance, partial dependence, coordinate functions, SHAP and the tree table."""

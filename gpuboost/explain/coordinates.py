@@ -10,6 +10,7 @@ from gpuboost.data.columns import CATEGORY, in_user_units
 from gpuboost.engine.fitted import Fitted
 from gpuboost.exact import HostArray
 from gpuboost.explain.dependence import Points, default_grid, encode_points, traverse
+from gpuboost.explain.shapley import expected_value
 from gpuboost.model.forest import LEAF
 
 
@@ -86,5 +87,4 @@ def coordinate_functions(model: Fitted) -> CoordinateFunctions:
         StepFunction(replace(model, forest=forest.only(column_of_tree == index)), index)
         for index in range(len(model.schema.kinds))
     ]
-    intercept = forest.intercept + traverse(forest, [])
-    return CoordinateFunctions(float(intercept[0]) if len(intercept) == 1 else intercept, functions)
+    return CoordinateFunctions(expected_value(forest), functions)

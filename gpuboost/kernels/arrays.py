@@ -1,5 +1,6 @@
 """Moving arrays between libraries, and the one rule on which devices would otherwise differ."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ def cuda_index(array: object) -> int | None:
         return None
     kind, index = array.__dlpack_device__()
     return int(index) if kind in DLPACK_CUDA else None
+
+
+def device_of(array: Array) -> AbstractContextManager[object]:
+    """A context for computing on an array. CuPy computes on the current GPU, whichever holds it."""
+    return array.device if is_cupy_array(array) else nullcontext()
 
 
 def indexes_like_numpy(array: Array) -> bool:

@@ -27,7 +27,7 @@ class HostState:
     def __init__(self, job: Job, candidates_per_node: int) -> None:
         settings = job.settings[0]
         log_shape = (job.log_rounds * int(settings["n_outputs"]), settings["node_capacity"])
-        self.settings = job.settings
+        self.settings, self.monotone, self.groups = job.settings, job.monotone, job.groups
         self.progress = job.first_progress()
         self.growth = np.zeros(1, GROWTH)
         self.nodes = np.zeros(log_shape, NODE)
@@ -96,11 +96,11 @@ def plant_root(state: HostState, exponents: HostArray, gradient_scale: float, he
     settings, growth, root = state.settings[0], state.growth[0], state.nodes[log_row(state), 0]
     count, finite = exponents[0].sum(), exponents[0, NON_FINITE] + exponents[1, NON_FINITE] == 0
     if settings["n_categorical"]:
-        growth["noise"] = (
-            estimate_noise(exponents, count, settings["constant_hessian"]) * gradient_scale * gradient_scale
-        )
+        noise = estimate_noise(exponents, count, settings["constant_hessian"])
+        growth["noise"] = noise if settings["constrained"] else noise * gradient_scale * gradient_scale
     start_node(root, -1, 0, derive_key(settings["seed"], NODE_COLUMNS, state.progress[0]["tree"]))
     root["count"], root["value"], root["histogram"], root["searched"] = count, np.nan, BUILT, 1
+    root["lower"], root["upper"] = -settings["max_step"], settings["max_step"]
     growth["gradient_scale"], growth["hessian_scale"] = gradient_scale, hessian_scale
     growth["min_hessian"] = int(min(max(np.ceil(settings["min_child_weight"] * hessian_scale), 1.0), 2.0**62))
     growth["status"] = GROWING if finite else GROWN
@@ -109,20 +109,52 @@ def plant_root(state: HostState, exponents: HostArray, gradient_scale: float, he
     state.tasks[0]["node"], state.tasks[0]["start"] = 0, 0
 
 
-def set_value(node: Any, settings: Any, growth: Any) -> None:
-    """The bounded, shrunken Newton step."""
-    node["weight"] = float(node["hessian"]) / growth["hessian_scale"]
-    step = 0.0
+def free_step(gradient: float, weight: float, l1: float) -> float:
+    """The Newton step, with the gradient moved towards zero by `l1`. `weight` includes L2."""
+    return (0.0 - (gradient - min(max(gradient, -l1), l1))) / weight
+
+
+def clip(step: float, node: Any) -> float:
+    return min(max(step, node["lower"]), node["upper"])
+
+
+def set_step(node: Any, parent: Any, settings: Any, growth: Any) -> None:
+    """Give a node its weight, and as its value the step within its parent's bounds, not yet shrunken."""
+    node["weight"], step = float(node["hessian"]) / growth["hessian_scale"], 0.0
     if node["hessian"] > 0:
-        step = float(-node["gradient"]) / growth["gradient_scale"] / (node["weight"] + settings["l2"])
-    node["value"] = min(max(step, -settings["max_step"]), settings["max_step"]) * settings["learning_rate"]
+        step = free_step(node["gradient"] / growth["gradient_scale"], node["weight"] + settings["l2"], settings["l1"])
+    node["value"] = clip(step, parent)
+
+
+def bound_children(parent: Any, left: Any, right: Any, direction: int) -> None:
+    """On a monotone feature the middle of the two steps parts the children, so that depends on ancestors only."""
+    middle = 0.5 * clip(left["value"], parent) + 0.5 * clip(right["value"], parent)
+    left["lower"], right["lower"] = (
+        middle if direction < 0 else parent["lower"],
+        middle if direction > 0 else parent["lower"],
+    )
+    left["upper"], right["upper"] = (
+        middle if direction > 0 else parent["upper"],
+        middle if direction < 0 else parent["upper"],
+    )
 
 
 def split_gain(node: Any, rank: float, settings: Any, growth: Any) -> float:
     """From a split's rank, the usual gl²/(hl + λ) + gr²/(hr + λ) − g²/(h + λ)."""
+    if settings["constrained"]:
+        return rank
     gradient, l2, scale = float(node["gradient"]), settings["l2"], growth["gradient_scale"]
     penalty = gradient * gradient * l2 / (node["weight"] + l2)
     return (rank - penalty) / (node["weight"] + 2.0 * l2) / (scale * scale)
+
+
+def shared_groups(state: HostState, node: int, word: int) -> int:
+    """One word of the interaction groups that have every feature on a node's path."""
+    nodes, splits, shared = state.nodes[log_row(state)], state.splits[log_row(state)], 0xFFFFFFFF
+    while node:
+        node = nodes[node]["parent"] + 0
+        shared &= state.groups[splits[node]["feature"], word]
+    return shared
 
 
 def precedes(nodes: HostArray, first: int, second: int) -> bool:
@@ -161,7 +193,8 @@ def accept_splits(state: HostState, nodes: HostArray, splits: HostArray) -> None
     """Give each new node its best candidate, and queue it if the gain is worthwhile."""
     settings, growth = state.settings[0], state.growth[0]
     if growth["first_new"] == 0:
-        set_value(nodes[0], settings, growth)
+        set_step(nodes[0], nodes[0], settings, growth)
+        nodes[0]["value"] *= settings["learning_rate"]
     for node in range(growth["first_new"], growth["n_nodes"]):
         if not nodes[node]["searched"]:
             continue
@@ -209,9 +242,12 @@ def expand(state: HostState, nodes: HostArray, split: Any, node: int, left: int)
     for side in range(2):
         child = nodes[left + side]
         start_node(child, node, parent["depth"] + 1, combine(parent["path"], side))
-        set_value(child, settings, growth)
+        set_step(child, parent, settings, growth)
         if may_split and child["count"] // 2 >= settings["min_samples_leaf"]:
             child["searched"], child["histogram"], parent["routed"] = 1, BUILT, 1
+    bound_children(parent, nodes[left], nodes[left + 1], state.monotone[split["feature"]])
+    nodes[left]["value"] *= settings["learning_rate"]
+    nodes[left + 1]["value"] *= settings["learning_rate"]
     if parent["routed"] and growth["n_nodes"] - node <= settings["n_slots"]:  # its slot is not yet reused
         smaller = left + 1 if nodes[left + 1]["count"] < nodes[left]["count"] else left
         nodes[smaller]["histogram"], nodes[sibling(smaller)]["histogram"] = BUILT, DERIVED
@@ -254,6 +290,28 @@ def choose_splits(state: HostState) -> None:
         growth["status"] = GROWN
         if state.settings[0]["max_splits"]:
             prune(state, nodes)
+
+
+def settle_values(state: HostState) -> None:
+    """From refitted steps in the leaves, all nodes' values. The bounds are found anew, in the steps' units."""
+    settings, growth = state.settings[0], state.growth[0]
+    if growth["status"] != GROWN or growth["first_new"] == 0:
+        return
+    nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
+    for index in range(growth["n_nodes"] - 1, -1, -1):
+        if nodes[index]["kept"]:
+            left, right = nodes[nodes[index]["left"]], nodes[nodes[index]["left"] + 1]
+            nodes[index]["value"] = (left["value"] * left["count"] + right["value"] * right["count"]) / nodes[index][
+                "count"
+            ]
+    for index in range(growth["n_nodes"]):
+        node = nodes[index]
+        if node["kept"]:
+            bound_children(node, nodes[node["left"]], nodes[node["left"] + 1], state.monotone[splits[index]["feature"]])
+        is_surplus = index > 0 and not nodes[node["parent"]]["kept"]
+        node["value"] = (
+            nodes[node["parent"]]["value"] if is_surplus else clip(node["value"], node) * settings["learning_rate"]
+        )
 
 
 def close_trees(state: HostState) -> None:

@@ -4,7 +4,7 @@ A workspace's operations take no arguments and return nothing: each reads from t
 it has work to do. So a sequence of them can be recorded once and replayed without the host.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import isqrt
@@ -14,22 +14,28 @@ import numpy as np
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Program
+from gpuboost.exact.sums import whole_weights
 from gpuboost.kernels.records import PROGRESS
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# What a loss's programs may read for a row and an output. `peak` is the row's largest score, `top` the
+# What a loss's programs may read for a row and an output. `parameter` is a number for each output.
+# `peak` is the row's largest score, `top` the
 # first output that has it, and `total` the sum over outputs, in order, of the loss's coupling term.
 ROW_INPUTS = {
     "score": "float64",
     "target": "float64",
     "weight": "float32",
     "output": "float64",
+    "parameter": "float64",
     "peak": "float64",
     "top": "float64",
     "total": "float32",
 }
+
+
+PAIR_SCALE = 2.0**30  # of the terms of ranking pairs, which are at most 1 and are summed as whole numbers
 
 
 class Matrix(Protocol):
@@ -80,7 +86,10 @@ class Job:
     settings: HostArray  # one SETTINGS record
     bin_counts: HostArray  # [feature], without the missing bin
     categorical: HostArray  # [feature]: its bins have no order
-    target: HostArray  # [row]
+    monotone: HostArray  # [feature]: −1, 0 or 1
+    groups: HostArray  # [feature, word]: a bit for each interaction group that has the feature
+    parameters: HostArray  # [output]
+    target: HostArray  # [output, row] or [1, row]
     weight: HostArray | None  # [row], float32, at most 1
     scores: HostArray  # [output, row] or [output, 1]
     program: Program  # gradient, hessian, then each metric's term
@@ -105,7 +114,13 @@ class Job:
     @property
     def list_slack(self) -> int:
         """Room beyond a row each in a list of drawn rows. Draws with replacement pass it with p < 1e-50."""
-        return 256 + 16 * isqrt(len(self.target)) if len(self.draw_limits) > 1 else 0
+        return 256 + 16 * isqrt(self.target.shape[1]) if len(self.draw_limits) > 1 else 0
+
+    @property
+    def refit_weights(self) -> HostArray:
+        """The training rows' weights as whole numbers; empty if leaves are not refitted."""
+        n_rows = self.settings[0]["n_train"] if self.settings[0]["refit"] else 0
+        return whole_weights(np.ones(n_rows, np.float32) if self.weight is None else self.weight[:n_rows])
 
     def first_progress(self) -> HostArray:
         return np.array([(self.first_tree, self.first_tree, self.first_tree, 1, 1, 0)], PROGRESS)
@@ -119,6 +134,26 @@ class PackedTrees(NamedTuple):
     roots: HostArray  # [tree]
     depths: HostArray  # [tree]
     sets: HostArray  # [set, word]: the category codes that go left. Set 0 is unused.
+
+
+class Queries(NamedTuple):
+    """Rows grouped by query, on the device. A place is a position in that order."""
+
+    rows: Array  # [place]
+    query: Array  # [place]
+    starts: Array  # each query's first place, and then the number of places
+    gain: Array  # [row]
+    worth: Array  # [place]: what a unit of gain there adds to its query's NDCG
+    top_ranks: int  # a pair counts if one of its rows is within these
+
+
+class Walk(NamedTuple):
+    """Trees as their edges in depth-first order, for SHAP; `explain/shapley.py` has the method."""
+
+    edges: HostArray  # EDGE records
+    factors: HostArray  # [edge, case, point]
+    credits: HostArray  # [edge, case, point]
+    tree_starts: HostArray  # each tree's first edge, and then the number of edges
 
 
 class Log(NamedTuple):
@@ -153,6 +188,9 @@ class Workspace(Protocol):
     def choose_splits(self) -> None:
         """Queue the new nodes, expand the next ones, and finish trees that have none left."""
 
+    def refit_leaves(self) -> None:
+        """If the loss asks for it, give the finished trees' leaves a quantile of their residuals."""
+
     def update_scores(self) -> None:
         """Add the finished trees' leaves to their rows' scores."""
 
@@ -169,6 +207,9 @@ class Workspace(Protocol):
         """Wait for the work so far, and return the first unfinished tree."""
 
     def read_log(self, n_rounds: int) -> Log: ...
+
+    def write_rows(self, target: Array, weight: Array) -> None:
+        """Replace the first rows' targets and weights, and make the round's gradients due."""
 
     def read_scores(self) -> Array:
         """The scores as [output, row], on the device."""
@@ -206,3 +247,14 @@ class Kernels(Protocol):
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         """Add the trees in order to `start`, which is [row, output] or [1, output], in a new array."""
+
+    def add_shap_values(
+        self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
+    ) -> Array:
+        """The sum of the walks' credits as [row, column, output]."""
+
+    def rank_rows(self, scores: Array, queries: Queries) -> Array:
+        """The rows by query, then by falling score, then by number."""
+
+    def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
+        """Each row's gradient and hessian from its pairs, as int64 [2, row]. The program gives whole numbers."""

@@ -16,6 +16,11 @@ NO_HISTOGRAM = 0
 BUILT = 1  # from its rows
 DERIVED = 2  # its parent's minus its sibling's
 
+# Settings.refit
+NO_REFIT = 0
+QUANTILE_REFIT = 1
+HUBER_REFIT = 2
+
 # Growth.status
 IDLE = 0
 GROWING = 1
@@ -30,6 +35,7 @@ def layout(**fields: Any) -> np.dtype[np.void]:
 SETTINGS = layout(
     learning_rate="f8",
     l2="f8",
+    l1="f8",
     min_gain="f8",
     min_child_weight="f8",
     max_step="f8",
@@ -48,6 +54,10 @@ SETTINGS = layout(
     max_splits="i4",  # 0: no leaf budget
     min_samples_leaf="i4",
     constant_hessian="i4",  # every hessian is 1, so the count can serve
+    n_targets="i4",  # 1, or one for each output
+    refit="i4",
+    constrained="i4",  # by L1 or monotony, so that a split's rank is its gain at the allowed steps
+    group_words="i4",  # of a feature's set of interaction groups; 0: no groups
     n_lanes="i4",  # trees grown side by side
     node_capacity="i4",
     wave_width="i4",  # the most nodes of a tree that one wave expands
@@ -68,7 +78,7 @@ PROGRESS = layout(
 GROWTH = layout(
     gradient_scale="f8",
     hessian_scale="f8",
-    noise="f8",  # about the gain of one split on pure noise, with the gradients' scale
+    noise="f8",  # about the gain of one split on pure noise, with the gradients' scale unless constrained
     min_hessian="i8",  # of a child, in whole units
     status="i4",
     n_nodes="i4",
@@ -87,6 +97,8 @@ NODE = layout(
     value="f8",
     weight="f8",  # the hessian sum as a float
     gain="f8",  # 0 until a worthwhile split is found
+    lower="f8",  # bounds on its step
+    upper="f8",
     parent="i4",
     left="i4",  # 0 until expanded
     depth="i4",
@@ -117,6 +129,12 @@ TASK = layout(node="i4", start="i4")
 # MISSING_LEFT in its lowest bit, and above that the number of its category set, or 0 for a threshold.
 MISSING_LEFT = 1
 BRANCH = {dtype: layout(threshold=dtype, feature="i4", left="i4", rule="u4") for dtype in ("float32", "float64")}
+
+
+# An edge as SHAP walks it. `earlier` is the depth of the last edge above it on the same column, or 0, and
+# `n_closed` the number of edges, from this one up, below which nothing follows.
+EDGE = layout(value="f8", parent="i4", right="i4", depth="i4", earlier="i4", n_closed="i4", credited="i4")
+N_POINTS = 4  # of the quadrature, in one walk
 
 
 def pack_sets(members: HostArray) -> HostArray:

@@ -1,20 +1,22 @@
 """What a loss provides."""
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
-from array_api_compat import array_namespace, is_numpy_array, size
+import numpy as np
+from array_api_compat import array_namespace
 
 from gpuboost.exact import Array, HostArray
-from gpuboost.exact.expression import Program, Value, run, trace, variable
+from gpuboost.exact.expression import Program, Value, inexact, lift, run_in_blocks, trace, variable, where
+from gpuboost.exact.functions import exp, log
 from gpuboost.exact.sums import fixed_point_sum
-from gpuboost.kernels.protocol import ROW_INPUTS, spans
+from gpuboost.kernels.protocol import ROW_INPUTS
 
 Formula = Callable[[Value], Value | tuple[Value, ...]]
-BLOCK_CELLS = 1 << 14  # whose temporaries stay in the CPU's cache
+LARGEST_STEP = 2.0  # of a log or logit, after shrinkage. A rare class's Newton step is about 1 / its frequency.
 
 
 class Row(NamedTuple):
@@ -24,6 +26,7 @@ class Row(NamedTuple):
     target: Value
     weight: Value
     output: Value
+    parameter: Value
     peak: Value
     top: Value
     total: Value
@@ -32,31 +35,134 @@ class Row(NamedTuple):
 ROW = Row(**{name: variable(name, dtype) for name, dtype in ROW_INPUTS.items()})
 
 
-class Loss(ABC):
-    name: str
+class Targets(NamedTuple):
+    """The rows that a loss is fitted to, on the host."""
+
+    target: HostArray  # [row], or [row, column]
+    weight: HostArray | None
+    offset: HostArray | None = None  # [row]
+
+    def mean(self, values: HostArray) -> float:
+        total = fixed_point_sum(values if self.weight is None else values * self.weight)
+        return float(total / total_weight(self.weight, len(values)))
+
+
+class Loss:
+    """Subclass this for a pointwise loss of your own, and write `value` and `derivatives`.
+
+    Both are called once, on traced float64 numbers, and what they compute is compiled into the kernels.
+    `link` says what a score is: the prediction itself ("identity"), its "log" or its "logit".
+    """
+
+    link = "identity"
     n_outputs = 1
     constant_hessian = False
-    scales_with_target = False  # the scores of 2y are twice those of y, and the loss four times
+    degree = 0  # if above 0: doubling the targets doubles the scores, and multiplies the loss by 2**degree
+    refits: str | None = None  # leaves become their residuals' "quantile", or its "huber" correction
 
-    @abstractmethod
-    def value(self, row: Row) -> Value:
-        """The loss as float32. A row's loss is the sum over its outputs."""
+    def value(self, y: Value, score: Value) -> Value:
+        """The loss of one row."""
+        raise NotImplementedError(f"{self.name} needs a method value(self, y, score).")
 
-    @abstractmethod
-    def derivatives(self, row: Row) -> tuple[Value, Value]:
-        """The gradient and hessian by the score, as float32, up to a factor that they share."""
+    def derivatives(self, y: Value, score: Value) -> tuple[Value | float, Value | float]:
+        """Its first and second derivative by the score."""
+        raise NotImplementedError(f"{self.name} needs a method derivatives(self, y, score).")
 
-    @abstractmethod
-    def intercept(self, target: HostArray, weight: HostArray | None) -> HostArray:
-        """The best constant scores."""
+    def check_target(self, y: HostArray, name: str) -> None:
+        """Raise ValueError if the targets are outside the loss's range."""
+
+    # The engine calls what follows. Built-in losses override it to work in float32, or on several outputs.
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def row_value(self, row: Row) -> Value:
+        """The loss as float32."""
+        return narrow(self.value(row.target, row.score))
+
+    def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        """The gradient and hessian as float32, up to a factor that they share."""
+        gradient, hessian = self.derivatives(row.target, row.score)
+        return narrow(gradient), narrow(hessian)
 
     def coupling(self, row: Row) -> Value | None:
         """The term whose sum over outputs is `row.total`, if the outputs depend on each other."""
         return None
 
+    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
+        """Each output's `row.parameter`. As a constant in the formula, each new value would be compiled."""
+        return np.zeros(self.n_outputs)
+
     def step_bound(self, learning_rate: float) -> float | None:
         """What `max_delta_step="auto"` stands for."""
-        return None
+        return None if self.link == "identity" else LARGEST_STEP / learning_rate
+
+    def predictions(self, scores: Array) -> Array:
+        """From scores as [row, output]."""
+        return scores if self.link == "identity" else apply(INVERSE_LINKS[self.link], scores)
+
+    def row_prediction(self, row: Row) -> Value:
+        return row.score if self.link == "identity" else INVERSE_LINKS[self.link](row.score)
+
+    def statistic_target(self, rows: Targets, copy: int) -> HostArray:
+        """What a many-level column's labels are given the mean of, for each copy of the column."""
+        return rows.target if rows.target.ndim == 1 else rows.target[:, copy]
+
+    def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
+        """The best constant scores."""
+        columns = np.broadcast_to(rows.target.T, (self.n_outputs, len(rows.target)))
+        return np.array(
+            [self.best_constant(rows._replace(target=y), each) for y, each in zip(columns, parameters, strict=True)]
+        )
+
+    def first_guess(self, rows: Targets) -> float:
+        guess = np.array([rows.mean(rows.target)])
+        if self.link != "identity":
+            odds = guess if self.link == "log" else guess / np.maximum(1 - guess, 1e-12)
+            guess = apply(log, np.clip(odds, 1e-300, 1e300))
+        return float(guess[0]) - (0 if rows.offset is None else rows.mean(rows.offset))
+
+    def best_constant(self, rows: Targets, parameter: float) -> float:
+        """Newton's method on exact sums, kept within a bracket."""
+        program, low, high = trace(self.row_derivatives(ROW)), -math.inf, math.inf
+        score, offset = self.first_guess(rows), np.zeros(1) if rows.offset is None else rows.offset
+        reach = 1.0 if self.link != "identity" else float(np.ptp(rows.target)) or 1.0
+        for _ in range(100):
+            inputs = {"score": score + offset, "target": rows.target, "parameter": np.array([parameter])}
+            derivatives = [np.broadcast_to(each, rows.target.shape) for each in run_in_blocks(program, inputs)]
+            if not all(np.isfinite(each).all() for each in derivatives):
+                raise ValueError(f"The derivatives of {self.name} are not finite at the score {score:.6g}.")
+            gradient, hessian = (rows.mean(each.astype(np.float64)) for each in derivatives)
+            low, high = (low, score) if gradient > 0 else (score, high)
+            step = -gradient / hessian if abs(gradient) < hessian * reach else -math.copysign(reach, gradient)
+            if gradient == 0 or min(abs(step), high - low) <= 1e-7 * min(reach, 1 + abs(score)):
+                break
+            score, reach = score + step if low < score + step < high else (low + high) / 2, max(reach, 2 * abs(step))
+        return score
+
+
+def narrow(result: Value | float) -> Value:
+    """A user's formula as float32. Within it that type is refused, since GPUs flush its subnormals."""
+    value = lift(result, "float64")
+    if any(step.dtype == "float32" for step in trace([value]).steps):
+        raise inexact("astype('float32')")
+    return value.astype("float32")
+
+
+def sigmoid_pair(score: Value) -> tuple[Value, Value]:
+    """The probabilities of no and yes. Neither is 1 minus the other, which would lose a small one."""
+    odds = exp(-abs(score))
+    likely = 1 / (odds + 1)
+    unlikely = odds * likely
+    return where(score > 0, unlikely, likely), where(score > 0, likely, unlikely)
+
+
+INVERSE_LINKS: dict[str, Callable[[Value], Value]] = {"log": exp, "logit": lambda score: sigmoid_pair(score)[1]}
+LINKS = ("identity", *INVERSE_LINKS)
 
 
 @cache
@@ -67,10 +173,8 @@ def _trace_on_floats(formula: Formula) -> Program:
 
 def apply(formula: Formula, values: Array) -> Array:
     """A float64 formula on an array. Several results are joined along the last axis."""
-    xp, program = array_namespace(values), _trace_on_floats(formula)
-    rows = BLOCK_CELLS * values.shape[0] // max(size(values), 1) if is_numpy_array(values) else values.shape[0]
-    blocks = [xp.concat(run(program, {"x": values[part, ...]}), axis=-1) for part in spans(values.shape[0], rows)]
-    return blocks[0] if len(blocks) == 1 else xp.concat(blocks)
+    results = run_in_blocks(_trace_on_floats(formula), {"x": values})
+    return results[0] if len(results) == 1 else array_namespace(values).concat(results, axis=-1)
 
 
 def total_weight(weight: HostArray | None, n_rows: int) -> Fraction:

@@ -1,11 +1,19 @@
-"""Losses for numeric targets."""
+"""Losses for numeric targets. Each gives a model with several outputs if `n_outputs` is set."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
 
 import numpy as np
+from array_api_compat import array_namespace
 
-from gpuboost.exact import HostArray
-from gpuboost.exact.expression import Value, lift
-from gpuboost.exact.sums import fixed_point_sum
-from gpuboost.losses.base import Loss, Row, total_weight
+from gpuboost.exact import Array, HostArray
+from gpuboost.exact.expression import Value, lift, where
+from gpuboost.exact.functions import exp, log
+from gpuboost.exact.sums import whole_weights
+from gpuboost.losses.base import Loss, Row, Targets
+
+ONE = lift(1, "float32")
 
 
 def residual(row: Row) -> Value:
@@ -13,17 +21,207 @@ def residual(row: Row) -> Value:
     return (row.score - row.target).astype("float32")
 
 
+def less_offset(rows: Targets) -> HostArray:
+    return rows.target if rows.offset is None else rows.target - rows.offset
+
+
+def weighted_quantile(values: HostArray, weight: HostArray | None, level: float) -> float:
+    """The least value that has this share of the weight at or below it. Leaves are refitted by the same rule."""
+    if weight is None:
+        place = max(math.ceil(level * len(values)), 1) - 1
+        return float(np.partition(values, place)[place])
+    order = np.argsort(values)
+    running = np.cumsum(whole_weights(weight)[order])
+    return float(values[order[np.searchsorted(running, math.ceil(level * running[-1]))]])
+
+
 class SquaredError(Loss):
     name = "squared_error"
     constant_hessian = True
-    scales_with_target = True
+    degree = 2
 
-    def value(self, row: Row) -> Value:
+    def row_value(self, row: Row) -> Value:
         return residual(row) * residual(row)
 
-    def derivatives(self, row: Row) -> tuple[Value, Value]:
-        return residual(row), lift(1, "float32")
+    def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        return residual(row), ONE
 
-    def intercept(self, target: HostArray, weight: HostArray | None) -> HostArray:
-        total = fixed_point_sum(target if weight is None else target * weight)
-        return np.array([float(total / total_weight(weight, len(target)))])
+    def best_constant(self, rows: Targets, parameter: float) -> float:
+        return rows.mean(less_offset(rows))
+
+
+class Quantile(Loss):
+    """The pinball loss, for one level or for several in rising order."""
+
+    name = "quantile"
+    constant_hessian = True
+    degree = 1
+    refits = "quantile"
+
+    def __init__(self, quantile: float | Sequence[float] = 0.5) -> None:
+        levels = np.atleast_1d(np.array(quantile, object))
+        are_shares = levels.ndim == 1 and all(isinstance(each, Real) and 0 < float(each) < 1 for each in levels)
+        if not are_shares or not len(levels) or (np.diff(levels) <= 0).any():
+            raise ValueError(f"quantile must be a number between 0 and 1, or a rising list of such, not {quantile!r}.")
+        self.quantile = np.array(quantile, float).tolist()
+        if len(levels) > 1:
+            self.n_outputs = len(levels)
+
+    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
+        return np.broadcast_to(self.quantile, self.n_outputs).astype(np.float64)
+
+    def slope(self, row: Row) -> Value:
+        return where(row.score > row.target, 1 - row.parameter, -row.parameter).astype("float32")
+
+    def row_value(self, row: Row) -> Value:
+        return residual(row) * self.slope(row)
+
+    def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        return where(row.score == row.target, 0, self.slope(row)), ONE
+
+    def best_constant(self, rows: Targets, parameter: float) -> float:
+        return weighted_quantile(less_offset(rows), rows.weight, parameter)
+
+    def predictions(self, scores: Array) -> Array:
+        """Sorting each row's quantiles keeps them from crossing, and never raises their summed loss."""
+        return array_namespace(scores).sort(scores + 0.0, axis=1) if np.size(self.quantile) > 1 else scores
+
+
+class AbsoluteError(Quantile):
+    name = "absolute_error"
+    quantile = 0.5
+
+    def __init__(self) -> None:
+        pass
+
+    def slope(self, row: Row) -> Value:
+        return 2 * super().slope(row)
+
+
+class Huber(Loss):
+    """Squared error within `delta` of the target, and linear beyond.
+
+    By default `delta` is twice the targets' median absolute deviation: 1.35 standard deviations if normal.
+    """
+
+    name = "huber"
+    constant_hessian = True
+    degree = 2
+    refits = "huber"
+
+    def __init__(self, delta: float | None = None) -> None:
+        if delta is not None and not (isinstance(delta, Real) and 0 < delta < math.inf):
+            raise ValueError(f"delta must be a finite number above 0, or None, not {delta!r}.")
+        self.delta = delta and float(delta)
+
+    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
+        if self.delta is not None:
+            return np.full(self.n_outputs, min(max(self.delta * 2.0**target_shift, 2.0**-60), 2.0**60))
+        deltas = []
+        for column in np.atleast_2d(rows.target.T):
+            values = less_offset(rows._replace(target=column))
+            deviations = np.abs(values - weighted_quantile(values, rows.weight, 0.5))
+            deltas.append(2 * weighted_quantile(deviations, rows.weight, 0.5) or rows.mean(deviations) or 1.0)
+        return np.array(deltas)
+
+    def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        error, delta = row.score - row.target, row.parameter
+        return where(error > delta, delta, where(error < -delta, -delta, error)).astype("float32"), ONE
+
+    def row_value(self, row: Row) -> Value:
+        clipped = self.row_derivatives(row)[0]
+        return clipped * (residual(row) - clipped * 0.5)
+
+    def first_guess(self, rows: Targets) -> float:
+        return weighted_quantile(less_offset(rows), rows.weight, 0.5)
+
+
+class Tweedie(Loss):
+    """Half the Tweedie deviance with a log link, for a `power` between Poisson's 1 and gamma's 2."""
+
+    name = "tweedie"
+    link = "log"
+    lowest = "at least 0"
+
+    def __init__(self, power: float = 1.5) -> None:
+        if not (isinstance(power, Real) and 1 < power < 2):
+            raise ValueError(f"power must be between 1 and 2, not {power!r}. For these, use 'poisson' or 'gamma'.")
+        self.power = float(power)
+
+    def check_target(self, y: HostArray, name: str) -> None:
+        if y.min() < 0 or (y.min() == 0 and self.lowest == "above 0"):
+            raise ValueError(f"The {self.name} loss needs {name} to be {self.lowest}, but it has {y.min()}.")
+
+    def first_guess(self, rows: Targets) -> float:
+        if not rows.target.any():
+            raise ValueError(f"The {self.name} loss needs some y above 0, but all are 0.")
+        return super().first_guess(rows)
+
+    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
+        return np.full(self.n_outputs, self.power)
+
+    def terms(self, row: Row) -> tuple[Value, Value]:
+        """The mean to the power of 2 − p, and the target times the mean to the power of 1 − p."""
+        return exp((2 - row.parameter) * row.score), row.target * exp((1 - row.parameter) * row.score)
+
+    def row_value(self, row: Row) -> Value:
+        (rising, falling), power = self.terms(row), row.parameter
+        best = where(row.target > 0, exp((2 - power) * log_target(row)), 0)
+        return ((rising - best) / (2 - power) + (falling - best) / (power - 1)).astype("float32")
+
+    def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        rising, falling = self.terms(row)
+        hessian = (2 - row.parameter) * rising + (row.parameter - 1) * falling
+        return (rising - falling).astype("float32"), hessian.astype("float32")
+
+
+def log_target(row: Row) -> Value:
+    return log(where(row.target > 1e-300, where(row.target < 1e300, row.target, 1e300), 1e-300))
+
+
+class Poisson(Tweedie):
+    name = "poisson"
+    power = 1.0
+
+    def __init__(self) -> None:
+        pass
+
+    def terms(self, row: Row) -> tuple[Value, Value]:
+        return exp(row.score), row.target
+
+    def row_value(self, row: Row) -> Value:
+        return (row.target * (log_target(row) - row.score) + (exp(row.score) - row.target)).astype("float32")
+
+
+class Gamma(Tweedie):
+    name = "gamma"
+    power = 2.0
+    lowest = "above 0"
+
+    def __init__(self) -> None:
+        pass
+
+    def terms(self, row: Row) -> tuple[Value, Value]:
+        return lift(1, "float64"), row.target * exp(-row.score)
+
+    def row_value(self, row: Row) -> Value:
+        return ((row.score - log_target(row)) + (self.terms(row)[1] - 1)).astype("float32")
+
+
+class Restored(Loss):
+    """What a model file keeps of a user's loss: enough to predict."""
+
+    def __init__(self, label: str, link: str) -> None:
+        self.label, self.link = label, link
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        raise ValueError(f"A model file holds no code: to fit again, pass your {self.label} object as `loss`.")
+
+
+NAMED_LOSSES: dict[str, type[Loss]] = {
+    each.name: each for each in (SquaredError, AbsoluteError, Huber, Quantile, Poisson, Gamma, Tweedie)
+}

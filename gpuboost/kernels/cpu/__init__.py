@@ -1,16 +1,20 @@
 """Numba kernels on NumPy arrays. Importing this package imports Numba."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
 from gpuboost.exact import Array, HostArray
+from gpuboost.exact.expression import Program
 from gpuboost.kernels.arrays import narrow_thresholds
+from gpuboost.kernels.cpu import ranking
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
-from gpuboost.kernels.cpu.prediction import WALKERS, add_trees
+from gpuboost.kernels.cpu.prediction import WALKERS, add_credits, add_trees
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Job, Limits, Matrix, PackedTrees, Workspace, row_blocks, spans
+from gpuboost.kernels.protocol import Job, Limits, Matrix, PackedTrees, Queries, Walk, Workspace, row_blocks, spans
+from gpuboost.kernels.records import N_POINTS
 
 CELLS_PER_THREAD = 1 << 14  # below this, coordination costs more than a thread brings
 STEPS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
@@ -63,3 +67,38 @@ class CpuKernels(PortableKernels):
         wanted = max(STEPS_PER_BLOCK // max(len(trees.roots), 1), 4 * WALKERS, matrix.shape[0] // 256)
         self.map(fill, list(spans(matrix.shape[0], min(wanted, self.limits.block_cells // matrix.shape[1]))))
         return scores
+
+    def add_shap_values(
+        self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
+    ) -> Array:
+        values, depth = np.zeros((matrix.shape[0], shape[0] * shape[1])), int(trees.depths.max(initial=0))
+
+        def fill(walk: Walk, rows: slice) -> None:
+            stacks = np.zeros((depth + 1, 2), np.int64), np.zeros((depth + 1, 2, N_POINTS))
+            add_credits(self.read_block(matrix, rows), trees.branches, trees.sets, *walk, values[rows], *stacks)
+
+        for walk in walks:
+            self.map(
+                partial(fill, walk), list(spans(len(values), min(256, self.limits.block_cells // matrix.shape[1])))
+            )
+        return values.reshape(-1, *shape)
+
+    def map_queries(self, function: Callable[[HostArray], None], queries: Queries) -> None:
+        """Call with the starts of a range of queries, and the start after them."""
+        n_queries = len(queries.starts) - 1
+        parts = spans(n_queries, n_queries * CELLS_PER_THREAD // len(queries.rows))
+        self.map(function, [queries.starts[part.start : part.stop + 1] for part in parts])
+
+    def rank_rows(self, scores: Array, queries: Queries) -> Array:
+        ranked, scores = np.empty_like(queries.rows), np.ascontiguousarray(scores)
+        self.map_queries(lambda starts: ranking.rank_rows(scores, queries.rows, starts, ranked), queries)
+        return ranked
+
+    def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
+        sums, add_pairs, scores = (
+            np.zeros((2, len(ranked)), np.int64),
+            ranking.pair_kernel(program),
+            np.ascontiguousarray(scores),
+        )
+        self.map_queries(lambda starts: add_pairs(scores, ranked, starts, *queries[3:], sums), queries)
+        return sums

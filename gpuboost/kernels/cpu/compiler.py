@@ -22,12 +22,12 @@ _SOURCES = sorted([*_PACKAGE.glob("exact/*.py"), *_PACKAGE.glob("kernels/*.py"),
 SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 
-def compile_cached(decorator: Callable[..., Any], function: Callable[..., Any], *signature: Any) -> Any:
+def compile_cached(decorator: Callable[..., Any], function: Callable[..., Any], *signature: Any, **options: Any) -> Any:
     function.__qualname__ = f"{function.__name__}_{SOURCE_DIGEST}"
     try:
-        return decorator(*signature, cache=True, **OPTIONS)(function)
+        return decorator(*signature, cache=True, **OPTIONS | options)(function)
     except RuntimeError:  # no folder is writable
-        return decorator(*signature, **OPTIONS)(function)
+        return decorator(*signature, **OPTIONS | options)(function)
 
 
 def kernel(function: Function) -> Function:

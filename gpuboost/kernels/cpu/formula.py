@@ -19,9 +19,11 @@ INSTRUCTIONS = {
     "divide": "fdiv",
     "negative": "fneg",
     "where": "select",
+    "logical_and": "and_",
+    "logical_or": "or_",
 }
-COMPARISONS = {"less": "<", "equal": "=="}
-FUNCTIONS = {"abs": "llvm.fabs", "round": "llvm.rint"}
+COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "=="}
+FUNCTIONS = {"abs": "llvm.fabs", "round": "llvm.rint", "sqrt": "llvm.sqrt"}
 
 
 def emit_step(builder: Any, step: Step, operands: list[Any]) -> Any:
@@ -29,6 +31,8 @@ def emit_step(builder: Any, step: Step, operands: list[Any]) -> Any:
         return getattr(builder, INSTRUCTIONS[step.operation])(*operands)
     if step.operation in COMPARISONS:
         return builder.fcmp_ordered(COMPARISONS[step.operation], *operands)
+    if step.operation == "not_equal":
+        return builder.fcmp_unordered("!=", *operands)
     number, layout = FLOATS[step.dtype], np.finfo(step.dtype)
     if step.operation == "constant":
         return number(float.fromhex(step.literal))

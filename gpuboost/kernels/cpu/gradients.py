@@ -74,18 +74,19 @@ def gradient_operation(program: Program, coupling: Program | None) -> Operation:
         while shard < len(state.shards) - 1:
             for start in range(state.shards[shard, 0], state.shards[shard + 1, 0], BLOCK_ROWS):
                 stop = min(start + BLOCK_ROWS, state.shards[shard + 1, 0])
-                target, weight = state.target[start:stop], state.weight[start:stop]
+                weight = state.weight[start:stop]
                 if coupled:
                     find_peaks(state, start, stop, peak, top)
                     for output in range(len(state.scores)):
                         scores = state.scores[output, start:stop]
                         for i in range(len(scores)):
-                            row = (scores[i], target[i], weight[i], float(output), peak[i], top[i], total[i])
+                            row = (scores[i], 0, 0, 0, 0, peak[i], 0, 0)
                             total[i] = (total[i] if output else np.float32(0)) + evaluate(coupling_text, row)[0]
                 for output in range(len(state.scores)):
                     scores, derivatives = (state.scores[output, start:stop], state.derivatives[output, 2 * start :])
+                    target, parameter = state.target[output % len(state.target), start:stop], state.parameters[output]
                     for i in range(len(scores)):
-                        row = (scores[i], target[i], weight[i], float(output), peak[i], top[i], total[i])
+                        row = (scores[i], target[i], weight[i], float(output), parameter, peak[i], top[i], total[i])
                         results = evaluate(text, row)
                         derivatives[2 * i], derivatives[2 * i + 1] = results[0], results[1]
                         for metric in range(len(results) - 2):

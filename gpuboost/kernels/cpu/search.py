@@ -1,6 +1,6 @@
 """Sibling subtraction and split search; `portable/search.py` has the definition."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import shuffle
@@ -18,30 +18,83 @@ NEARLY_ONE = 1 - 2.0**-40  # far more than rounding can move a product
 Sums = tuple[int, int, int]  # count, gradient, hessian
 
 
-@helper
-def rank_split(left: Sums, total: Sums, rules: tuple[int, int, float, float], best_rank: float) -> float:
-    """The split's rank if it is allowed and could reach `best_rank`, else −1."""
-    min_count, min_hessian, unit, l2 = rules
-    left_hessian, right_hessian = float(left[2]) * unit + l2, float(total[2] - left[2]) * unit + l2
-    gap = float(left[1]) * right_hessian - float(total[1] - left[1]) * left_hessian
-    if gap * gap < best_rank * NEARLY_ONE * (left_hessian * right_hessian):  # saves most divisions
-        return -1.0
-    if min(left[0], total[0] - left[0]) < min_count or min(left[2], total[2] - left[2]) < min_hessian:
-        return -1.0
-    return gap * gap / (left_hessian * right_hessian)
+class Rules(NamedTuple):
+    min_count: int
+    min_hessian: int
+    hessian_unit: float
+    l2: float
+    # For constrained splits only:
+    constrained: bool
+    gradient_unit: float
+    l1: float
+    lower: float
+    upper: float
+    direction: int
 
 
 @helper
-def read_rules(state: State) -> tuple[int, int, float, float]:
+def read_rules(state: State, node: Any, feature: int) -> Rules:
     settings, growth = state.settings[0], state.growth[0]
-    return int(settings["min_samples_leaf"]), growth["min_hessian"], 1.0 / growth["hessian_scale"], settings["l2"]
+    return Rules(
+        widen(settings["min_samples_leaf"]),
+        growth["min_hessian"],
+        1.0 / growth["hessian_scale"],
+        settings["l2"],
+        settings["constrained"] != 0,
+        1.0 / growth["gradient_scale"],
+        settings["l1"],
+        node["lower"],
+        node["upper"],
+        widen(state.monotone[feature]),
+    )
 
 
 @helper
-def search_thresholds(state: State, histogram: HostArray, feature: int, total: Sums, best: Any) -> None:
+def step_and_quality(gradient_sum: int, hessian_sum: int, rules: Rules) -> tuple[float, float]:
+    gradient, weight = gradient_sum * rules.gradient_unit, hessian_sum * rules.hessian_unit + rules.l2
+    step = min(max(frontier.free_step(gradient, weight, rules.l1), rules.lower), rules.upper)
+    return step, -((2.0 * gradient + weight * step) * step + 2.0 * rules.l1 * abs(step))
+
+
+@helper
+def constrained_gain(left: Sums, total: Sums, rules: Rules) -> float:
+    left_step, left_quality = step_and_quality(left[1], left[2], rules)
+    right_step, right_quality = step_and_quality(total[1] - left[1], total[2] - left[2], rules)
+    if rules.direction * (right_step - left_step) < 0:
+        return -1.0
+    return left_quality + right_quality - step_and_quality(total[1], total[2], rules)[1]
+
+
+@helper
+def rank_split(left: Sums, total: Sums, rules: Rules, best_rank: float) -> float:
+    """The split's rank if it is allowed and could reach `best_rank`, else −1."""
+    left_hessian = float(left[2]) * rules.hessian_unit + rules.l2
+    right_hessian = float(total[2] - left[2]) * rules.hessian_unit + rules.l2
+    gap = float(left[1]) * right_hessian - float(total[1] - left[1]) * left_hessian
+    if gap * gap < best_rank * NEARLY_ONE * (left_hessian * right_hessian) and not rules.constrained:
+        return -1.0  # which saves most divisions
+    if min(left[0], total[0] - left[0]) < rules.min_count or min(left[2], total[2] - left[2]) < rules.min_hessian:
+        return -1.0
+    return constrained_gain(left, total, rules) if rules.constrained else gap * gap / (left_hessian * right_hessian)
+
+
+@helper
+def may_use(state: State, node: int, feature: int) -> bool:
+    settings, path = state.settings[0], state.nodes[frontier.log_row(state), node]["path"]
+    n_columns, shared = widen(settings["tree_features"]), 0 if settings["group_words"] else 1
+    for word in range(settings["group_words"]):
+        shared |= frontier.shared_groups(state, node, word) & state.groups[feature, word]
+    return shared != 0 and (
+        settings["node_features"] == n_columns
+        or shuffle(path, state.positions[feature], n_columns) < settings["node_features"]
+    )
+
+
+@helper
+def search_thresholds(state: State, histogram: HostArray, feature: int, total: Sums, rules: Rules, best: Any) -> None:
     """Improve `best` with a feature's splits."""
     counts, gradients = histogram[0], histogram[1]
-    hessians, rules = histogram[0 if state.settings[0]["constant_hessian"] else 2], read_rules(state)
+    hessians = histogram[0 if state.settings[0]["constant_hessian"] else 2]
     n_missing, best_rank = counts[MISSING_BIN], max(best["rank"], 0.0)
     for missing_left in range(2 if n_missing else 1):
         count, gradient = missing_left * n_missing, missing_left * gradients[MISSING_BIN]
@@ -50,9 +103,9 @@ def search_thresholds(state: State, histogram: HostArray, feature: int, total: S
             count += counts[last_bin]
             gradient += gradients[last_bin]
             hessian += hessians[last_bin]
-            if count < rules[0]:
+            if count < rules.min_count:
                 continue
-            if total[0] - count < rules[0]:
+            if total[0] - count < rules.min_count:
                 break
             rank = rank_split((count, gradient, hessian), total, rules, best_rank)
             if rank < best_rank or counts[last_bin] == 0:
@@ -83,9 +136,11 @@ def sort_levels(levels: HostArray, ratios: HostArray) -> None:
 
 
 @helper
-def search_subsets(state: State, thread: int, histogram: HostArray, feature: int, total: Sums, best: Any) -> None:
+def search_subsets(
+    state: State, thread: int, histogram: HostArray, feature: int, total: Sums, rules: Rules, best: Any
+) -> None:
     counts, gradients, levels, ratios = histogram[0], histogram[1], state.levels[thread], state.ratios[thread]
-    hessians, rules = histogram[0 if state.settings[0]["constant_hessian"] else 2], read_rules(state)
+    hessians = histogram[0 if state.settings[0]["constant_hessian"] else 2]
     node_ratio = float(total[1]) / float(max(total[2], 1))
     prior = float(max(total[2], 1)) / float(total[0]) * state.settings[0]["category_smoothing"] + 1.0
     n_levels = 0
@@ -97,7 +152,9 @@ def search_subsets(state: State, thread: int, histogram: HostArray, feature: int
             n_levels += 1
     sort_levels(levels[:n_levels], ratios)
     left, n_left = (0, 0, 0), 0
-    noise = state.growth[0]["noise"] * (float(total[2]) * rules[2] + 2.0 * rules[3])  # as a rank
+    noise = state.growth[0]["noise"] * (
+        1.0 if rules.constrained else float(total[2]) * rules.hessian_unit + 2.0 * rules.l2
+    )
     penalty = max(n_levels - 2, 0) * state.settings[0]["category_penalty"] * noise
     for index in range(n_levels):
         level = levels[index]
@@ -151,14 +208,12 @@ def search_group(state: State, thread: int, node: int, group: int, best: Any) ->
                 for index in range(state.bin_counts[feature]):
                     own[index] = whole[index] - part[index]
                 own[MISSING_BIN] = whole[MISSING_BIN] - part[MISSING_BIN]
-        if (
-            settings["node_features"] == n_columns
-            or shuffle(record["path"], state.positions[feature], n_columns) < settings["node_features"]
-        ):
+        if may_use(state, node, feature):
+            rules = read_rules(state, record, feature)
             if state.categorical[feature]:
-                search_subsets(state, thread, histogram, feature, total, best)
+                search_subsets(state, thread, histogram, feature, total, rules, best)
             else:
-                search_thresholds(state, histogram, feature, total, best)
+                search_thresholds(state, histogram, feature, total, rules, best)
 
 
 def search_splits(state: State, thread: int) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuboost.exact import Array
 from gpuboost.exact.sums import N_BUCKETS
-from gpuboost.kernels.cpu import gradients, histogram, rows, search
+from gpuboost.kernels.cpu import gradients, histogram, refit, rows, search
 from gpuboost.kernels.cpu.binning import Bins
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
 from gpuboost.kernels.cpu.state import Operation, compile_operation, make_table
@@ -27,8 +27,10 @@ class CpuWorkspace(HostState):
         self.by_tile, self.by_column = bins
         (n_features, n_rows), n_outputs = self.by_column.shape, len(job.scores)
         self.bin_counts, self.target, self.draw_limits = job.bin_counts, job.target, job.draw_limits
-        self.weight = job.target.view(np.float32) if job.weight is None else job.weight  # a stand-in, never used
-        self.categorical = job.categorical
+        self.weight = job.target[0].view(np.float32) if job.weight is None else job.weight  # a stand-in, never used
+        self.categorical, self.parameters, self.whole_weights = job.categorical, job.parameters, job.refit_weights
+        most_refitted = len(self.whole_weights) + job.list_slack
+        self.residuals, self.residual_weights = np.empty(most_refitted), np.empty(most_refitted, np.int64)
         self.scores = np.array(np.broadcast_to(job.scores, (n_outputs, n_rows)), order="C")
         self.derivatives = np.empty((n_outputs, 2 * n_rows), np.float32)  # gradient and hessian in turn
         self.draws = np.zeros(n_rows, np.uint8)
@@ -105,11 +107,20 @@ class CpuWorkspace(HostState):
     def choose_splits(self) -> None:
         self.submit(search.choose_splits)
 
+    def refit_leaves(self) -> None:
+        if self.settings[0]["refit"]:
+            self.submit(refit.refit_leaves)
+            self.submit(refit.settle_values)
+
     def update_scores(self) -> None:
         self.submit(rows.update_scores)
 
     def close_trees(self) -> None:
         self.submit(search.close_trees)
+
+    def write_rows(self, target: Array, weight: Array) -> None:
+        self.target[0, : len(target)], self.weight[: len(weight)] = target, weight
+        self.progress["new_round"] = 1
 
     def read_scores(self) -> Array:
         return self.scores

@@ -36,11 +36,34 @@ __device__ inline int output_of(const Settings& settings, const Progress* progre
   return (int)(progress->tree % settings.n_outputs) + lane;
 }
 
+__device__ inline i64 target_offset(const Settings& settings, int output) {
+  return settings.n_targets > 1 ? (i64)output * settings.n_rows : 0;
+}
+
 __device__ inline i64 thread_in_grid() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 
 __device__ inline i64 threads_in_grid() { return (i64)gridDim.x * blockDim.x; }
 
 __device__ inline int sibling(int node) { return ((node - 1) ^ 1) + 1; }
+
+// frontier.py
+
+__device__ inline double free_step(double gradient, double weight, double l1) {
+  return (0.0 - (gradient - fmin(fmax(gradient, -l1), l1))) / weight;
+}
+
+__device__ inline double clip(double step, const Node& node) {
+  const double raised = node.lower > step ? node.lower : step;  // fmax could turn 0 into −0
+  return node.upper < raised ? node.upper : raised;
+}
+
+__device__ inline void bound_children(const Node& parent, Node& left, Node& right, int direction) {
+  const double middle = 0.5 * clip(left.value, parent) + 0.5 * clip(right.value, parent);
+  left.lower = direction < 0 ? middle : parent.lower;
+  right.lower = direction > 0 ? middle : parent.lower;
+  left.upper = direction > 0 ? middle : parent.upper;
+  right.upper = direction < 0 ? middle : parent.upper;
+}
 
 // The sum of `value` over the block's lower threads; `total` gets the sum over all. Every thread must call it.
 __device__ inline int block_scan(int value, int& total) {

@@ -8,6 +8,7 @@ struct Tree {
   Entry* queue;
   Entry* arrivals;  // new nodes with a worthwhile split
   int* chosen;
+  const int* monotone;
 };
 
 __device__ inline double power_of_two(int exponent) { return __longlong_as_double((i64)(1023 + exponent) << 52); }
@@ -70,12 +71,15 @@ plant_roots(const Settings settings, const Progress* progress, u32* exponents, G
   start_node(root, routes[(i64)lane * settings.node_capacity], -1, 0, path);
   root.count = n_rows;
   root.value = __longlong_as_double(0x7ff8000000000000ll);  // stays if a gradient is not finite
+  root.lower = -settings.max_step;
+  root.upper = settings.max_step;
   root.histogram = BUILT;
   root.searched = 1;
   Growth& own = growth[lane];
   own.gradient_scale = gradient_scale;
   own.hessian_scale = hessian_scale;
-  own.noise = hessians > 0 ? 1.5 * squares / hessians * gradient_scale * gradient_scale : 0;
+  own.noise = hessians > 0 ? 1.5 * squares / hessians : 0;
+  if (!settings.constrained) own.noise = own.noise * gradient_scale * gradient_scale;
   own.min_hessian = fmin(fmax(ceil(settings.min_child_weight * hessian_scale), 1.0), 0x1p62);
   own.status = finite ? GROWING : GROWN;
   own.n_nodes = 1;
@@ -85,17 +89,20 @@ plant_roots(const Settings settings, const Progress* progress, u32* exponents, G
   tasks[lane * 2 * settings.wave_width] = {0, 0};
 }
 
-__device__ inline void set_value(Node& node, const Settings& settings, const Growth& growth) {
+__device__ inline void set_step(Node& node, const Node& parent, const Settings& settings, const Growth& growth) {
   node.weight = node.hessian / growth.hessian_scale;
-  const double step = node.hessian > 0 ? -node.gradient / growth.gradient_scale / (node.weight + settings.l2) : 0;
-  node.value = fmin(fmax(step, -settings.max_step), settings.max_step) * settings.learning_rate;
+  const double step = free_step(node.gradient / growth.gradient_scale, node.weight + settings.l2, settings.l1);
+  node.value = clip(node.hessian > 0 ? step : 0, parent);
 }
 
 // Gives a node its best candidate. Returns the gain if it is worthwhile, else 0.
 __device__ double accept_split(const Tree& tree, int index, const Split* candidates, const Settings& settings,
                                const Growth& growth) {
   Node& node = tree.nodes[index];
-  if (index == 0) set_value(node, settings, growth);
+  if (index == 0) {
+    set_step(node, node, settings, growth);
+    node.value *= settings.learning_rate;
+  }
   if (!node.searched) return 0;
   int best = 0, feature = candidates[0].feature;
   double rank = candidates[0].rank;
@@ -110,7 +117,7 @@ __device__ double accept_split(const Tree& tree, int index, const Split* candida
   if (rank <= 0) return 0;
   const double gradient = node.gradient, l2 = settings.l2, scale = growth.gradient_scale;
   const double penalty = gradient * gradient * l2 / (node.weight + l2);
-  const double gain = (rank - penalty) / (node.weight + 2 * l2) / (scale * scale);
+  const double gain = settings.constrained ? rank : (rank - penalty) / (node.weight + 2 * l2) / (scale * scale);
   if (!(gain > settings.min_gain)) return 0;
   tree.splits[index] = candidates[best];
   return node.gain = gain;
@@ -183,12 +190,15 @@ __device__ void expand(const Tree& tree, int index, int left, int n_nodes, const
     child.count = side ? parent.count - split.left_count : split.left_count;
     child.gradient = side ? parent.gradient - split.left_gradient : split.left_gradient;
     child.hessian = side ? parent.hessian - split.left_hessian : split.left_hessian;
-    set_value(child, settings, growth);
+    set_step(child, parent, settings, growth);
     if (may_split && child.count / 2 >= settings.min_samples_leaf) {
       child.searched = parent.routed = 1;
       child.histogram = BUILT;
     }
   }
+  bound_children(parent, tree.nodes[left], tree.nodes[left + 1], tree.monotone[split.feature]);
+  tree.nodes[left].value *= settings.learning_rate;
+  tree.nodes[left + 1].value *= settings.learning_rate;
   if (parent.routed && n_nodes - index <= settings.n_slots) {  // its slot is not yet reused
     const int smaller = left + (tree.nodes[left + 1].count < tree.nodes[left].count);
     tree.nodes[smaller].histogram = BUILT;
@@ -237,13 +247,14 @@ __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
 
 extern "C" __global__ void __launch_bounds__(256, 1)
 choose_splits(const Settings settings, const Progress* progress, const Split* candidates, Growth* growth, Node* nodes,
-              Split* splits, Route* routes, Entry* queue, Entry* arrivals, int* chosen, Task* tasks, int* cursors) {
+              Split* splits, Route* routes, Entry* queue, Entry* arrivals, int* chosen, Task* tasks, int* cursors,
+              const int* monotone) {
   const int lane = blockIdx.x, lane_start = lane * 2 * settings.wave_width;
   Growth own = growth[lane];  // every thread keeps the same copy
   if (own.status != GROWING) return;
   const i64 logged = log_offset(settings, progress, lane), lane_nodes = (i64)lane * settings.node_capacity;
   const Tree tree = {nodes + logged,     splits + logged,       routes + lane_nodes,
-                     queue + lane_nodes, arrivals + lane_start, chosen + lane_start};
+                     queue + lane_nodes, arrivals + lane_start, chosen + lane_start, monotone};
 
   Entry* arriving = settings.max_splits ? tree.arrivals : tree.queue + own.n_queued;
   int n_arrivals = 0;

@@ -32,7 +32,7 @@ extern "C" __global__ void compute_gradients(const Settings settings, const Prog
                                              const double* __restrict__ scores, const double* __restrict__ target,
                                              const float* __restrict__ weight, const Coupling* __restrict__ couplings,
                                              const u8* __restrict__ draws, float2* __restrict__ derivatives,
-                                             u32* exponents, u64* buckets) {
+                                             const double* __restrict__ parameters, u32* exponents, u64* buckets) {
   __shared__ u32 seen[2 * 256];
   __shared__ u64 sums[N_SUMS * COPIES + 1];
   if (!progress->new_round) return;
@@ -47,7 +47,8 @@ extern "C" __global__ void compute_gradients(const Settings settings, const Prog
     for (i64 index = start + thread_in_grid(); index < stop; index += threads_in_grid()) {
       Row row = {};
       row.score = scores[(i64)output * settings.n_rows + index];
-      row.target = target[index];
+      row.target = target[target_offset(settings, output) + index];
+      row.parameter = parameters[output];
       row.output = output;
       if (WEIGHTED) row.weight = weight[index];
       if (COUPLED) {

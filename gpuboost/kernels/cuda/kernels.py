@@ -1,7 +1,7 @@
 """The CUDA kernel set. Importing this module imports CuPy."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,12 +9,14 @@ import cupy
 import numpy as np
 
 from gpuboost.exact import Array, HostArray
+from gpuboost.exact.expression import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, to_host
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, device_shapes, load_kernels
 from gpuboost.kernels.cuda.source import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
 from gpuboost.kernels.cuda.transfer import device_blocks, is_on_device
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
-from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace
+from gpuboost.kernels.portable.ranking import rank_rows
+from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Queries, Result, Walk, Workspace
 from gpuboost.kernels.records import N_BINS
 
 PREDICTION_THREADS = 128
@@ -122,7 +124,7 @@ class CudaKernels:
         stage_bytes = matrix.shape[1] * (threads + 1) * feature.itemsize
         staged = stage_bytes <= DEFAULT_SHARED_BYTES
         with cupy.cuda.Device(self.index):
-            kernel = load_kernels("prediction", Feature=feature, Branch=trees.branches.dtype)["add_trees"]
+            kernel = load_kernels("prediction", Feature=feature, Branch=trees.branches.dtype, MAX_DEPTH=8)["add_trees"]
             scores = cupy.empty((matrix.shape[0], start.shape[1]), np.float64)
             scores[...] = cupy.asarray(start)
             values = {
@@ -138,6 +140,35 @@ class CudaKernels:
                 arguments = values | describe(block) | {"scores": scores[rows]}
                 kernel.launch((-(-len(block) // threads),), threads, arguments, stage_bytes if staged else 0)
         return scores
+
+    def add_shap_values(
+        self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
+    ) -> Array:
+        variant = {"Feature": np.dtype(matrix.dtype), "Branch": trees.branches.dtype}
+        depth, threads = 1 << int(trees.depths.max(initial=8) - 1).bit_length(), PREDICTION_THREADS
+        with cupy.cuda.Device(self.index):
+            kernel = load_kernels("prediction", **variant, MAX_DEPTH=depth)["add_credits"]
+            result = cupy.zeros((shape[0] * shape[1], matrix.shape[0]), np.float64)
+            values = {"branches": Records.upload(trees.branches), "sets": cupy.asarray(trees.sets)}
+            values |= {"values": result, "all_rows": matrix.shape[0]}
+            for walk in walks:
+                values |= {"edges": Records.upload(walk.edges), "n_edges": len(walk.edges)}
+                values |= {"factors": cupy.asarray(walk.factors), "credits": cupy.asarray(walk.credits)}
+                for rows, block in device_blocks(matrix, self.limits.block_cells, self.n_jobs):
+                    kernel.launch(
+                        (-(-len(block) // threads),), threads, values | describe(block) | {"first_row": rows.start}
+                    )
+            return result.T.reshape(matrix.shape[0], *shape)
+
+    def rank_rows(self, scores: Array, queries: Queries) -> Array:
+        return rank_rows(scores, queries)  # two of CuPy's sorts
+
+    def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
+        sums, threads = cupy.empty((2, len(ranked)), np.int64), self.shapes.row_threads
+        values = queries._asdict() | {"scores": cupy.ascontiguousarray(scores), "ranked": ranked, "sums": sums}
+        kernel = load_kernels("pairs", evaluate=program)["sum_pairs"]
+        kernel.launch((self.shapes.blocks(len(ranked), threads),), threads, values | {"n_rows": len(ranked)})
+        return sums
 
 
 def describe(block: Array) -> dict[str, Array]:

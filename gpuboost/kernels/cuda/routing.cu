@@ -1,11 +1,6 @@
-// Rows never move: each holds the number of its node, as a `NodeId`, the narrowest type that fits.
+// Rows never move: routing changes their node numbers, and lists those that a histogram needs.
 
 constexpr int ROWS_PER_THREAD = 8;
-
-__device__ inline int child_of(const Route& route, const Split& split, int bin) {
-  if (route.categorical) return route.left + !has_member(split.left_bins, bin);
-  return route.left + (bin == MISSING_BIN ? !route.missing_left : bin > route.bin);
-}
 
 // The histogram kernel only adds, and this launch comes before it in every wave.
 __device__ void clear_histograms(const Settings& settings, int lane, const Task* tasks, int n_tasks, u64* pool) {
@@ -77,7 +72,6 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
   }
 }
 
-// Also takes the last step down, which no histogram needed.
 extern "C" __global__ void update_scores(const Settings settings, const Progress* progress, const Growth* growth,
                                          const Route* __restrict__ routes, const Node* __restrict__ nodes,
                                          const Split* __restrict__ splits, const u8* __restrict__ by_column,
@@ -89,12 +83,7 @@ extern "C" __global__ void update_scores(const Settings settings, const Progress
   splits += log_offset(settings, progress, lane);
   node_of_row += (i64)lane * settings.n_rows;
   scores += (i64)output_of(settings, progress, lane) * settings.n_rows;
-  const bool at_root = !routes[0].moves;
 #pragma unroll 4
-  for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid()) {
-    int node = at_root ? 0 : node_of_row[row];
-    const Route route = routes[node];
-    if (route.left) node = child_of(route, splits[node], by_column[(i64)route.feature * settings.n_rows + row]);
-    scores[row] += nodes[node].value;
-  }
+  for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid())
+    scores[row] += nodes[last_node(settings, routes, splits, by_column, node_of_row, row)].value;
 }

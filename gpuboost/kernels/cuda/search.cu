@@ -2,7 +2,8 @@
 // A block takes one tile of one node. A warp's threads are the features, and each warp owns RUN bins.
 
 constexpr int RUN = 16;
-constexpr int BATCH = 8;  // bins loaded at once. Registers cannot hold a run, so the search reloads it from cache.
+// Bins loaded at once. Registers cannot hold a run, so the search reloads it from cache.
+constexpr int BATCH = CONSTRAINED ? 4 : 8;
 constexpr int N_RUNS = N_BINS / RUN;
 static_assert(N_RUNS * WARP == SEARCH_THREADS, "one warp for each run of bins");
 
@@ -55,14 +56,15 @@ __device__ inline Cut best_of_block(const Cut& own) {
 
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1)
 search_splits(const Settings settings, const Progress* progress, const Growth* growth, const int* columns,
-              const bool* categorical, Node* nodes, i64* pool, Split* candidates) {
+              const bool* categorical, const int* monotone, const u32* groups, const Split* splits, Node* nodes,
+              i64* pool, Split* candidates) {
   __shared__ Sums run_sums[N_RUNS][TILE];
   __shared__ Sums missing_sums[TILE];
   const int lane = blockIdx.y, n_tiles = count_tiles(settings), first_new = growth[lane].first_new;
   if (growth[lane].n_tasks == 0) return;
   nodes += log_offset(settings, progress, lane);
   candidates += (i64)lane * 2 * settings.wave_width * count_candidates(settings);
-  const Rules rules = read_rules(settings, growth[lane]);
+  splits += log_offset(settings, progress, lane);
   const int place = threadIdx.x % WARP, run = threadIdx.x / WARP, first_cell = run * RUN * TILE + place;
 
   for (int item = blockIdx.x; item < (growth[lane].n_nodes - first_new) * n_tiles; item += gridDim.x) {
@@ -100,7 +102,8 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
 
     Cut best = {-1.0, {0, 0, 0}, columns[position], 0, 0};
     const Sums& missing = missing_sums[place];
-    if (!categorical[best.feature] && may_use(settings, nodes[node], position)) {
+    if (!categorical[best.feature] && may_use(settings, nodes, splits, groups, node, position, best.feature)) {
+      const Rules rules = read_rules(settings, growth[lane], nodes[node], monotone[best.feature]);
 #pragma unroll 1
       for (int first = 0; first < RUN; first += BATCH) {
         load_batch(whole, built, first, cells);

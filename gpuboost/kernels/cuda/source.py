@@ -17,7 +17,7 @@ from gpuboost.kernels.protocol import ROW_INPUTS
 from gpuboost.kernels.records import layout
 
 OPTIONS = ("--std=c++17", "--fmad=false")
-NEEDS = {"search": ["ranking"], "subsets": ["ranking"]}  # besides common.cu
+NEEDS = {"search": ["gain"], "subsets": ["gain"], "routing": ["descent"], "refit": ["descent"]}  # besides common.cu
 
 TILE = 32  # features of a tile: one for each shared-memory bank
 MAX_WAVE_WIDTH = 1024
@@ -27,6 +27,7 @@ DISTINCT_SLOTS = 1024
 # What the row kernels need of a node, in one 16-byte load. `task` is −1 for a node that is not built.
 ROUTE = layout(feature="i4", left="i4", task="i4", bin="u1", missing_left="u1", categorical="u1", moves="u1")
 ENTRY = layout(gain="f8", node="i4", gap="i4")  # of the queue
+SELECTION = layout(prefix="u8", wanted="i8", total="i8")  # of a leaf's quantile
 COUPLING = layout(peak="f8", top="i4", total="f4")
 
 SCALARS: dict[str, np.dtype[Any]] = {
@@ -54,6 +55,8 @@ STRUCTS = {
     "Route": ROUTE,
     "Entry": ENTRY,
     "Coupling": COUPLING,
+    "Selection": SELECTION,
+    "Edge": records.EDGE,
     "Row": layout(**ROW_INPUTS),
 }
 CONSTANTS = {
@@ -75,14 +78,23 @@ SPELLINGS = {
     "divide": "{0} / {1}",
     "negative": "-{0}",
     "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "not_equal": "{0} != {1}",
+    "logical_and": "{0} && {1}",
+    "logical_or": "{0} || {1}",
     "equal": "{0} == {1}",
     "where": "{0} ? {1} : {2}",
     "astype": "{0}",
     "input": "row.{literal}",
     "constant": "{literal}",
 }
+NON_FINITE = {
+    name: f"__int_as_float({bits:#x})"
+    for name, bits in [("inf", 0x7F800000), ("-inf", 0xFF800000), ("nan", 0x7FC00000)]
+}
 TYPED_SPELLINGS = {
     "abs": {"float32": "fabsf({0})", "float64": "fabs({0})"},
+    "sqrt": {"float32": "sqrtf({0})", "float64": "sqrt({0})"},
     "round": {"float32": "rintf({0})", "float64": "rint({0})"},
     "power_of_two": {
         "float32": "__int_as_float((u32)(__float2int_rn({0}) + 127) << 23)",
@@ -113,7 +125,9 @@ def device_function(name: str, program: Program) -> str:
     lines = [f"__device__ inline void {name}(const Row& row, float* results) {{"]
     for index, step in enumerate(program.steps):
         spelling = SPELLINGS.get(step.operation) or TYPED_SPELLINGS[step.operation][step.dtype]
-        value = spelling.format(*(f"v{each}" for each in step.operands), literal=step.literal)
+        value = spelling.format(
+            *(f"v{each}" for each in step.operands), literal=NON_FINITE.get(step.literal, step.literal)
+        )
         lines.append(f"  const {scalar_name(step.dtype)} v{index} = {value};")
     lines += [f"  results[{index}] = v{step};" for index, step in enumerate(program.results)]
     return "\n".join([*lines, "}"])

@@ -3,7 +3,8 @@
 
 extern "C" __global__ void __launch_bounds__(N_BINS)
 search_subsets(const Settings settings, const Progress* progress, const Growth* growth, const int* columns,
-               const int* categorical_features, const Node* nodes, const i64* pool, Split* candidates) {
+               const int* categorical_features, const u32* groups, const Node* nodes, const Split* splits,
+               const i64* pool, Split* candidates) {
   __shared__ Sums sums[N_BINS];
   __shared__ double keys[N_BINS];  // first the ratios, by level; then the ranks, by place in their order
   __shared__ int position, last_left, missing_place;
@@ -11,7 +12,7 @@ search_subsets(const Settings settings, const Progress* progress, const Growth* 
   if (growth[lane].n_tasks == 0) return;
   nodes += log_offset(settings, progress, lane);
   candidates += (i64)lane * 2 * settings.wave_width * count_candidates(settings) + count_tiles(settings);
-  const Rules rules = read_rules(settings, growth[lane]);
+  splits += log_offset(settings, progress, lane);
 
   const i64 n_items = (i64)(growth[lane].n_nodes - first_new) * settings.n_categorical;
   for (i64 item = blockIdx.x; item < n_items; item += gridDim.x) {
@@ -32,7 +33,8 @@ search_subsets(const Settings settings, const Progress* progress, const Growth* 
         if (columns[place] == feature) position = place;
     }
     __syncthreads();
-    if (node.hessian == 0 || !may_use(settings, node, position)) continue;
+    if (node.hessian == 0 || !may_use(settings, nodes, splits, groups, index, position, feature)) continue;
+    const Rules rules = read_rules(settings, growth[lane], node, 0);
 
     const Sums total = {(int)node.count, node.gradient, node.hessian};
     const Sums own =
@@ -52,7 +54,7 @@ search_subsets(const Settings settings, const Progress* progress, const Growth* 
         ++place;
       }
     const int n_levels = __syncthreads_count(own.count);
-    const double noise = growth[lane].noise * (total.hessian * rules.hessian_unit + 2 * rules.l2);  // as a rank
+    const double noise = growth[lane].noise * (CONSTRAINED ? 1 : total.hessian * rules.hessian_unit + 2 * rules.l2);
     const double penalty = max(n_levels - 2, 0) * settings.category_penalty * noise;
     if (own.count) keys[place] = rank_split(left, total, rules, 0) - penalty;
     if (level == MISSING_BIN) missing_place = place;

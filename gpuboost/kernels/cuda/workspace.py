@@ -9,9 +9,9 @@ import numpy as np
 from gpuboost.exact import Array
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.cuda.launch import Kernel, Records, Shapes, load_kernels
-from gpuboost.kernels.cuda.source import COUPLING, ENTRY, ROUTE, SEARCH_THREADS, TILE, VECTORS
+from gpuboost.kernels.cuda.source import COUPLING, ENTRY, ROUTE, SEARCH_THREADS, SELECTION, TILE, VECTORS
 from gpuboost.kernels.protocol import Job, Log
-from gpuboost.kernels.records import GROWTH, N_BINS, NODE, SPLIT, TASK
+from gpuboost.kernels.records import GROWTH, HUBER_REFIT, N_BINS, NODE, PROGRESS, SPLIT, TASK
 
 ROWS_PER_THREAD = 8  # in routing and sampling
 
@@ -35,27 +35,28 @@ class CudaWorkspace:
         self.n_lanes, self.n_outputs = int(settings["n_lanes"]), int(settings["n_outputs"])
         self.capacity, self.wave_width = int(settings["node_capacity"]), int(settings["wave_width"])
         self.n_columns = int(settings["tree_features"])
-        self.n_categorical = int(settings["n_categorical"])
+        self.n_categorical, self.refit = int(settings["n_categorical"]), int(settings["refit"])
         self.n_tiles = -(-self.n_columns // TILE)
         self.n_channels = 2 if settings["constant_hessian"] else 3
         self.span = TILE if self.n_channels * N_BINS * TILE * 4 <= shapes.shared_bytes else TILE // 2
         self.node_id = np.min_scalar_type(self.capacity - 1)
-        self.progress = job.first_progress()  # as last read
         self.kernels = self.compile()
         self.values = {"settings": job.settings, "by_column": by_column, "min_share": shapes.min_share}
-        self.values |= self.allocate_rows() | self.allocate_trees()
+        self.values |= self.allocate_rows() | self.allocate_trees() | (self.allocate_refit() if self.refit else {})
         if not job.draws_columns:
             self.draw_columns()  # once and for all
 
     def compile(self) -> dict[str, Kernel]:
         job = self.job
+        search = {"CHANNELS": self.n_channels, "CONSTRAINED": int(job.settings[0]["constrained"])}
         return (
             load_kernels("sampling")
             | load_kernels("frontier")
             | load_kernels("routing", NodeId=self.node_id)
             | load_kernels("histogram", CHANNELS=self.n_channels, SPAN=self.span)
-            | load_kernels("search", CHANNELS=self.n_channels)
-            | (load_kernels("subsets", CHANNELS=self.n_channels) if self.n_categorical else {})
+            | load_kernels("search", **search)
+            | (load_kernels("subsets", **search) if self.n_categorical else {})
+            | (load_kernels("refit", NodeId=self.node_id) if self.refit else {})
             | load_kernels(
                 "gradients",
                 N_METRICS=job.n_metrics,
@@ -91,7 +92,7 @@ class CudaWorkspace:
         job, new_nodes = self.job, self.n_lanes * 2 * self.wave_width
         logged_nodes, n_slots = (job.log_rounds * self.n_outputs * self.capacity, int(job.settings[0]["n_slots"]))
         return {
-            "progress": Records.upload(self.progress),
+            "progress": Records.upload(job.first_progress()),
             "growth": Records.zeros(self.n_lanes, GROWTH),
             "nodes": Records.zeros(logged_nodes, NODE),
             "splits": Records.zeros(logged_nodes, SPLIT),
@@ -103,11 +104,23 @@ class CudaWorkspace:
             "chosen": cupy.empty(new_nodes, np.int32),
             "cursors": cupy.empty(new_nodes, np.int32),
             "columns": cupy.empty(self.n_tiles * TILE, np.int32),
+            "monotone": cupy.asarray(job.monotone),
+            "groups": cupy.asarray(job.groups),
+            "parameters": cupy.asarray(job.parameters),
             "categorical": cupy.asarray(job.categorical),
             "categorical_features": cupy.asarray(np.flatnonzero(job.categorical).astype(np.int32)),
             "exponents": cupy.zeros((self.n_outputs, 2, 256), np.uint32),
             "buckets": cupy.zeros((job.log_rounds + 1, 2, job.n_metrics, N_BUCKETS), np.int64),
             "pool": cupy.empty((self.n_lanes, n_slots, self.n_tiles, self.n_channels, N_BINS, TILE), np.int64),
+        }
+
+    def allocate_refit(self) -> dict[str, Any]:
+        return {
+            "whole_weights": cupy.asarray(self.job.refit_weights),
+            "leaf_of_row": cupy.empty((self.n_lanes, self.n_train), self.node_id),
+            "keys": cupy.empty((self.n_lanes, self.n_train), np.uint64),
+            "selections": Records.zeros(self.n_lanes * self.capacity, SELECTION),
+            "digit_sums": cupy.zeros((self.n_lanes, self.capacity, 256), np.int64),
         }
 
     def launch_on_rows(self, name: str, copies: int = 1, rows_per_thread: int = 1) -> None:
@@ -156,6 +169,17 @@ class CudaWorkspace:
     def choose_splits(self) -> None:
         self.kernels["choose_splits"].launch((self.n_lanes,), self.shapes.choose_threads, self.values)
 
+    def refit_leaves(self) -> None:
+        if not self.refit:
+            return
+        self.launch_on_rows("locate_rows", self.n_lanes)
+        for number in range(9 if self.refit == HUBER_REFIT else 8):
+            self.values["pass"] = number
+            self.launch_on_rows("sum_digits", self.n_lanes, ROWS_PER_THREAD)
+            grid = (self.shapes.blocks(self.capacity, 32, self.n_lanes), self.n_lanes)
+            self.kernels["pick_digits"].launch(grid, 32, self.values)
+        self.kernels["settle_values"].launch((self.n_lanes,), 32, self.values)
+
     def update_scores(self) -> None:
         self.launch_on_rows("update_scores", self.n_lanes)
 
@@ -175,12 +199,13 @@ class CudaWorkspace:
 
         return replay
 
+    def write_progress(self, field: str, value: int) -> None:
+        dtype, start = PROGRESS.fields[field][:2]  # type: ignore[index]
+        self.values["progress"].memory[start : start + dtype.itemsize].set(np.array([value], dtype).view(np.uint8))
+
     def open_log(self, first_tree: int, stop_tree: int) -> None:
-        # These two fields are neighbours; the others belong to the kernels.
-        start = self.progress.dtype.fields["first_tree"][1]  # type: ignore[index]
-        self.values["progress"].memory[start : start + 16].set(
-            np.array([first_tree, stop_tree], np.int64).view(np.uint8)
-        )
+        self.write_progress("first_tree", first_tree)
+        self.write_progress("stop_tree", stop_tree)
         self.values["buckets"].fill(0)
 
     def next_tree(self) -> int:
@@ -190,6 +215,10 @@ class CudaWorkspace:
         n_nodes = n_rounds * self.n_outputs * self.capacity
         nodes, splits = (self.values[name].download(n_nodes).reshape(-1, self.capacity) for name in ("nodes", "splits"))
         return Log(nodes, splits, self.values["buckets"][: n_rounds + 1].get())
+
+    def write_rows(self, target: Array, weight: Array) -> None:
+        self.values["target"][0, : len(target)], self.values["weight"][: len(weight)] = target, weight
+        self.write_progress("new_round", 1)
 
     def read_scores(self) -> Array:
         return self.values["scores"]

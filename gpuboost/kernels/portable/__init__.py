@@ -1,18 +1,32 @@
 """The definition: standard array calls only, in any array-API library."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_numpy_array
 
 from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.arrays import convert, cuda_index, flush, to_host
-from gpuboost.kernels.portable.prediction import add_trees
+from gpuboost.exact.expression import Program
+from gpuboost.kernels.arrays import convert, cuda_index, device_of, flush, to_host
+from gpuboost.kernels.portable import ranking
+from gpuboost.kernels.portable.prediction import add_credits, add_trees
 from gpuboost.kernels.portable.workspace import PortableWorkspace
-from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Result, Workspace, row_blocks, spans
+from gpuboost.kernels.protocol import (
+    Item,
+    Job,
+    Limits,
+    Matrix,
+    PackedTrees,
+    Queries,
+    Result,
+    Walk,
+    Workspace,
+    row_blocks,
+    spans,
+)
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.threads import count_threads
 
@@ -42,8 +56,7 @@ class PortableKernels:
         return count_threads(self.n_jobs)
 
     def scope(self) -> AbstractContextManager[object]:
-        # CuPy computes on the current device, whichever holds the arrays.
-        return self.place if isinstance(self.place, AbstractContextManager) else nullcontext()
+        return device_of(self.load(np.empty(1)))
 
     def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
         try:
@@ -115,3 +128,18 @@ class PortableKernels:
                 for rows in spans(matrix.shape[0], block_rows)
             ]
         )
+
+    def add_shap_values(
+        self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
+    ) -> Array:
+        xp, blocks = self.xp, [rows for _, rows, _ in row_blocks([matrix], self.limits.block_cells)]
+        values = xp.zeros((shape[0] * shape[1], matrix.shape[0]), dtype=xp.float64, device=self.place)
+        for walk, rows in ((walk, rows) for walk in walks for rows in blocks):
+            add_credits(self.load(matrix.read(rows)), trees, walk, values, rows)
+        return xp.reshape(values.T, (matrix.shape[0], *shape))
+
+    def rank_rows(self, scores: Array, queries: Queries) -> Array:
+        return ranking.rank_rows(scores, queries)
+
+    def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
+        return ranking.sum_pairs(scores, ranked, queries, program)

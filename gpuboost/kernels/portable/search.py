@@ -1,6 +1,6 @@
 """The best split of each node, from its histogram."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -10,21 +10,44 @@ from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, SPLIT, pack_sets
 
 
-def rank_splits(left: Array, total: Array, settings: Any, growth: Any) -> Array:
+class Rules(NamedTuple):
+    """What a search needs besides histograms."""
+
+    settings: Any
+    growth: Any
+    usable: HostArray  # [node, feature]
+    nodes: HostArray  # [node]
+    monotone: HostArray  # [feature]
+
+
+def step_and_quality(gradient: Array, weight: Array, rules: Rules) -> tuple[Array, Array]:
+    """The best allowed step for sums as [node, feature, bin], and twice what it takes off the loss."""
+    xp, l1 = array_namespace(gradient), float(rules.settings["l1"])
+    lower, upper = (convert_like(rules.nodes[name][:, None, None], gradient) for name in ("lower", "upper"))
+    gradient = gradient * (1.0 / float(rules.growth["gradient_scale"]))
+    excess = gradient - xp.where(gradient > l1, l1, xp.where(gradient < -l1, -l1, gradient))
+    step = xp.minimum(xp.maximum(-excess / xp.where(weight > 0, weight, 1.0), lower), upper)
+    return step, -((2.0 * gradient + weight * step) * step + 2.0 * l1 * xp.abs(step))
+
+
+def rank_splits(left: Array, total: Array, rules: Rules) -> Array:
     """Rank the splits whose left sums are [count, gradient, hessian] along axis 0; −1 if not allowed.
 
     Within a node the rank orders splits as the gain does, without the gain's cancelling subtraction.
     """
-    xp = array_namespace(left)
-    right = total - left
+    xp, (settings, growth, *_), right = array_namespace(left), rules, total - left
     allowed = (xp.minimum(left[0, ...], right[0, ...]) >= int(settings["min_samples_leaf"])) & (
         xp.minimum(left[2, ...], right[2, ...]) >= int(growth["min_hessian"])
     )
     unit, l2 = 1.0 / float(growth["hessian_scale"]), float(settings["l2"])
-    left_hessian = xp.astype(left[2, ...], xp.float64) * unit + l2
-    right_hessian = xp.astype(right[2, ...], xp.float64) * unit + l2
-    gap = xp.astype(left[1, ...], xp.float64) * right_hessian - xp.astype(right[1, ...], xp.float64) * left_hessian
-    return xp.where(allowed, gap * gap / xp.where(allowed, left_hessian * right_hessian, 1.0), -1.0)
+    gradients = [xp.astype(each[1, ...], xp.float64) for each in (left, right, total)]
+    weights = [xp.astype(each[2, ...], xp.float64) * unit + l2 for each in (left, right, total)]
+    if settings["constrained"]:
+        steps, qualities = zip(*map(step_and_quality, gradients, weights, [rules] * 3), strict=True)
+        in_order = convert_like(rules.monotone[:, None].astype(float), left) * (steps[1] - steps[0]) >= 0
+        return xp.where(allowed & in_order, qualities[0] + qualities[1] - qualities[2], -1.0)
+    gap = gradients[0] * weights[1] - gradients[1] * weights[0]
+    return xp.where(allowed, gap * gap / xp.where(allowed, weights[0] * weights[1], 1.0), -1.0)
 
 
 def order_levels(histograms: Array, total: Array, smoothing: float) -> Array:
@@ -55,20 +78,20 @@ def first_best(ranks: Array) -> tuple[HostArray, tuple[HostArray, ...]]:
     return splits, tuple(others)
 
 
-def best_thresholds(histograms: Array, usable: HostArray, settings: Any, growth: Any) -> HostArray:
+def best_thresholds(histograms: Array, rules: Rules) -> HostArray:
     """Return a SPLIT for each node, whose `feature` is a position in the histogram.
 
-    `histograms` is [channel, node, feature, bin], with missing values in the last bin, and `usable` is
-    [node, feature]. The first best split wins: lowest feature, lowest bin, missing values on the right.
+    `histograms` is [channel, node, feature, bin], with missing values in the last bin.
+    The first best split wins: lowest feature, lowest bin, missing values on the right.
     """
     xp = array_namespace(histograms)
     missing = histograms[..., -1:]
     below = xp.cumulative_sum(histograms[..., :-1], axis=3)
     total = below[:, :, :1, -1:] + missing[:, :, :1, :]
-    occupied = (histograms[0, :, :, :-1] > 0) & convert_like(usable[:, :, None], histograms)
-    ranks = [xp.where(occupied, rank_splits(below, total, settings, growth), -1.0)]
+    occupied = (histograms[0, :, :, :-1] > 0) & convert_like(rules.usable[:, :, None], histograms)
+    ranks = [xp.where(occupied, rank_splits(below, total, rules), -1.0)]
     if bool(xp.any(missing[0, ...] > 0)):
-        ranks.append(xp.where(occupied, rank_splits(below + missing, total, settings, growth), -1.0))
+        ranks.append(xp.where(occupied, rank_splits(below + missing, total, rules), -1.0))
     splits, (last_bin, missing_left) = first_best(xp.stack(ranks, axis=3))
 
     missing_sums, count = pick(missing, splits["feature"]), to_host(total[0, :, 0, 0])
@@ -82,18 +105,19 @@ def best_thresholds(histograms: Array, usable: HostArray, settings: Any, growth:
     return splits
 
 
-def best_subsets(histograms: Array, usable: HostArray, settings: Any, growth: Any) -> HostArray:
+def best_subsets(histograms: Array, rules: Rules) -> HostArray:
     """The same for categorical features, among which "missing" is a level like any other."""
-    xp, width = array_namespace(histograms), histograms.shape[3]
+    xp, width, (settings, growth, *_) = array_namespace(histograms), histograms.shape[3], rules
     total = xp.sum(histograms[:, :, :1, :], axis=3, keepdims=True)
     order = order_levels(histograms, total, float(settings["category_smoothing"]))
     ordered = xp.take_along_axis(histograms, xp.broadcast_to(order, histograms.shape), axis=3)
     below = xp.cumulative_sum(ordered, axis=3)
-    occupied = (ordered[0, ...] > 0) & convert_like(usable[:, :, None], histograms)
+    occupied = (ordered[0, ...] > 0) & convert_like(rules.usable[:, :, None], histograms)
     n_levels = xp.astype(xp.count_nonzero(occupied, axis=2), xp.float64)[:, :, None]
     weight = xp.astype(total[2, ...], xp.float64) * (1.0 / float(growth["hessian_scale"])) + 2.0 * float(settings["l2"])
     penalty = xp.where(n_levels > 2, n_levels - 2, 0.0) * float(settings["category_penalty"])
-    ranks = rank_splits(below, total, settings, growth) - penalty * (float(growth["noise"]) * weight)
+    noise = float(growth["noise"]) * (1.0 if settings["constrained"] else weight)  # as a rank
+    ranks = rank_splits(below, total, rules) - penalty * noise
     splits, (last,) = first_best(xp.where(occupied, ranks, -1.0))
 
     left = pick(below, splits["feature"] * width + last)

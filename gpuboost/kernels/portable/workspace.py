@@ -6,15 +6,16 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.exact import Array, HostArray
-from gpuboost.exact.expression import run
+from gpuboost.exact.expression import run_in_blocks
 from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
 from gpuboost.exact.sums import choose_shift
 from gpuboost.kernels import frontier
 from gpuboost.kernels.arrays import convert_like, to_host
+from gpuboost.kernels.portable.refit import leaf_quantiles
 from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
-from gpuboost.kernels.portable.search import best_subsets, best_thresholds
+from gpuboost.kernels.portable.search import Rules, best_subsets, best_thresholds
 from gpuboost.kernels.protocol import Job, spans
-from gpuboost.kernels.records import DERIVED, GROWN, MISSING_BIN, N_BINS, unpack_sets
+from gpuboost.kernels.records import DERIVED, GROWN, HUBER_REFIT, MISSING_BIN, N_BINS, unpack_sets
 
 KEYS_AT_ONCE = 1 << 16  # few calls for small nodes, and temporaries that stay in cache
 
@@ -27,9 +28,9 @@ class PortableWorkspace(frontier.HostState):
         self.n_features, self.n_rows = bins.shape
         self.width = int(job.bin_counts.max()) + 1  # histograms leave out the bins that no feature has
         self.rows = xp.arange(self.n_rows, dtype=xp.int64, device=bins.device)
-        self.inputs = {"target": self.load(job.target)}
-        if job.weight is not None:
-            self.inputs["weight"] = self.load(job.weight)
+        self.targets = [self.load(target) for target in job.target]
+        self.inputs = {} if job.weight is None else {"weight": self.load(job.weight)}
+        self.refit_weights = self.load(job.refit_weights.astype(np.float64))
         self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in job.scores]
         self.drawn = self.rows[: int(job.settings[0]["n_train"])]  # a row stands once for each draw
         self.columns = self.positions = np.arange(self.n_features)  # and where each stands in the draw
@@ -71,7 +72,7 @@ class PortableWorkspace(frontier.HostState):
         for output, score in enumerate(self.scores):
             top, peak = xp.where(score > peak, float(output), top), xp.where(score > peak, score, peak)
         for score in self.scores:
-            total = total + run(self.job.coupling, {"score": score, "peak": peak})[0]
+            total = total + run_in_blocks(self.job.coupling, {"score": score, "peak": peak})[0]
         return {"peak": peak, "top": top, "total": total}
 
     def compute_gradients(self) -> None:
@@ -82,7 +83,12 @@ class PortableWorkspace(frontier.HostState):
         inputs, n_train = self.inputs | self.couple_outputs(), int(settings["n_train"])
         self.derivatives = []
         for output, score in enumerate(self.scores):
-            results = run(self.job.program, inputs | {"score": score, "output": self.load(np.array([float(output)]))})
+            own = {"score": score, "target": self.targets[output % len(self.targets)]}
+            own |= {
+                "output": self.load(np.array([float(output)])),
+                "parameter": self.load(self.job.parameters[[output]]),
+            }
+            results = run_in_blocks(self.job.program, inputs | own)
             results = [xp.broadcast_to(result, (self.n_rows,)) for result in results]
             self.derivatives.append([xp.take(result, self.drawn) for result in results[:2]])
             for metric, terms in enumerate(results[2:]):
@@ -172,6 +178,9 @@ class PortableWorkspace(frontier.HostState):
         if settings["node_features"] < len(self.columns):
             paths = nodes["path"][searched, None]
             usable = shuffle(paths, self.positions, len(self.columns)) < settings["node_features"]
+        for row, node in zip(usable, searched.tolist() * bool(settings["group_words"]), strict=False):
+            shared = [frontier.shared_groups(self, node, word) for word in range(settings["group_words"])]
+            row &= (self.groups[self.columns] & np.array(shared, np.uint32)).any(axis=1)
         self.candidates["rank"][searched - first_new] = -1
         for some in spans(len(searched), KEYS_AT_ONCE // (len(self.columns) * self.width)):
             histograms = xp.stack([self.pool[self.slot(node)] for node in searched[some]], axis=1)
@@ -179,12 +188,30 @@ class PortableWorkspace(frontier.HostState):
                 own = np.flatnonzero(self.job.categorical[self.columns] == kind)
                 if len(own):
                     part = histograms if len(own) == len(self.columns) else xp.take(histograms, self.load(own), axis=2)
-                    splits = search(part, usable[some, own], settings, growth)
+                    monotone = self.monotone[self.columns[own]]
+                    splits = search(part, Rules(settings, growth, usable[some, own], nodes[searched[some]], monotone))
                     splits["feature"] = self.columns[own[splits["feature"]]]
                     self.candidates[searched[some] - first_new, kind] = splits
 
     def choose_splits(self) -> None:
         frontier.choose_splits(self)
+
+    def refit_leaves(self) -> None:
+        settings, nodes = self.settings[0], self.tree_nodes
+        if not settings["refit"] or self.growth[0]["status"] != GROWN or self.growth[0]["first_new"] == 0:
+            return
+        xp, output, leaf_of_node = self.xp, frontier.current_output(self), np.arange(len(nodes))
+        for node, parent in enumerate(nodes["parent"][1:], 1):
+            leaf_of_node[node] = node if nodes[parent]["kept"] else leaf_of_node[parent]
+        self.step_down(nodes["left"] != 0)
+        leaf = xp.take(self.load(leaf_of_node), xp.take(self.node_of_row, self.drawn))
+        residuals = xp.take(self.targets[output % len(self.targets)] - self.scores[output], self.drawn)
+        parameter = float(self.job.parameters[output])
+        level, delta = (0.5, parameter) if settings["refit"] == HUBER_REFIT else (parameter, 0.0)
+        nodes["value"] = leaf_quantiles(
+            leaf, residuals, xp.take(self.refit_weights, self.drawn), len(nodes), level, delta
+        )
+        frontier.settle_values(self)
 
     def update_scores(self) -> None:
         if self.growth[0]["status"] != GROWN:
@@ -202,6 +229,14 @@ class PortableWorkspace(frontier.HostState):
                 operations()
 
         return replay
+
+    def write_rows(self, target: Array, weight: Array) -> None:
+        xp = self.xp
+        self.targets = [xp.concat([target, xp.zeros_like(self.targets[0])])[: self.n_rows]]
+        self.inputs["weight"] = xp.concat([xp.astype(weight, xp.float32), xp.zeros_like(self.inputs["weight"])])[
+            : self.n_rows
+        ]
+        self.progress["new_round"] = 1
 
     def read_scores(self) -> Array:
         return self.xp.stack(self.scores)
