@@ -40,7 +40,7 @@ def lower_median(values: HostArray) -> float:
 
 def refuse_outliers(magnitudes: HostArray, what: str) -> None:
     """Raise if a few magnitudes are so large that the others would be rounded to noise beside them."""
-    n_present = np.count_nonzero(magnitudes)
+    n_present = int(np.count_nonzero(magnitudes))
     n_extreme, largest = max(n_present // 100, 2), magnitudes.max()
     # Usually so many are near the largest that no order is needed.
     if n_present <= n_extreme or np.count_nonzero(magnitudes > largest * n_extreme / WIDEST_RANGE) > n_extreme:

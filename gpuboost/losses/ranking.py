@@ -36,7 +36,8 @@ class Rankings:
         self.metric_tables: dict[int | None, tuple[Array, float, float]] = {}
         self.row_weight = kernels.load(self.weight[np.argsort(order)] / PAIR_SCALE)
         worth = self.discount * self.worth(TOP_RANKS)[self.starts[self.query]]  # below the top ranks too
-        self.queries = Queries(*map(kernels.load, (order, self.query, self.starts, gain, worth)), top_ranks=TOP_RANKS)
+        tables = {"rows": order, "query": self.query, "starts": self.starts, "gain": gain, "worth": worth}
+        self.queries = Queries(**{name: kernels.load(table) for name, table in tables.items()}, top_ranks=TOP_RANKS)
 
     def worth(self, cutoff: int | None) -> Array:
         """By place: what a unit of gain there adds to its query's NDCG. Zero in a query without any gain."""

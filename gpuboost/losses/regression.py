@@ -142,6 +142,7 @@ class Tweedie(Loss):
     name = "tweedie"
     link = "log"
     lowest = "at least 0"
+    power: float
 
     def __init__(self, power: float = 1.5) -> None:
         if not (isinstance(power, Real) and 1 < power < 2):
@@ -159,6 +160,10 @@ class Tweedie(Loss):
 
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
         return np.full(self.n_outputs, self.power)
+
+    def step_bound(self, learning_rate: float) -> float:
+        """A leaf with r times its expected total has the Newton step r − 1, where log r is right."""
+        return 1.0
 
     def terms(self, row: Row) -> tuple[Value, Value]:
         """The mean to the power of 2 − p, and the target times the mean to the power of 1 − p."""

@@ -80,8 +80,8 @@ def gradient_operation(program: Program, coupling: Program | None) -> Operation:
                     for output in range(len(state.scores)):
                         scores = state.scores[output, start:stop]
                         for i in range(len(scores)):
-                            row = (scores[i], 0, 0, 0, 0, peak[i], 0, 0)
-                            total[i] = (total[i] if output else np.float32(0)) + evaluate(coupling_text, row)[0]
+                            term = evaluate(coupling_text, (scores[i], 0, 0, 0, 0, peak[i], 0, 0))[0]
+                            total[i] = (total[i] if output else np.float32(0)) + term
                 for output in range(len(state.scores)):
                     scores, derivatives = (state.scores[output, start:stop], state.derivatives[output, 2 * start :])
                     target, parameter = state.target[output % len(state.target), start:stop], state.parameters[output]
