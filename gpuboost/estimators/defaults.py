@@ -30,7 +30,7 @@ def schedule(loss: Loss, n_rows: int, rate: Any, rounds: Any, stops: bool) -> tu
     if rounds != "auto":
         return USUAL_RATE if rate == "auto" else rate, rounds
     is_noisy = isinstance(loss, Logistic | Tweedie | ListLoss)  # a row tells little
-    product = min(cube_root(n_rows), 100) * (0.5 if is_noisy else 1.0)
+    product = min(max(cube_root(n_rows), 16), 100) * (0.5 if is_noisy else 1.0)
     if rate == "auto":
         rate = product / (1000 if loss.n_outputs == 1 else 500)
         rate = max(2 * rate, LOWEST_STOPPING_RATE) if stops else rate
