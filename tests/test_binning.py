@@ -3,12 +3,13 @@ import pytest
 
 from gpuboost.data import binning
 from gpuboost.data.matrix import ArrayMatrix
+from gpuboost.data.pieces import Pieces
 from gpuboost.kernels import loading
 
 
 def edges_of(*columns, max_bins=255, dtype=np.float64):
     """Each column's edges, which all kernel sets must agree on."""
-    matrix, found = ArrayMatrix(np.column_stack(columns).astype(dtype)), []
+    matrix, found = Pieces.whole(ArrayMatrix(np.column_stack(columns).astype(dtype))), []
     for kernels in (loading.numpy_kernels(), loading.numba_kernels(2), loading.cuda_kernels(0, 2)):
         with kernels.scope():
             found.append(binning.find_edges(matrix, np.zeros(len(columns), int), kernels, max_bins, seed=0).cuts)

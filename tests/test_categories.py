@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuboost.data.matrix import ArrayMatrix
-from gpuboost.data.statistics import learn_statistics, with_statistics
+from gpuboost.data.statistics import fold_of, learn_statistics, with_statistics
+from gpuboost.exact.peers import ALONE
 from tests.support import classifier, fit_everywhere, model_for, on_each_kernel_set, regressor
 from tests.test_agreement import PARAMETERS
 
@@ -87,11 +88,11 @@ def test_many_labels_are_learnt_for_each_class():
 
 def test_own_target_does_not_reach_a_rows_statistic():
     rng = np.random.default_rng(0)
-    matrix, y = ArrayMatrix(rng.integers(0, 30, (400, 1)).astype(float)), rng.integers(0, 2, 400).astype(float)
+    codes, y, folds = rng.integers(0, 30, 400), rng.integers(0, 2, 400).astype(float), fold_of(np.arange(400), seed=0)
 
     def encoded(target):
-        table = learn_statistics(matrix, 0, 30, target, np.ones(400), 10.0, seed=0)
-        return with_statistics(matrix, {0: table}, seed=0).read(slice(0, 400))[:, 0]
+        table = learn_statistics(codes, folds, 30, target, np.ones(400), 10.0, ALONE)
+        return with_statistics(ArrayMatrix(codes[:, None]), {0: table}, folds).read(slice(0, 400))[:, 0]
 
     for row in range(20):
         flipped = np.where(np.arange(400) == row, 1 - y, y)

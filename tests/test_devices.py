@@ -167,7 +167,7 @@ def test_out_of_memory_says_what_to_do_and_memory_comes_back(counters, monkeypat
     gc.collect()
     in_use = counters["bytes_in_use"]
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match=r"needs about \d+ MiB.*device='cpu'") as held:
-        patch.setattr(Memory, "limit", in_use + 4_000_000)
+        patch.setattr(Memory, "limit", in_use + 3_000_000)
         model.fit(X, y)
     assert counters["bytes_in_use"] == in_use, held
     gc.disable()  # the memory must not wait for the collector

@@ -1,14 +1,17 @@
 """Each feature's bin edges. A value goes left of an edge if it is at most the edge."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
 
+from gpuboost.data.matrix import ArrayMatrix, RowSubset
+from gpuboost.data.pieces import Pieces
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
 from gpuboost.kernels.arrays import convert_like, flush, to_host
-from gpuboost.kernels.protocol import Kernels, Matrix, spans
+from gpuboost.kernels.protocol import SHARD_LIMITS, Kernels, Matrix, spans
 from gpuboost.kernels.records import N_BINS
 
 SAMPLE_ROWS = 1 << 17
@@ -28,39 +31,75 @@ class Edges(NamedTuple):
         self.landmarks[feature, : len(values)] = values
 
 
-def find_edges(matrix: Matrix, level_counts: HostArray, kernels: Kernels, max_bins: int, seed: int) -> Edges:
+def few_values(matrix: Matrix, known: dict[int, HostArray], kernels: Kernels, limit: int) -> dict[int, HostArray]:
+    """Add a matrix's distinct values to the known ones, and drop the features that then have more than `limit`."""
+
+    def count_head(columns: slice) -> HostArray:
+        head = kernels.load(matrix.read(slice(0, min(matrix.shape[0], HEAD_ROWS)), columns))
+        return count_distinct(sort_columns(head, np.arange(head.shape[1])))
+
+    if not known:
+        return known
+    counts = np.concatenate(
+        kernels.map(count_head, list(spans(matrix.shape[1], kernels.limits.block_cells // HEAD_ROWS)))
+    )
+    few = [feature for feature in known if counts[feature] <= limit]
+    found = zip(few, kernels.distinct_values(matrix, np.array(few), limit) if few else (), strict=True)
+    return unite([known, {feature: values for feature, values in found if values is not None}], limit)
+
+
+def unite(parts: Sequence[dict[int, HostArray]], limit: int) -> dict[int, HostArray]:
+    shared = [feature for feature in parts[0] if all(feature in part for part in parts)]
+    united = {feature: np.unique(np.concatenate([part[feature] for part in parts])) for feature in shared}
+    return {feature: values for feature, values in united.items() if len(values) <= limit}
+
+
+def find_edges(pieces: Pieces, level_counts: HostArray, kernels: Kernels, max_bins: int, seed: int) -> Edges:
     """A category, and a value of a column with at most `max_bins` over all rows, gets a bin of its own.
 
-    The other columns get quantiles.
+    The other columns get quantiles of a sample. This takes one pass.
     """
-    n_rows, n_features = matrix.shape
+    (n_rows, n_features), peers = pieces.shape, pieces.peers
+    sample = sample_rows(peers.count(n_rows), seed)
+    n_sampled, sample = (
+        len(sample),
+        sample if pieces.numbers is None else np.flatnonzero(np.isin(pieces.numbers, sample)),
+    )
+    known, samples = {feature: np.empty(0) for feature in np.flatnonzero(level_counts == 0).tolist()}, []
+    needs_quantiles = level_counts == 0
+    for span, matrix in pieces.with_rows():
+        known = few_values(matrix, known, kernels, max_bins)
+        rows = sample[slice(*np.searchsorted(sample, [span.start, span.stop]))] - span.start
+        if len(rows):
+            own = matrix if len(rows) == matrix.shape[0] else RowSubset(matrix, rows)
+            samples.append(ArrayMatrix(np.array(to_host(own.read(slice(0, len(rows)))))) if pieces.is_streamed else own)
+
     edges = Edges(np.full((n_features, N_BINS), np.inf), np.full((n_features, N_LANDMARKS), np.nan))
     for feature in np.flatnonzero(level_counts).tolist():
         edges.set(feature, np.arange(level_counts[feature] - 1) + 0.5, np.empty(0))
-    needs_quantiles = level_counts == 0
-
-    def count_head(columns: slice) -> HostArray:
-        head = kernels.load(matrix.read(slice(0, min(n_rows, HEAD_ROWS)), columns))
-        return count_distinct(sort_columns(head, np.arange(head.shape[1])))
-
-    counts = kernels.map(count_head, list(spans(n_features, kernels.limits.block_cells // HEAD_ROWS)))
-    few = np.flatnonzero(needs_quantiles & (np.concatenate(counts) <= max_bins))
-    if len(few):
-        for feature, values in zip(few.tolist(), kernels.distinct_values(matrix, few, max_bins), strict=True):
-            if values is not None:
-                needs_quantiles[feature] = False
-                edges.set(feature, separate(values[:-1], values[1:]), values)
-
-    rows = sample_rows(n_rows, seed)
+    for feature, values in unite(peers.gather(known), max_bins).items():
+        needs_quantiles[feature] = False
+        edges.set(feature, separate(values[:-1], values[1:]), values)
 
     def cut(columns: slice) -> None:
+        blocks = [each.read(slice(0, each.shape[0]), columns) for each in samples]
+        if len(blocks) != 1 or peers.size > 1:
+            blocks = [
+                np.concatenate(
+                    [each for own in peers.gather([flush(to_host(each)) for each in blocks]) for each in own]
+                )
+            ]
         wanted = np.flatnonzero(needs_quantiles[columns])
-        if len(wanted):
-            ordered = sort_columns(kernels.load(matrix.read(rows, columns)), wanted)
-            for feature, cuts in zip(columns.start + wanted, quantile_edges(ordered, max_bins), strict=True):
-                edges.set(feature, cuts, cuts)
+        ordered = sort_columns(kernels.load(blocks[0]), wanted)
+        for feature, cuts in zip(columns.start + wanted, quantile_edges(ordered, max_bins), strict=True):
+            edges.set(feature, cuts, cuts)
 
-    kernels.map(cut, list(spans(n_features, kernels.limits.block_cells // min(n_rows, SAMPLE_ROWS))))
+    cells = SHARD_LIMITS.block_cells if peers.size > 1 else kernels.limits.block_cells
+    strips = [each for each in spans(n_features, cells // n_sampled) if needs_quantiles[each].any()]
+    if peers.size > 1:  # whose exchanges must come in one order
+        list(map(cut, strips))
+    else:
+        kernels.map(cut, strips)
     return edges
 
 
@@ -68,10 +107,10 @@ def count_bins(edges: HostArray) -> HostArray:
     return 1 + (edges < np.inf).sum(axis=1)
 
 
-def sample_rows(n_rows: int, seed: int) -> slice | HostArray:
+def sample_rows(n_rows: int, seed: int) -> HostArray:
     """One row, chosen by hash, from each of SAMPLE_ROWS equal stretches."""
     if n_rows <= SAMPLE_ROWS:
-        return slice(0, n_rows)
+        return np.arange(n_rows)
     bounds = np.arange(SAMPLE_ROWS + 1) * n_rows // SAMPLE_ROWS
     return bounds[:-1] + combine(derive_key(seed, BIN_SAMPLE, 0), np.arange(SAMPLE_ROWS)) % np.diff(bounds)
 

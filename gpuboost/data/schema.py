@@ -22,25 +22,6 @@ from gpuboost.kernels.records import MISSING_BIN
 MOST_NATIVE_LEVELS = MISSING_BIN  # a bin for each; columns with more get target statistics
 MOST_STATISTICS = 16  # of one column: one for each of the heaviest classes
 
-# Text that stands for a number or a date, as people and spreadsheets write them.
-NUMBER_TEXT = re.compile(r"[\s(+\-−$€£¥]*(?=[.,]?\d)[\d.,'’\s]+([eE][+-]?\d+)?[\s)%$€£¥]*")  # noqa: RUF001
-DATE_TEXT = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?)([ T]\d\d?:\d\d.*)?\s*")
-PLACEHOLDERS = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
-FEW_LABELS = 20  # of which some may be numbers or dates by chance, and all are learnt well as categories
-
-
-def refuse_disguised_values(name: Hashable, labels: Sequence[Label]) -> None:
-    texts = [text for text in map(str, labels) if text.strip().lower() not in PLACEHOLDERS]
-    for what, pattern in [("dates", DATE_TEXT), ("numbers", NUMBER_TEXT)]:
-        found = [text for text in texts if len(text) < 64 and pattern.fullmatch(text)]
-        if len(found) == len(texts) > 2 or len(found) > max(FEW_LABELS, 0.8 * len(texts)):
-            others = sorted(set(map(str, labels)) - set(found))[:3]
-            raise ValueError(
-                f"Column {name!r} is text, but holds {what} such as {found[len(found) // 2]!r}"
-                + (f", besides {others}" if others else "")
-                + f". Convert it to {what}; or, if they are labels, list it in categorical_features."
-            )
-
 
 def as_categories(column: Column) -> Column:
     """Let each distinct value be a label."""
@@ -67,18 +48,6 @@ def find_column(key: Any, names: Sequence[Hashable] | None, n_columns: int) -> i
     raise ValueError(f"There is no column {key!r}: give a position from 0 to {n_columns - 1}{known}.")
 
 
-def declared_columns(table: Table, categorical_features: Any) -> set[int]:
-    keys = [] if isinstance(categorical_features, str) else list(categorical_features)
-    if keys and all(isinstance(key, bool | np.bool_) for key in keys):
-        if len(keys) != table.shape[1]:
-            raise ValueError(f"categorical_features has {len(keys)} flags for {table.shape[1]} columns.")
-        return set(np.flatnonzero(keys).tolist())
-    try:
-        return {find_column(key, table.names, table.shape[1]) for key in keys}
-    except ValueError as error:
-        raise ValueError(f"In categorical_features: {error}") from None
-
-
 @dataclass(frozen=True)
 class Schema:
     """The matrix has a feature for each column, and after them further copies of many-level columns."""
@@ -87,23 +56,6 @@ class Schema:
     kinds: list[str]
     labels: dict[int, list[Label]]  # of each categorical column, sorted; a label's code is its position
     n_statistics: int  # features for each many-level column
-
-    @classmethod
-    def learn(cls, table: Table, rows: HostArray | None, categorical_features: Any, n_outputs: int) -> "Schema":
-        """From the given rows, or all."""
-        declared, kinds, labels = declared_columns(table, categorical_features), [NUMBER] * table.shape[1], {}
-        for index in sorted(declared) if table.array is not None else range(table.shape[1]):
-            name, column = index if table.names is None else table.names[index], table.column(index)
-            column = as_categories(column) if index in declared else column
-            kinds[index] = column.kind if has_values(column) else EMPTY
-            if kinds[index] == CATEGORY:
-                counts = np.bincount(1 + (column.values if rows is None else column.values[rows]))
-                used = {column.labels[code] for code in np.flatnonzero(counts[1:]).tolist()}
-                labels[index] = sorted(used, key=lambda label: (isinstance(label, str), label))
-                if not column.declared:
-                    refuse_disguised_values(name, labels[index])
-        names = table.names and [name if isinstance(name, str | int) else str(name) for name in table.names]
-        return cls(names, kinds, labels, min(n_outputs, MOST_STATISTICS))
 
     @cached_property
     def sources(self) -> HostArray:

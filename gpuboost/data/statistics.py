@@ -5,17 +5,19 @@ the value from the folds that it is not in, so its own target cannot leak into i
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.data.matrix import ALL
+from gpuboost.data.pieces import Pieces
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.hashing import STATISTIC_FOLDS, combine, derive_key
+from gpuboost.exact.peers import Peers
 from gpuboost.kernels.arrays import convert_like, flush, to_host
-from gpuboost.kernels.protocol import Matrix, spans
+from gpuboost.kernels.protocol import Matrix
 
 N_FOLDS = 5
 
@@ -24,21 +26,38 @@ def fold_of(rows: HostArray, seed: int) -> HostArray:
     return combine(derive_key(seed, STATISTIC_FOLDS, 0), rows.astype(np.int64)) % N_FOLDS
 
 
-def sum_by_cell(cells: HostArray, values: HostArray, n_levels: int) -> HostArray:
+def sum_by_cell(cells: HostArray, values: HostArray, n_levels: int, peers: Peers) -> HostArray:
     """Sums as [fold, level] of values rounded to a power of two, which keeps every sum of them exact."""
-    shift = 52 - len(values).bit_length() - math.frexp(np.abs(values).max())[1]
-    sums = np.bincount(cells, np.rint(np.ldexp(values, shift)), N_FOLDS * (n_levels + 1))
-    return np.ldexp(sums, -shift).reshape(N_FOLDS, n_levels + 1)
+    shift = 52 - peers.count(len(values)).bit_length() - math.frexp(peers.largest(values))[1]
+    sums = peers.add_up(np.bincount(cells, np.rint(np.ldexp(values, shift)), N_FOLDS * (n_levels + 1)).astype(np.int64))
+    return np.ldexp(sums.astype(np.float64), -shift).reshape(N_FOLDS, n_levels + 1)
+
+
+def read_codes(pieces: Pieces, features: Sequence[int]) -> dict[int, HostArray]:
+    """Those features' codes, with −1 for missing, in one pass."""
+    codes = {feature: np.empty(pieces.shape[0], np.int32) for feature in features}
+    for span, matrix in pieces.with_rows() if features else ():
+        for feature, own in codes.items():
+            own[span] = np.nan_to_num(
+                to_host(matrix.read(slice(0, matrix.shape[0]), slice(feature, feature + 1)))[:, 0], nan=-1
+            )
+    return codes
 
 
 def learn_statistics(
-    matrix: Matrix, feature: int, n_levels: int, target: HostArray, weight: HostArray, smoothing: float, seed: int
+    codes: HostArray,
+    folds: HostArray,
+    n_levels: int,
+    target: HostArray,
+    weight: HostArray,
+    smoothing: float,
+    peers: Peers,
 ) -> HostArray:
     """Float32 as [fold, level]. Row f leaves out fold f, and the last row none. NaN marks an unseen level."""
-    parts = [matrix.read(rows, slice(feature, feature + 1)) for rows in spans(len(target), 1 << 22)]
-    codes = np.nan_to_num(np.concatenate([to_host(part)[:, 0] for part in parts]), nan=n_levels).astype(np.int64)
-    cells = fold_of(np.arange(len(target)), seed) * (n_levels + 1) + codes
-    by_fold = [sum_by_cell(cells, values, n_levels) for values in (np.ones(len(target)), weight, target * weight)]
+    cells = folds * (n_levels + 1) + codes % (n_levels + 1)
+    by_fold = [
+        sum_by_cell(cells, values, n_levels, peers) for values in (np.ones(len(target)), weight, target * weight)
+    ]
     counts, weights, sums = (each.sum(axis=0) - np.vstack([each, np.zeros(n_levels + 1)]) for each in by_fold)
     all_counts, all_weights, all_sums = (each.sum(axis=1, keepdims=True) for each in (counts, weights, sums))
     with np.errstate(all="ignore"):
@@ -51,8 +70,8 @@ class WithStatistics:
     """A matrix in which the codes of some features are looked up in tables."""
 
     matrix: Matrix
-    tables: Mapping[int, HostArray]  # by feature: [level], or with a seed [fold, level]
-    seed: int | None = None
+    tables: Mapping[int, HostArray]  # by feature: [level], or with `folds` [fold, level]
+    folds: HostArray | None = None  # [row]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,10 +84,7 @@ class WithStatistics:
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
         block, features = self.matrix.read(rows, columns), range(self.shape[1])[columns]
         xp = array_namespace(block)
-        folds = None
-        if self.seed is not None:
-            numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-            folds = convert_like(fold_of(numbers, self.seed), block)
+        folds = None if self.folds is None else convert_like(self.folds[rows].astype(np.int64), block)
         block = xp.asarray(block, copy=True)
         for feature, table in self.tables.items():
             if feature in features:
@@ -80,5 +96,14 @@ class WithStatistics:
         return block
 
 
-def with_statistics(matrix: Matrix, tables: Mapping[int, HostArray], seed: int | None = None) -> Matrix:
-    return WithStatistics(matrix, tables, seed) if tables else matrix
+def with_statistics(matrix: Matrix, tables: Mapping[int, HostArray], folds: HostArray | None = None) -> Matrix:
+    return WithStatistics(matrix, tables, folds) if tables else matrix
+
+
+def pieces_with_statistics(pieces: Pieces, tables: Mapping[int, HostArray], folds: HostArray | None = None) -> Pieces:
+    def matrices() -> Iterator[Matrix]:
+        return (
+            with_statistics(each, tables, None if folds is None else folds[span]) for span, each in pieces.with_rows()
+        )
+
+    return replace(pieces, open=matrices)

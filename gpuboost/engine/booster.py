@@ -17,7 +17,7 @@ from gpuboost.exact.expression import Program, trace, where
 from gpuboost.exact.sums import bucket_total
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.protocol import Job
-from gpuboost.losses.base import ROW, Targets, total_weight
+from gpuboost.losses.base import ROW, Targets
 from gpuboost.losses.listwise import Arrangement, ListLoss
 from gpuboost.model.forest import Forest
 
@@ -41,8 +41,14 @@ def training_derivatives(arrangement: Arrangement, n_train: int, scores: Array) 
 
 class Booster:
     def __init__(
-        self, problem: Problem, parameters: Parameters, metrics: Sequence[Metric], start: Forest | None = None
+        self,
+        problem: Problem,
+        parameters: Parameters,
+        metrics: Sequence[Metric],
+        start: Forest | None = None,
+        earlier: Rounds | None = None,
     ) -> None:
+        """`start` is a model to add to. `earlier` is what this very fit had finished when it was cut off."""
         self.problem, self.metrics, loss = problem, metrics, problem.loss
         parts = [problem.rows_of(part) for part in range(len(problem.parts))]
         program, coupling, plan = trace_program(problem, metrics), loss.coupling(ROW), make_plan(problem, parameters)
@@ -51,9 +57,10 @@ class Booster:
             intercept = np.zeros(loss.n_outputs) if parameters.init else loss.intercept(parts[0], row_parameters)
             start = Forest.empty(np.ldexp(intercept, -problem.target_shift))
         self.start, self.diverged = start, False
-        self.batches: list[Rounds] = []
+        self.batches = [] if earlier is None else [earlier]
+        forest = self.result().forest
         terms_per_row = loss.n_outputs if coupling is None else 1  # separate outputs are averaged
-        self.total_weights = [float(total_weight(rows.weight, len(rows.target))) * terms_per_row for rows in parts]
+        self.total_weights = [float(rows.total_weight) * terms_per_row for rows in parts]
         self.arrangements: list[Any] = [
             loss.arrange(rows, problem.kernels) if isinstance(loss, ListLoss) else None for rows in parts
         ]
@@ -68,38 +75,38 @@ class Booster:
             parameters=row_parameters,
             target=np.zeros((1, n_rows)) if is_listwise else np.ascontiguousarray(np.atleast_2d(problem.target.T)),
             weight=np.zeros(n_rows, np.float32) if is_listwise else problem.weight,
-            scores=self.start_scores(),
+            scores=self.start_scores(forest),
             program=program,
             coupling=None if coupling is None else trace([coupling]),
             draw_limits=draw_limits(parameters.subsample, parameters.bootstrap),
+            row_numbers=problem.pieces[0].numbers,
+            add_up=problem.peers.add_up,
             keeps_parents=plan.keeps_parents,
-            first_tree=len(start.sizes),
+            first_tree=len(forest.sizes),
             log_rounds=plan.log_rounds,
         )
         self.workspace = problem.kernels.workspace(problem.bins, job)
         derivatives = partial(training_derivatives, self.arrangements[0], problem.n_train) if is_listwise else None
         self.grower = Grower(self.workspace, job, plan.waves_per_step, derivatives)
-        waits_each_round = is_listwise or any(isinstance(metric, ScoreMetric) for metric in metrics)
+        waits_each_round = is_listwise or job.is_shard or any(isinstance(metric, ScoreMetric) for metric in metrics)
         self.most_rounds = 1 if waits_each_round else plan.log_rounds
 
-    def start_scores(self) -> HostArray:
+    def start_scores(self, forest: Forest) -> HostArray:
         """Scaled, as [output, row] or [output, 1]. Prediction adds in training's order, so these are its bits."""
-        problem, forest, scores = self.problem, self.start, self.start.intercept[None, :]
+        problem, scores = self.problem, forest.intercept[None, :]
         if forest.n_rounds or problem.offset is not None:
-            parts = []
-            for matrix, part in zip(problem.matrices, problem.parts, strict=True):
-                start = scores if part.offset is None else scores + part.offset[:, None]
-                parts.append(
-                    to_host(problem.kernels.predict(matrix, forest.packed(matrix.dtype), start))
-                    if forest.n_rounds
-                    else start
-                )
-            scores = np.concatenate(parts)
+            scores = np.repeat(scores, len(problem.target), axis=0)
+            if problem.offset is not None:
+                scores += np.concatenate([part.offset for part in problem.parts if part.offset is not None])[:, None]
+            for part, pieces in enumerate(problem.pieces if forest.n_rounds else ()):
+                own = scores[problem.span_of(part)]
+                for rows, matrix in pieces.with_rows():
+                    own[rows] = to_host(problem.kernels.predict(matrix, forest.packed(matrix.dtype), own[rows]))
         return np.ldexp(scores.T, problem.target_shift, order="C")
 
     def measure(self, buckets: HostArray) -> HostArray:
         """One round's metrics as [training or validation, metric]. Score metrics see the present scores."""
-        problem = self.problem
+        problem, buckets = self.problem, self.problem.peers.add_up(buckets)
         values = np.empty((len(problem.parts), len(self.metrics)))
         for part, dataset in enumerate(problem.parts):
             sums = iter(buckets[part])

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuboost.data.columns import CATEGORY, NUMBER
 from gpuboost.data.matrix import ArrayMatrix
+from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import LOSS
@@ -55,14 +56,16 @@ def tiny_fit(kernels: Kernels) -> bytes:
     features = np.where(noise > 0.95, np.nan, noise * [1, 4, 1e-37, 1, 1, 0]).astype(np.float32)
     features[:, 3], features[:, [1, 4]] = features[:, 0], np.rint(features[:, [1, 4]])
     target = (noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7).astype(np.float64)
-    dataset = Dataset(ArrayMatrix(features), target, None)
+    matrix = ArrayMatrix(features)
     schema = Schema(None, [NUMBER, CATEGORY, *[NUMBER] * 4], {1: [0, 1, 2, 3, 4]}, 1)
     with kernels.scope():
-        problem = Problem(kernels, Logistic(), schema, [dataset], Binning(32, 10.0, 0))
+        problem = Problem(
+            kernels, Logistic(), schema, [Dataset(Pieces.whole(matrix), target, None)], Binning(32, 10.0, 0)
+        )
         booster = Booster(problem, Parameters(max_leaf_nodes=6, subsample=0.8, max_features=0.8), [LOSS])
         booster.advance(2)
         forest, values = booster.result()
-        scores = to_host(kernels.predict(dataset.matrix, forest.packed("float32"), forest.intercept[None, :]))
+        scores = to_host(kernels.predict(matrix, forest.packed("float32"), forest.intercept[None, :]))
     return forest.nodes.tobytes() + values.tobytes() + scores.tobytes()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.protocol import Job, Log, Workspace
+from gpuboost.kernels.protocol import Job, Log, Workspace, repeater
 from gpuboost.model.forest import LEAF, TREE_NODE
 
 Derivatives = Callable[[Array], tuple[Array, Array]]
@@ -21,7 +21,7 @@ class Grower:
         self.n_waves, self.derivatives = n_waves, derivatives
         if derivatives is None:
             self.open_round()
-        self.replay = workspace.record(self.step)
+        self.replay = repeater(self.step) if job.is_shard else workspace.record(self.step)  # shards wait for peers
         self.steps_per_round = float(-(-self.n_outputs // job.settings[0]["n_lanes"]))  # at least; then as observed
 
     def open_round(self) -> None:

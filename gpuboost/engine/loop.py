@@ -48,6 +48,13 @@ class Monitor:
         if value < self.best_value or not self.best_round:
             self.best_round, self.best_value = self.done, math.inf if math.isnan(value) else value
 
+    def catch_up(self, values: HostArray) -> None:
+        """Take in the rounds of a checkpoint, which callbacks have seen before."""
+        for each in values:
+            if self.done < self.horizon:
+                self.done += 1
+                self.consider(each)
+
     def review(self, values: HostArray) -> None:
         """Take in the next round's [part, metric]."""
         self.done += 1
@@ -70,9 +77,9 @@ def mean_over_folds(values: Sequence[HostArray]) -> HostArray:
         )
 
 
-def boost(boosters: Sequence[Booster], monitor: Monitor) -> None:
+def boost(boosters: Sequence[Booster], monitor: Monitor, after_batch: Callable[[], None] = lambda: None) -> None:
     """Advance one booster, or those of several folds in step, until the monitor is done."""
-    if monitor.done and monitor.patience is not None:
+    if monitor.done and not monitor.best_round and monitor.patience is not None:
         monitor.consider(mean_over_folds([booster.measure_start()[None] for booster in boosters])[0])
     is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     is_shown = is_watched if monitor.verbose == "auto" else monitor.verbose
@@ -94,6 +101,7 @@ def boost(boosters: Sequence[Booster], monitor: Monitor) -> None:
                     f"The fit diverged: a gradient or leaf in round {monitor.done + 1} is not finite. "
                     "Lower learning_rate or max_delta_step."
                 )
+            after_batch()
             fitting = int(n_rounds * BATCH_SECONDS / max(time.perf_counter() - began, 1e-6))
             batch = max(min(fitting, 8 * batch, *(booster.most_rounds for booster in boosters)), 1)
     finally:

@@ -69,7 +69,7 @@ def area_under_curve(scores: Array, positive: HostArray, weight: HostArray | Non
 
 def mean_area_under_curve(scored: Scored) -> float:
     """With several classes, the mean over the classes present of each against the rest."""
-    target, weight, _ = scored.rows
+    target, weight, *_ = scored.rows
     if scored.loss.n_outputs == 1:
         return area_under_curve(scored.scores[:, 0], target == 1, weight)
     probabilities = scored.loss.predictions(scored.scores)

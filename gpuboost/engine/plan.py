@@ -10,7 +10,7 @@ import numpy as np
 from gpuboost.engine.constraints import interaction_groups, monotone_directions
 from gpuboost.engine.problem import Binning, Problem
 from gpuboost.exact import HostArray
-from gpuboost.kernels.protocol import Limits
+from gpuboost.kernels.protocol import SHARD_LIMITS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, NODE, QUANTILE_REFIT, SETTINGS, SPLIT
 
 FEWEST_SLOTS = 48  # enough for six levels
@@ -97,8 +97,10 @@ def size_pool(limits: Limits, shape: tuple[int, int], n_outputs: int, slots: int
 
 
 def make_plan(problem: Problem, parameters: Parameters) -> Plan:
-    limits, n_outputs = problem.kernels.limits, problem.loss.n_outputs
-    depth, leaves, max_splits = tree_bounds(parameters, problem.n_train)
+    # Peers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
+    limits = SHARD_LIMITS if problem.peers.size > 1 else problem.kernels.limits
+    n_outputs, all_rows = problem.loss.n_outputs, problem.peers.count(problem.n_train)
+    depth, leaves, max_splits = tree_bounds(parameters, all_rows)
     width = min(limits.speculation, max_splits) if max_splits else limits.wave_width
     # Speculation gets room for three surplus expansions for each kept one. A wave of one needs none, since
     # the first waiting node is always kept.
@@ -106,7 +108,7 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
     full_levels = not max_splits and leaves == 2**depth and leaves // 2 <= width
     tree_features = max(round(parameters.max_features_per_tree * problem.n_features), 1)
     wanted = max(3 * leaves // 4, 2) if full_levels else min(capacity + 1, 4 * leaves)  # two levels, or all
-    n_lanes, n_slots = size_pool(limits, (problem.n_train, tree_features), n_outputs, wanted)
+    n_lanes, n_slots = size_pool(limits, (all_rows, tree_features), n_outputs, wanted)
     keeps_parents = n_slots == wanted and (full_levels or n_slots > capacity)
     width = min(width, n_slots // (2 if n_slots == wanted else 4))  # in a short pool, so that the newest parents stay
     if full_levels and keeps_parents:
@@ -155,7 +157,7 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
         settings,
         monotone,
         groups,
-        keeps_parents,
+        keeps_parents and problem.peers.size == 1,
         log_rounds,
         depth if depth <= 16 and not max_splits else min(depth, 8),
     )

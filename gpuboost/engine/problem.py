@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.data.binning import find_edges
-from gpuboost.data.matrix import RowSubset
+from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import MOST_NATIVE_LEVELS, Schema
-from gpuboost.data.statistics import learn_statistics, with_statistics
+from gpuboost.data.statistics import fold_of, learn_statistics, pieces_with_statistics, read_codes
 from gpuboost.exact import HostArray
-from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.exact.peers import Peers
+from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses import Loss
 from gpuboost.losses.base import Targets
 
@@ -23,33 +25,40 @@ WIDEST_RANGE = 2.0**44  # of a total to an ordinary value, which then keeps 8 of
 
 @dataclass(frozen=True)
 class Dataset:
-    matrix: Matrix
+    pieces: Pieces
     target: HostArray
     weight: HostArray | None  # float64, positive
     offset: HostArray | None = None
 
+    @property
+    def columns(self) -> tuple[HostArray | None, ...]:
+        return self.target, self.weight, self.offset
+
     def take(self, rows: HostArray) -> "Dataset":
         weight, offset = (None if each is None else each[rows] for each in (self.weight, self.offset))
-        return Dataset(RowSubset(self.matrix, rows), self.target[rows], weight, offset)
+        return Dataset(self.pieces.take(rows), self.target[rows], weight, offset)
 
 
-def lower_median(values: HostArray) -> float:
-    middle = (len(values) - 1) // 2
-    return float(np.partition(values, middle)[middle])
+def rough_median(values: HostArray, pieces: Pieces) -> float:
+    """The lower median of about ten thousand evenly spaced rows."""
+    stride = 1 + pieces.peers.count(len(values)) // 10_000
+    sample = np.concatenate(
+        pieces.peers.gather(values[::stride] if pieces.numbers is None else values[pieces.numbers % stride == 0])
+    )
+    return float(np.sort(sample)[(len(sample) - 1) // 2])
 
 
-def refuse_outliers(magnitudes: HostArray, what: str) -> None:
+def refuse_outliers(magnitudes: HostArray, what: str, peers: Peers) -> None:
     """Raise if a few magnitudes are so large that the others would be rounded to noise beside them."""
-    n_present = int(np.count_nonzero(magnitudes))
-    n_extreme, largest = max(n_present // 100, 2), magnitudes.max()
+    n_present, largest = peers.count(np.count_nonzero(magnitudes)), peers.largest(magnitudes)
+    n_extreme = max(n_present // 100, 2)
     # Usually so many are near the largest that no order is needed.
-    if n_present <= n_extreme or np.count_nonzero(magnitudes > largest * n_extreme / WIDEST_RANGE) > n_extreme:
+    if n_present <= n_extreme or peers.count((magnitudes > largest * n_extreme / WIDEST_RANGE).sum()) > n_extreme:
         return
-    ordered = np.partition(magnitudes, -n_extreme - 1)
-    ordinary, extreme = ordered[-n_extreme - 1], ordered[-n_extreme:]
-    if math.fsum(extreme) > ordinary * WIDEST_RANGE:
+    ordinary = peers.smallest(magnitudes, peers.count(len(magnitudes)) - n_extreme - 1)
+    if peers.total(magnitudes[magnitudes > ordinary]) > ordinary * WIDEST_RANGE:
         raise ValueError(
-            f"{what} has outliers {extreme.max() / ordinary:.0e} times the size of its other values, which "
+            f"{what} has outliers {largest / ordinary:.0e} times the size of its other values, which "
             "exact sums would lose beside them. Remove or clip the outliers, or transform the values."
         )
 
@@ -61,8 +70,9 @@ def scale_weights(dataset: Dataset) -> tuple[HostArray, int]:
     """
     if dataset.weight is None:
         return np.ones(len(dataset.target), np.float32), 0
-    fraction, exponent = math.frexp(min(lower_median(dataset.weight), 1.0))
-    top = math.frexp(dataset.weight.max())[1] + 1
+    peers = dataset.pieces.peers
+    median = peers.smallest(dataset.weight, (peers.count(len(dataset.weight)) - 1) // 2)
+    (fraction, exponent), top = math.frexp(min(median, 1.0)), math.frexp(peers.largest(dataset.weight))[1] + 1
     weight = np.maximum(np.ldexp(dataset.weight, -top) / fraction, LIGHTEST_WEIGHT)
     return weight.astype(np.float32), exponent - top
 
@@ -88,56 +98,62 @@ class Problem:
     ) -> None:
         """`parts` is the training data, and then any validation data."""
         self.kernels, self.loss, self.schema, self.parts = kernels, loss, schema, parts
-        self.n_train, self.n_features = parts[0].matrix.shape
+        (self.n_train, self.n_features), self.peers = parts[0].pieces.shape, parts[0].pieces.peers
         self.target = np.concatenate([part.target for part in parts], dtype=np.float64)
         kernels.reserve(len(self.target), self.n_features, loss.n_outputs)
 
         offsets = [part.offset for part in parts if part.offset is not None]
+        if 0 < len(offsets) < len(parts):
+            raise ValueError("With validation data, give both offset and offset_val, or neither.")
         self.offset = np.concatenate(offsets, dtype=np.float64) if offsets else None
         self.weight: HostArray | None = None
         self.weight_shift = self.target_shift = 0
         if any(part.weight is not None for part in parts):
             weights, shifts = zip(*map(scale_weights, parts), strict=True)
             self.weight, self.weight_shift = np.concatenate(weights), shifts[0]
-            refuse_outliers(weights[0].astype(np.float64), "sample_weight")
+            refuse_outliers(weights[0].astype(np.float64), "sample_weight", self.peers)
         if loss.degree:
             self.scale_target()
 
         is_native = schema.level_counts <= MOST_NATIVE_LEVELS
         self.categorical = is_native & (schema.level_counts > 0)
-        by_fold = {feature: self.learn_statistics(feature, binning) for feature in np.flatnonzero(~is_native).tolist()}
-        self.statistics = {feature: table[-1].copy() for feature, table in by_fold.items()}
-        self.matrices = [with_statistics(parts[0].matrix, by_fold, binning.seed)]
-        self.matrices += [with_statistics(part.matrix, self.statistics) for part in parts[1:]]
+        self.statistics: dict[int, HostArray] = {}
+        self.pieces = [part.pieces for part in parts]
+        if not is_native.all():
+            self.learn_statistics(np.flatnonzero(~is_native).tolist(), binning)
         level_counts = np.where(is_native, schema.level_counts, 0)
-        self.edges, self.landmarks = find_edges(self.matrices[0], level_counts, kernels, binning.max_bins, binning.seed)
-        self.bins = kernels.bin(self.matrices, self.edges)
+        self.edges, self.landmarks = find_edges(self.pieces[0], level_counts, kernels, binning.max_bins, binning.seed)
+        self.bins = kernels.bin(chain(*self.pieces), self.edges, len(self.target), self.pieces[0].is_streamed)
 
     def scale_target(self) -> None:
         rows = self.rows_of(0)
-        largest = max(max(each.max(), -each.min()) for each in (rows.target, rows.offset) if each is not None)
+        largest = max(self.peers.largest(each) for each in (rows.target, rows.offset) if each is not None)
         self.target_shift = min(TARGET_BITS - math.frexp(largest)[1], 1000)  # at most, so that the factor is a float
         with np.errstate(over="ignore"):  # a validation target may; its loss is then infinite
             self.target *= math.ldexp(1.0, self.target_shift)
             self.offset = None if self.offset is None else self.offset * math.ldexp(1.0, self.target_shift)
         for column in np.atleast_2d(rows.target.T) if not self.loss.refits else ():  # robust losses can bear them
-            deviations = column - lower_median(column[:: 1 + len(column) // 10_000])
+            deviations = column - rough_median(column, self.parts[0].pieces)
             np.abs(deviations, out=deviations)
-            refuse_outliers(deviations if rows.weight is None else deviations * rows.weight, "y")
+            refuse_outliers(deviations if rows.weight is None else deviations * rows.weight, "y", self.peers)
 
-    def learn_statistics(self, feature: int, binning: Binning) -> HostArray:
-        rows, sources = self.rows_of(0), self.schema.sources
-        target = self.loss.statistic_target(rows, int(np.count_nonzero(sources[:feature] == sources[feature])))
-        target = target - lower_median(target)
-        return learn_statistics(
-            self.parts[0].matrix,
-            feature,
-            self.schema.level_counts[feature],
-            np.ldexp(target, coarse_shift(np.abs(target).max(), self.target_shift)),
-            np.ones(len(target)) if rows.weight is None else rows.weight.astype(np.float64),
-            binning.category_smoothing,
-            binning.seed,
-        )
+    def learn_statistics(self, features: list[int], binning: Binning) -> None:
+        """Put statistics in place of those features' codes."""
+        rows, training, sources = self.rows_of(0), self.pieces[0], self.schema.sources
+        weight = np.ones(self.n_train) if rows.weight is None else rows.weight.astype(np.float64)
+        folds, by_fold = fold_of(training.numbers_of(slice(0, self.n_train)), binning.seed), {}
+        codes = read_codes(training, sorted(set(sources[features].tolist())))
+        for feature in features:
+            target = self.loss.statistic_target(rows, int(np.count_nonzero(sources[:feature] == sources[feature])))
+            target = target - rough_median(target, training)
+            target = np.ldexp(target, coarse_shift(self.peers.largest(target), self.target_shift))
+            own, n_levels = codes[sources[feature]], self.schema.level_counts[feature]
+            by_fold[feature] = learn_statistics(
+                own, folds, n_levels, target, weight, binning.category_smoothing, self.peers
+            )
+            self.statistics[feature] = by_fold[feature][-1].copy()
+        others = [pieces_with_statistics(each, self.statistics) for each in self.pieces[1:]]
+        self.pieces = [pieces_with_statistics(training, by_fold, folds.astype(np.uint8)), *others]
 
     def span_of(self, part: int) -> slice:
         return slice(self.n_train, len(self.target)) if part else slice(0, self.n_train)
@@ -145,9 +161,8 @@ class Problem:
     def rows_of(self, part: int) -> Targets:
         """The scaled training (0) or validation (1) rows."""
         rows = self.span_of(part)
-        return Targets(
-            self.target[rows], *(None if each is None else each[rows] for each in (self.weight, self.offset))
-        )
+        weight, offset = (None if each is None else each[rows] for each in (self.weight, self.offset))
+        return Targets(self.target[rows], weight, offset, self.peers)
 
     @property
     def gradient_shift(self) -> int:

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpuboost.data.matrix import RowSubset
 from gpuboost.data.schema import Schema
-from gpuboost.data.tables import Table, read_table
 from gpuboost.engine import devices
 from gpuboost.engine.booster import Booster
+from gpuboost.engine.checkpoint import Checkpoint, Journal
 from gpuboost.engine.constraints import interaction_groups, monotone_directions
 from gpuboost.engine.fitted import Fitted
 from gpuboost.engine.loop import PARTS, Monitor, boost
@@ -22,40 +21,16 @@ from gpuboost.engine.plan import Parameters, tree_bounds
 from gpuboost.engine.problem import Dataset, Problem
 from gpuboost.estimators.defaults import resolve_parameters
 from gpuboost.estimators.fitted import FittedMethods
-from gpuboost.estimators.inputs import as_column, check_offset, check_weights, hold_out
+from gpuboost.estimators.inputs import as_column, hold_out
 from gpuboost.estimators.parameters import Rule, check_parameters, one_of
-from gpuboost.exact import HostArray
+from gpuboost.estimators.rows import Rows, read_rows
+from gpuboost.estimators.sources import Inputs, Source, StreamedSource, is_given
+from gpuboost.exact import Array, HostArray
+from gpuboost.exact.peers import Peers
 from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses import Loss
-
-
-class Inputs(NamedTuple):
-    """Training or validation data as the user gave it."""
-
-    features: Any
-    target: Any
-    weight: Any = None
-    offset: Any = None
-    companion: Any = None  # of the target: queries, or events
-
-
-class Rows(NamedTuple):
-    """Checked input. The arrays are of the `kept` rows, those whose weight is not zero."""
-
-    table: Table
-    kept: HostArray | None
-    target: HostArray
-    weight: HostArray | None
-    offset: HostArray | None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.target), self.table.shape[1]
-
-    def dataset(self, matrix: Matrix) -> Dataset:
-        matrix = matrix if self.kept is None else RowSubset(matrix, self.kept)
-        return Dataset(matrix, self.target, self.weight, self.offset)
+from gpuboost.losses.regression import NAMED_LOSSES
 
 
 class BaseBoosting(FittedMethods, ABC):
@@ -69,7 +44,7 @@ class BaseBoosting(FittedMethods, ABC):
     def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
         return as_column(inputs.target, f"y{suffix}", n_rows)
 
-    def _learn_target(self, values: HostArray) -> None:
+    def _learn_target(self, values: HostArray, peers: Peers) -> None:
         self._loss = self._make_loss()
 
     def _encode_target(self, values: HostArray, name: str) -> HostArray:
@@ -95,28 +70,32 @@ class BaseBoosting(FittedMethods, ABC):
         return tags
 
     def _fit(self, training: Inputs, validation: Inputs) -> Self:
-        is_validated = any(each is not None for each in validation)
-        if is_validated and (validation.features is None or validation.target is None):
-            raise ValueError("Validation data needs both X_val and y_val (for survival, time_val).")
-        if is_validated and (training.offset is None) != (validation.offset is None):
-            raise ValueError("With validation data, give both offset and offset_val, or neither.")
+        return self._fit_sources([Source([training], ""), *[Source([validation], "_val")] * is_given(validation)])
+
+    def _fit_sources(self, sources: Sequence[Source], journal: Journal | None = None) -> Self:
+        """Training rows, and then any validation rows."""
         with self._fitting():
+            journal = journal or self._open_journal()
             start = self._model if self.warm_start and self.__sklearn_is_fitted__() else None
             if start is not None:
                 self._continue_loss()
-            parts = [self._read_rows(training, learn=start is None)]
-            if is_validated:
-                parts.append(self._read_rows(validation, learn=False, suffix="_val"))
+            parts = [self._read_rows(source, learn=start is None and source is sources[0]) for source in sources]
             schema = self._learn_schema(parts[0]) if start is None else start.schema
-            stops = bool(is_validated if self.early_stopping is None else self.early_stopping)
-            parameters = self._resolve_parameters(schema, parts[0].shape, stops)
+            stops = bool(len(parts) > 1 if self.early_stopping is None else self.early_stopping)
+            shape = sources[0].peers.count(len(parts[0].target)), len(schema.kinds)
+            parameters = self._resolve_parameters(schema, shape, stops)
             if start is not None and self.n_estimators == "auto":
                 parameters = replace(parameters, n_estimators=max(parameters.n_estimators, start.forest.n_rounds))
-            kernels = self._training_kernels(parts[0], parameters)
+            kernels = self._training_kernels(shape, parts[0].like, parameters)
             with kernels.scope():
-                datasets = [rows.dataset(schema.matrix(rows.table, kernels, type(self).__name__)) for rows in parts]
-                self._fit_datasets(kernels, schema, datasets, parameters, stops, start)
+                datasets = (rows.dataset(schema, kernels, type(self).__name__) for rows in parts)
+                self._fit_datasets(kernels, schema, list(datasets), parameters, stops, start, journal)
         return self
+
+    def _open_journal(self) -> Journal | None:
+        if self.checkpoint is not None and self.warm_start:
+            raise ValueError("checkpoint and warm_start cannot be used together: each says where a fit starts.")
+        return None if self.checkpoint is None else Checkpoint(self.checkpoint)
 
     def _continue_loss(self) -> None:
         old, new = self._loss, self._make_loss()
@@ -150,23 +129,21 @@ class BaseBoosting(FittedMethods, ABC):
                 self.__dict__ = before
             raise
 
-    def _read_rows(self, inputs: Inputs, learn: bool, suffix: str = "") -> Rows:
+    def _read_rows(self, source: Source, learn: bool) -> Rows:
+        rows = read_rows(source, self._read_given_target, self.categorical_features if learn else None)
+        if learn:
+            self._learn_target(rows.target, source.peers)
+        self._refuse_shared_offset(rows.offset)
+        return replace(rows, target=self._encode_target(rows.target, f"y{source.suffix}"))
+
+    def _read_given_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
         if inputs.target is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        table = read_table(inputs.features, f"X{suffix}")
-        values, kept = self._read_target(inputs, table.shape[0], suffix), None
-        weight = check_weights(inputs.weight, f"sample_weight{suffix}", len(values))
-        offset = check_offset(inputs.offset, f"offset{suffix}", len(values))
-        if weight is not None and not weight.all():
-            kept = np.flatnonzero(weight)
-            values, weight, offset = values[kept], weight[kept], None if offset is None else offset[kept]
-        if learn:
-            self._learn_target(values)
-        self._refuse_shared_offset(offset)
-        return Rows(table, kept, self._encode_target(values, f"y{suffix}"), weight, offset)
+        return self._read_target(inputs, n_rows, suffix)
 
     def _learn_schema(self, rows: Rows) -> Schema:
-        return Schema.learn(rows.table, rows.kept, self.categorical_features, self._loss.n_outputs)
+        assert rows.survey is not None
+        return rows.survey.schema(self._loss.n_outputs)
 
     def _call_metric(self, function: Callable[..., float], scored: Scored) -> float:
         predictions = to_host(self._predictions(scored.scores))
@@ -189,11 +166,12 @@ class BaseBoosting(FittedMethods, ABC):
                 metrics[str(each)] = self._find_metric(each)
         return list(metrics.values())
 
-    def _training_kernels(self, rows: Rows, parameters: Parameters, n_fits: int = 1) -> Kernels:
-        depth, leaves, _ = tree_bounds(parameters, len(rows.target))
-        n_trees = n_fits * parameters.n_estimators * self._loss.n_outputs
-        seconds = devices.fit_seconds(*rows.shape, n_trees, depth, leaves)
-        return devices.training_kernels(self.device, self.kernels, self.n_jobs, rows.table.data_like, seconds)
+    def _training_kernels(
+        self, shape: tuple[int, int], like: Array, parameters: Parameters, n_fits: int = 1
+    ) -> Kernels:
+        depth, leaves, _ = tree_bounds(parameters, shape[0])
+        seconds = devices.fit_seconds(*shape, n_fits * parameters.n_estimators * self._loss.n_outputs, depth, leaves)
+        return devices.training_kernels(self.device, self.kernels, self.n_jobs, like, seconds)
 
     def _monitor(self, parameters: Parameters, stops: bool, done: int = 0) -> Monitor:
         if parameters.n_estimators < done:
@@ -209,17 +187,25 @@ class BaseBoosting(FittedMethods, ABC):
         parameters: Parameters,
         stops: bool,
         start: Fitted | None = None,
+        journal: Journal | None = None,
     ) -> None:
         monitor = self._monitor(parameters, stops, 0 if start is None else start.forest.n_rounds)
         if stops and len(parts) == 1:
-            is_held = self._hold_out(parts[0].target, parameters.random_state)
-            parts = [parts[0].take(np.flatnonzero(~is_held)), parts[0].take(np.flatnonzero(is_held))]
+            whole, pieces = parts[0], parts[0].pieces
+            is_held = self._hold_out(pieces.in_order(whole.target), parameters.random_state)
+            is_held = is_held if pieces.numbers is None else is_held[pieces.numbers]
+            parts = [whole.take(np.flatnonzero(~is_held)), whole.take(np.flatnonzero(is_held))]
         problem = Problem(kernels, self._loss, schema, self._weigh(parts), parameters.binning)
-        booster = Booster(problem, parameters, monitor.metrics, None if start is None else start.forest)
+        settings = [self._class_labels(), [metric.name for metric in monitor.metrics], monitor.patience]
+        earlier = None if journal is None else journal.resume(problem, parameters, settings, len(monitor.metrics))
+        booster = Booster(problem, parameters, monitor.metrics, None if start is None else start.forest, earlier)
+        monitor.catch_up(booster.result().values)
+        journal = journal or Journal()
         try:
-            boost([booster], monitor)
+            boost([booster], monitor, partial(journal.note, booster))
         finally:
             self._keep(booster, monitor, schema, parameters)
+            journal.note(booster, is_last=True)
 
     def _keep(self, booster: Booster, monitor: Monitor, schema: Schema, parameters: Parameters) -> None:
         (forest, values), problem, n_old = booster.result(), booster.problem, booster.start.n_rounds
@@ -260,3 +246,25 @@ class PointwiseBoosting(BaseBoosting):
         After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
         """
         return self._fit(Inputs(X, y, sample_weight, offset), Inputs(X_val, y_val, sample_weight_val, offset_val))
+
+    def fit_batches(self, batches: Any, *, validation: Any = None) -> Self:
+        """Fit to rows that come in batches, with the fingerprint of one `fit` to all of them.
+
+        `batches` and `validation` are lists, or functions that return an iterator, of (X, y),
+        (X, y, sample_weight), or dicts with those keys and "offset". They are read several times, and must
+        give the same rows each time. Only the bins and a few numbers for each row are kept.
+        """
+        validations = [] if validation is None else [StreamedSource(validation, "_val")]
+        return self._fit_sources([StreamedSource(batches, ""), *validations])
+
+    def _check_shardable(self) -> None:
+        """Refuse by name what needs all rows in one place."""
+        check_parameters(self, loss=self._loss_rule())
+        loss = NAMED_LOSSES.get(self.loss) if isinstance(self.loss, str) else self.loss
+        if loss is not None and loss.refits:
+            raise ValueError(f"The {loss.name} loss cannot be sharded: its leaves need a quantile of all their rows.")
+        for metric in self._resolve_metrics():
+            if isinstance(metric, ScoreMetric):
+                raise ValueError(f"The metric {metric.name!r} cannot be sharded: it needs all scores in one place.")
+        if self.warm_start:
+            raise ValueError("warm_start cannot be used in a sharded fit. To go on after a break, use checkpoint.")

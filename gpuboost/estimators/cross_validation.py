@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, ParameterGrid, check_cv
 
 from gpuboost.data.matrix import RowSubset, on_device
+from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
 from gpuboost.data.statistics import with_statistics
 from gpuboost.engine.booster import Booster
@@ -16,13 +17,15 @@ from gpuboost.engine.fitted import Opened
 from gpuboost.engine.loop import boost, mean_over_folds
 from gpuboost.engine.plan import Parameters
 from gpuboost.engine.problem import Binning, Dataset, Problem
-from gpuboost.estimators.base import BaseBoosting, Inputs, Rows
+from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.defaults import default_grid, resolve_parameters
 from gpuboost.estimators.fitted import squeeze
 from gpuboost.estimators.inputs import as_column, check_offset, stratified_order
 from gpuboost.estimators.parameters import check_parameters
 from gpuboost.estimators.regressor import BoostingRegressor
+from gpuboost.estimators.rows import Rows
+from gpuboost.estimators.sources import Inputs, Source
 from gpuboost.exact import HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.protocol import Kernels, Matrix
@@ -62,18 +65,21 @@ class CrossValidation(BaseBoosting):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None) -> Self:
         """Try each candidate on each fold, and refit the best on all rows."""
         with self._fitting():
-            if self.warm_start:
-                raise ValueError("Cross-validation cannot use warm_start. Continue its best_estimator_ instead.")
-            rows = self._read_rows(Inputs(X, y, sample_weight, offset), learn=True)
-            schema, own = self._learn_schema(rows), resolve_parameters(self, self._loss, rows.shape, stops=True)
-            candidates = list(self._candidates(schema, rows.shape, own.random_state))
+            if self.warm_start or self.checkpoint is not None:
+                raise ValueError("Cross-validation cannot use warm_start or checkpoint, which are for one fit.")
+            rows = self._read_rows(Source([Inputs(X, y, sample_weight, offset)], ""), learn=True)
+            schema, table = self._learn_schema(rows), rows.source.tables[0]
+            shape = len(rows.target), table.shape[1]
+            own = resolve_parameters(self, self._loss, shape, stops=True)
+            candidates = list(self._candidates(schema, shape, own.random_state))
             splits = list(self._split(rows, y, groups, own.random_state))
-            kernels = self._training_kernels(rows, own, len(candidates) * len(splits))
+            kernels = self._training_kernels(shape, rows.like, own, len(candidates) * len(splits))
             with kernels.scope():
-                self._search(
-                    kernels, schema, rows, candidates, splits, check_offset(offset, "offset", rows.table.shape[0])
-                )
+                self._search(kernels, schema, rows, candidates, splits, check_offset(offset, "offset", table.shape[0]))
         return self
+
+    def fit_batches(self, batches: Any, *, validation: Any = None) -> Self:
+        raise ValueError("Cross-validation needs all rows at once. Fit an ordinary estimator with validation batches.")
 
     def _copy(self, **changes: Any) -> Any:
         """An ordinary estimator with this one's parameters, and what it has learnt of the targets."""
@@ -92,23 +98,23 @@ class CrossValidation(BaseBoosting):
             yield changes, estimator._resolve_parameters(schema, shape, stops=True)
 
     def _split(self, rows: Rows, y: Any, groups: Any, seed: int) -> Iterator[tuple[HostArray, HostArray]]:
-        n_rows = rows.table.shape[0]
+        n_rows = rows.source.tables[0].shape[0]
         if isinstance(self.cv, Integral) and groups is None:
             if not 2 <= int(self.cv) <= len(rows.target):
                 raise ValueError(f"cv must be from 2 to n_samples={len(rows.target)}, not {self.cv}.")
             order, fold = stratified_order(rows.target, seed), np.arange(n_rows) % int(self.cv)
-            fold[order if rows.kept is None else rows.kept[order]] = np.arange(len(order)) % int(self.cv)
+            fold[order if rows.kept[0] is None else rows.kept[0][order]] = np.arange(len(order)) % int(self.cv)
             return ((np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(self.cv))
         splitter = GroupKFold(self.cv) if isinstance(self.cv, Integral) else check_cv(self.cv)
         groups = None if groups is None else as_column(groups, "groups", n_rows)
         return splitter.split(np.empty((n_rows, 0)), as_column(y, "y", n_rows, may_be_matrix=True), groups)
 
     def _make_fold(self, rows: Rows, whole: Dataset, split: Sequence[HostArray]) -> Fold:
-        numbers = np.arange(rows.table.shape[0])
+        numbers = np.arange(rows.source.tables[0].shape[0])
         parts = [numbers[each] for each in split]
         held = parts[1]
-        if rows.kept is not None:
-            parts = [np.searchsorted(rows.kept, part[np.isin(part, rows.kept)]) for part in parts]
+        if rows.kept[0] is not None:
+            parts = [np.searchsorted(rows.kept[0], part[np.isin(part, rows.kept[0])]) for part in parts]
         if not all(map(len, parts)):
             raise ValueError("A fold of cv has no training rows, or no held-out rows, whose weight is above zero.")
         return Fold(list(self._weigh([whole.take(part) for part in parts])), held)
@@ -124,8 +130,10 @@ class CrossValidation(BaseBoosting):
     ) -> None:
         if not candidates or not splits:
             raise ValueError("param_grid must have a candidate, and cv a fold.")
-        matrix = on_device(schema.matrix(rows.table, kernels, type(self).__name__), kernels)
-        folds = [self._make_fold(rows, rows.dataset(matrix), split) for split in splits]
+        matrix = on_device(schema.matrix(rows.source.tables[0], kernels, type(self).__name__), kernels)
+        kept = matrix if rows.kept[0] is None else RowSubset(matrix, rows.kept[0])
+        whole = Dataset(Pieces.whole(kept), rows.target, rows.weight, rows.offset)
+        folds = [self._make_fold(rows, whole, split) for split in splits]
         curves: dict[int, Curve] = {}
         best: Trial | None = None
         binnings: dict[Binning, list[int]] = {}
@@ -147,7 +155,7 @@ class CrossValidation(BaseBoosting):
         self.best_estimator_ = self._copy(**{"random_state": best.parameters.random_state} | self.best_params_)
         self.best_estimator_.set_params(early_stopping=False, callbacks=())
         parameters = replace(best.parameters, n_estimators=best.curve.best_round)
-        self.best_estimator_._fit_datasets(kernels, schema, [rows.dataset(matrix)], parameters, stops=False)
+        self.best_estimator_._fit_datasets(kernels, schema, [whole], parameters, stops=False)
         for name in ("history_", "parameters_", "device_", "kernels_", "_model"):
             setattr(self, name, getattr(self.best_estimator_, name))
 

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import fields
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.utils import check_random_state
 
 from gpuboost.engine.plan import Parameters
-from gpuboost.estimators.parameters import BoostingParameters
+from gpuboost.estimators.parameters import BoostingParameters, draw_seed
 from gpuboost.losses import Loss, Tweedie
 from gpuboost.losses.classification import Logistic
 from gpuboost.losses.listwise import ListLoss
@@ -52,8 +50,7 @@ def resolve_parameters(estimator: BoostingParameters, loss: Loss, shape: tuple[i
         "max_delta_step": loss.step_bound(rate),
     }
     values |= {name: value for name, value in automatic.items() if isinstance(values[name], str)}
-    if not isinstance(values["random_state"], Integral):
-        values["random_state"] = int(check_random_state(values["random_state"]).randint(2**31 - 1))
+    values["random_state"] = draw_seed(values["random_state"])
     return Parameters(**values)
 
 

@@ -18,6 +18,7 @@ from gpuboost.engine.fitted import Fitted, Opened
 from gpuboost.estimators.inputs import as_column, check_offset, check_weights
 from gpuboost.estimators.parameters import BoostingParameters, integer
 from gpuboost.estimators.saving import save_estimator
+from gpuboost.estimators.sources import is_empty, open_batches
 from gpuboost.exact import Array, HostArray
 from gpuboost.explain import coordinates, dependence, shapley, trees
 from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
@@ -124,6 +125,11 @@ class FittedMethods(BoostingParameters):
     def _score(self, metric: Callable[..., float], predicted: Array, targets: Any, weights: Any) -> float:
         weight = check_weights(weights, "sample_weight", predicted.shape[0])
         return metric(as_column(targets, "y", predicted.shape[0], True), to_host(predicted), sample_weight=weight)
+
+    def predict_batches(self, batches: Any, method: str = "predict") -> Iterator[Array]:
+        """A method's results for each X of an iterable, or of a function that returns one."""
+        function = getattr(self, method)
+        return (function(features) for features in open_batches(batches) if not is_empty(features))
 
     def apply(self, X: Any) -> Array:
         """The leaf that each row reaches in each tree, as `tree_table` numbers nodes: int32 [row, tree]."""

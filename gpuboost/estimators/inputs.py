@@ -56,8 +56,6 @@ def check_weights(values: Any, name: str, n_rows: int) -> HostArray | None:
     weight = as_finite_floats(as_column(values, name, n_rows), name).astype(np.float64, copy=False)
     if weight.min() < 0:
         raise ValueError(f"{name} must not be negative, but row {weight.argmin()} is {weight.min()}.")
-    if weight.max() == 0:
-        raise ValueError(f"{name} is zero for every row: at least one weight must be above zero.")
     return weight
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from gpuboost.estimators.inputs import as_finite_floats
 from gpuboost.estimators.parameters import POSITIVE
 from gpuboost.exact import HostArray
+from gpuboost.losses.base import Targets
 from gpuboost.losses.classification import class_weights
 
 MAX_CLASSES = 10_000
@@ -57,10 +58,10 @@ def encode_labels(values: HostArray, classes: HostArray, name: str) -> HostArray
     return np.array([numbers[label] for label in present.tolist()], codes.dtype)[np.searchsorted(present, values)]
 
 
-def weigh_classes(class_weight: Any, classes: HostArray, target: HostArray, weight: HostArray | None) -> HostArray:
+def weigh_classes(class_weight: Any, classes: HostArray, rows: Targets) -> HostArray:
     """Each class's factor on its rows' weights."""
     if isinstance(class_weight, str) and class_weight == "balanced":
-        totals = class_weights(target, weight, len(classes))
+        totals = class_weights(rows, len(classes))
         return math.fsum(totals) / len(classes) / np.where(totals > 0, totals, totals.max())
     if not isinstance(class_weight, Mapping) or not all(map(POSITIVE.accepts, class_weight.values())):
         raise ValueError(f"class_weight must be None, 'balanced' or a dict of numbers above 0, not {class_weight!r}.")

@@ -1,6 +1,7 @@
 """The estimators' parameters and their ranges."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
 
 from gpuboost.engine.loop import Callback
 
@@ -46,6 +48,7 @@ class BoostingParameters(BaseEstimator):
     metrics: Sequence[str | Callable[[Any, Any], float]] = ("loss",)
     warm_start: bool = False
     callbacks: Sequence[Callback] = ()
+    checkpoint: str | os.PathLike[str] | None = None
     device: str = "auto"
     kernels: str = "auto"
     n_jobs: int | None = None
@@ -121,6 +124,7 @@ RULES = {
     "callbacks": Rule(
         "a list or tuple of functions", lambda value: isinstance(value, list | tuple) and all(map(callable, value))
     ),
+    "checkpoint": Rule("a path", lambda value: isinstance(value, str | os.PathLike)) | NONE,
     "device": Rule(
         "'auto', 'cpu', 'cuda' or 'cuda:<number>'",
         lambda value: isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", value) is not None,
@@ -132,6 +136,12 @@ RULES = {
     | NONE,
     "verbose": FLAG | integer(0, 1) | AUTO,
 }
+
+
+def draw_seed(random_state: Any) -> int:
+    return int(
+        random_state if isinstance(random_state, Integral) else check_random_state(random_state).randint(2**31 - 1)
+    )
 
 
 def check_parameters(estimator: BoostingParameters, **more_rules: Rule) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 
 from gpuboost.engine.metrics import Metric, ndcg_metric
 from gpuboost.engine.problem import Dataset
-from gpuboost.estimators.base import BaseBoosting, Inputs
+from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.inputs import as_column, as_finite_floats, hold_out
 from gpuboost.estimators.labels import distinct_labels
+from gpuboost.estimators.sources import Inputs
 from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels

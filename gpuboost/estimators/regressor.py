@@ -10,11 +10,13 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from gpuboost.engine.metrics import REGRESSION_METRICS
-from gpuboost.estimators.base import Inputs, PointwiseBoosting
+from gpuboost.estimators.base import PointwiseBoosting
 from gpuboost.estimators.inputs import as_column, as_finite_floats
 from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameters import Rule, one_of
+from gpuboost.estimators.sources import Inputs
 from gpuboost.exact import Array, HostArray
+from gpuboost.exact.peers import Peers
 from gpuboost.losses import Loss, Quantile
 from gpuboost.losses.base import LINKS
 from gpuboost.losses.regression import NAMED_LOSSES
@@ -64,8 +66,8 @@ class BoostingRegressor(RegressorMixin, PointwiseBoosting):
     def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
         return as_column(inputs.target, f"y{suffix}", n_rows, may_be_matrix=True)
 
-    def _learn_target(self, values: HostArray) -> None:
-        super()._learn_target(values)
+    def _learn_target(self, values: HostArray, peers: Peers) -> None:
+        super()._learn_target(values, peers)
         if values.ndim == 2 and self._loss.n_outputs > 1:
             raise ValueError(f"Several quantiles need a single target, but y has {values.shape[1]} columns.")
         if values.ndim == 2:

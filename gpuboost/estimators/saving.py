@@ -73,7 +73,7 @@ def restore_classes(content: Mapping[str, Any]) -> HostArray:
 def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:
     model, parameters = estimator._model, estimator.get_params(deep=False)
     schema, has_classes = model.schema, hasattr(estimator, "classes_")
-    parameters |= {"random_state": estimator.parameters_["random_state"]}
+    parameters |= {"random_state": estimator.parameters_["random_state"], "checkpoint": None}
     content = {
         "task": estimator._task,
         "parameters": {name: plain(value) for name, value in parameters.items()}
@@ -128,6 +128,7 @@ def restore_model(content: Mapping[str, Any], arrays: Mapping[str, HostArray]) -
 def restore_estimator(kinds: Mapping[str, type], content: Mapping[str, Any], arrays: Mapping[str, HostArray]) -> Any:
     estimator = kinds[content["task"]](**{name: restore(value) for name, value in content["parameters"].items()})
     estimator.loss = restore_loss(content["parameters"]["loss"])
+    estimator.checkpoint = None  # a file must not choose where a later fit writes
     check_parameters(estimator, loss=estimator._loss_rule())
     if content["task"] == "classification":
         estimator.classes_ = restore_classes(content["classes"])

@@ -9,8 +9,9 @@ from array_api_compat import array_namespace
 
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import SURVIVAL_METRICS
-from gpuboost.estimators.base import BaseBoosting, Inputs
+from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.inputs import as_column, as_finite_floats, as_host_array, hold_out
+from gpuboost.estimators.sources import Inputs
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Value
 from gpuboost.exact.functions import exp
@@ -75,7 +76,7 @@ class BoostingSurvival(BaseBoosting):
 
     def _finish_model(self, booster: Booster) -> None:
         problem, forest = booster.problem, self._model.forest
-        matrix = problem.matrices[0]
+        (matrix,) = problem.pieces[0]
         scores = to_host(problem.kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
         baseline = RiskSets(problem.rows_of(0), numpy_kernels()).baseline(scores[:, 0])
         self._model = replace(self._model, baseline=np.array(baseline))

@@ -43,10 +43,11 @@ def bucket_total(buckets: HostArray) -> float:
     return math.ldexp(sum(part << (8 * bucket) for bucket, part in enumerate(net) if bucket and part), -150)
 
 
-def fixed_point_sum(values: Array) -> Fraction:
-    """The sum of finite float64 values, each rounded to 62 bits below the largest."""
+def fixed_point_sum(values: Array, largest: float | None = None) -> Fraction:
+    """The sum of finite float64 values, each rounded to 62 bits below the largest magnitude."""
     xp = array_namespace(values)
-    shift = min(31 - math.frexp(max(float(xp.max(values)), -float(xp.min(values))))[1], 1000)
+    largest = max(float(xp.max(values)), -float(xp.min(values))) if largest is None else largest
+    shift = min(31 - math.frexp(largest)[1], 1000)
     total, block = 0, 1 << 15 if is_numpy_array(values) else 1 << 24  # NumPy gains from its cache
     for start in range(0, values.shape[0], block):
         scaled = values[start : min(start + block, values.shape[0])] * math.ldexp(1.0, shift)

@@ -106,7 +106,7 @@ def plant_root(state: HostState, exponents: HostArray, gradient_scale: float, he
     growth["status"] = GROWING if finite else GROWN
     growth["n_nodes"], growth["first_new"], growth["n_queued"] = 1, 0, 0
     growth["n_tasks"], growth["n_listed"] = 1 if finite else 0, count
-    state.tasks[0]["node"], state.tasks[0]["start"] = 0, 0
+    state.tasks[0]["node"], state.tasks[0]["start"], state.tasks[0]["count"] = 0, 0, count
 
 
 def free_step(gradient: float, weight: float, l1: float) -> float:
@@ -259,7 +259,7 @@ def list_tasks(state: HostState, nodes: HostArray) -> None:
     for node in range(growth["first_new"], growth["n_nodes"]):
         if nodes[node]["histogram"] == BUILT:
             task = state.tasks[growth["n_tasks"]]
-            task["node"], task["start"] = node, growth["n_listed"]
+            task["node"], task["start"], task["count"] = node, growth["n_listed"], nodes[node]["count"]
             growth["n_tasks"] += 1
             growth["n_listed"] += nodes[node]["count"]
 

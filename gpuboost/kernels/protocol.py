@@ -58,7 +58,7 @@ def spans(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-def row_blocks(matrices: Sequence[Matrix], cells: int) -> Iterator[tuple[Matrix, slice, int]]:
+def row_blocks(matrices: Iterable[Matrix], cells: int) -> Iterator[tuple[Matrix, slice, int]]:
     """Blocks of about `cells` cells: the matrix, its rows, and the first one's number among all rows."""
     first_row = 0
     for matrix in matrices:
@@ -79,6 +79,23 @@ class Limits(NamedTuple):
     speculation: int  # the wave's width under a leaf budget, where expansions may prove surplus
 
 
+SHARD_LIMITS = Limits(1 << 21, 1 << 29, rows_per_slot=1, log_bytes=0, lanes=1, wave_width=256, speculation=256)
+
+
+def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
+    """Give a shard's tasks their own counts of rows, and return the total."""
+    tasks["count"], tasks["start"] = counts, np.cumsum(counts) - counts
+    return int(counts.sum())
+
+
+def repeater(operations: Callable[[], None]) -> Callable[[int], None]:
+    def repeat(times: int) -> None:
+        for _ in range(times):
+            operations()
+
+    return repeat
+
+
 @dataclass(frozen=True)
 class Job:
     """Everything but the bins that a workspace is made from."""
@@ -95,6 +112,8 @@ class Job:
     program: Program  # gradient, hessian, then each metric's term
     coupling: Program | None  # the term of `total`
     draw_limits: HostArray  # a row is drawn once for each limit that its hash reaches
+    row_numbers: HostArray | None  # of a shard: each training row's number among all peers' rows
+    add_up: Callable[[HostArray], HostArray]  # over the peers. A shard calls it on exponent counts and histograms.
     keeps_parents: bool  # no histogram leaves the pool early, so only smaller children are built
     first_tree: int
     log_rounds: int  # rounds whose trees and metrics can wait to be read
@@ -102,6 +121,10 @@ class Job:
     @property
     def n_metrics(self) -> int:
         return len(self.program.results) - 2
+
+    @property
+    def is_shard(self) -> bool:
+        return self.row_numbers is not None
 
     @property
     def draws_rows(self) -> bool:
@@ -240,8 +263,11 @@ class Kernels(Protocol):
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         """Each column's sorted values as float64 without NaN, or None if it has more than `limit`."""
 
-    def bin(self, matrices: Sequence[Matrix], edges: HostArray) -> Any:
-        """Bin the matrices' rows, one after another. A value's bin is the number of edges below it."""
+    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Any:
+        """Bin the matrices' rows, one after another. A value's bin is the number of edges below it.
+
+        With `compact`, host memory matters more than the last of the speed.
+        """
 
     def workspace(self, bins: Any, job: Job) -> Workspace: ...
 

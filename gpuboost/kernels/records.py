@@ -122,8 +122,9 @@ SPLIT = layout(
     left_bins=("u4", SET_WORDS),  # of a categorical split, in place of `bin`: a bit for each bin
 )
 
-# A histogram to build: `start` is where the node's rows begin among all tasks' rows.
-TASK = layout(node="i4", start="i4")
+# A histogram to build: `start` is where the node's rows begin among all tasks' rows. On a shard, both
+# it and `count` are of the shard's own rows.
+TASK = layout(node="i4", start="i4", count="i4")
 
 # A node as prediction walks it. A leaf is its own left child, and sends every row left. `rule` has
 # MISSING_LEFT in its lowest bit, and above that the number of its category set, or 0 for a threshold.

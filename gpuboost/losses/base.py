@@ -12,7 +12,7 @@ from array_api_compat import array_namespace
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Program, Value, inexact, lift, run_in_blocks, trace, variable, where
 from gpuboost.exact.functions import exp, log
-from gpuboost.exact.sums import fixed_point_sum
+from gpuboost.exact.peers import ALONE, Peers
 from gpuboost.kernels.protocol import ROW_INPUTS
 
 Formula = Callable[[Value], Value | tuple[Value, ...]]
@@ -41,10 +41,16 @@ class Targets(NamedTuple):
     target: HostArray  # [row], or [row, column]
     weight: HostArray | None
     offset: HostArray | None = None  # [row]
+    peers: Peers = ALONE  # who hold the other rows
+
+    @property
+    def total_weight(self) -> Fraction:
+        if self.weight is None:
+            return Fraction(self.peers.count(len(self.target)))
+        return self.peers.total(self.weight.astype(np.float64))
 
     def mean(self, values: HostArray) -> float:
-        total = fixed_point_sum(values if self.weight is None else values * self.weight)
-        return float(total / total_weight(self.weight, len(values)))
+        return float(self.peers.total(values if self.weight is None else values * self.weight) / self.total_weight)
 
 
 class Loss:
@@ -130,7 +136,7 @@ class Loss:
         """Newton's method on exact sums, kept within a bracket."""
         program, low, high = trace(self.row_derivatives(ROW)), -math.inf, math.inf
         score, offset = self.first_guess(rows), np.zeros(1) if rows.offset is None else rows.offset
-        reach = 1.0 if self.link != "identity" else float(np.ptp(rows.target)) or 1.0
+        reach = 1.0 if self.link != "identity" else rows.peers.largest(rows.target - score) or 1.0
         for _ in range(100):
             inputs = {"score": score + offset, "target": rows.target, "parameter": np.array([parameter])}
             derivatives = [np.broadcast_to(each, rows.target.shape) for each in run_in_blocks(program, inputs)]
@@ -175,7 +181,3 @@ def apply(formula: Formula, values: Array) -> Array:
     """A float64 formula on an array. Several results are joined along the last axis."""
     results = run_in_blocks(_trace_on_floats(formula), {"x": values})
     return results[0] if len(results) == 1 else array_namespace(values).concat(results, axis=-1)
-
-
-def total_weight(weight: HostArray | None, n_rows: int) -> Fraction:
-    return Fraction(n_rows) if weight is None else fixed_point_sum(weight.astype("float64"))

@@ -8,25 +8,27 @@ from array_api_compat import array_namespace
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Value, where
 from gpuboost.exact.functions import exp, log, log1p
-from gpuboost.losses.base import Loss, Row, Targets, apply, sigmoid_pair, total_weight
+from gpuboost.exact.sums import fixed_point_sum
+from gpuboost.losses.base import Loss, Row, Targets, apply, sigmoid_pair
 
 RAREST_CLASS = 1e-12  # the share given to a class without rows
 
 
-def class_weights(target: HostArray, weight: HostArray | None, n_classes: int) -> HostArray:
+def class_weights(rows: Targets, n_classes: int) -> HostArray:
     """Each class's exact total weight."""
-    codes = target.astype(np.uint16)
+    codes = rows.target.astype(np.uint16)
     n_positive = np.count_nonzero(codes)
     counts = np.array([len(codes) - n_positive, n_positive]) if n_classes == 2 else np.bincount(codes, None, n_classes)
-    if weight is None:
-        return counts.astype(np.float64)
-    parts = np.split(weight[np.argsort(codes, kind="stable")], np.cumsum(counts)[:-1])
-    return np.array([float(total_weight(part, 0)) if len(part) else 0.0 for part in parts])
+    if rows.weight is None:
+        return rows.peers.add_up(counts).astype(np.float64)
+    parts = np.split(rows.weight[np.argsort(codes, kind="stable")].astype(np.float64), np.cumsum(counts)[:-1])
+    heaviest = np.max(rows.peers.gather([part.max(initial=0) for part in parts]), axis=0)
+    totals = rows.peers.gather([fixed_point_sum(*each) for each in zip(parts, heaviest, strict=True)])
+    return np.array([float(sum(each)) for each in zip(*totals, strict=True)])
 
 
-def log_priors(target: HostArray, weight: HostArray | None, n_classes: int) -> HostArray:
-    shares = class_weights(target, weight, n_classes) / float(total_weight(weight, len(target)))
-    return apply(log, np.maximum(shares, RAREST_CLASS))
+def log_priors(rows: Targets, n_classes: int) -> HostArray:
+    return apply(log, np.maximum(class_weights(rows, n_classes) / float(rows.total_weight), RAREST_CLASS))
 
 
 class ClassLoss(Loss, ABC):
@@ -57,7 +59,7 @@ class Logistic(ClassLoss):
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
         if rows.offset is not None:
             return super().intercept(rows, parameters)
-        return np.diff(log_priors(rows.target, rows.weight, 2)) / self.log_odds_per_score
+        return np.diff(log_priors(rows, 2)) / self.log_odds_per_score
 
     def is_correct(self, row: Row) -> Value:
         return where(row.score > 0, row.target, 1 - row.target).astype("float32")
@@ -100,11 +102,11 @@ class Softmax(ClassLoss):
 
     def statistic_target(self, rows: Targets, copy: int) -> HostArray:
         """The classes, from the heaviest down."""
-        heaviest = np.argsort(-class_weights(rows.target, rows.weight, self.n_outputs), kind="stable")
+        heaviest = np.argsort(-class_weights(rows, self.n_outputs), kind="stable")
         return (rows.target == heaviest[copy]).astype(np.float64)
 
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
-        return log_priors(rows.target, rows.weight, self.n_outputs)
+        return log_priors(rows, self.n_outputs)
 
     def is_correct(self, row: Row) -> Value:
         return where((row.target == row.output) & (row.top == row.output), 1, 0).astype("float32")

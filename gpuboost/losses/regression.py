@@ -150,11 +150,11 @@ class Tweedie(Loss):
         self.power = float(power)
 
     def check_target(self, y: HostArray, name: str) -> None:
-        if y.min() < 0 or (y.min() == 0 and self.lowest == "above 0"):
+        if y.min(initial=1) < 0 or (y.min(initial=1) == 0 and self.lowest == "above 0"):
             raise ValueError(f"The {self.name} loss needs {name} to be {self.lowest}, but it has {y.min()}.")
 
     def first_guess(self, rows: Targets) -> float:
-        if not rows.target.any():
+        if not rows.peers.largest(rows.target):
             raise ValueError(f"The {self.name} loss needs some y above 0, but all are 0.")
         return super().first_guess(rows)
 

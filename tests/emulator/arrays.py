@@ -6,6 +6,7 @@ They do not mix with host arrays, float32 arithmetic flushes subnormals, and new
 import inspect
 import operator
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -73,7 +74,9 @@ class DeviceArray:
     __array_ufunc__ = None
     device = Device()
 
-    def __init__(self, host):
+    def __init__(self, host, dtype=None, memptr=None):
+        if memptr is not None:  # CuPy's own signature, for a view of host memory
+            host = memptr.view(dtype).reshape(host)
         assert host.dtype.kind in "biuf", f"CuPy has no {host.dtype}"
         self.host = host
         if host.base is None:
@@ -133,4 +136,8 @@ def install(cupy):
             signature = inspect.signature(real) if inspect.isfunction(real) else None
             setattr(cupy, name, on_device(function, name, signature))
     cupy.ndarray, Memory.error = DeviceArray, cupy.cuda.memory.OutOfMemoryError
+    cupy.cuda.runtime.memGetInfo = lambda: (min(Memory.limit, 2**36) - counters["bytes_in_use"], 2**36)
+    cupy.cuda.PinnedMemory = lambda size, flags: SimpleNamespace(ptr=np.full(size, 0xA5, np.uint8))
+    cupy.cuda.UnownedMemory = lambda ptr, size, owner, device_id: ptr[:size]
+    cupy.cuda.MemoryPointer = lambda memory, offset: memory[offset:]
     cupy.result_type = lambda *values: np.result_type(*unwrap(values))

@@ -89,6 +89,9 @@ class MemoryPool:
     def get_limit(self):
         return 0
 
+    def free_bytes(self):
+        return 0
+
     def set_limit(self, size):
         pass
 

@@ -1,6 +1,6 @@
 """Numba kernels on NumPy arrays. Importing this package imports Numba."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -13,8 +13,8 @@ from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
 from gpuboost.kernels.cpu.prediction import WALKERS, add_credits, add_trees
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Job, Limits, Matrix, PackedTrees, Queries, Walk, Workspace, row_blocks, spans
-from gpuboost.kernels.records import N_POINTS
+from gpuboost.kernels.protocol import Job, Limits, Matrix, PackedTrees, Queries, Walk, Workspace, spans
+from gpuboost.kernels.records import BRANCH, N_POINTS
 
 CELLS_PER_THREAD = 1 << 14  # below this, coordination costs more than a thread brings
 STEPS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
@@ -43,19 +43,22 @@ class CpuKernels(PortableKernels):
         block.flags.writeable = False
         return block
 
-    def bin(self, matrices: Sequence[Matrix], edges: HostArray) -> Bins:
-        bins = allocate_bins(sum(matrix.shape[0] for matrix in matrices), len(edges))
-        narrow = {matrix.dtype: narrow_thresholds(edges, matrix.dtype) for matrix in matrices}
+    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Bins:
+        bins, narrow = (
+            allocate_bins(n_rows, len(edges), compact),
+            {name: narrow_thresholds(edges, name) for name in BRANCH},
+        )
 
-        def fill(part: tuple[Matrix, slice, int]) -> None:
-            matrix, rows, first_row = part
+        def fill(matrix: Matrix, rows: slice, first_row: int) -> None:
             bin_block(self.read_block(matrix, rows), narrow[matrix.dtype], first_row, *bins)
 
-        self.map(fill, list(row_blocks(matrices, self.limits.block_cells)))
+        self.map_blocks(fill, matrices)
         return bins
 
     def workspace(self, bins: Bins, job: Job) -> Workspace:
-        return CpuWorkspace(bins, job, min(self.n_threads, 1 + bins.by_column.size // CELLS_PER_THREAD))
+        return CpuWorkspace(
+            bins, job, min(self.n_threads, 1 + len(job.bin_counts) * bins.by_tile.shape[1] // CELLS_PER_THREAD)
+        )
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         scores = np.empty((matrix.shape[0], start.shape[1]))

@@ -120,7 +120,7 @@ def build_histograms(state: State, thread: int) -> None:
     n_tasks, n_threads = state.growth[0]["n_tasks"], state.team[SIZE]
     if n_tasks == 0:
         return
-    nodes, length = state.nodes[log_row(state)], state.growth[0]["n_listed"] + n_tasks * FLUSH_ROWS
+    length = state.growth[0]["n_listed"] + n_tasks * FLUSH_ROWS
     work = length * state.settings[0]["tree_features"]
     n_pieces = n_threads * min(1 + work // (n_threads * PIECE_CELLS), 8)
     piece = thread
@@ -135,7 +135,7 @@ def build_histograms(state: State, thread: int) -> None:
                 continue
             for task in range(n_tasks):
                 offset = state.tasks[task]["start"] + task * FLUSH_ROWS + FLUSH_ROWS // 2
-                start, stop = (max(begin - offset, 0), min(end - offset, nodes[state.tasks[task]["node"]]["count"]))
+                start, stop = (max(begin - offset, 0), min(end - offset, state.tasks[task]["count"]))
                 if start < stop:
                     sum_rows(state, thread, task, tile, start, stop - start)
         piece = next_item(state.team)

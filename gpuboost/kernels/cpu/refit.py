@@ -45,14 +45,14 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
         holder, side = widen(nodes[leaf]["parent"]), leaf % 2
         fill_sides(splits[holder], sides)
     bins, order = (
-        state.by_column[splits[holder]["feature"] if side >= 0 else 0],
+        state.columns_memory[state.column_starts[splits[holder]["feature"] if side >= 0 else 0] :],
         state.order[nodes[holder]["depth"] % 2],
     )
     for row_list in range(0, len(state.bounds), 2):
         rows = order[state.bounds[row_list, holder, 0] : state.bounds[row_list, holder, 1]]
         for index in range(len(rows)):
             row = rows[index]
-            if side < 0 or sides[bins[row]] == side:
+            if side < 0 or sides[bins[row * state.row_stride[0]]] == side:
                 residuals[filled], weights[filled] = target[row] - scores[row], state.whole_weights[row]
                 filled += 1
 

@@ -40,13 +40,14 @@ def draw_shard(state: State, shard: int) -> None:
     draws = state.draws[first_row : state.shards[shard + 1, 0]]
     training = draws[: max(settings["n_train"] - first_row, 0)]
     key, limits = derive_key(settings["seed"], ROW_SAMPLE, current_round(state)), state.draw_limits
+    numbers = state.row_numbers[first_row:]
     if len(limits) == 1:
         limit = limits[0]
         for index in range(len(training)):
-            training[index] = combine(key, first_row + index) >= limit
+            training[index] = combine(key, numbers[index] if len(numbers) else first_row + index) >= limit
     elif len(limits):
         for index in range(len(training)):
-            row_hash, count = combine(key, first_row + index), 0
+            row_hash, count = combine(key, numbers[index] if len(numbers) else first_row + index), 0
             for position in range(len(limits)):
                 count += row_hash >= limits[position]
             training[index] = count
@@ -98,13 +99,13 @@ def fill_sides(split: Any, sides: HostArray) -> None:
 
 
 @helper
-def partition(source: HostArray, target: HostArray, bins: HostArray, sides: HostArray) -> int:
+def partition(source: HostArray, target: HostArray, bins: HostArray, stride: int, sides: HostArray) -> int:
     """Fill `target` with the left rows from its front and the others from its back, without branches."""
     front = 0
     for index in range(len(source)):
         row = source[index]
         target[np.uint64(front)] = target[np.uint64(len(source) - 1 - index + front)] = row
-        front += widen(sides[bins[row]])
+        front += widen(sides[bins[row * stride]])
     return front
 
 
@@ -124,11 +125,11 @@ def route_rows(state: State, thread: int) -> None:
             fill_sides(splits[node], sides)
             left, depth = nodes[node]["left"], widen(nodes[node]["depth"])
             source, target = state.order[depth % 2], state.order[1 - depth % 2]
-            bins = state.by_column[splits[node]["feature"]]
+            bins = state.columns_memory[state.column_starts[splits[node]["feature"]] :]
             for row_list in range(2 * shard, 2 * shard + 2):
                 bounds = state.bounds[row_list]
                 start, stop = bounds[node, 0], bounds[node, 1]
-                middle = start + partition(source[start:stop], target[start:stop], bins, sides)
+                middle = start + partition(source[start:stop], target[start:stop], bins, state.row_stride[0], sides)
                 bounds[left, 0], bounds[left, 1] = start, middle
                 bounds[left + 1, 0], bounds[left + 1, 1] = middle, stop
         shard = next_item(state.team)
@@ -148,13 +149,14 @@ def update_scores(state: State, thread: int) -> None:
             left = nodes[node]["left"]
             fill_sides(splits[node], sides)  # without a split, both sides get the node's own value
             values[0], values[1] = nodes[left + 1 if left else node]["value"], nodes[left or node]["value"]
-            bins = state.by_column[splits[node]["feature"] if left else 0]
+            bins = state.columns_memory[state.column_starts[splits[node]["feature"] if left else 0] :]
+            stride = state.row_stride[0]
             order = state.order[nodes[node]["depth"] % 2]
             for row_list in range(2 * shard, 2 * shard + 2):
                 rows, previous = order[state.bounds[row_list, node, 0] : state.bounds[row_list, node, 1]], -1
                 for index in range(len(rows)):
                     row = rows[index]
                     if row != previous:  # a row's draws stand together
-                        scores[row] += values[sides[bins[row]]]
+                        scores[row] += values[sides[bins[row * stride]]]
                     previous = widen(row)
         shard = next_item(state.team)

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuboost.exact import Array
+from gpuboost.exact import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.cpu import gradients, histogram, refit, rows, search
 from gpuboost.kernels.cpu.binning import Bins
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
 from gpuboost.kernels.cpu.state import Operation, compile_operation, make_table
 from gpuboost.kernels.cpu.team import make_team, run_together
-from gpuboost.kernels.frontier import HostState
-from gpuboost.kernels.protocol import Job
+from gpuboost.kernels.frontier import HostState, current_output, may_plant
+from gpuboost.kernels.protocol import Job, lay_out_tasks
 from gpuboost.kernels.records import N_BINS
 
 SHARD_ROWS = 1 << 15  # whose scores and row lists fit in the second-level cache
@@ -24,8 +24,14 @@ class CpuWorkspace(HostState):
         settings = job.settings[0]
         super().__init__(job, candidates_per_node=-(-settings["tree_features"] // search.GROUP))
         self.job, self.team = job, make_team(n_threads)
-        self.by_tile, self.by_column = bins
-        (n_features, n_rows), n_outputs = self.by_column.shape, len(job.scores)
+        self.by_tile, (_, n_rows, width) = bins.by_tile, bins.by_tile.shape
+        n_features, n_outputs, features = len(job.bin_counts), len(job.scores), np.arange(len(job.bin_counts))
+        # Routing finds a row's bin at columns_memory[column_starts[feature] + row * row_stride].
+        has_columns = len(bins.by_column) > 0
+        self.columns_memory = (bins.by_column if has_columns else bins.by_tile).reshape(-1)
+        self.column_starts = features * n_rows if has_columns else features // width * n_rows * width + features % width
+        self.row_stride = np.array([1 if has_columns else width], np.uint64)
+        self.row_numbers = np.arange(0) if job.row_numbers is None else job.row_numbers
         self.bin_counts, self.target, self.draw_limits = job.bin_counts, job.target, job.draw_limits
         self.weight = job.target[0].view(np.float32) if job.weight is None else job.weight  # a stand-in, never used
         self.categorical, self.parameters, self.whole_weights = job.categorical, job.parameters, job.refit_weights
@@ -51,7 +57,7 @@ class CpuWorkspace(HostState):
         self.bounds = np.empty((2 * n_shards, settings["node_capacity"], 2), np.uint32)  # [list, node]
 
         self.count_bits = np.zeros(1, np.int64)
-        self.pool = np.empty((settings["n_slots"], n_features, 3, N_BINS), np.int64)
+        self.pool = np.zeros((settings["n_slots"], n_features, 3, N_BINS), np.int64)
         self.flushes = np.full((len(self.tasks), len(self.by_tile)), histogram.UNWRITTEN, np.int64)
         self.allocate_scratch(n_threads, n_outputs)
 
@@ -93,13 +99,33 @@ class CpuWorkspace(HostState):
         self.submit(gradients.gradient_operation(self.job.program, self.job.coupling))
 
     def plant_roots(self) -> None:
+        if self.job.is_shard and may_plant(self):
+            counts = self.exponents[:, current_output(self)]
+            counts[0], counts[1:] = self.job.add_up(counts.sum(axis=0)), 0
         self.submit(gradients.plant_roots)
 
     def route_rows(self) -> None:
         self.submit(rows.route_rows)
 
     def build_histograms(self) -> None:
-        self.submit(histogram.build_histograms)
+        if not self.job.is_shard:
+            self.submit(histogram.build_histograms)
+        elif self.growth[0]["n_tasks"]:
+            tasks = self.tasks[: self.growth[0]["n_tasks"]]
+            bounds = self.bounds[::2, tasks["node"]]
+            self.growth["n_listed"] = lay_out_tasks(tasks, (bounds[..., 1] - bounds[..., 0]).sum(axis=0))
+            self.submit(histogram.build_histograms)
+            self.add_peers(tasks)
+
+    def add_peers(self, tasks: HostArray) -> None:
+        columns, n_channels = (
+            self.columns[: self.settings[0]["tree_features"]],
+            3 - self.settings[0]["constant_hessian"],
+        )
+        cells = tasks["node"][:, None] % len(self.pool), columns, slice(n_channels)
+        own = self.pool[cells]
+        own[tasks["count"] == 0] = 0  # nothing was written there
+        self.pool[cells] = self.job.add_up(own)
 
     def search_splits(self) -> None:
         self.submit(search.search_splits)

@@ -86,7 +86,7 @@ plant_roots(const Settings settings, const Progress* progress, u32* exponents, G
   own.first_new = own.n_queued = 0;
   own.n_tasks = finite;
   own.n_listed = finite ? n_rows : 0;
-  tasks[lane * 2 * settings.wave_width] = {0, 0};
+  tasks[lane * 2 * settings.wave_width] = {0, 0, n_rows};
 }
 
 __device__ inline void set_step(Node& node, const Node& parent, const Settings& settings, const Growth& growth) {
@@ -226,7 +226,7 @@ __device__ void list_tasks(const Tree& tree, Growth& growth, Task* tasks, int* c
     const int start = growth.n_listed + block_scan(built ? tree.nodes[node].count : 0, n_listed);
     if (node < growth.n_nodes) tree.routes[node].task = built ? task : -1;
     if (built) {
-      tasks[task] = {node, start};
+      tasks[task] = {node, start, (int)tree.nodes[node].count};
       cursors[task] = start;
     }
     growth.n_tasks += n_tasks;

@@ -128,6 +128,7 @@ build_histograms(const Settings settings, const Progress* progress, const Growth
     cells[cell] = empty_cell(cell / SHARED_PLANE);
   for (; start < block_stop; ++task) {
     const int stop = task + 1 < own.n_tasks ? min(block_stop, tasks[task + 1].start) : block_stop;
+    if (stop == start) continue;  // a shard may have none of a node's rows
     u64* histogram = pool + histogram_offset(settings, lane, tasks[task].node, first_feature / TILE);
     histogram += first_feature % TILE;
     __syncthreads();

@@ -1,6 +1,7 @@
 """The CUDA kernel set. Importing this module imports CuPy."""
 
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from gpuboost.exact.expression import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, to_host
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, device_shapes, load_kernels
 from gpuboost.kernels.cuda.source import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
-from gpuboost.kernels.cuda.transfer import device_blocks, is_on_device
+from gpuboost.kernels.cuda.transfer import device_blocks, host_memory, is_on_device
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.portable.ranking import rank_rows
 from gpuboost.kernels.protocol import Item, Job, Limits, Matrix, PackedTrees, Queries, Result, Walk, Workspace
@@ -37,6 +38,7 @@ class CudaKernels:
     def __init__(self, index: int, n_jobs: int | None) -> None:
         self.index, self.n_jobs, self.device = index, n_jobs, f"cuda:{index}"
         self.shapes, self.needed_bytes = device_shapes(index), 0
+        self.bins_on_host = False
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -74,8 +76,23 @@ class CudaKernels:
     def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
         padded, lanes = -(-n_features // TILE) * TILE, min(n_outputs, self.limits.lanes)
         pool_bytes = min(64 * lanes * padded * N_BINS * 24, self.limits.pool_bytes)
-        self.needed_bytes += n_rows * (n_features + padded + 12 + 16 * n_outputs + 6 * lanes) + pool_bytes
-        cupy.empty(n_rows * n_features, np.uint8)  # the bins will reuse it
+        bin_bytes, free = n_rows * (n_features + padded), cupy.cuda.runtime.memGetInfo()[0]
+        needed = bin_bytes + n_rows * (12 + 16 * n_outputs + 6 * lanes) + pool_bytes
+        free += cupy.get_default_memory_pool().free_bytes() + self.pool.free_bytes()
+        if needed - bin_bytes <= min(free, self.pool.get_limit() or free) < needed and not self.bins_on_host:
+            self.bins_on_host = True
+            warnings.warn(
+                f"The bins ({bin_bytes / 2**20:,.0f} MiB) do not fit on {self.device}, so its kernels read them "
+                "from host memory. That is slower, and gives the same model.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.needed_bytes += needed - bin_bytes * self.bins_on_host
+        if not self.bins_on_host:
+            cupy.empty(n_rows * n_features, np.uint8)  # the bins will reuse it
+
+    def allocate_bins(self, n_bytes: int) -> Array:
+        return host_memory(n_bytes) if self.bins_on_host else cupy.empty(n_bytes, np.uint8)
 
     def adopt(self, array: Array) -> Array:
         if isinstance(array, cupy.ndarray):
@@ -101,9 +118,9 @@ class CudaKernels:
         found = [np.sort(table[table != -1].view(np.float64)) for table in tables.get()]
         return [each if len(each) <= limit else None for each in found]
 
-    def bin(self, matrices: Sequence[Matrix], edges: HostArray) -> Array:
+    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Array:
         """Return the bins as [feature, row]."""
-        by_column = cupy.empty((len(edges), sum(matrix.shape[0] for matrix in matrices)), np.uint8)
+        by_column = self.allocate_bins(len(edges) * n_rows).reshape(len(edges), n_rows)
         values, first_row = {"by_column": by_column, "column_length": by_column.shape[1]}, 0
         for matrix in matrices:
             kernel = load_kernels("binning", Feature=np.dtype(matrix.dtype))["bin_block"]
@@ -117,7 +134,7 @@ class CudaKernels:
 
     def workspace(self, bins: Array, job: Job) -> Workspace:
         self.pool.free_all_blocks()  # those that binning used
-        return CudaWorkspace(bins, job, self.shapes)
+        return CudaWorkspace(bins, job, self.shapes, self.allocate_bins)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         feature, threads = np.dtype(matrix.dtype), PREDICTION_THREADS

@@ -4,7 +4,7 @@ constexpr int ROWS_PER_THREAD = 8;
 
 // Counts each training row's draws, and lists the row that often for the root, in any order.
 extern "C" __global__ void draw_rows(const Settings settings, Progress* progress, const u32* draw_limits,
-                                     u8* draws, int* root_rows) {
+                                     const u32* row_numbers, u8* draws, int* root_rows) {
   __shared__ int block_start;
   if (!progress->new_round) return;
   const u32 key = derive_key(settings.seed, ROW_SAMPLE, progress->tree / settings.n_outputs);
@@ -13,7 +13,7 @@ extern "C" __global__ void draw_rows(const Settings settings, Progress* progress
     const i64 stop = min(first + block_rows, (i64)settings.n_train);
     int own_total = 0, block_total;
     for (i64 row = first + threadIdx.x; row < stop; row += blockDim.x) {
-      const u32 hash = combine(key, row);
+      const u32 hash = combine(key, row_numbers ? row_numbers[row] : row);
       int count = 0;
       while (count < settings.n_draw_limits && hash >= draw_limits[count]) ++count;
       draws[row] = count;

@@ -6,6 +6,7 @@ from functools import partial
 
 import cupy
 import cupyx
+import numpy as np
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.arrays import to_host
@@ -53,3 +54,10 @@ def device_blocks(
                 yield rows, block[:length]
     finally:
         stream.synchronize()  # before the buffers return to CuPy's pinned pool
+
+
+def host_memory(n_bytes: int) -> Array:
+    """Bytes of pinned host memory as a CuPy array. Kernels reach it over the bus, at the host's own address."""
+    pinned = cupy.cuda.PinnedMemory(n_bytes, cupy.cuda.runtime.hostAllocPortable)
+    memory = cupy.cuda.UnownedMemory(pinned.ptr, n_bytes, pinned, cupy.cuda.Device().id)
+    return cupy.ndarray((n_bytes,), np.uint8, cupy.cuda.MemoryPointer(memory, 0))

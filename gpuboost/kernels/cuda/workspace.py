@@ -1,4 +1,4 @@
-"""A fit's buffers on the GPU, and its operations as launches. Nothing here waits, except the reads."""
+"""A fit's buffers on the GPU, and its operations as launches. Only reads wait, and a shard's exchanges."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuboost.exact import Array
+from gpuboost.exact import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.cuda.launch import Kernel, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.source import COUPLING, ENTRY, ROUTE, SEARCH_THREADS, SELECTION, TILE, VECTORS
-from gpuboost.kernels.protocol import Job, Log
+from gpuboost.kernels.protocol import Job, Log, lay_out_tasks
 from gpuboost.kernels.records import GROWTH, HUBER_REFIT, N_BINS, NODE, PROGRESS, SPLIT, TASK
 
 ROWS_PER_THREAD = 8  # in routing and sampling
@@ -28,7 +28,7 @@ def count_parts(n_spans: int, n_lanes: int, processors: int) -> int:
 
 
 class CudaWorkspace:
-    def __init__(self, by_column: Array, job: Job, shapes: Shapes) -> None:
+    def __init__(self, by_column: Array, job: Job, shapes: Shapes, allocate_bins: Callable[[int], Array]) -> None:
         self.job, self.shapes, self.stream = job, shapes, cupy.cuda.get_current_stream()
         settings = job.settings[0]
         self.n_rows, self.n_train = int(settings["n_rows"]), int(settings["n_train"])
@@ -42,6 +42,7 @@ class CudaWorkspace:
         self.node_id = np.min_scalar_type(self.capacity - 1)
         self.kernels = self.compile()
         self.values = {"settings": job.settings, "by_column": by_column, "min_share": shapes.min_share}
+        self.values |= {"by_row": Records(allocate_bins(self.n_train * self.n_tiles * TILE), VECTORS["uint4"])}
         self.values |= self.allocate_rows() | self.allocate_trees() | (self.allocate_refit() if self.refit else {})
         if not job.draws_columns:
             self.draw_columns()  # once and for all
@@ -82,7 +83,8 @@ class CudaWorkspace:
             "draw_limits": cupy.asarray(job.draw_limits.astype(np.uint32)) if job.draws_rows else None,
             "draws": cupy.empty(self.n_train, np.uint8) if job.draws_rows else None,
             "root_rows": cupy.empty(most_drawn, np.int32) if job.draws_rows else None,
-            "by_row": Records.zeros(self.n_train * self.n_tiles * 2, VECTORS["uint4"]),
+            "row_numbers": None if job.row_numbers is None else cupy.asarray(job.row_numbers.astype(np.uint32)),
+            "only_count": False,
             "node_of_row": cupy.empty((self.n_lanes, self.n_rows), self.node_id),
             "row_lists": cupy.empty((self.n_lanes, list_length), np.int32),
             "list_length": list_length,
@@ -143,14 +145,44 @@ class CudaWorkspace:
         self.launch_on_rows("compute_gradients", self.n_outputs, rows_per_thread=2)
 
     def plant_roots(self) -> None:
+        if self.job.is_shard:
+            (progress,) = self.values["progress"].download(1)
+            if progress["may_plant"] and progress["tree"] < progress["stop_tree"]:
+                counts = self.values["exponents"][int(progress["tree"]) % self.n_outputs]
+                counts.set(self.job.add_up(counts.get().astype(np.int64)).astype(np.uint32))
         self.kernels["plant_roots"].launch((self.n_lanes,), 256, self.values)
 
     def route_rows(self) -> None:
+        if self.job.is_shard:
+            self.count_own_rows()
+        self.launch_routing(self.values)
+
+    def read_tasks(self) -> tuple[HostArray, HostArray]:
+        growth = self.values["growth"].download(1)
+        return growth, self.values["tasks"].download(int(growth[0]["n_tasks"]))
+
+    def count_own_rows(self) -> None:
+        growth, tasks = self.read_tasks()
+        if not len(tasks):
+            return
+        cursors = self.values["cursors"][: len(tasks)]
+        if growth[0]["first_new"]:
+            cursors.fill(0)
+            self.launch_routing(self.values | {"only_count": True})
+            counts = cursors.get()
+        else:
+            counts = self.values["progress"].download(1)["n_drawn"] if self.job.draws_rows else np.array([self.n_train])
+        growth["n_listed"] = lay_out_tasks(tasks, counts)
+        cursors.set(np.ascontiguousarray(tasks["start"]))
+        for name, records in (("growth", growth), ("tasks", tasks)):
+            self.values[name].memory[: records.nbytes].set(records.view(np.uint8))
+
+    def launch_routing(self, values: dict[str, Any]) -> None:
         threads = self.shapes.row_threads
         row_blocks = -(-self.n_rows // (threads * ROWS_PER_THREAD))
         planes_to_clear = self.wave_width * self.n_tiles * self.n_channels
         blocks = self.shapes.blocks(max(row_blocks, planes_to_clear), 1, self.n_lanes)
-        self.kernels["route_rows"].launch((blocks, self.n_lanes), threads, self.values)
+        self.kernels["route_rows"].launch((blocks, self.n_lanes), threads, values)
 
     def build_histograms(self) -> None:
         n_spans = -(-self.n_columns // self.span)
@@ -158,6 +190,20 @@ class CudaWorkspace:
         shared_bytes = self.n_channels * N_BINS * self.span * 4
         threads = self.shapes.histogram_threads
         self.kernels["build_histograms"].launch((n_spans * n_parts,), threads, self.values, shared_bytes)
+        if self.job.is_shard:
+            self.add_peers(self.read_tasks()[1])
+
+    def add_peers(self, tasks: HostArray) -> None:
+        """Peers exchange histograms as [task, column, channel, bin], with the columns in rising order."""
+        if not len(tasks):
+            return
+        pool, order = self.values["pool"][0], np.argsort(self.values["columns"].get()[: self.n_columns])
+        slots = cupy.asarray(tasks["node"] % len(pool))
+        tiles = pool[slots].get()
+        by_column = tiles.transpose(0, 1, 4, 2, 3)
+        cells = slice(None), order // TILE, order % TILE
+        by_column[cells] = self.job.add_up(by_column[cells])
+        pool[slots] = cupy.asarray(tiles)
 
     def search_splits(self) -> None:
         blocks = min(2 * self.wave_width * self.n_tiles, self.shapes.processors)

@@ -60,11 +60,11 @@ class PortableKernels:
 
     def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
         try:
-            self.xp.empty((2, n_features, n_rows), dtype=self.xp.uint8, device=self.place)
+            self.xp.empty((n_features, n_rows), dtype=self.xp.uint8, device=self.place)
         except MemoryError:
             raise MemoryError(
-                f"The bins of {n_rows:,} rows by {n_features:,} columns need {n_rows * n_features / 2**29:,.1f} GiB, "
-                "two bytes a cell even if the input is sparse. Use fewer rows or columns."
+                f"The bins of {n_rows:,} rows by {n_features:,} columns need {n_rows * n_features / 2**30:,.1f} GiB "
+                "or more: a byte a cell, even if the input is sparse. Use fewer rows or columns."
             ) from None
 
     def adopt(self, array: Array) -> Array:
@@ -98,21 +98,29 @@ class PortableKernels:
                     found[index] = np.union1d(found[index], values[: limit + 1])
         return [values if len(values) <= limit else None for values in found]
 
-    def bin(self, matrices: Sequence[Matrix], edges: HostArray) -> Array:
+    def map_blocks(self, function: Callable[[Matrix, slice, int], None], matrices: Iterable[Matrix]) -> None:
+        """Call with each block's matrix, rows, and first row among all. One matrix is held at a time."""
+        first_row = 0
+        for matrix in matrices:
+            blocks = [
+                (each, rows, first_row + first) for each, rows, first in row_blocks([matrix], self.limits.block_cells)
+            ]
+            self.map(lambda block: function(*block), blocks)
+            first_row += matrix.shape[0]
+
+    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Array:
         """Return the bins as [feature, row]."""
         xp, device_edges = self.xp, self.load(edges)
-        n_rows = sum(matrix.shape[0] for matrix in matrices)
         bins = xp.empty((len(edges), n_rows), dtype=xp.uint8, device=self.place)
 
-        def fill(part: tuple[Matrix, slice, int]) -> None:
-            matrix, rows, first_row = part
+        def fill(matrix: Matrix, rows: slice, first_row: int) -> None:
             block = xp.astype(flush(self.load(matrix.read(rows))), xp.float64)
             for feature in range(len(edges)):
                 below = xp.searchsorted(device_edges[feature, :], block[:, feature])
                 column = xp.astype(xp.where(xp.isnan(block[:, feature]), MISSING_BIN, below), xp.uint8)
                 bins[feature, first_row : first_row + block.shape[0]] = column
 
-        self.map(fill, list(row_blocks(matrices, self.limits.block_cells)))
+        self.map_blocks(fill, matrices)
         return bins
 
     def workspace(self, bins: Array, job: Job) -> Workspace:

@@ -14,7 +14,7 @@ from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.portable.refit import leaf_quantiles
 from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
 from gpuboost.kernels.portable.search import Rules, best_subsets, best_thresholds
-from gpuboost.kernels.protocol import Job, spans
+from gpuboost.kernels.protocol import Job, repeater, spans
 from gpuboost.kernels.records import DERIVED, GROWN, HUBER_REFIT, MISSING_BIN, N_BINS, unpack_sets
 
 KEYS_AT_ONCE = 1 << 16  # few calls for small nodes, and temporaries that stay in cache
@@ -55,8 +55,8 @@ class PortableWorkspace(frontier.HostState):
         xp, settings = self.xp, self.settings[0]
         seed, number = int(settings["seed"]), int(frontier.current_round(self))
         if self.job.draws_rows:
-            training = self.rows[: int(settings["n_train"])]
-            hashes = combine(derive_key(seed, ROW_SAMPLE, number), training)
+            training, numbers = self.rows[: int(settings["n_train"])], self.job.row_numbers
+            hashes = combine(derive_key(seed, ROW_SAMPLE, number), training if numbers is None else self.load(numbers))
             self.drawn = xp.concat([training[hashes >= limit] for limit in self.job.draw_limits.tolist()])
         if self.job.draws_columns:
             key = derive_key(seed, TREE_COLUMNS, number)
@@ -100,11 +100,13 @@ class PortableWorkspace(frontier.HostState):
         if not frontier.may_plant(self):
             return
         xp, derivatives = self.xp, self.derivatives[frontier.current_output(self)]
-        counts = [count_exponents(values) for values in derivatives]
+        counts = np.array([count_exponents(values) for values in derivatives])
+        counts[1] *= not self.settings[0]["constant_hessian"]  # as the other sets, which do not count those
+        counts = self.job.add_up(counts)
         scales = [2.0 ** choose_shift(each) for each in counts]
         if self.settings[0]["constant_hessian"]:
             scales[1] = 1.0
-        frontier.plant_root(self, np.array(counts), *scales)
+        frontier.plant_root(self, counts, *scales)
         self.quantised = [
             xp.round(xp.astype(values, xp.float64) * scale) for values, scale in zip(derivatives, scales, strict=True)
         ]
@@ -160,8 +162,17 @@ class PortableWorkspace(frontier.HostState):
         # At most 512 columns at once: a running sum over all their keys then fits in int64.
         groups = list(spans(len(self.columns), min(KEYS_AT_ONCE // max(rows.shape[0], 1), 512)))
         histograms = xp.concat(self.map(sum_columns, groups), axis=1)
+        if self.job.is_shard:
+            histograms = self.add_peers(to_host(histograms))
         for index, node in enumerate(built):
             self.pool[self.slot(node)] = xp.asarray(histograms[:, :, index, :], copy=True)
+
+    def add_peers(self, histograms: HostArray) -> Array:
+        """Peers exchange histograms as [task, column, channel, bin], with all bins and only real channels."""
+        n_channels, bins = 2 if self.settings[0]["constant_hessian"] else 3, [*range(self.width - 1), MISSING_BIN]
+        full = np.zeros((histograms.shape[2], len(self.columns), n_channels, N_BINS), np.int64)
+        full[..., bins] = histograms[:n_channels].transpose(2, 1, 0, 3)
+        return self.load(self.job.add_up(full)[..., bins].transpose(2, 1, 0, 3)[[0, 1, 2 % n_channels]])
 
     def search_splits(self) -> None:
         settings, growth = self.settings[0], self.growth[0]
@@ -224,11 +235,7 @@ class PortableWorkspace(frontier.HostState):
         frontier.close_trees(self)
 
     def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
-        def replay(times: int) -> None:
-            for _ in range(times):
-                operations()
-
-        return replay
+        return repeater(operations)
 
     def write_rows(self, target: Array, weight: Array) -> None:
         xp = self.xp

@@ -1,0 +1,138 @@
+"""The client's side of a fit: it starts one task on each worker, watches them, and starts again if one is lost."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from distributed import Client, Future, KilledWorker, default_client, get_worker, secede, wait
+from sklearn.base import clone
+
+from gpuboost.dask import transport
+from gpuboost.dask.partitions import Share, share_out, start_batches
+from gpuboost.engine.checkpoint import Checkpoint, Journal, Progress
+from gpuboost.estimators.base import PointwiseBoosting
+from gpuboost.estimators.cross_validation import CrossValidation
+from gpuboost.estimators.parameters import draw_seed
+from gpuboost.estimators.sources import Inputs, Source, is_given
+from gpuboost.exact.peers import Peers
+
+Estimator = TypeVar("Estimator", bound=PointwiseBoosting)
+
+POLL_SECONDS = 0.25
+MOST_FRUITLESS_ATTEMPTS = 3
+
+
+def call_on_first(callbacks: Any, peers: Peers, done: int, values: Any) -> bool:
+    return any(peers.gather(peers.rank == 0 and any([callback(done, values) for callback in callbacks])))  # noqa: C419
+
+
+def train(
+    estimator: Any, attempt: str, addresses: list[str], journal: Journal, places: list[list[int]], *batches: Inputs
+) -> dict[str, Any] | None:
+    """A worker's task. The first worker returns what the fit learnt."""
+    secede()  # this task waits for its peers, and must not keep other tasks from running
+    worker, estimator = get_worker(), clone(estimator)
+    peers = transport.DaskPeers(worker, attempt, addresses)
+    peers.mailbox.journal = journal = Journal(journal.earlier, journal.name)
+    callbacks = [partial(call_on_first, estimator.callbacks, peers)] if estimator.callbacks else []
+    estimator.set_params(n_jobs=estimator.n_jobs or worker.state.nthreads, callbacks=callbacks)
+    parts = [batches[: len(places[0])], batches[len(places[0]) :]]
+    sources = [Source(*each) for each in zip(parts, ("", "_val"), [peers] * 2, places, strict=False)]
+    estimator._fit_sources(sources, journal)
+    learnt = {name: value for name, value in vars(estimator).items() if name not in estimator.get_params()}
+    return None if peers.rank else learnt
+
+
+def ask_workers(client: Client, function: Any, *arguments: Any, workers: list[str]) -> list[Any]:
+    """The answers of those that are still there."""
+    alive = [address for address in workers if address in client.nthreads()]
+    return list(client.run(function, *arguments, workers=alive, on_error="ignore").values()) if alive else []
+
+
+def has_ended(client: Client, futures: Mapping[str, Future]) -> bool:
+    with suppress(TimeoutError):
+        pending = [future for future in futures.values() if not future.done()]
+        wait(pending or list(futures.values()), POLL_SECONDS, return_when="FIRST_COMPLETED")
+    statuses = {future.status for future in futures.values()}
+    is_whole = set(futures) <= set(client.nthreads())
+    return not is_whole or statuses == {"finished"} or not statuses <= {"finished", "pending"}
+
+
+def n_rounds(progress: Progress | None) -> int:
+    return -1 if progress is None else progress.rounds.forest.n_rounds
+
+
+def attempt_fit(
+    client: Client, estimator: Any, shares: Mapping[str, Share], n_parts: int, journal: Journal
+) -> dict[str, Any] | None:
+    """Return what was learnt, or None if a worker was lost. The journal then holds the rounds so far."""
+    attempt, addresses, futures, learnt = uuid.uuid4().hex, list(shares), {}, None
+    earlier, is_saved = Journal(journal.earlier, journal.name), isinstance(journal, Checkpoint)
+
+    def keep(answers: list[Progress | None]) -> None:
+        journal.earlier = max([journal.earlier, *answers], key=n_rounds)
+        if isinstance(journal, Checkpoint) and n_rounds(journal.earlier) > n_rounds(earlier.earlier):
+            journal.write(journal.earlier)
+
+    try:
+        ask_workers(client, transport.open_mailbox, attempt, workers=addresses)
+        for address, share in shares.items():
+            arguments = [estimator, attempt, addresses, earlier, [list(part) for part in share[:n_parts]]]
+            batches = [*share.training.values(), *share.validation.values()]
+            futures[address] = client.submit(train, *arguments, *batches, workers=[address], pure=False)
+        while not has_ended(client, futures):
+            if isinstance(journal, Checkpoint) and journal.is_due:
+                keep(ask_workers(client, transport.read_progress, attempt, workers=addresses[:1]))
+        for future in futures.values():
+            if future.status == "error" and not isinstance(future.exception(), transport.Abandoned | KilledWorker):
+                future.result()  # raises the worker's error, with its traceback
+        if futures[addresses[0]].status == "finished":
+            with suppress(TimeoutError):  # its worker may be the one that was lost
+                learnt = futures[addresses[0]].result(timeout=60)
+        return learnt
+    finally:
+        keep(ask_workers(client, transport.close_mailbox, attempt, is_saved or learnt is None, workers=addresses))
+        client.cancel(list(futures.values()))
+
+
+def fit(
+    estimator: Estimator,
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    offset: Any = None,
+    X_val: Any = None,
+    y_val: Any = None,
+    sample_weight_val: Any = None,
+    offset_val: Any = None,
+    client: Client | None = None,
+) -> Estimator:
+    """Fit a regressor or classifier to Dask arrays or data frames, and return it as an ordinary estimator.
+
+    The arguments are those of its own `fit`, and so is the fingerprint. The rows stay on their workers.
+    """
+    if not isinstance(estimator, PointwiseBoosting) or isinstance(estimator, CrossValidation):
+        raise ValueError(f"{type(estimator).__name__} cannot be sharded: use BoostingRegressor or BoostingClassifier.")
+    estimator._check_shardable()
+    training = {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
+    validation = {"X_val": X_val, "y_val": y_val, "sample_weight_val": sample_weight_val, "offset_val": offset_val}
+    parts = [training, validation] if is_given(Inputs(*validation.values())) else [training]
+    client, journal = client or default_client(), estimator._open_journal() or Journal()
+    remote = clone(estimator).set_params(random_state=draw_seed(estimator.random_state), checkpoint=None, verbose=False)
+    batches, fruitless = [start_batches(client, part) for part in parts] + [[]], 0
+    while fruitless < MOST_FRUITLESS_ATTEMPTS:
+        done, shares = n_rounds(journal.earlier), share_out(client, batches[0], batches[1])
+        learnt = None if shares is None else attempt_fit(client, remote, shares, len(parts), journal)
+        if learnt is not None:
+            vars(estimator).update(learnt)
+            return estimator
+        fruitless = 0 if n_rounds(journal.earlier) > done else fruitless + 1
+        time.sleep(2 * POLL_SECONDS * fruitless)  # for the scheduler to notice the loss
+    raise RuntimeError(
+        f"Workers were lost in {MOST_FRUITLESS_ATTEMPTS} attempts in a row without a finished round. "
+        "Their logs have the cause; often it is a memory limit."
+    )
