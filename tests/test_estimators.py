@@ -10,13 +10,39 @@ import pytest
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from gpuboost import BoostingClassifier, BoostingClassifierCV, BoostingRegressor, BoostingRegressorCV
+from gpuboost import (
+    BoostingClassifier,
+    BoostingClassifierCV,
+    BoostingRanker,
+    BoostingRegressor,
+    BoostingRegressorCV,
+    BoostingSurvival,
+)
 from gpuboost.engine import devices
+from gpuboost.estimators.inputs import as_column, as_finite_floats
 from gpuboost.kernels.arrays import to_host
 from tests.support import classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
 
 QUICK = {"device": "cpu", "kernels": "tuned", "n_estimators": 15, "learning_rate": 0.3}
 WEIGHT_REASON = "min_samples_leaf, row sampling and bin edges count rows, so a weight of k is not k copies of a row"
+
+
+class RankerOfOneQuery(BoostingRanker):
+    """The checks know nothing of queries or grades."""
+
+    def _read_target(self, inputs, n_rows, suffix):
+        grades = np.minimum(np.abs(as_finite_floats(as_column(inputs.target, "y", n_rows), "y")) // 1, 31)
+        return super()._read_target(inputs._replace(target=grades, companion=np.zeros(n_rows)), n_rows, suffix)
+
+    def _weigh(self, parts):
+        return parts
+
+
+def expected_failures(estimator):
+    reasons = {f"check_sample_weight_equivalence_on_{kind}_data": WEIGHT_REASON for kind in ("dense", "sparse")}
+    if isinstance(estimator, BoostingSurvival):
+        reasons["check_fit_score_takes_y"] = "the second argument of a survival fit is named time"
+    return reasons
 
 
 @parametrize_with_checks(
@@ -25,10 +51,10 @@ WEIGHT_REASON = "min_samples_leaf, row sampling and bin edges count rows, so a w
         BoostingClassifier(**QUICK),
         BoostingRegressorCV(**QUICK, cv=2),
         BoostingClassifierCV(**QUICK, cv=2),
+        BoostingSurvival(**QUICK),
+        RankerOfOneQuery(**QUICK),
     ],
-    expected_failed_checks=lambda _: {
-        f"check_sample_weight_equivalence_on_{kind}_data": WEIGHT_REASON for kind in ("dense", "sparse")
-    },
+    expected_failed_checks=expected_failures,
 )
 def test_scikit_learn_checks(estimator, check):
     check(estimator)

@@ -128,7 +128,7 @@ def fit(
         done, shares = n_rounds(journal.earlier), share_out(client, batches[0], batches[1])
         learnt = None if shares is None else attempt_fit(client, remote, shares, len(parts), journal)
         if learnt is not None:
-            vars(estimator).update(learnt)
+            estimator.__dict__.update(learnt)
             return estimator
         fruitless = 0 if n_rounds(journal.earlier) > done else fruitless + 1
         time.sleep(2 * POLL_SECONDS * fruitless)  # for the scheduler to notice the loss

@@ -101,6 +101,6 @@ class DaskPeers(Peers):
     def add_up(self, integers: HostArray) -> HostArray:
         flat = integers.flatten()  # a copy, since sending may outlast this call
         if self.size <= 2 or flat.nbytes <= WHOLE_BYTES:
-            return sum(self.exchange([flat] * self.size)).reshape(integers.shape)
+            return np.reshape(sum(self.exchange([flat] * self.size)), integers.shape)
         own_part = sum(self.exchange(np.array_split(flat, self.size)))
         return np.concatenate(self.exchange([own_part] * self.size)).reshape(integers.shape)

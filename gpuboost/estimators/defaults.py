@@ -13,7 +13,7 @@ from gpuboost.losses.classification import Logistic
 from gpuboost.losses.listwise import ListLoss
 
 USUAL_RATE = 0.1  # beside a given n_estimators: any rule that used it would break warm starts
-LOWEST_STOPPING_RATE = 0.02
+LOWEST_STOPPING_RATE = 0.04
 MOST_ROUNDS = 10_000
 
 
@@ -31,7 +31,7 @@ def schedule(loss: Loss, n_rows: int, rate: Any, rounds: Any, stops: bool) -> tu
     product = min(max(cube_root(n_rows), 16), 100) * (0.5 if is_noisy else 1.0)
     if rate == "auto":
         rate = product / (1000 if loss.n_outputs == 1 else 500)
-        rate = max(2 * rate, LOWEST_STOPPING_RATE) if stops else rate
+        rate = max(rate, LOWEST_STOPPING_RATE) if stops else rate
     return rate, MOST_ROUNDS if stops else max(round(min(product / rate, MOST_ROUNDS)), 1)
 
 
@@ -45,6 +45,7 @@ def resolve_parameters(estimator: BoostingParameters, loss: Loss, shape: tuple[i
         "n_estimators": rounds,
         "max_depth": None if values["max_leaf_nodes"] else 6 if n_rows < 100_000 else 8,
         "min_samples_leaf": min(max(n_rows // 20, 1), 5),
+        "l2_regularization": 1.0,
         "subsample": 1.0 if values["bootstrap"] else 0.8,
         "max_features": min(max(0.4, 4 / (n_columns * values["max_features_per_tree"])), 1.0),
         "max_delta_step": loss.step_bound(rate),
@@ -55,10 +56,10 @@ def resolve_parameters(estimator: BoostingParameters, loss: Loss, shape: tuple[i
 
 
 def default_grid(estimator: BoostingParameters, n_rows: int) -> dict[str, list[Any]]:
-    """Three depths and, where fits are cheap, three leaf sizes. A value that the user gave is not searched."""
+    """Three depths and, where fits are cheap, three penalties on leaves of any size. A value that the user gave is not searched."""
     grid: dict[str, list[Any]] = {}
     if estimator.max_depth == "auto" and estimator.max_leaf_nodes is None:
         grid["max_depth"] = [3, 6, 9]
-    if estimator.min_samples_leaf == "auto" and n_rows < 10_000:
-        grid["min_samples_leaf"] = [1, 5, 20]
+    if estimator.min_samples_leaf == estimator.l2_regularization == "auto" and n_rows < 10_000:
+        grid |= {"l2_regularization": [0.1, 3.0, 20.0], "min_samples_leaf": [1]}
     return grid

@@ -29,7 +29,7 @@ class BoostingParameters(BaseEstimator):
     max_leaf_nodes: int | None = None
     min_samples_leaf: int | str = "auto"
     max_bins: int = 255
-    l2_regularization: float = 1.0
+    l2_regularization: float | str = "auto"
     l1_regularization: float = 0.0
     min_split_gain: float = 0.0
     min_child_weight: float = 1e-3
@@ -100,7 +100,7 @@ RULES = {
     "max_leaf_nodes": integer(2, MAX_LEAVES) | NONE,
     "min_samples_leaf": integer(1) | AUTO,
     "max_bins": integer(2, 255),
-    "l2_regularization": NOT_NEGATIVE,
+    "l2_regularization": NOT_NEGATIVE | AUTO,
     "l1_regularization": NOT_NEGATIVE,
     "min_split_gain": NOT_NEGATIVE,
     "min_child_weight": NOT_NEGATIVE,
