@@ -55,9 +55,9 @@ def test_columns_interact_only_within_a_group(parameters, loss, groups, padding)
 def test_true_constraints_by_name_cost_nothing(loss):
     X, _ = make_data(2000, 3)
     frame, y = pd.DataFrame(X, columns=["a", "b", "c"]), 100 * (np.exp(X[:, 0] / 2) * (3 - X[:, 1]) + np.abs(X[:, 2]))
-    model = regressor(loss=loss, n_estimators=200, monotonic_cst={"a": 1, "b": -1}, interaction_cst=[["a", "b"]]).fit(
-        frame, y
-    )
+    model = regressor(
+        loss=loss, n_estimators=200, learning_rate=0.1, monotonic_cst={"a": 1, "b": -1}, interaction_cst=[["a", "b"]]
+    ).fit(frame, y)
     assert model.score(frame, y) > 0.99
     assert frozenset({0, 1}) in paths(model.tree_table())
 

@@ -41,7 +41,8 @@ class RankerOfOneQuery(BoostingRanker):
 def expected_failures(estimator):
     reasons = {f"check_sample_weight_equivalence_on_{kind}_data": WEIGHT_REASON for kind in ("dense", "sparse")}
     if isinstance(estimator, BoostingSurvival):
-        reasons["check_fit_score_takes_y"] = "the second argument of a survival fit is named time"
+        for check in ("check_fit_score_takes_y", "check_n_features_in_after_fitting"):
+            reasons[check] = "it passes y by name, but a survival model's second argument is named time"
     return reasons
 
 

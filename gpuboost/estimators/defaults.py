@@ -56,7 +56,7 @@ def resolve_parameters(estimator: BoostingParameters, loss: Loss, shape: tuple[i
 
 
 def default_grid(estimator: BoostingParameters, n_rows: int) -> dict[str, list[Any]]:
-    """Three depths and, where fits are cheap, three penalties on leaves of any size. A value that the user gave is not searched."""
+    """Three depths and, where fits are cheap, three penalties. A value that the user gave is not searched."""
     grid: dict[str, list[Any]] = {}
     if estimator.max_depth == "auto" and estimator.max_leaf_nodes is None:
         grid["max_depth"] = [3, 6, 9]

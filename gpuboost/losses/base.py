@@ -16,7 +16,7 @@ from gpuboost.exact.peers import ALONE, Peers
 from gpuboost.kernels.protocol import ROW_INPUTS
 
 Formula = Callable[[Value], Value | tuple[Value, ...]]
-LARGEST_STEP = 2.0  # of a log or logit, after shrinkage. A rare class's Newton step is about 1 / its frequency.
+LARGEST_STEP = 2.0  # in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.
 
 
 class Row(NamedTuple):
@@ -105,7 +105,8 @@ class Loss:
 
     def step_bound(self, learning_rate: float) -> float | None:
         """What `max_delta_step="auto"` stands for."""
-        return None if self.link == "identity" else LARGEST_STEP / learning_rate
+        # Under a log link, a leaf with r times its expected total has the Newton step r − 1, where log r is right.
+        return {"identity": None, "log": 1.0, "logit": LARGEST_STEP / learning_rate}[self.link]
 
     def predictions(self, scores: Array) -> Array:
         """From scores as [row, output]."""

@@ -161,10 +161,6 @@ class Tweedie(Loss):
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
         return np.full(self.n_outputs, self.power)
 
-    def step_bound(self, learning_rate: float) -> float:
-        """A leaf with r times its expected total has the Newton step r − 1, where log r is right."""
-        return 1.0
-
     def terms(self, row: Row) -> tuple[Value, Value]:
         """The mean to the power of 2 − p, and the target times the mean to the power of 1 − p."""
         return exp((2 - row.parameter) * row.score), row.target * exp((1 - row.parameter) * row.score)

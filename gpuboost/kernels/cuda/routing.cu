@@ -14,7 +14,7 @@ __device__ void clear_histograms(const Settings& settings, int lane, const Task*
 // Moves rows one level down and lists each task's rows, once for each draw. Integer sums do not depend on
 // the order of a list, so one pass of atomics does the work of a stable partition.
 // A shard first runs it with `only_count`, to learn from the cursors how long its own lists are.
-extern "C" __global__ void __launch_bounds__(256, 3)
+extern "C" __global__ void __launch_bounds__(256, SHARD ? 2 : 3)
 route_rows(const Settings settings, const Progress* progress, const Growth* growth, const Task* tasks,
            const Route* __restrict__ routes, const Split* __restrict__ splits,
            const u8* __restrict__ by_column, const u8* __restrict__ draws, NodeId* __restrict__ node_of_row,
@@ -55,7 +55,7 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
       task[k] = -1;
       if (bin[k] < 0) continue;
       const int child = child_of(routes[node[k]], splits[node[k]], bin[k]);
-      if (!only_count) node_of_row[row] = child;
+      if (!(SHARD && only_count)) node_of_row[row] = child;
       if (row >= settings.n_train) continue;
       task[k] = routes[child].task;
       if (task[k] >= 0) place[k] = atomicAdd(&taken[task[k]], settings.n_draw_limits ? draws[row] : 1);
@@ -66,7 +66,7 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      if (task[k] < 0 || only_count) continue;
+      if (task[k] < 0 || (SHARD && only_count)) continue;
       const i64 row = own_first + k * blockDim.x;
       for (int copy = settings.n_draw_limits ? draws[row] : 1; copy--;) row_lists[taken[task[k]] + place[k] + copy] = row;
     }
