@@ -37,7 +37,7 @@ VARIANTS = {
     "prediction": [{"Feature": np.dtype(name), "Branch": branch, "MAX_DEPTH": 8} for name, branch in BRANCH.items()],
     "sampling": [{}],
     "frontier": [{}],
-    "routing": [{"NodeId": np.dtype(name), "SHARD": flag} for name in ("u1", "u2", "u4") for flag in (0, 1)],
+    "routing": [{"NodeId": np.dtype(name)} for name in ("u1", "u2", "u4")],
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],
     "search": SEARCHES,
     "subsets": SEARCHES,

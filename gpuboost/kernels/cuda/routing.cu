@@ -14,7 +14,7 @@ __device__ void clear_histograms(const Settings& settings, int lane, const Task*
 // Moves rows one level down and lists each task's rows, once for each draw. Integer sums do not depend on
 // the order of a list, so one pass of atomics does the work of a stable partition.
 // A shard first runs it with `only_count`, to learn from the cursors how long its own lists are.
-extern "C" __global__ void __launch_bounds__(256, SHARD ? 2 : 3)
+extern "C" __global__ void __launch_bounds__(256, 3)
 route_rows(const Settings settings, const Progress* progress, const Growth* growth, const Task* tasks,
            const Route* __restrict__ routes, const Split* __restrict__ splits,
            const u8* __restrict__ by_column, const u8* __restrict__ draws, NodeId* __restrict__ node_of_row,
@@ -31,31 +31,31 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
   cursors += lane * 2 * settings.wave_width;
   row_lists += lane * list_length;
 
-  const i64 block_rows = blockDim.x * ROWS_PER_THREAD;
-  for (i64 first = blockIdx.x * block_rows; first < settings.n_rows; first += gridDim.x * block_rows) {
+  const u32 block_rows = blockDim.x * ROWS_PER_THREAD;
+  for (u32 first = blockIdx.x * block_rows; first < settings.n_rows; first += gridDim.x * block_rows) {
     __syncthreads();
     for (int task = threadIdx.x; task < n_tasks; task += blockDim.x) taken[task] = 0;
     __syncthreads();
     // Each loop's loads are independent, so a thread has all of them under way at once.
     int node[ROWS_PER_THREAD], bin[ROWS_PER_THREAD], task[ROWS_PER_THREAD], place[ROWS_PER_THREAD];
-    const i64 own_first = first + threadIdx.x;
+    const u32 own_first = first + threadIdx.x;
 #pragma unroll
     for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      const i64 row = own_first + k * blockDim.x;
+      const u32 row = own_first + k * blockDim.x;
       node[k] = row >= settings.n_rows ? -1 : from_root ? 0 : node_of_row[row];
     }
 #pragma unroll
     for (int k = 0; k < ROWS_PER_THREAD; ++k) {
       const bool moves = node[k] >= 0 && routes[node[k]].moves;
-      bin[k] = moves ? by_column[(i64)routes[node[k]].feature * settings.n_rows + own_first + k * blockDim.x] : -1;
+      bin[k] = moves ? by_column[(i64)routes[node[k]].feature * settings.n_rows + (own_first + k * blockDim.x)] : -1;
     }
 #pragma unroll
     for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      const i64 row = own_first + k * blockDim.x;
+      const u32 row = own_first + k * blockDim.x;
       task[k] = -1;
       if (bin[k] < 0) continue;
       const int child = child_of(routes[node[k]], splits[node[k]], bin[k]);
-      if (!(SHARD && only_count)) node_of_row[row] = child;
+      if (!only_count) node_of_row[row] = child;
       if (row >= settings.n_train) continue;
       task[k] = routes[child].task;
       if (task[k] >= 0) place[k] = atomicAdd(&taken[task[k]], settings.n_draw_limits ? draws[row] : 1);
@@ -66,8 +66,8 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      if (task[k] < 0 || (SHARD && only_count)) continue;
-      const i64 row = own_first + k * blockDim.x;
+      if (task[k] < 0 || only_count) continue;
+      const u32 row = own_first + k * blockDim.x;
       for (int copy = settings.n_draw_limits ? draws[row] : 1; copy--;) row_lists[taken[task[k]] + place[k] + copy] = row;
     }
   }

@@ -53,7 +53,7 @@ class CudaWorkspace:
         return (
             load_kernels("sampling")
             | load_kernels("frontier")
-            | load_kernels("routing", NodeId=self.node_id, SHARD=job.is_shard)
+            | load_kernels("routing", NodeId=self.node_id)
             | load_kernels("histogram", CHANNELS=self.n_channels, SPAN=self.span)
             | load_kernels("search", **search)
             | (load_kernels("subsets", **search) if self.n_categorical else {})
