@@ -269,3 +269,8 @@ def test_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
         with pytest.raises(ValueError, match="left as it is"):
             model.fit(X, y)
         assert path.read_bytes() == before
+
+
+def test_checkpoint_goes_on_from_where_a_callback_stopped(tmp_path):
+    model = regressor(n_estimators=40, checkpoint=tmp_path / "state", callbacks=[lambda done, _: done >= 3])
+    assert [model.fit(*make_data()).n_estimators_ for _ in range(2)] == [3, 4]

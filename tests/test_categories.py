@@ -104,3 +104,19 @@ def test_identifiers_teach_nothing():
     y = np.random.default_rng(0).normal(size=4000)
     X = {"id": [f"id{row // 2}" for row in range(4000)]}
     assert regressor(n_estimators=20).fit(X, y).history_["train"]["loss"][-1] > 0.9 * y.var()
+
+
+def test_warm_start_on_other_rows_keeps_what_the_old_trees_predict():
+    codes = np.random.default_rng(0).integers(350, size=(2000, 1))
+    y, model = codes[:, 0] * 1.0, regressor(categorical_features=[0], warm_start=True, n_estimators=10)
+    before = model.fit(codes, y).predict(codes)
+    model.set_params(n_estimators=12).fit(codes[:200], y[:200])
+    assert model.predict(codes, n_estimators=10).tobytes() == before.tobytes()
+    assert model.score(codes[:200], y[:200]) > 1 - np.var(before[:200] - y[:200]) / np.var(y[:200])
+
+
+@pytest.mark.parametrize(("fitted", "served"), [("float32", "float64"), ("float64", "float32")])
+def test_fractional_labels_match_in_either_precision(fitted, served):
+    X = (np.arange(600)[:, None] % 6 + 1) / 10
+    model = regressor(categorical_features=[0]).fit(X.astype(fitted), np.arange(600) % 6)
+    assert model.predict(X.astype(served)).tobytes() == model.predict(X.astype(fitted)).tobytes()

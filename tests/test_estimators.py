@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from fractions import Fraction
 
 import array_api_strict
 import cupy
@@ -18,7 +19,7 @@ from gpuboost import (
     BoostingRegressorCV,
     BoostingSurvival,
 )
-from gpuboost.engine import devices
+from gpuboost.engine import devices, plan
 from gpuboost.estimators.inputs import as_column, as_finite_floats
 from gpuboost.kernels.arrays import to_host
 from tests.support import classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
@@ -314,3 +315,18 @@ def test_class_weight():
     assert classifier(class_weight={"rare": 5}).fit(X, y, np.full(600, 3)).fingerprint_ == by_label.fingerprint_
     with pytest.raises(ValueError, match=r"class_weight.*Rare"):
         classifier(class_weight={"Rare": 5}).fit(X, y)
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_leaf_nodes": 255}])
+def test_spare_steps_after_a_full_log_do_nothing(limits, monkeypatch):
+    monkeypatch.setattr(plan, "MOST_LOGGED_ROUNDS", 2)
+    model = regressor(n_estimators=9, max_depth=None, min_samples_leaf=1, subsample=0.8, **limits)
+    expected = model.fit(*make_data(400, 3)).fingerprint_
+    assert model.set_params(kernels="portable").fit(*make_data(400, 3)).fingerprint_ == expected
+
+
+def test_score_takes_labels_that_are_objects():
+    X, y = make_data(n_classes=2)
+    expected = classifier().fit(X, y).score(X, y)
+    for labels in ((y > 0).astype(object), np.array([Fraction(1, 3), Fraction(2, 3)])[y.astype(int)]):
+        assert classifier().fit(X, labels).score(X, labels) == expected

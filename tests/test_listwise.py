@@ -152,3 +152,9 @@ def test_bad_input():
     for event in (y, 0 * y):
         with pytest.raises(ValueError, match="event must be"):
             BoostingSurvival(**PLAIN).fit(X, y, event=event)
+
+
+def test_censored_model_is_not_scored_without_events():
+    X, time = make_data()
+    with pytest.raises(ValueError, match="needs `event`"):
+        BoostingSurvival(**PLAIN).fit(X, time, event=X[:, 1] > np.median(X[:, 1])).score(X, time)

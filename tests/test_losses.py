@@ -290,3 +290,24 @@ def test_own_loss_is_the_built_in_and_its_file_needs_no_code(tmp_path):
         loaded.fit(X, y)
     loaded.set_params(loss=EveryOperation(), warm_start=True, n_estimators=7).fit(X, y)
     assert loaded.fingerprint_ == regressor(loss=EveryOperation(), n_estimators=7).fit(X, y).fingerprint_
+
+
+@pytest.mark.parametrize("loss", ["poisson", "tweedie", "gamma"])
+@pytest.mark.parametrize("scale", [1e-4, 1e-15])
+def test_log_links_learn_small_targets(loss, scale):
+    X, y = make_data()
+    y, model = np.exp(y / y.std() / 2), regressor(loss=loss, n_estimators=30)
+    usual = model.fit(X, y).score(X, y)
+    assert fit_everywhere(model, X, y * scale).score(X, y * scale) > usual - 0.02 > 0.7
+
+
+def test_target_too_small_for_float32_is_refused():
+    X, y = make_data()
+    with pytest.raises(ValueError, match="too small for the poisson loss"):
+        regressor(loss="poisson").fit(X, np.abs(y) * 1e-50)
+
+
+def test_scoring_without_the_offset_warns():
+    X, y = make_data()
+    with pytest.warns(UserWarning, match="fitted with an offset"):
+        regressor().fit(X, y, offset=X[:, 0]).score(X, y)

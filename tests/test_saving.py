@@ -171,3 +171,16 @@ def test_forged_files_are_refused_or_safe(saved):
             results = [loaded.set_params(kernels=each).decision_function(X) for each in ("portable", "tuned")]
             assert results[0].tobytes() == results[1].tobytes()
     assert 150 < n_refused < 550
+
+
+@pytest.mark.parametrize(("n_classes", "change"), [(0, "poisson"), (0, "quantile"), (2, "exponential")])
+def test_file_has_the_loss_that_was_fitted(n_classes, change, tmp_path):
+    X, y = make_data(n_classes=n_classes)
+    model = (classifier if n_classes else regressor)().fit(X, y)
+    for _ in range(2):
+        expected = outcome(model, X)
+        model.set_params(loss=change).save(tmp_path / "model")
+        model = gpuboost.load(tmp_path / "model")
+        assert_same_outcome(expected, outcome(model, X))
+    with pytest.raises(ValueError, match="max_depth"):
+        model.set_params(max_depth=-1).save(tmp_path / "model")

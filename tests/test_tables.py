@@ -214,3 +214,10 @@ def test_callers_data_is_left_alone():
     copies = X.copy(), y.copy(), weight.copy()
     fit_everywhere(regressor(categorical_features=[2]), X, y, sample_weight=weight)
     assert all(np.array_equal(a, b) and a.flags.writeable for a, b in zip((X, y, weight), copies, strict=True))
+
+
+def test_float32_subnormals_are_zero_beside_float64_columns():
+    X, y = make_data()
+    tiny = np.where(y > np.median(y), 1e-40, 0).astype(np.float32)
+    expected = regressor().fit({"a": np.zeros(600, np.float32), "b": X[:, 0]}, y).fingerprint_
+    assert fit_everywhere(regressor(), {"a": tiny, "b": X[:, 0]}, y).fingerprint_ == expected

@@ -230,3 +230,9 @@ def test_progress_bar_shows_only_to_people_and_on_long_fits(capsys, monkeypatch)
     assert shown(verbose=False) == ""
     monkeypatch.setattr(loop, "QUIET_SECONDS", 1e9)
     assert shown() == ""
+
+
+def test_early_stopping_refuses_an_undefined_metric():
+    X, _ = make_data()
+    with pytest.raises(ValueError, match="'auc': it is undefined"):
+        classifier(early_stopping=True, metrics=["auc"]).fit(X, np.arange(600) < 2)

@@ -9,7 +9,7 @@ import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
 
 from gpuboost.exact import Array, HostArray, Namespace
-from gpuboost.kernels.arrays import convert_like, cuda_index, indexes_like_numpy
+from gpuboost.kernels.arrays import convert_like, cuda_index, flush, indexes_like_numpy
 from gpuboost.kernels.protocol import Kernels, Matrix, row_blocks
 
 ALL = slice(None)
@@ -52,8 +52,10 @@ class ColumnMatrix:
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
         dtype = getattr(self.xp, self.dtype)
-        parts = [self.xp.astype(take_rows(column, rows), dtype, copy=False) for column in self.columns[columns]]
-        return self.xp.stack(parts).T
+        parts = [take_rows(column, rows) for column in self.columns[columns]]
+        # Widening keeps a subnormal on the host, but not on a GPU.
+        parts = [flush(part) if part.dtype == self.xp.float32 != dtype else part for part in parts]
+        return self.xp.stack([self.xp.astype(part, dtype, copy=False) for part in parts]).T
 
 
 class SparseMatrix:

@@ -37,6 +37,10 @@ def has_values(column: Column) -> bool:
     return bool(array_namespace(column.values).any(column.values == column.values))
 
 
+def as_float32(label: Label) -> Label:
+    return float(np.float32(label)) if isinstance(label, float) and abs(label) < 2**23 else label
+
+
 def find_column(key: Any, names: Sequence[Hashable] | None, n_columns: int) -> int:
     """The position of a column that is given by its position or its name."""
     if isinstance(key, Integral) and not isinstance(key, bool):
@@ -71,6 +75,17 @@ class Schema:
     @cached_property
     def codes(self) -> dict[int, dict[Label, int]]:
         return {index: {label: code for code, label in enumerate(labels)} for index, labels in self.labels.items()}
+
+    @cached_property
+    def narrow_codes(self) -> dict[int, dict[Label, int]]:
+        return {index: {as_float32(label): code for label, code in own.items()} for index, own in self.codes.items()}
+
+    def code_of(self, index: int, label: Label) -> float:
+        """NaN if unseen. A fraction also matches its float32 form, whichever of the two training had."""
+        codes = self.codes[index]
+        if label in codes or not isinstance(label, float):
+            return codes.get(label, np.nan)
+        return codes.get(as_float32(label), self.narrow_codes[index].get(label, np.nan))
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -120,7 +135,7 @@ class Schema:
             column, known = as_categories(column), self.labels[index]
             types = {isinstance(label, str) for label in column.labels}
             if not known or types & {isinstance(known[0], str), isinstance(known[-1], str)}:
-                codes = [self.codes[index].get(label, np.nan) for label in column.labels]
+                codes = [self.code_of(index, label) for label in column.labels]
                 return np.array([*codes, np.nan], np.float32 if len(known) < 2**24 else np.float64)[column.values]
             raise ValueError(
                 f"Column {name!r} had labels like {known[0]!r} in training, but now has {column.labels[0]!r}."

@@ -67,6 +67,7 @@ class Journal:
         self.earlier, self.name = earlier, name
         self.identity: dict[str, str] = {}
         self.booster: Booster | None = None
+        self.n_rounds = 0  # the booster may be past the round at which a callback stopped the fit
 
     def resume(self, problem: Problem, parameters: Parameters, settings: Any, n_metrics: int) -> Rounds | None:
         self.identity = identify(problem, parameters, settings)
@@ -84,10 +85,13 @@ class Journal:
         return self.earlier.rounds
 
     def progress(self) -> Progress | None:
-        return self.earlier if self.booster is None else Progress(self.identity, self.booster.result())
+        if self.booster is None:
+            return self.earlier
+        n_rounds, (forest, values) = self.n_rounds, self.booster.result()
+        return Progress(self.identity, Rounds(forest.rounds(0, n_rounds), values[:n_rounds]))
 
-    def note(self, booster: Booster, is_last: bool = False) -> None:
-        self.booster = booster
+    def note(self, booster: Booster, n_rounds: int, is_last: bool = False) -> None:
+        self.n_rounds, self.booster = n_rounds, booster
 
 
 class Checkpoint(Journal):
@@ -120,7 +124,7 @@ class Checkpoint(Journal):
         container.write(self.path, {"checkpoint": progress.identity}, arrays | {"metrics": values})
         self.next_save = time.monotonic() + max(SAVE_SECONDS, 20 * (time.monotonic() - began))
 
-    def note(self, booster: Booster, is_last: bool = False) -> None:
-        super().note(booster)
+    def note(self, booster: Booster, n_rounds: int, is_last: bool = False) -> None:
+        super().note(booster, n_rounds)
         if is_last or self.is_due:
             self.write(self.progress())

@@ -45,6 +45,11 @@ class Monitor:
 
     def consider(self, values: HostArray) -> None:
         value = -values[-1, 0] if self.metrics[0].higher_is_better else values[-1, 0]
+        if math.isnan(value) and not self.best_round and self.patience is not None:
+            raise ValueError(
+                f"Early stopping cannot go by {self.metrics[0].name!r}: it is undefined on the validation rows. "
+                "Do they lack a class, or an event? Give more of them, or choose another metric."
+            )
         if value < self.best_value or not self.best_round:
             self.best_round, self.best_value = self.done, math.inf if math.isnan(value) else value
 

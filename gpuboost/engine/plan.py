@@ -116,13 +116,14 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
 
     monotone = monotone_directions(parameters.monotonic_cst, problem.schema)
     groups = interaction_groups(parameters.interaction_cst, problem.schema)
+    hessian_shift = problem.weight_shift + problem.loss.hessian_unit(problem.rows_of(0), problem.weight_shift)
 
     values = {
         "learning_rate": parameters.learning_rate,
-        "l2": scaled(parameters.l2_regularization, problem.weight_shift),
+        "l2": scaled(parameters.l2_regularization, hessian_shift),
         "l1": scaled(parameters.l1_regularization, problem.gradient_shift),
         "min_gain": scaled(parameters.min_split_gain, problem.gain_shift),
-        "min_child_weight": scaled(parameters.min_child_weight, problem.weight_shift),
+        "min_child_weight": scaled(parameters.min_child_weight, hessian_shift),
         "max_step": scaled(parameters.max_delta_step or math.inf, problem.target_shift),
         "category_smoothing": scaled(parameters.category_smoothing, 0),
         "category_penalty": CATEGORY_PENALTY if n_outputs == 1 and parameters.category_smoothing else 0.0,

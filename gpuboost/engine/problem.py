@@ -1,7 +1,7 @@
 """Data made ready for boosting: binned, with targets and weights in float32's range."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -94,9 +94,15 @@ class Problem:
     """Training rows come first, validation rows after them. Many fits can share one problem."""
 
     def __init__(
-        self, kernels: Kernels, loss: Loss, schema: Schema, parts: Sequence[Dataset], binning: Binning
+        self,
+        kernels: Kernels,
+        loss: Loss,
+        schema: Schema,
+        parts: Sequence[Dataset],
+        binning: Binning,
+        statistics: Mapping[int, HostArray] | None = None,
     ) -> None:
-        """`parts` is the training data, and then any validation data."""
+        """`parts` is the training data, and then any validation data. `statistics` are a warm start's."""
         self.kernels, self.loss, self.schema, self.parts = kernels, loss, schema, parts
         (self.n_train, self.n_features), self.peers = parts[0].pieces.shape, parts[0].pieces.peers
         self.target = np.concatenate([part.target for part in parts], dtype=np.float64)
@@ -121,6 +127,9 @@ class Problem:
         self.pieces = [part.pieces for part in parts]
         if not is_native.all():
             self.learn_statistics(np.flatnonzero(~is_native).tolist(), binning)
+        if statistics and any(statistics[key].tobytes() != new.tobytes() for key, new in self.statistics.items()):
+            self.statistics = dict(statistics)  # the rows are others, and the old trees' thresholds need these
+            self.pieces = [pieces_with_statistics(part.pieces, statistics) for part in parts]
         level_counts = np.where(is_native, schema.level_counts, 0)
         self.edges, self.landmarks = find_edges(self.pieces[0], level_counts, kernels, binning.max_bins, binning.seed)
         self.bins = kernels.bin(chain(*self.pieces), self.edges, len(self.target), self.pieces[0].is_streamed)

@@ -134,6 +134,7 @@ class BaseBoosting(FittedMethods, ABC):
         if learn:
             self._learn_target(rows.target, source.peers)
         self._refuse_shared_offset(rows.offset)
+        self._had_offset = rows.offset is not None
         return replace(rows, target=self._encode_target(rows.target, f"y{source.suffix}"))
 
     def _read_given_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
@@ -195,17 +196,18 @@ class BaseBoosting(FittedMethods, ABC):
             is_held = self._hold_out(pieces.in_order(whole.target), parameters.random_state)
             is_held = is_held if pieces.numbers is None else is_held[pieces.numbers]
             parts = [whole.take(np.flatnonzero(~is_held)), whole.take(np.flatnonzero(is_held))]
-        problem = Problem(kernels, self._loss, schema, self._weigh(parts), parameters.binning)
+        statistics = None if start is None else start.statistics
+        problem = Problem(kernels, self._loss, schema, self._weigh(parts), parameters.binning, statistics)
         settings = [self._class_labels(), [metric.name for metric in monitor.metrics], monitor.patience]
         earlier = None if journal is None else journal.resume(problem, parameters, settings, len(monitor.metrics))
         booster = Booster(problem, parameters, monitor.metrics, None if start is None else start.forest, earlier)
         monitor.catch_up(booster.result().values)
         journal = journal or Journal()
         try:
-            boost([booster], monitor, partial(journal.note, booster))
+            boost([booster], monitor, lambda: journal.note(booster, monitor.done))
         finally:
             self._keep(booster, monitor, schema, parameters)
-            journal.note(booster, is_last=True)
+            journal.note(booster, monitor.done, is_last=True)
 
     def _keep(self, booster: Booster, monitor: Monitor, schema: Schema, parameters: Parameters) -> None:
         (forest, values), problem, n_old = booster.result(), booster.problem, booster.start.n_rounds
@@ -216,12 +218,9 @@ class BaseBoosting(FittedMethods, ABC):
                 earlier = old.get(part, {}).get(metric.name, np.full(n_old, np.nan))[:n_old]
                 curves[metric.name] = np.concatenate([earlier, values[: monitor.done - n_old, part_index, index]])
         self.device_, self.kernels_, self.parameters_ = problem.kernels.device, problem.kernels.name, asdict(parameters)
-        statistics = problem.statistics
-        if n_old:  # labels that the new rows lack keep their values
-            statistics = {
-                key: np.where(np.isnan(new), self._model.statistics[key], new) for key, new in statistics.items()
-            }
-        self._model = Fitted(forest.rounds(0, max(monitor.kept_rounds, n_old)), schema, statistics, problem.landmarks)
+        kept = forest.rounds(0, max(monitor.kept_rounds, n_old))
+        self._model = Fitted(kept, schema, problem.statistics, problem.landmarks)
+        self._remember_loss_parameters()
         self._finish_model(booster)
 
 

@@ -21,6 +21,12 @@ from gpuboost.losses.base import Targets
 from gpuboost.losses.classification import ClassLoss, Exponential, Logistic, Softmax
 
 
+def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
+    if y.dtype == object and y.ndim == 1 and not isinstance(y[0], str):  # scikit-learn refuses such labels
+        return float(np.average(y == predicted, weights=sample_weight))
+    return accuracy_score(y, predicted, sample_weight=sample_weight)
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingClassifier(ClassifierMixin, PointwiseBoosting):
     """Gradient-boosted classification trees, equal bit for bit on every device.
@@ -103,4 +109,4 @@ class BoostingClassifier(ClassifierMixin, PointwiseBoosting):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The share of rows predicted right."""
-        return self._score(accuracy_score, self.predict(X, offset=offset), y, sample_weight)
+        return self._score(accuracy, self.predict(X, offset=offset), y, sample_weight, offset)

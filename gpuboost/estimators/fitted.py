@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from gpuboost.losses import Loss
 from gpuboost.model.forest import Forest
 
 Finish = Callable[[Array], Array]
+ROUTING_HINT = "scikit-learn's searches pass it to `score` only with metadata routing and `set_score_request`."
 
 
 def squeeze(values: Array) -> Array:
@@ -41,6 +43,11 @@ class FittedMethods(BoostingParameters):
     parameters_: dict[str, Any]
     device_: str
     kernels_: str
+    _had_offset = False
+
+    def _remember_loss_parameters(self) -> None:
+        """A later `set_params` must not change what a saved model predicts."""
+        self._fitted_loss_parameters = {name: vars(self)[name] for name in ("loss", "quantile") if name in vars(self)}
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
@@ -122,7 +129,10 @@ class FittedMethods(BoostingParameters):
                 result = rows.deliver(finish(array_namespace(scores).asarray(scores, copy=True)))
             yield result
 
-    def _score(self, metric: Callable[..., float], predicted: Array, targets: Any, weights: Any) -> float:
+    def _score(self, metric: Callable[..., float], predicted: Array, targets: Any, weights: Any, offset: Any) -> float:
+        if self._had_offset and offset is None:
+            message = f"The model was fitted with an offset, but is scored without one. {ROUTING_HINT}"
+            warnings.warn(message, stacklevel=3)
         weight = check_weights(weights, "sample_weight", predicted.shape[0])
         return metric(as_column(targets, "y", predicted.shape[0], True), to_host(predicted), sample_weight=weight)
 

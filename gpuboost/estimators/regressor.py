@@ -97,4 +97,4 @@ class BoostingRegressor(RegressorMixin, PointwiseBoosting):
         """The coefficient of determination, R². With several quantiles, that of the one nearest the median."""
         predicted, levels = self.predict(X, offset=offset), np.atleast_1d(getattr(self._loss, "quantile", 0.5))
         predicted = predicted[:, int(np.abs(levels - 0.5).argmin())] if len(levels) > 1 else predicted
-        return self._score(r2_score, predicted, y, sample_weight)
+        return self._score(r2_score, predicted, y, sample_weight, offset)

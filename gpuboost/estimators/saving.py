@@ -71,13 +71,14 @@ def restore_classes(content: Mapping[str, Any]) -> HostArray:
 
 
 def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:
-    model, parameters = estimator._model, estimator.get_params(deep=False)
+    check_parameters(estimator, loss=estimator._loss_rule())  # or the file would not load
+    model, parameters = estimator._model, estimator.get_params(deep=False) | estimator._fitted_loss_parameters
     schema, has_classes = model.schema, hasattr(estimator, "classes_")
     parameters |= {"random_state": estimator.parameters_["random_state"], "checkpoint": None}
     content = {
         "task": estimator._task,
         "parameters": {name: plain(value) for name, value in parameters.items()}
-        | {"loss": describe_loss(estimator.loss)},
+        | {"loss": describe_loss(parameters["loss"])},
         "values_used": {name: plain(value) for name, value in estimator.parameters_.items()},
         "classes": describe_classes(estimator.classes_) if has_classes else None,
         "names": schema.names,
@@ -135,6 +136,7 @@ def restore_estimator(kinds: Mapping[str, type], content: Mapping[str, Any], arr
     estimator._loss, estimator._model = estimator._make_loss(), restore_model(content, arrays)
     if content["task"] == "regression" and estimator._loss.n_outputs == 1:
         estimator._loss.n_outputs = estimator._model.forest.n_outputs
+    estimator._remember_loss_parameters()
     require(estimator._loss.n_outputs == estimator._model.forest.n_outputs, "number of outputs")
     estimator.device_, estimator.kernels_ = str(content["device"]), str(content["kernels"])
     estimator.parameters_ = {name: restore(value) for name, value in content["values_used"].items()}

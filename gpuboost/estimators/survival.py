@@ -10,6 +10,7 @@ from array_api_compat import array_namespace
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import SURVIVAL_METRICS
 from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.fitted import ROUTING_HINT
 from gpuboost.estimators.inputs import as_column, as_finite_floats, as_host_array, hold_out
 from gpuboost.estimators.sources import Inputs
 from gpuboost.exact import Array, HostArray
@@ -36,6 +37,7 @@ class BoostingSurvival(BaseBoosting):
     _task = "survival"
     _losses = ("cox",)
     _known_metrics = SURVIVAL_METRICS
+    _had_censoring = False
 
     def fit(
         self,
@@ -80,6 +82,7 @@ class BoostingSurvival(BaseBoosting):
         scores = to_host(problem.kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
         baseline = RiskSets(problem.rows_of(0), numpy_kernels()).baseline(scores[:, 0])
         self._model = replace(self._model, baseline=np.array(baseline))
+        self._had_censoring = not problem.target[:, 1].all()
 
     @property
     def event_times_(self) -> HostArray:
@@ -106,6 +109,8 @@ class BoostingSurvival(BaseBoosting):
 
     def score(self, X: Any, time: Any, *, event: Any = None) -> float:
         """Harrell's concordance index."""
+        if self._had_censoring and event is None:
+            raise ValueError(f"The model was fitted to censored rows, so `score` needs `event`. {ROUTING_HINT}")
         scores = to_host(self.predict(X))
         target = self._read_target(Inputs(X, time, companion=event), len(scores), "")
         return RiskSets(Targets(target, None), numpy_kernels()).concordance(scores)

@@ -103,6 +103,10 @@ class Loss:
         """Each output's `row.parameter`. As a constant in the formula, each new value would be compiled."""
         return np.zeros(self.n_outputs)
 
+    def hessian_unit(self, rows: Targets, weight_shift: int) -> int:
+        """The power of two that `l2_regularization` and `min_child_weight` count in."""
+        return 0
+
     def step_bound(self, learning_rate: float) -> float | None:
         """What `max_delta_step="auto"` stands for."""
         # Under a log link, a leaf with r times its expected total has the Newton step r − 1, where log r is right.

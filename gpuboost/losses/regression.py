@@ -14,6 +14,7 @@ from gpuboost.exact.sums import whole_weights
 from gpuboost.losses.base import Loss, Row, Targets
 
 ONE = lift(1, "float32")
+SMALLEST_HESSIAN_EXPONENT = -64  # leaves float32 room for the smaller ones
 
 
 def residual(row: Row) -> Value:
@@ -160,6 +161,18 @@ class Tweedie(Loss):
 
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
         return np.full(self.n_outputs, self.power)
+
+    def hessian_unit(self, rows: Targets, weight_shift: int) -> int:
+        """Hessians shrink with y. Where a row above 0 counts for less than one event, the unit shrinks too."""
+        target = rows.target if rows.target.ndim == 1 else rows.target.max(axis=1)
+        share, n_positive = rows.mean((target > 0) * 1.0), rows.peers.count(np.count_nonzero(target))
+        if not share:
+            return 0
+        size, weight = rows.mean(target) / share, share * float(rows.total_weight) / n_positive
+        exponent = math.floor((2 - self.power) * math.frexp(size)[1])
+        if exponent < SMALLEST_HESSIAN_EXPONENT:
+            raise ValueError(f"y is about {size:.0e}, too small for the {self.name} loss. Give it in a smaller unit.")
+        return min(exponent + math.frexp(weight)[1] - weight_shift, 0)
 
     def terms(self, row: Row) -> tuple[Value, Value]:
         """The mean to the power of 2 − p, and the target times the mean to the power of 1 − p."""

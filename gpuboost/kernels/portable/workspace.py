@@ -208,9 +208,10 @@ class PortableWorkspace(frontier.HostState):
         frontier.choose_splits(self)
 
     def refit_leaves(self) -> None:
-        settings, nodes = self.settings[0], self.tree_nodes
+        settings = self.settings[0]
         if not settings["refit"] or self.growth[0]["status"] != GROWN or self.growth[0]["first_new"] == 0:
             return
+        nodes = self.tree_nodes
         xp, output, leaf_of_node = self.xp, frontier.current_output(self), np.arange(len(nodes))
         for node, parent in enumerate(nodes["parent"][1:], 1):
             leaf_of_node[node] = node if nodes[parent]["kept"] else leaf_of_node[parent]
