@@ -45,7 +45,11 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned pick) {
   return out;
 }
 template <class T, class V> static T atomicAdd(T* p, V v) { const T old = *p; *p += v; return old; }
-template <class T> static T atomicCAS(T* p, T expected, T v) { const T old = *p; if (old == expected) *p = v; return old; }
+template <class T> static T atomicCAS(T* p, T expected, T v) {
+  const T old = *p;
+  if (old == expected) *p = v;
+  return old;
+}
 
 namespace fibers {
 enum Outcome { FINE, DEADLOCK, SHARED_OVERRUN, WRONG_ARGUMENTS };
@@ -157,5 +161,9 @@ template <class T> static T __shfl_sync(unsigned, T value, int source) {
   fibers::meet(fibers::warps[threadIdx.x / 32], 32);
   return value;
 }
-template <class T> static T __shfl_up_sync(unsigned mask, T v, int by) { return __shfl_sync(mask, v, threadIdx.x % 32 - by); }
-template <class T> static T __shfl_down_sync(unsigned mask, T v, int by) { return __shfl_sync(mask, v, threadIdx.x % 32 + by); }
+template <class T> static T __shfl_up_sync(unsigned mask, T v, int by) {
+  return __shfl_sync(mask, v, threadIdx.x % 32 - by);
+}
+template <class T> static T __shfl_down_sync(unsigned mask, T v, int by) {
+  return __shfl_sync(mask, v, threadIdx.x % 32 + by);
+}

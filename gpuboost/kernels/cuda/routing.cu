@@ -68,7 +68,8 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
     for (int k = 0; k < ROWS_PER_THREAD; ++k) {
       if (task[k] < 0 || only_count) continue;
       const u32 row = own_first + k * blockDim.x;
-      for (int copy = settings.n_draw_limits ? draws[row] : 1; copy--;) row_lists[taken[task[k]] + place[k] + copy] = row;
+      for (int copy = settings.n_draw_limits ? draws[row] : 1; copy--;)
+        row_lists[taken[task[k]] + place[k] + copy] = row;
     }
   }
 }
