@@ -1,0 +1,31 @@
+"""Every page's Python runs as written, and the parameter table is complete. PLOT_FOLDER keeps the images."""
+
+import os
+import re
+
+import pytest
+
+import gpuboost
+from tests.support import ROOT, run_python
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+EXAMPLES = {name: re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL) for name, path in PAGES.items()}
+
+
+@pytest.mark.parametrize("name", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_examples_run(name, tmp_path):
+    folder = os.environ.get("PLOT_FOLDER", str(tmp_path)) if name == "tutorial.md" else str(tmp_path)
+    code = f"import os, sys; sys.path[0] = os.getcwd(); os.chdir({folder!r})\n" + "\n".join(EXAMPLES[name])
+    assert run_python(code + "\nprint('finished')", MPLBACKEND="agg", OMP_NUM_THREADS="1").endswith("finished\n")
+
+
+def test_every_parameter_is_described():
+    text = PAGES["parameters.md"].read_text()
+    for estimator in (gpuboost.BoostingRegressor(), gpuboost.BoostingClassifier()):
+        assert [name for name in estimator.get_params() if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", PAGES[name].read_text())
+    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
