@@ -73,6 +73,20 @@ class Schema:
         return np.array([len(self.labels.get(index, ())) for index in self.sources.tolist()], np.int64)
 
     @cached_property
+    def categorical(self) -> HostArray:
+        """For each feature: whether its labels have a bin each."""
+        return (self.level_counts > 0) & (self.level_counts <= MOST_NATIVE_LEVELS)
+
+    @cached_property
+    def statistic_features(self) -> list[int]:
+        return np.flatnonzero(self.level_counts > MOST_NATIVE_LEVELS).tolist()
+
+    @property
+    def titles(self) -> list[str]:
+        """Each column's name as text."""
+        return [f"x{index}" if self.names is None else str(self.names[index]) for index in range(len(self.kinds))]
+
+    @cached_property
     def codes(self) -> dict[int, dict[Label, int]]:
         return {index: {label: code for code, label in enumerate(labels)} for index, labels in self.labels.items()}
 

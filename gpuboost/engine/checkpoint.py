@@ -20,7 +20,6 @@ from gpuboost.model import container
 from gpuboost.model.forest import Forest, require
 
 SAVE_SECONDS = 5.0  # at least, between saves
-FOREST_ARRAYS = ("intercept", "nodes", "sizes", "sets")
 
 
 class Progress(NamedTuple):
@@ -106,8 +105,7 @@ class Checkpoint(Journal):
     def read(self) -> Progress:
         try:
             content, arrays = container.read(self.path)
-            forest = Forest(*(arrays[name] for name in FOREST_ARRAYS))
-            return Progress(dict(content["checkpoint"]), Rounds(forest, arrays["metrics"]))
+            return Progress(dict(content["checkpoint"]), Rounds(Forest.from_tables(arrays), arrays["metrics"]))
         except (ValueError, LookupError, TypeError) as error:
             reason = error if isinstance(error, ValueError) else "it is not a checkpoint"
             raise ValueError(f"Cannot resume from {str(self.path)!r}, which is left as it is: {reason}.") from error
@@ -120,8 +118,7 @@ class Checkpoint(Journal):
         if progress is None:
             return
         began, (forest, values) = time.monotonic(), progress.rounds
-        arrays = {name: getattr(forest, name) for name in FOREST_ARRAYS}
-        container.write(self.path, {"checkpoint": progress.identity}, arrays | {"metrics": values})
+        container.write(self.path, {"checkpoint": progress.identity}, forest.tables() | {"metrics": values})
         self.next_save = time.monotonic() + max(SAVE_SECONDS, 20 * (time.monotonic() - began))
 
     def note(self, booster: Booster, n_rounds: int, is_last: bool = False) -> None:

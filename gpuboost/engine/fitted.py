@@ -12,6 +12,11 @@ from gpuboost.kernels.protocol import Kernels, Matrix
 from gpuboost.model.forest import Forest
 
 
+def squeeze(values: Array) -> Array:
+    """Drop the axis of outputs if there is one output."""
+    return values[..., 0] if values.shape[-1] == 1 else values
+
+
 @dataclass(frozen=True)
 class Fitted:
     forest: Forest

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuboost.data.binning import find_edges
 from gpuboost.data.pieces import Pieces
-from gpuboost.data.schema import MOST_NATIVE_LEVELS, Schema
+from gpuboost.data.schema import Schema
 from gpuboost.data.statistics import fold_of, learn_statistics, pieces_with_statistics, read_codes
 from gpuboost.exact import HostArray
 from gpuboost.exact.peers import Peers
@@ -121,16 +121,15 @@ class Problem:
         if loss.degree:
             self.scale_target()
 
-        is_native = schema.level_counts <= MOST_NATIVE_LEVELS
-        self.categorical = is_native & (schema.level_counts > 0)
+        self.categorical = schema.categorical
         self.statistics: dict[int, HostArray] = {}
         self.pieces = [part.pieces for part in parts]
-        if not is_native.all():
-            self.learn_statistics(np.flatnonzero(~is_native).tolist(), binning)
+        if schema.statistic_features:
+            self.learn_statistics(schema.statistic_features, binning)
         if statistics and any(statistics[key].tobytes() != new.tobytes() for key, new in self.statistics.items()):
             self.statistics = dict(statistics)  # the rows are others, and the old trees' thresholds need these
             self.pieces = [pieces_with_statistics(part.pieces, statistics) for part in parts]
-        level_counts = np.where(is_native, schema.level_counts, 0)
+        level_counts = np.where(self.categorical, schema.level_counts, 0)
         self.edges, self.landmarks = find_edges(self.pieces[0], level_counts, kernels, binning.max_bins, binning.seed)
         self.bins = kernels.bin(chain(*self.pieces), self.edges, len(self.target), self.pieces[0].is_streamed)
 

@@ -9,10 +9,10 @@ from array_api_compat import array_namespace
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 
+from gpuboost.engine.fitted import squeeze
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS
 from gpuboost.engine.problem import Dataset
 from gpuboost.estimators.base import PointwiseBoosting
-from gpuboost.estimators.fitted import squeeze
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.peers import Peers

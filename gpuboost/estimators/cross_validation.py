@@ -13,14 +13,13 @@ from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
 from gpuboost.data.statistics import with_statistics
 from gpuboost.engine.booster import Booster
-from gpuboost.engine.fitted import Opened
+from gpuboost.engine.fitted import Opened, squeeze
 from gpuboost.engine.loop import boost, mean_over_folds
 from gpuboost.engine.plan import Parameters
 from gpuboost.engine.problem import Binning, Dataset, Problem
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.defaults import default_grid, resolve_parameters
-from gpuboost.estimators.fitted import squeeze
 from gpuboost.estimators.inputs import as_column, check_offset, stratified_order
 from gpuboost.estimators.parameters import check_parameters
 from gpuboost.estimators.regressor import BoostingRegressor

@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from gpuboost.data.statistics import with_statistics
 from gpuboost.data.tables import read_table
 from gpuboost.engine import devices
-from gpuboost.engine.fitted import Fitted, Opened
+from gpuboost.engine.fitted import Fitted, Opened, squeeze
 from gpuboost.estimators.inputs import as_column, check_offset, check_weights
 from gpuboost.estimators.parameters import BoostingParameters, integer
 from gpuboost.estimators.saving import save_estimator
@@ -29,11 +29,6 @@ from gpuboost.model.forest import Forest
 
 Finish = Callable[[Array], Array]
 ROUTING_HINT = "scikit-learn's searches pass it to `score` only with metadata routing and `set_score_request`."
-
-
-def squeeze(values: Array) -> Array:
-    """Drop the axis of outputs if there is one output."""
-    return values[..., 0] if values.shape[-1] == 1 else values
 
 
 class FittedMethods(BoostingParameters):

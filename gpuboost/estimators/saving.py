@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.data.columns import CATEGORY, KINDS
-from gpuboost.data.schema import MOST_NATIVE_LEVELS, MOST_STATISTICS, Schema
+from gpuboost.data.schema import MOST_STATISTICS, Schema
 from gpuboost.engine.fitted import Fitted
 from gpuboost.estimators.parameters import check_parameters
 from gpuboost.exact import HostArray
@@ -89,8 +89,7 @@ def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:
         "kernels": estimator.kernels_,
     }
     content["parameters"]["metrics"] = content["parameters"]["metrics"] or list(type(estimator).metrics)
-    arrays = {name: getattr(model.forest, name) for name in ("intercept", "nodes", "sizes", "sets")}
-    arrays |= {"landmarks": model.landmarks, "baseline": model.baseline}
+    arrays = model.forest.tables() | {"landmarks": model.landmarks, "baseline": model.baseline}
     arrays |= {f"statistics/{feature}": table for feature, table in model.statistics.items()}
     arrays |= {
         f"history/{part}/{name}": each for part, curves in estimator.history_.items() for name, each in curves.items()
@@ -110,13 +109,10 @@ def restore_schema(content: Mapping[str, Any]) -> Schema:
 
 
 def restore_model(content: Mapping[str, Any], arrays: Mapping[str, HostArray]) -> Fitted:
-    schema, forest = (
-        restore_schema(content),
-        Forest(*(arrays[name] for name in ("intercept", "nodes", "sizes", "sets"))),
-    )
+    schema, forest = restore_schema(content), Forest.from_tables(arrays)
     counts, landmarks = schema.level_counts, arrays["landmarks"]
-    forest.check((counts > 0) & (counts <= MOST_NATIVE_LEVELS))
-    statistics = {each: arrays[f"statistics/{each}"] for each in np.flatnonzero(counts > MOST_NATIVE_LEVELS).tolist()}
+    forest.check(schema.categorical)
+    statistics = {each: arrays[f"statistics/{each}"] for each in schema.statistic_features}
     for feature, table in statistics.items():
         require(table.shape == (counts[feature],) and table.dtype == np.float32, "statistics")
     require(landmarks.ndim == 2 and len(landmarks) == len(counts) and landmarks.dtype == np.float64, "landmarks")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.data.columns import CATEGORY, in_user_units
-from gpuboost.engine.fitted import Fitted
+from gpuboost.engine.fitted import Fitted, squeeze
 from gpuboost.exact import HostArray
 from gpuboost.explain.dependence import Points, default_grid, encode_points, traverse
 from gpuboost.explain.shapley import expected_value
@@ -39,8 +39,7 @@ class StepFunction:
         self.missing = self([None])[0]
 
     def _evaluate(self, points: Points) -> HostArray:
-        values = traverse(self._model.forest, [points]) - self._mean
-        return values[:, 0] if values.shape[1] == 1 else values
+        return squeeze(traverse(self._model.forest, [points]) - self._mean)
 
     def __call__(self, values: Any) -> HostArray:
         return self._evaluate(encode_points(self._model, self._column, values))

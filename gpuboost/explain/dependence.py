@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuboost.data.columns import CATEGORY, DATE, ZONED_DATE, in_user_units
 from gpuboost.data.tables import read_column
-from gpuboost.engine.fitted import Fitted, Opened
+from gpuboost.engine.fitted import Fitted, Opened, squeeze
 from gpuboost.exact import HostArray
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.kernels.arrays import to_host
@@ -137,7 +137,6 @@ def partial_dependence(model: Fitted, features: Any, grid: Any, rows: Opened | N
     grids = [default_grid(model, column) if each is None else each for column, each in zip(columns, given, strict=True)]
     axes = [encode_points(model, column, each) for column, each in zip(columns, grids, strict=True)]
     values = traverse(model.forest, axes) if rows is None else average(model.forest, axes, rows)
-    values = values + model.forest.intercept
+    values = squeeze(values + model.forest.intercept)
     names, arrays = tuple(map(model.schema.name_of, columns)), tuple(map(np.asarray, grids))
-    values = values[..., 0] if model.forest.n_outputs == 1 else values
     return PartialDependence(names, arrays, values) if is_pair else PartialDependence(names[0], arrays[0], values)

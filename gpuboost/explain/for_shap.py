@@ -42,8 +42,6 @@ def explanation(model: Fitted, table: Table, values: HostArray, classes: list[An
         base_values=np.broadcast_to(expected_value(model.forest), (len(values), *values.shape[2:])).copy(),
         data=data,
         display_data=None if schema.is_numeric else in_words(schema, data),
-        feature_names=[
-            plain(f"x{index}" if schema.names is None else schema.names[index]) for index in range(n_columns)
-        ],
+        feature_names=list(map(plain, schema.titles)),
         output_names=list(map(plain, classes)) if len(classes) > 2 else None,
     )

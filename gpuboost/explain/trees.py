@@ -22,13 +22,7 @@ def tree_table(model: Fitted) -> dict[str, HostArray]:
     is_split, is_categorical = nodes["feature"] != LEAF, nodes["categorical"] != 0
     column = np.where(is_split, schema.sources[nodes["feature"]], LEAF)
     left = np.where(is_split, forest.left - forest.starts[tree], -1)
-    names = np.array(
-        [
-            *(f"x{index}" if schema.names is None else str(schema.names[index]) for index in range(len(schema.kinds))),
-            None,
-        ],
-        object,
-    )
+    names = np.array([*schema.titles, None], object)
     categories = np.full(len(nodes), None)
     for node, members in zip(np.flatnonzero(is_categorical), unpack_sets(forest.sets), strict=True):
         categories[node] = [

@@ -1,7 +1,7 @@
 """A model's trees in one flat table."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from gpuboost.kernels.protocol import PackedTrees
 from gpuboost.kernels.records import BRANCH, SET_WORDS
 
 LEAF = -1  # as a node's feature
+TABLES = ("intercept", "nodes", "sizes", "sets")
 
 TREE_NODE = np.dtype(
     [
@@ -52,8 +53,15 @@ class Forest:
         tables = zip(*((part.nodes, part.sizes, part.sets) for part in parts), strict=True)
         return cls(parts[0].intercept, *map(np.concatenate, tables))
 
+    @classmethod
+    def from_tables(cls, arrays: Mapping[str, HostArray]) -> "Forest":
+        return cls(*(arrays[name] for name in TABLES))
+
+    def tables(self) -> dict[str, HostArray]:
+        return {name: getattr(self, name) for name in TABLES}
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forest, (self.intercept, self.nodes, self.sizes, self.sets)  # without the caches
+        return Forest, tuple(self.tables().values())  # without the caches
 
     @property
     def n_outputs(self) -> int:
