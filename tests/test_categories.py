@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.statistics import fold_of, learn_statistics, with_statistics
 from gpuboost.exact.peers import ALONE
-from tests.support import classifier, fit_everywhere, model_for, on_each_kernel_set, regressor
+from tests.support import KERNEL_SETS, classifier, fit_everywhere, model_for, on_each_kernel_set, outcome, regressor
 from tests.test_agreement import PARAMETERS
 
 STUMP = {"n_estimators": 1, "max_depth": 1, "learning_rate": 1, "l2_regularization": 0, "min_samples_leaf": 1}
@@ -120,3 +120,12 @@ def test_fractional_labels_match_in_either_precision(fitted, served):
     X = (np.arange(600)[:, None] % 6 + 1) / 10
     model = regressor(categorical_features=[0]).fit(X.astype(fitted), np.arange(600) % 6)
     assert model.predict(X.astype(served)).tobytes() == model.predict(X.astype(fitted)).tobytes()
+
+
+def test_warm_start_on_other_rows_is_equal_everywhere():
+    codes = np.random.default_rng(0).integers(350, size=(2000, 1))
+    y, outcomes = codes[:, 0] * 1.0, []
+    for choice in KERNEL_SETS.values():
+        model = regressor(categorical_features=[0], warm_start=True, n_estimators=3, **choice).fit(codes, y)
+        outcomes.append(outcome(model.set_params(n_estimators=5).fit(codes[:200], y[:200]), codes))
+    assert outcomes[0] == outcomes[1] == outcomes[2]
