@@ -23,7 +23,7 @@ def available_kernels() -> list[dict[str, str]]:
         choices.append({"device": "cpu", "kernels": "tuned"})
     _, fault = find_gpu(None)
     if fault:
-        print(f"No GPU is used: {fault}.")
+        print(f"No GPU is used: {fault}")
         return choices
     return [*choices, {"device": "cuda", "kernels": "portable"}, {"device": "cuda", "kernels": "tuned"}]
 

@@ -1,14 +1,14 @@
-"""With a GPU the CUDA tests run on it. Without one they run under the emulator; they are never skipped."""
+"""Settings and fixtures of the whole suite."""
 
-import cupy
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import emulator
+from gpuboost.engine import devices
+from tests import backend, standin
 
-EMULATED = not cupy.is_available()
-if EMULATED:
-    emulator.install()
+backend.choose()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -16,16 +16,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_report_header():
-    return "CUDA kernels: " + ("emulated" if EMULATED else cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(backend.describe())
 
 
 @pytest.fixture
-def counters():
-    """What the emulator has seen since the test began."""
-    if not EMULATED:
-        pytest.skip("only the emulator counts launches and copies")
-    in_use = emulator.counters["bytes_in_use"]
-    emulator.counters.clear()
-    emulator.counters["bytes_in_use"] = in_use
-    return emulator.counters
+def machine():
+    """The stand-in's machine, with no cached memory and its counters at zero. Change it with `monkeypatch`."""
+    if not standin.machine.is_installed:
+        pytest.skip("only the stand-in driver can be watched and changed")
+    import cupy
+
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    standin.machine.counters.clear()
+    standin.machine.launched.clear()
+    return standin.machine
+
+
+@pytest.fixture
+def fresh_process(monkeypatch):
+    """Forget which GPUs have passed or failed the self-check."""
+    monkeypatch.setattr(devices, "process", devices.Process())
+
+
+@pytest.fixture
+def no_self_check(fresh_process, monkeypatch):
+    """For tests that count a fit's work, or that break a kernel on purpose."""
+    monkeypatch.setattr(devices, "check_gpu", lambda *_: None)

@@ -11,15 +11,20 @@ import pytest
 from sklearn.base import clone, is_classifier
 
 from gpuboost import BoostingClassifier, BoostingRegressor
+from tests import standin
 
+ON_STAND_IN = standin.machine.is_installed
 ROOT = Path(__file__).parents[1]
 KERNEL_SETS = {
     "portable": {"device": "cpu", "kernels": "portable"},
     "numba": {"device": "cpu", "kernels": "tuned"},
     "cuda": {"device": "cuda", "kernels": "tuned"},
+    "portable on cupy": {"device": "cuda", "kernels": "portable"},
 }
+GPU_KERNEL_SETS = {name: choice for name, choice in KERNEL_SETS.items() if choice["device"] == "cuda"}
 CPU = KERNEL_SETS["numba"]
 on_each_kernel_set = pytest.mark.parametrize("kernel_set", KERNEL_SETS.values(), ids=KERNEL_SETS)
+on_each_gpu_kernel_set = pytest.mark.parametrize("kernel_set", GPU_KERNEL_SETS.values(), ids=GPU_KERNEL_SETS)
 
 # Every choice that is otherwise automatic, so that tests of one rule do not depend on the defaults.
 PLAIN = CPU | {
@@ -75,18 +80,21 @@ def assert_same_outcome(first, second):
 
 
 def fit_everywhere(model, X, y, **options):
-    """Fit on the three kernel sets, check that they give the same bytes, and return the Numba fit."""
+    """Fit on all kernel sets, check that they give the same bytes, and return the Numba fit."""
     fitted = {name: clone(model).set_params(**choice).fit(X, y, **options) for name, choice in KERNEL_SETS.items()}
-    assert [each.kernels_ for each in fitted.values()] == list(KERNEL_SETS)
+    used = [(each.kernels_, each.device_) for each in fitted.values()]
+    assert used == [("portable", "cpu"), ("numba", "cpu"), ("cuda", "cuda:0"), ("portable", "cuda:0")]
     expected = outcome(fitted["portable"], X)
-    assert_same_outcome(expected, outcome(fitted["numba"], X))
-    assert_same_outcome(expected, outcome(fitted["cuda"], X))
+    for name in ("numba", "cuda", "portable on cupy"):
+        assert_same_outcome(expected, outcome(fitted[name], X))
     return fitted["numba"]
 
 
-def run_python(code, **environment):
-    """Run code in a fresh interpreter, which has no emulator, and return what it printed."""
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment, timeout=240)
+def run_python(code, with_gpu=False, **environment):
+    """Run code in a fresh interpreter and return what it printed. With `with_gpu` it has this one's GPU or stand-in."""
+    preamble = "from tests import backend; backend.choose()\n" if with_gpu else ""
+    command = [sys.executable, "-c", preamble + textwrap.dedent(code)]
+    environment = os.environ | environment
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=ROOT, env=environment, timeout=240)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -171,7 +171,7 @@ def test_small_pool_and_blocks(reference, kernel_set, monkeypatch):
 
 
 def test_portable_kernels_on_other_libraries(reference):
-    assert reference(device="cuda", kernels="portable").device_ == "cuda:0"
+    assert reference(**KERNEL_SETS["portable on cupy"]).device_ == "cuda:0"
     strict = array_api_strict.asarray(reference.X, device=array_api_strict.Device("device1"))
     assert reference(strict, device="auto", kernels="portable").kernels_ == "portable"
 

@@ -14,11 +14,8 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from gpuboost.data import binning
-from gpuboost.engine import devices
 from gpuboost.estimators.sources import Inputs, Source
 from gpuboost.exact.peers import Peers
-from gpuboost.kernels.cuda.kernels import CudaKernels
-from tests.emulator.arrays import Memory
 from tests.support import (
     KERNEL_SETS,
     assert_same_outcome,
@@ -131,19 +128,6 @@ def test_bad_sources():
     ]:
         with pytest.raises(ValueError, match=message):
             regressor().fit_batches(batches)
-
-
-def test_bins_that_do_not_fit_are_read_from_the_host(counters, monkeypatch):
-    X, y = make_data(30_000, 32, dtype=np.float32)
-    model = regressor(n_estimators=1, max_depth=1)
-    expected = model.fit(X, y).fingerprint_
-    devices.find_gpu(0)
-    monkeypatch.setattr(CudaKernels, "limits", CudaKernels.limits._replace(block_cells=4096, pool_bytes=800_000))
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 30_000)
-    monkeypatch.setattr(Memory, "limit", counters["bytes_in_use"] + 2_200_000)  # the bins alone are 1.9 MB
-    with pytest.warns(RuntimeWarning, match="read them from host memory") as caught:
-        model.set_params(device="cuda").fit_batches(cut((X, y), [10_000]))
-    assert (model.fingerprint_, len(caught)) == (expected, 1)
 
 
 class ThreadPeers(Peers):
@@ -263,7 +247,7 @@ def test_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
         with pytest.raises(ValueError, match=message):
             other.fit(*arguments)
         assert path.read_bytes() == before
-    for write in (model.save, lambda target: target.write_text("notes")):
+    for write in (model.save, lambda target: target.write_text("notes", encoding="utf-8")):
         write(path)
         before = path.read_bytes()
         with pytest.raises(ValueError, match="left as it is"):

@@ -1,9 +1,9 @@
+import cupy
 import numpy as np
 import pytest
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 from gpuboost import BoostingClassifierCV, BoostingRegressorCV
-from gpuboost.engine import devices
 from gpuboost.kernels.cpu import CpuKernels
 from tests.support import KERNEL_SETS, PLAIN, fit_everywhere, make_data, regressor
 
@@ -84,12 +84,10 @@ def test_bins_once_a_fold(monkeypatch):
     assert len(calls) == 2 * 3 + 1
 
 
-def test_features_go_to_the_device_once(counters):
+def test_features_go_to_the_device_once(machine, no_self_check):
     X, y = make_data(3000, 64)
-    devices.find_gpu(0)
-    counters["bytes_to_device"] = 0
     BoostingRegressorCV(**SETTINGS | {"device": "cuda", "n_estimators": 1, "max_bins": 16}).fit(X, y)
-    assert X.nbytes < counters["bytes_to_device"] < 2 * X.nbytes
+    assert X.nbytes < machine.counters["bytes_to_device"] < 2 * X.nbytes
 
 
 @pytest.mark.parametrize(
@@ -110,3 +108,11 @@ def test_no_arguments():
     model = BoostingRegressorCV(device="cpu").fit(X, y)
     assert len(model.cv_curves_) > 1
     assert model.score(*fresh) > 0.85
+
+
+def test_folds_may_be_given_as_device_arrays():
+    X, y = make_data(200)
+    halves = np.arange(100), np.arange(100, 200)
+    on_host = BoostingRegressorCV(**SETTINGS | {"cv": [halves]}).fit(X, y)
+    on_device = BoostingRegressorCV(**SETTINGS | {"cv": [tuple(map(cupy.asarray, halves))]}).fit(X, y)
+    assert on_device.fingerprint_ == on_host.fingerprint_

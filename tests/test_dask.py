@@ -85,7 +85,7 @@ def test_arrays_with_offsets(client):
 
 def note_and_kill(folder, victim, done, _):
     """Runs on the first worker. It kills a worker of this test's own cluster, once."""
-    with open(folder / "rounds", "a") as file:
+    with open(folder / "rounds", "a", encoding="utf-8") as file:
         print(done, file=file)
     if done == 4 and not (folder / "killed").exists():
         (folder / "killed").touch()
@@ -101,7 +101,8 @@ def test_fit_goes_on_when_a_worker_is_killed(client, victim, tmp_path):
     gpuboost.dask.fit(model, *place(client, TRAINING, [100, 400], 3), client=client)
     assert_same_outcome(expected, outcome(model, TRAINING[0]))
     assert (tmp_path / "killed").exists()
-    assert (tmp_path / "rounds").read_text().split().count("1") == 1  # it did not start again from nothing
+    rounds_seen = (tmp_path / "rounds").read_text(encoding="utf-8").split()
+    assert rounds_seen.count("1") == 1  # It did not start again from nothing.
     deadline = time.monotonic() + 60
     while len(client.nthreads()) < 3 and time.monotonic() < deadline:  # for its replacement
         time.sleep(0.1)

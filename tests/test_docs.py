@@ -9,7 +9,8 @@ import gpuboost
 from tests.support import ROOT, run_python
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-EXAMPLES = {name: re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL) for name, path in PAGES.items()}
+TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+EXAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in TEXTS.items()}
 
 
 @pytest.mark.parametrize("name", [name for name, blocks in EXAMPLES.items() if blocks])
@@ -20,12 +21,12 @@ def test_examples_run(name, tmp_path):
 
 
 def test_every_parameter_is_described():
-    text = PAGES["parameters.md"].read_text()
+    text = TEXTS["parameters.md"]
     for estimator in (gpuboost.BoostingRegressor(), gpuboost.BoostingClassifier()):
         assert [name for name in estimator.get_params() if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", PAGES[name].read_text())
+    targets = re.findall(r"\]\((?!http)([^)#]+)", TEXTS[name])
     assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []

@@ -42,8 +42,8 @@ def results(name, kernel_set):
 @on_each_kernel_set
 @pytest.mark.parametrize("name", CASES)
 def test_results_are_the_stored_ones(name, kernel_set):
-    assert results(name, kernel_set) == json.loads(STORED.read_text())[name]
+    assert results(name, kernel_set) == json.loads(STORED.read_text(encoding="utf-8"))[name]
 
 
 if __name__ == "__main__":
-    STORED.write_text(json.dumps({name: results(name, CPU) for name in CASES}, indent=1) + "\n")
+    STORED.write_text(json.dumps({name: results(name, CPU) for name in CASES}, indent=1) + "\n", encoding="utf-8")

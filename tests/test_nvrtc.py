@@ -32,12 +32,15 @@ def loss_variant(loss, metrics):
 
 
 SEARCHES = [{"CHANNELS": channels, "CONSTRAINED": flag} for channels in (2, 3) for flag in (0, 1)]
+BRANCHES = [{"Feature": np.dtype(name), "Branch": branch} for name, branch in BRANCH.items()]
 VARIANTS = {
     "binning": [{"Feature": np.dtype(name)} for name in BRANCH],
-    "prediction": [{"Feature": np.dtype(name), "Branch": branch, "MAX_DEPTH": 8} for name, branch in BRANCH.items()],
+    "gather": [{}],
+    "prediction": BRANCHES,
+    "shap": [each | {"MAX_DEPTH": 8} for each in BRANCHES],
     "sampling": [{}],
     "frontier": [{}],
-    "routing": [{"NodeId": np.dtype(name)} for name in ("u1", "u2", "u4")],
+    "routing": [{"NodeId": np.dtype(name)} for name in ("u2", "u4")],
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],
     "search": SEARCHES,
     "subsets": SEARCHES,
@@ -64,7 +67,7 @@ def compile_source(source, architecture, options=OPTIONS):
 
 def test_every_file_is_listed():
     found = {path.name for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")}
-    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "gain", "descent"]}
+    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "gain", "descent", "branch"]}
 
 
 @pytest.mark.parametrize("architecture", [75, 90])

@@ -30,9 +30,9 @@ def test_joblib_workers():
 
 
 def test_forked_child_fits_and_predicts_on_the_cpu():
-    printed = run_python("""
+    printed = run_python(
+        """
         import multiprocessing
-        import tests.conftest
         from tests.test_processes import *
         expected, model = fit_and_predict(), regressor(device="cuda", n_estimators=3).fit(X, y)
         from gpuboost.engine import devices
@@ -44,7 +44,9 @@ def test_forked_child_fits_and_predicts_on_the_cpu():
 
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(set(pool.map(work, range(2))))
-    """)
+    """,
+        with_gpu=True,
+    )
     assert printed.strip() == "{(True, 'cpu')}"
 
 

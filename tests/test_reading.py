@@ -2,6 +2,8 @@
 
 import itertools
 
+import array_api_strict
+import cupy
 import numpy as np
 import pandas as pd
 import pytest
@@ -136,3 +138,15 @@ def test_tree_table_is_the_model():
                 node = table.loc[tree, node["left" if left else "right"]]
             assert node.name == (tree, leaf)
     assert table.loc[0].query("left < 0")["count"].sum() == 900
+
+
+@pytest.mark.parametrize("place", [cupy.asarray, array_api_strict.asarray], ids=["cupy", "strict"])
+def test_grid_may_be_an_array_of_any_library(place):
+    model = regressor().fit(*make_data())
+    grid = np.array([-1.0, 0.0, 1.5])
+    single = model.partial_dependence(0, place(grid))
+    assert single.grid.tobytes() == grid.tobytes()
+    assert single.values.tobytes() == model.partial_dependence(0, grid).values.tobytes()
+    expected = model.partial_dependence((0, 1), (grid, grid)).values.tobytes()
+    assert model.partial_dependence((0, 1), (place(grid), grid)).values.tobytes() == expected
+    assert model.partial_dependence((0, 1), place(np.stack([grid, grid]))).values.tobytes() == expected

@@ -99,7 +99,7 @@ def test_gpu_model_predicts_the_same_bits_without_cupy(model, saved):
 def test_format_1_still_opens():
     loaded, expected = (
         gpuboost.load(ROOT / "tests/stored/format_1.gpuboost"),
-        json.loads((ROOT / "tests/stored/format_1.json").read_text()),
+        json.loads((ROOT / "tests/stored/format_1.json").read_text(encoding="utf-8")),
     )
     assert loaded.fingerprint_ == expected["fingerprint"]
     assert hashlib.sha256(loaded.predict_proba(make_table()[0])).hexdigest() == expected["probabilities"]

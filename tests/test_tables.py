@@ -1,6 +1,7 @@
 """Data as users bring it."""
 
 import datetime
+import sys
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -221,3 +222,18 @@ def test_float32_subnormals_are_zero_beside_float64_columns():
     tiny = np.where(y > np.median(y), 1e-40, 0).astype(np.float32)
     expected = regressor().fit({"a": np.zeros(600, np.float32), "b": X[:, 0]}, y).fingerprint_
     assert fit_everywhere(regressor(), {"a": tiny, "b": X[:, 0]}, y).fingerprint_ == expected
+
+
+def test_tensor_of_an_old_torch_reaches_the_host(monkeypatch):
+    """Before version 2.9, `Tensor.__dlpack__` took nothing but a stream. test_torch.py has the real tensors."""
+
+    class Tensor:
+        def __dlpack__(self, stream=None):
+            return np.arange(3.0).__dlpack__()
+
+        def numpy(self, *, force=False):
+            assert force, "a tensor on a GPU, or one that needs gradients, is refused without it"
+            return np.arange(3.0)
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor))
+    assert to_host(Tensor()).tolist() == [0, 1, 2]

@@ -8,10 +8,10 @@ from array_api_compat import array_namespace
 
 from gpuboost.data.matrix import ArrayMatrix, RowSubset
 from gpuboost.data.pieces import Pieces
-from gpuboost.exact import Array, HostArray
+from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
-from gpuboost.kernels.arrays import convert_like, flush, to_host
-from gpuboost.kernels.protocol import SHARD_LIMITS, Kernels, Matrix, spans
+from gpuboost.kernels.arrays import flush, to_host
+from gpuboost.kernels.protocol import SHARD_LIMITS, Kernels, Matrix, SortedColumns, spans
 from gpuboost.kernels.records import N_BINS
 
 SAMPLE_ROWS = 1 << 17
@@ -35,8 +35,8 @@ def few_values(matrix: Matrix, known: dict[int, HostArray], kernels: Kernels, li
     """Add a matrix's distinct values to the known ones, and drop the features that then have more than `limit`."""
 
     def count_head(columns: slice) -> HostArray:
-        head = kernels.load(matrix.read(slice(0, min(matrix.shape[0], HEAD_ROWS)), columns))
-        return count_distinct(sort_columns(head, np.arange(head.shape[1])))
+        head = matrix.read(slice(0, min(matrix.shape[0], HEAD_ROWS)), columns)
+        return kernels.count_distinct(head, limit)
 
     if not known:
         return known
@@ -90,8 +90,8 @@ def find_edges(pieces: Pieces, level_counts: HostArray, kernels: Kernels, max_bi
                 )
             ]
         wanted = np.flatnonzero(needs_quantiles[columns])
-        ordered = sort_columns(kernels.load(blocks[0]), wanted)
-        for feature, cuts in zip(columns.start + wanted, quantile_edges(ordered, max_bins), strict=True):
+        ordered = kernels.sort_columns(blocks[0], wanted)
+        for feature, cuts in zip(columns.start + wanted, quantile_edges(ordered, kernels, max_bins), strict=True):
             edges.set(feature, cuts, cuts)
 
     cells = SHARD_LIMITS.block_cells if peers.size > 1 else kernels.limits.block_cells
@@ -115,25 +115,6 @@ def sample_rows(n_rows: int, seed: int) -> HostArray:
     return bounds[:-1] + combine(derive_key(seed, BIN_SAMPLE, 0), np.arange(SAMPLE_ROWS)) % np.diff(bounds)
 
 
-def sort_columns(block: Array, columns: HostArray) -> Array:
-    """The columns as sorted rows, with NaN last."""
-    xp = array_namespace(block)
-    picked = flush(xp.take(block.T, convert_like(columns, block), axis=0))
-    # The standard leaves open where NaN sorts, so it travels as infinity.
-    missing = xp.isnan(picked)
-    if not bool(xp.any(missing)):
-        return xp.sort(picked, axis=1, stable=False)
-    ordered = xp.sort(xp.where(missing, xp.inf, picked), axis=1, stable=False)
-    places = convert_like(np.arange(block.shape[0]), block)
-    return xp.where(places < xp.count_nonzero(~missing, axis=1)[:, None], ordered, xp.nan)
-
-
-def count_distinct(ordered: Array) -> HostArray:
-    """For each row of sorted values; 1 if it has none."""
-    xp = array_namespace(ordered)
-    return 1 + to_host(xp.count_nonzero(ordered[:, 1:] > ordered[:, :-1], axis=1))
-
-
 def separate(lower: HostArray, upper: HostArray) -> HostArray:
     """The midpoints, or the lower values where the midpoint does not separate the two."""
     lower, upper = lower.astype(np.float64), upper.astype(np.float64)
@@ -142,14 +123,14 @@ def separate(lower: HostArray, upper: HostArray) -> HostArray:
     return np.where((lower <= middle) & (middle < upper), middle, lower)
 
 
-def quantile_edges(ordered: Array, max_bins: int) -> list[HostArray]:
-    """The edges for each row of sorted values."""
-    xp = array_namespace(ordered)
+def quantile_edges(columns: SortedColumns, kernels: Kernels, max_bins: int) -> list[HostArray]:
+    """The edges for each column. Only the values beside them leave the device, unless the column has many ties."""
+    ordered, n_present = columns
     n_columns, length = ordered.shape
-    n_present = to_host(xp.count_nonzero(~xp.isnan(ordered), axis=1)).astype(np.int64)
     cuts = np.maximum(n_present[:, None] * np.arange(max_bins + 1) // max_bins, 1)
     places = (np.arange(n_columns)[:, None] * length + np.minimum([cuts - 1, cuts], length - 1)).ravel()
-    lower, upper = to_host(xp.take(xp.reshape(ordered, (-1,)), convert_like(places, ordered))).reshape(2, *cuts.shape)
+    cells = array_namespace(ordered).reshape(ordered, (-1, 1))
+    lower, upper = to_host(kernels.take_rows(cells, places)).reshape(2, *cuts.shape)
     return [
         separate(lower[column, 1:-1], upper[column, 1:-1])
         if (lower[column, 1:] > lower[column, :-1]).all()

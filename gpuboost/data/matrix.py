@@ -1,6 +1,6 @@
 """Arrays, columns and sparse data as matrices that are read in blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
 
 from gpuboost.exact import Array, HostArray, Namespace
-from gpuboost.kernels.arrays import convert_like, cuda_index, flush, indexes_like_numpy
+from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, take_rows
 from gpuboost.kernels.protocol import Kernels, Matrix, row_blocks
 
 ALL = slice(None)
@@ -22,23 +22,20 @@ def precision_of(xp: Namespace, dtype: Any) -> str:
     return "float32" if xp.isdtype(dtype, "bool") or xp.iinfo(dtype).bits <= 16 else "float64"
 
 
-def take_rows(array: Array, rows: slice | HostArray) -> Array:
-    if isinstance(rows, slice):
-        return array[rows, ...]
-    if indexes_like_numpy(array):  # their `take` would first copy a strided array whole
-        return array[convert_like(rows, array)]
-    return array_namespace(array).take(array, convert_like(rows, array), axis=0)
-
-
 class ArrayMatrix:
-    """A 2-D array of any real type."""
+    """A 2-D array of any real type. A kernel set may have its own way to take rows of it."""
 
-    def __init__(self, array: Array) -> None:
-        self.array, self.xp, self.shape = array, array_namespace(array), (array.shape[0], array.shape[1])
+    def __init__(self, array: Array, take_rows: Callable[[Array, slice | HostArray], Array] = take_rows) -> None:
+        self.array = array
+        self.take_rows = take_rows
+        self.xp = array_namespace(array)
+        self.shape = (array.shape[0], array.shape[1])
         self.dtype = precision_of(self.xp, array.dtype)
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
-        return self.xp.astype(take_rows(self.array[:, columns], rows), getattr(self.xp, self.dtype), copy=False)
+        block = self.take_rows(self.array[:, columns], rows)
+        with device_of(block):
+            return self.xp.astype(block, getattr(self.xp, self.dtype), copy=False)
 
 
 class ColumnMatrix:
@@ -53,9 +50,10 @@ class ColumnMatrix:
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
         dtype = getattr(self.xp, self.dtype)
         parts = [take_rows(column, rows) for column in self.columns[columns]]
-        # Widening keeps a subnormal on the host, but not on a GPU.
-        parts = [flush(part) if part.dtype == self.xp.float32 != dtype else part for part in parts]
-        return self.xp.stack([self.xp.astype(part, dtype, copy=False) for part in parts]).T
+        with device_of(self.columns[0]):
+            # Widening keeps a subnormal on the host, but not on a GPU.
+            parts = [flush(part) if part.dtype == self.xp.float32 != dtype else part for part in parts]
+            return self.xp.stack([self.xp.astype(part, dtype, copy=False) for part in parts]).T
 
 
 class SparseMatrix:
@@ -98,4 +96,4 @@ def on_device(matrix: Matrix, kernels: Kernels) -> Matrix:
     whole = array_namespace(like).empty(matrix.shape, dtype=like.dtype, device=like.device)
     for _, rows, _ in row_blocks([matrix], kernels.limits.block_cells):
         whole[rows, :] = kernels.load(matrix.read(rows))
-    return ArrayMatrix(whole)
+    return ArrayMatrix(whole, kernels.take_rows)

@@ -8,14 +8,14 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace
 from scipy.sparse import issparse
 
 from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label, from_levels, in_user_units
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix
 from gpuboost.data.tables import Table
 from gpuboost.exact import Array, HostArray
-from gpuboost.kernels.arrays import to_host
+from gpuboost.exact.reductions import any_true
+from gpuboost.kernels.arrays import device_of, to_host
 from gpuboost.kernels.protocol import Kernels, Matrix
 from gpuboost.kernels.records import MISSING_BIN
 
@@ -34,7 +34,8 @@ def as_categories(column: Column) -> Column:
 def has_values(column: Column) -> bool:
     if column.kind == CATEGORY:
         return bool((column.values >= 0).any())
-    return bool(array_namespace(column.values).any(column.values == column.values))
+    with device_of(column.values):
+        return any_true(column.values == column.values)
 
 
 def as_float32(label: Label) -> Label:
@@ -162,6 +163,8 @@ class Schema:
         if table.array is not None and (
             self.is_numeric or (issparse(table.array) and set(self.kinds) <= {NUMBER, EMPTY})
         ):
-            return SparseMatrix(table.array) if issparse(table.array) else ArrayMatrix(kernels.adopt(table.array))
+            if issparse(table.array):
+                return SparseMatrix(table.array)
+            return ArrayMatrix(kernels.adopt(table.array), kernels.take_rows)
         columns = [kernels.adopt(self.encode(index, table.column(place))) for index, place in enumerate(places)]
         return ColumnMatrix([columns[index] for index in self.sources])

@@ -16,7 +16,7 @@ from gpuboost.data.pieces import Pieces
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.hashing import STATISTIC_FOLDS, combine, derive_key
 from gpuboost.exact.peers import Peers
-from gpuboost.kernels.arrays import convert_like, flush, to_host
+from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
 from gpuboost.kernels.protocol import Matrix
 
 N_FOLDS = 5
@@ -82,7 +82,12 @@ class WithStatistics:
         return self.matrix.dtype
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
-        block, features = self.matrix.read(rows, columns), range(self.shape[1])[columns]
+        block = self.matrix.read(rows, columns)
+        with device_of(block):
+            return self.look_up(block, rows, range(self.shape[1])[columns])
+
+    def look_up(self, block: Array, rows: slice | HostArray, features: range) -> Array:
+        """A copy of a block of those rows and features, with statistics in place of codes."""
         xp = array_namespace(block)
         folds = None if self.folds is None else convert_like(self.folds[rows].astype(np.int64), block)
         block = xp.asarray(block, copy=True)

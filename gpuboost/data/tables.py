@@ -12,7 +12,7 @@ from scipy.sparse import issparse
 
 from gpuboost.data.columns import NUMBER, Column, from_numpy, from_objects, from_series
 from gpuboost.exact import Array
-from gpuboost.kernels.arrays import cuda_index, from_dlpack
+from gpuboost.kernels.arrays import cuda_index, device_of, from_dlpack
 
 MAX_ROWS = 2_000_000_000  # row numbers and counts are int32, with room for rows drawn twice
 MAX_COLUMNS = 1_000_000
@@ -55,7 +55,10 @@ def as_array(values: Any) -> Array | None:
         return from_dlpack(values) if hasattr(values, "__dlpack__") and not hasattr(values, "__array__") else None
     values, xp = values.detach() if is_torch_array(values) else values, array_namespace(values)
     is_half = xp.isdtype(values.dtype, "real floating") and xp.finfo(values.dtype).bits < 32
-    return xp.astype(values, xp.float32) if is_half else values  # NumPy has no bfloat16
+    if not is_half:
+        return values
+    with device_of(values):
+        return xp.astype(values, xp.float32)  # NumPy has no bfloat16.
 
 
 def check_shape(shape: tuple[int, ...], name: str) -> tuple[int, int]:

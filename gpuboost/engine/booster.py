@@ -10,7 +10,7 @@ import numpy as np
 from gpuboost.data.binning import count_bins
 from gpuboost.engine.grower import Grower, collect_trees
 from gpuboost.engine.metrics import MeanMetric, Metric, Scored, ScoreMetric
-from gpuboost.engine.plan import Parameters, draw_limits, make_plan
+from gpuboost.engine.plan import Parameters, allows_large_trees, draw_limits, make_plan
 from gpuboost.engine.problem import Problem
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Program, trace, where
@@ -82,6 +82,7 @@ class Booster:
             row_numbers=problem.pieces[0].numbers,
             add_up=problem.peers.add_up,
             keeps_parents=plan.keeps_parents,
+            has_large_trees=allows_large_trees(parameters),
             first_tree=len(forest.sizes),
             log_rounds=plan.log_rounds,
         )
@@ -118,7 +119,8 @@ class Booster:
                     scores = self.workspace.read_scores()[:, problem.span_of(part)].T
                     scores = scores * math.ldexp(1.0, -problem.target_shift)
                     rows = Targets(dataset.target, problem.rows_of(part).weight)
-                    values[part, index] = metric.compute(Scored(problem.loss, scores, rows, self.arrangements[part]))
+                    scored = Scored(problem.loss, scores, rows, self.arrangements[part], problem.kernels)
+                    values[part, index] = metric.compute(scored)
         return values
 
     def measure_start(self) -> HostArray:

@@ -84,13 +84,18 @@ class Journal:
         return self.earlier.rounds
 
     def progress(self) -> Progress | None:
-        if self.booster is None:
+        n_rounds = self.n_rounds
+        booster = self.booster  # The fit's thread may let go of it at any moment.
+        if booster is None:
             return self.earlier
-        n_rounds, (forest, values) = self.n_rounds, self.booster.result()
+        forest, values = booster.result()
         return Progress(self.identity, Rounds(forest.rounds(0, n_rounds), values[:n_rounds]))
 
     def note(self, booster: Booster, n_rounds: int, is_last: bool = False) -> None:
         self.n_rounds, self.booster = n_rounds, booster
+        if is_last:
+            self.earlier = self.progress()
+            self.booster = None  # It holds the device's memory.
 
 
 class Checkpoint(Journal):
@@ -122,6 +127,6 @@ class Checkpoint(Journal):
         self.next_save = time.monotonic() + max(SAVE_SECONDS, 20 * (time.monotonic() - began))
 
     def note(self, booster: Booster, n_rounds: int, is_last: bool = False) -> None:
-        super().note(booster, n_rounds)
+        super().note(booster, n_rounds, is_last)
         if is_last or self.is_due:
             self.write(self.progress())

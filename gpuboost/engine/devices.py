@@ -4,26 +4,15 @@ import os
 import threading
 import warnings
 
-import numpy as np
-
-from gpuboost.data.columns import CATEGORY, NUMBER
-from gpuboost.data.matrix import ArrayMatrix
-from gpuboost.data.pieces import Pieces
-from gpuboost.data.schema import Schema
-from gpuboost.engine.booster import Booster
-from gpuboost.engine.metrics import LOSS
-from gpuboost.engine.plan import Parameters
-from gpuboost.engine.problem import Binning, Dataset, Problem
+from gpuboost.engine.self_check import Fault, Variant, check_gpu
 from gpuboost.exact import Array
-from gpuboost.exact.hashing import combine
 from gpuboost.kernels import cuda, loading
-from gpuboost.kernels.arrays import cuda_index, to_host
+from gpuboost.kernels.arrays import cuda_index
 from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.protocol import Kernels
-from gpuboost.losses.classification import Logistic
 
-NO_GPU = "no NVIDIA driver with a visible GPU was found"
-FORKED = "CUDA cannot be used in a child forked after its parent used it; start workers with 'spawn'"
+NO_GPU = Fault("no NVIDIA driver with a visible GPU was found")
+FORKED = Fault("CUDA cannot be used in a child forked after its parent used it; start workers with 'spawn'")
 
 # Loading Numba takes about this long, so small jobs run on the portable kernels until they have cost as much.
 NUMBA_START_SECONDS = 1.0
@@ -36,9 +25,11 @@ class Process:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.gpu_faults: dict[int, str | None] = {}
+        self.gpu_faults: dict[int, Fault] = {}  # those that will not pass, by the GPU's number
+        self.passed_checks: dict[int, set[Variant]] = {}
+        self.reported_gpus: set[int] = set()
         self.driver: int | None = None
-        self.asked_driver = self.forked = self.warned = False
+        self.asked_driver = self.forked = False
         self.portable_seconds = 0.0
 
     def after_fork(self) -> None:
@@ -50,54 +41,43 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: process.after_fork())
 
 
-def tiny_fit(kernels: Kernels) -> bytes:
-    """A fit and a prediction with missing values, subnormals, ties, categories and sampling."""
-    noise = combine(np.arange(600)[:, None], np.arange(6)) / 2.0**32
-    features = np.where(noise > 0.95, np.nan, noise * [1, 4, 1e-37, 1, 1, 0]).astype(np.float32)
-    features[:, 3], features[:, [1, 4]] = features[:, 0], np.rint(features[:, [1, 4]])
-    target = (noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7).astype(np.float64)
-    matrix = ArrayMatrix(features)
-    schema = Schema(None, [NUMBER, CATEGORY, *[NUMBER] * 4], {1: [0, 1, 2, 3, 4]}, 1)
-    with kernels.scope():
-        problem = Problem(
-            kernels, Logistic(), schema, [Dataset(Pieces.whole(matrix), target, None)], Binning(32, 10.0, 0)
-        )
-        booster = Booster(problem, Parameters(max_leaf_nodes=6, subsample=0.8, max_features=0.8), [LOSS])
-        booster.advance(2)
-        forest, values = booster.result()
-        scores = to_host(kernels.predict(matrix, forest.packed("float32"), forest.intercept[None, :]))
-    return forest.nodes.tobytes() + values.tobytes() + scores.tobytes()
+def check_once(index: int, variant: Variant | None, driver_version: int) -> Fault | None:
+    if index in process.gpu_faults:
+        return process.gpu_faults[index]
+    passed = process.passed_checks.setdefault(index, set())
+    if variant is None:
+        variant = next(iter(passed), Variant())
+    if variant in passed:
+        return None
+    fault = check_gpu(index, variant, driver_version)
+    if fault is None:
+        passed.add(variant)
+    elif not fault.may_pass:
+        process.gpu_faults[index] = fault
+    return fault
 
 
-def check_gpu(index: int) -> str | None:
-    try:
-        is_equal = tiny_fit(loading.cuda_kernels(index, 1)) == tiny_fit(loading.numpy_kernels())
-    except Exception as error:  # CuPy, NVRTC and the driver each raise their own kinds
-        extra = "cuda13" if (process.driver or 0) >= 13 else "cuda12"
-        return f"{type(error).__name__}: {error}. gpuboost's `{extra}` extra installs all that this driver needs"
-    return None if is_equal else "it failed the self-check: a tiny fit on it differs from the CPU's"
-
-
-def find_gpu(index: int | None) -> tuple[int, str | None]:
-    """The GPU's number, and why it cannot be used, if so."""
+def find_gpu(index: int | None, variant: Variant | None = None) -> tuple[int, Fault | None]:
+    """The GPU's number, and why it cannot be used, if so. Without a variant, a check of any will do."""
     with process.lock:
         if not process.asked_driver:
             process.driver, process.asked_driver = cuda.driver_version(), True
         if process.driver is None or process.forked:
             return index or 0, FORKED if process.forked else NO_GPU
         index = loading.current_gpu() if index is None else index
-        if index not in process.gpu_faults:
-            process.gpu_faults[index] = check_gpu(index)
-        return index, process.gpu_faults[index]
+        return index, check_once(index, variant, process.driver)
 
 
-def working_gpu(index: int | None) -> int | None:
-    """The GPU's number if it works. Warns once about one that is there but does not."""
-    index, fault = find_gpu(index)
-    if fault not in (None, NO_GPU, FORKED) and not process.warned:
-        process.warned = True
-        warnings.warn(f"gpuboost is using the CPU, because cuda:{index} is unusable: {fault}.", RuntimeWarning, 2)
-    return None if fault else index
+def working_gpu(index: int | None, variant: Variant | None = None) -> int | None:
+    """The GPU's number if it works. Warns about one that is there but does not: once, unless the fault may pass."""
+    index, fault = find_gpu(index, variant)
+    if fault is None:
+        return index
+    if fault not in (NO_GPU, FORKED) and index not in process.reported_gpus:
+        if not fault.may_pass:
+            process.reported_gpus.add(index)
+        warnings.warn(f"gpuboost is using the CPU, because cuda:{index} is unusable: {fault}", RuntimeWarning, 2)
+    return None
 
 
 def cpu_kernels(kernels: str, n_jobs: int | None, portable_seconds: float) -> Kernels:
@@ -113,19 +93,21 @@ def named_gpu(device: str, array: Array) -> int | None:
     return int(device[5:]) if device.startswith("cuda:") else cuda_index(array)
 
 
-def training_kernels(device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float) -> Kernels:
+def training_kernels(
+    device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float, variant: Variant
+) -> Kernels:
     """`array` is of the input's library and device; `portable_seconds` estimates the work."""
     index = None
     if device.startswith("cuda"):
-        index, fault = find_gpu(named_gpu(device, array))
+        index, fault = find_gpu(named_gpu(device, array), variant if kernels != "portable" else None)
         if fault:
-            raise RuntimeError(f"device={device!r} cannot be used: {fault}.")
+            raise RuntimeError(f"device={device!r} cannot be used: {fault.reason}.") from fault.cause
     if kernels == "portable":
         if device == "auto" or index == cuda_index(array):
             return PortableKernels(array, n_jobs)
         return loading.numpy_kernels(n_jobs) if index is None else loading.cupy_kernels(index)
     if device == "auto":
-        index = working_gpu(cuda_index(array))
+        index = working_gpu(cuda_index(array), variant)
     return cpu_kernels(kernels, n_jobs, portable_seconds) if index is None else loading.cuda_kernels(index, n_jobs)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -12,35 +13,38 @@ from gpuboost.model.forest import LEAF, TREE_NODE
 Derivatives = Callable[[Array], tuple[Array, Array]]
 
 
+def open_round(workspace: Workspace) -> None:
+    workspace.draw_samples()
+    workspace.compute_gradients()
+
+
+def take_step(workspace: Workspace, n_waves: int, opens_next_round: bool) -> None:
+    workspace.plant_roots()
+    for _ in range(n_waves):
+        workspace.route_rows()
+        workspace.build_histograms()
+        workspace.search_splits()
+        workspace.choose_splits()
+    workspace.refit_leaves()
+    workspace.update_scores()
+    workspace.close_trees()
+    if opens_next_round:
+        open_round(workspace)
+
+
 class Grower:
     """Drives a workspace. One step grows whole trees if their depth is known, and else some waves of them."""
 
     def __init__(self, workspace: Workspace, job: Job, n_waves: int, derivatives: Derivatives | None) -> None:
         """`derivatives` is for a loss whose gradients come from array code, which cannot be recorded."""
         self.workspace, self.tree, self.n_outputs = workspace, job.first_tree, len(job.scores)
-        self.n_waves, self.derivatives = n_waves, derivatives
+        self.derivatives = derivatives
         if derivatives is None:
-            self.open_round()
-        self.replay = repeater(self.step) if job.is_shard else workspace.record(self.step)  # shards wait for peers
+            open_round(workspace)
+        # A bound method here would make a cycle, and the device's memory would wait for the garbage collector.
+        step = partial(take_step, workspace, n_waves, opens_next_round=derivatives is None)
+        self.replay = repeater(step) if job.is_shard else workspace.record(step)  # shards wait for peers
         self.steps_per_round = float(-(-self.n_outputs // job.settings[0]["n_lanes"]))  # at least; then as observed
-
-    def open_round(self) -> None:
-        self.workspace.draw_samples()
-        self.workspace.compute_gradients()
-
-    def step(self) -> None:
-        workspace = self.workspace
-        workspace.plant_roots()
-        for _ in range(self.n_waves):
-            workspace.route_rows()
-            workspace.build_histograms()
-            workspace.search_splits()
-            workspace.choose_splits()
-        workspace.refit_leaves()
-        workspace.update_scores()
-        workspace.close_trees()
-        if self.derivatives is None:
-            self.open_round()
 
     def grow(self, n_rounds: int) -> Log:
         """Queue the steps that these rounds should take, and only then look. Spare steps do nothing."""
@@ -48,7 +52,7 @@ class Grower:
         self.workspace.open_log(first, stop)
         if self.derivatives is not None:  # one round at a time
             self.workspace.write_rows(*self.derivatives(self.workspace.read_scores()))
-            self.open_round()
+            open_round(self.workspace)
         while self.tree < stop:
             steps = math.ceil((stop - self.tree) / self.n_outputs * self.steps_per_round)
             self.replay(steps)

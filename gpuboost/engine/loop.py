@@ -4,7 +4,9 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -82,6 +84,18 @@ def mean_over_folds(values: Sequence[HostArray]) -> HostArray:
         )
 
 
+def review_rounds(rounds: HostArray, monitor: Monitor, bar: Any) -> None:
+    """Show the monitor, and any progress bar, the metrics of each round until the monitor is done."""
+    for values in rounds:
+        if monitor.done >= monitor.horizon:
+            return
+        monitor.review(values)
+        if bar is not None:
+            label = f"{PARTS[len(values) - 1]} {monitor.metrics[0].name}"
+            bar.set_postfix_str(f"{label} {values[-1, 0]:.5g}", refresh=False)
+            bar.update()
+
+
 def boost(boosters: Sequence[Booster], monitor: Monitor, after_batch: Callable[[], None] = lambda: None) -> None:
     """Advance one booster, or those of several folds in step, until the monitor is done."""
     if monitor.done and not monitor.best_round and monitor.patience is not None:
@@ -94,13 +108,9 @@ def boost(boosters: Sequence[Booster], monitor: Monitor, after_batch: Callable[[
             bar = tqdm(total=monitor.n_rounds, initial=monitor.done, unit="round", delay=delay)
         while monitor.done < monitor.horizon:
             began, n_rounds = time.perf_counter(), min(batch, monitor.horizon - monitor.done)
-            for values in mean_over_folds([booster.advance(n_rounds) for booster in boosters]):
-                if monitor.done < monitor.horizon:
-                    monitor.review(values)
-                    if bar is not None:
-                        label = f"{PARTS[len(values) - 1]} {monitor.metrics[0].name}"
-                        bar.set_postfix_str(f"{label} {values[-1, 0]:.5g}", refresh=False)
-                        bar.update()
+            rounds = mean_over_folds([booster.advance(n_rounds) for booster in boosters])
+            with boosters[0].problem.kernels.paused() if monitor.callbacks else nullcontext():
+                review_rounds(rounds, monitor, bar)
             if monitor.done < monitor.horizon and any(booster.diverged for booster in boosters):
                 raise ValueError(
                     f"The fit diverged: a gradient or leaf in round {monitor.done + 1} is not finite. "

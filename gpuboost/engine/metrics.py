@@ -12,6 +12,7 @@ from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Value
 from gpuboost.exact.sums import fixed_point_sum, whole_weights
 from gpuboost.kernels.arrays import convert_like
+from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses.base import Loss, Row, Targets
 from gpuboost.losses.classification import ClassLoss
 
@@ -37,6 +38,7 @@ class Scored(NamedTuple):
     scores: Array  # [row, output]
     rows: Targets
     arrangement: Any  # of a listwise loss
+    kernels: Kernels  # on whose device the scores are
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.data.tables import MAX_ROWS
 from gpuboost.engine.constraints import interaction_groups, monotone_directions
 from gpuboost.engine.problem import Binning, Problem
 from gpuboost.exact import HostArray
@@ -18,6 +19,7 @@ MOST_LOGGED_ROUNDS = 256
 # Sorting L levels by noise gains about (2/π)(L − 1) times what one split on noise does, so many levels would
 # win over real signal. With several classes the noise is misjudged, and a penalty was measured to do harm.
 CATEGORY_PENALTY = 0.5
+ROOM_FOR_SPECULATION = 4  # nodes for each one that a tree under a leaf budget keeps
 LARGEST_PENALTY = 1e100  # beyond any sum, and its square is finite
 
 
@@ -87,6 +89,15 @@ def tree_bounds(parameters: Parameters, n_rows: int) -> tuple[int, int, int]:
     return min(parameters.max_depth or leaves, leaves - 1), leaves, max_splits
 
 
+def allows_large_trees(parameters: Parameters) -> bool:
+    """Whether a tree could have more nodes than 16 bits can number.
+
+    Kernels are compiled for the answer, so it does not depend on the rows at hand.
+    """
+    _, leaves, max_splits = tree_bounds(parameters, MAX_ROWS)
+    return 2 * leaves * (ROOM_FOR_SPECULATION if max_splits else 1) > 2**16
+
+
 def size_pool(limits: Limits, shape: tuple[int, int], n_outputs: int, slots: int) -> tuple[int, int]:
     """The lanes and each one's slots, given the rows and columns of a tree and the slots that it could use."""
     slot_bytes = -(-shape[1] // 32) * 32 * N_BINS * 24
@@ -104,7 +115,7 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
     width = min(limits.speculation, max_splits) if max_splits else limits.wave_width
     # Speculation gets room for three surplus expansions for each kept one. A wave of one needs none, since
     # the first waiting node is always kept.
-    capacity = 1 + 2 * (leaves - 1) * (4 if max_splits and width > 1 else 1)
+    capacity = 1 + 2 * (leaves - 1) * (ROOM_FOR_SPECULATION if max_splits and width > 1 else 1)
     full_levels = not max_splits and leaves == 2**depth and leaves // 2 <= width
     tree_features = max(round(parameters.max_features_per_tree * problem.n_features), 1)
     wanted = max(3 * leaves // 4, 2) if full_levels else min(capacity + 1, 4 * leaves)  # two levels, or all

@@ -106,7 +106,6 @@ class Problem:
         self.kernels, self.loss, self.schema, self.parts = kernels, loss, schema, parts
         (self.n_train, self.n_features), self.peers = parts[0].pieces.shape, parts[0].pieces.peers
         self.target = np.concatenate([part.target for part in parts], dtype=np.float64)
-        kernels.reserve(len(self.target), self.n_features, loss.n_outputs)
 
         offsets = [part.offset for part in parts if part.offset is not None]
         if 0 < len(offsets) < len(parts):

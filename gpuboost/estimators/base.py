@@ -17,15 +17,16 @@ from gpuboost.engine.constraints import interaction_groups, monotone_directions
 from gpuboost.engine.fitted import Fitted
 from gpuboost.engine.loop import PARTS, Monitor, boost
 from gpuboost.engine.metrics import Metric, Scored, ScoreMetric
-from gpuboost.engine.plan import Parameters, tree_bounds
+from gpuboost.engine.plan import Parameters, allows_large_trees, tree_bounds
 from gpuboost.engine.problem import Dataset, Problem
+from gpuboost.engine.self_check import Variant
 from gpuboost.estimators.defaults import resolve_parameters
 from gpuboost.estimators.fitted import FittedMethods
 from gpuboost.estimators.inputs import as_column, hold_out
 from gpuboost.estimators.parameters import Rule, check_parameters, one_of
 from gpuboost.estimators.rows import Rows, read_rows
 from gpuboost.estimators.sources import Inputs, Source, StreamedSource, is_given
-from gpuboost.exact import Array, HostArray
+from gpuboost.exact import HostArray
 from gpuboost.exact.peers import Peers
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.protocol import Kernels
@@ -86,7 +87,7 @@ class BaseBoosting(FittedMethods, ABC):
             parameters = self._resolve_parameters(schema, shape, stops)
             if start is not None and self.n_estimators == "auto":
                 parameters = replace(parameters, n_estimators=max(parameters.n_estimators, start.forest.n_rounds))
-            kernels = self._training_kernels(shape, parts[0].like, parameters)
+            kernels = self._training_kernels(shape, schema, parts[0], parameters)
             with kernels.scope():
                 datasets = (rows.dataset(schema, kernels, type(self).__name__) for rows in parts)
                 self._fit_datasets(kernels, schema, list(datasets), parameters, stops, start, journal)
@@ -149,7 +150,9 @@ class BaseBoosting(FittedMethods, ABC):
     def _call_metric(self, function: Callable[..., float], scored: Scored) -> float:
         predictions = to_host(self._predictions(scored.scores))
         is_binary = len(self._class_labels()) == 2
-        return float(function(self._decode_target(scored.rows.target), predictions[:, 1] if is_binary else predictions))
+        target = self._decode_target(scored.rows.target)
+        with scored.kernels.paused():
+            return float(function(target, predictions[:, 1] if is_binary else predictions))
 
     def _find_metric(self, name: Any) -> Metric:
         if not isinstance(name, str) or name not in self._known_metrics:
@@ -168,11 +171,17 @@ class BaseBoosting(FittedMethods, ABC):
         return list(metrics.values())
 
     def _training_kernels(
-        self, shape: tuple[int, int], like: Array, parameters: Parameters, n_fits: int = 1
+        self, shape: tuple[int, int], schema: Schema, rows: Rows, parameters: Parameters, n_fits: int = 1
     ) -> Kernels:
         depth, leaves, _ = tree_bounds(parameters, shape[0])
         seconds = devices.fit_seconds(*shape, n_fits * parameters.n_estimators * self._loss.n_outputs, depth, leaves)
-        return devices.training_kernels(self.device, self.kernels, self.n_jobs, like, seconds)
+        is_monotone = bool(monotone_directions(parameters.monotonic_cst, schema).any())
+        variant = Variant(
+            constant_hessian=self._loss.constant_hessian and rows.weight is None,
+            constrained=is_monotone or parameters.l1_regularization > 0,
+            has_large_trees=allows_large_trees(parameters),
+        )
+        return devices.training_kernels(self.device, self.kernels, self.n_jobs, rows.like, seconds, variant)
 
     def _monitor(self, parameters: Parameters, stops: bool, done: int = 0) -> Monitor:
         if parameters.n_estimators < done:
@@ -197,6 +206,7 @@ class BaseBoosting(FittedMethods, ABC):
             is_held = is_held if pieces.numbers is None else is_held[pieces.numbers]
             parts = [whole.take(np.flatnonzero(~is_held)), whole.take(np.flatnonzero(is_held))]
         statistics = None if start is None else start.statistics
+        kernels.reserve([sum(len(part.target) for part in parts)], len(schema.sources), self._loss.n_outputs)
         problem = Problem(kernels, self._loss, schema, self._weigh(parts), parameters.binning, statistics)
         settings = [self._class_labels(), [metric.name for metric in monitor.metrics], monitor.patience]
         earlier = None if journal is None else journal.resume(problem, parameters, settings, len(monitor.metrics))

@@ -16,6 +16,7 @@ from gpuboost.estimators.base import PointwiseBoosting
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.peers import Peers
+from gpuboost.exact.reductions import first_largest
 from gpuboost.kernels.arrays import convert_like, device_of, to_host
 from gpuboost.losses.base import Targets
 from gpuboost.losses.classification import ClassLoss, Exponential, Logistic, Softmax
@@ -79,7 +80,7 @@ class BoostingClassifier(ClassifierMixin, PointwiseBoosting):
 
     def _likeliest(self, scores: Array) -> Array:
         xp = array_namespace(scores)
-        return xp.astype(scores[:, 0] > 0, xp.int64) if scores.shape[1] == 1 else xp.argmax(scores, axis=1)
+        return xp.astype(scores[:, 0] > 0, xp.int64) if scores.shape[1] == 1 else first_largest(scores)
 
     def _labels(self, codes: Array) -> Array:
         if self.classes_.dtype.kind in "biuf":

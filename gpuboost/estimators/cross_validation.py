@@ -26,7 +26,7 @@ from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.rows import Rows
 from gpuboost.estimators.sources import Inputs, Source
 from gpuboost.exact import HostArray
-from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.arrays import cuda_index, to_host
 from gpuboost.kernels.protocol import Kernels, Matrix
 
 SEARCHABLE = [each.name for each in fields(Parameters)]
@@ -72,7 +72,7 @@ class CrossValidation(BaseBoosting):
             own = resolve_parameters(self, self._loss, shape, stops=True)
             candidates = list(self._candidates(schema, shape, own.random_state))
             splits = list(self._split(rows, y, groups, own.random_state))
-            kernels = self._training_kernels(shape, rows.like, own, len(candidates) * len(splits))
+            kernels = self._training_kernels(shape, schema, rows, own, len(candidates) * len(splits))
             with kernels.scope():
                 self._search(kernels, schema, rows, candidates, splits, check_offset(offset, "offset", table.shape[0]))
         return self
@@ -110,7 +110,7 @@ class CrossValidation(BaseBoosting):
 
     def _make_fold(self, rows: Rows, whole: Dataset, split: Sequence[HostArray]) -> Fold:
         numbers = np.arange(rows.source.tables[0].shape[0])
-        parts = [numbers[each] for each in split]
+        parts = [numbers[each if cuda_index(each) is None else to_host(each)] for each in split]
         held = parts[1]
         if rows.kept[0] is not None:
             parts = [np.searchsorted(rows.kept[0], part[np.isin(part, rows.kept[0])]) for part in parts]
@@ -133,6 +133,8 @@ class CrossValidation(BaseBoosting):
         kept = matrix if rows.kept[0] is None else RowSubset(matrix, rows.kept[0])
         whole = Dataset(Pieces.whole(kept), rows.target, rows.weight, rows.offset)
         folds = [self._make_fold(rows, whole, split) for split in splits]
+        row_counts = [sum(len(part.target) for part in fold.parts) for fold in folds]
+        kernels.reserve(row_counts, len(schema.sources), self._loss.n_outputs)
         curves: dict[int, Curve] = {}
         best: Trial | None = None
         binnings: dict[Binning, list[int]] = {}

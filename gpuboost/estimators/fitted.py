@@ -22,7 +22,7 @@ from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.sources import is_empty, open_batches
 from gpuboost.exact import Array, HostArray
 from gpuboost.explain import coordinates, dependence, shapley, trees
-from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
+from gpuboost.kernels.arrays import convert_like, flush, to_host
 from gpuboost.kernels.protocol import row_blocks
 from gpuboost.losses import Loss
 from gpuboost.model.forest import Forest
@@ -111,16 +111,16 @@ class FittedMethods(BoostingParameters):
     def _scores(self, features: Any, n_estimators: int | None, finish: Finish, offset: Any = None) -> Array:
         """Apply `finish` to the raw scores as [row, output], where they are, and deliver the result."""
         forest, rows = self._first_rounds(n_estimators), self._open(features)
-        scores = rows.add_trees(forest, self._start_scores(rows, offset))
-        with device_of(scores):
-            return rows.deliver(finish(scores))
+        start = self._start_scores(rows, offset)
+        with rows.kernels.active():
+            return rows.deliver(finish(rows.add_trees(forest, start)))
 
     def _staged_scores(self, features: Any, finish: Finish, offset: Any) -> Iterator[Array]:
         forest, rows = self._fitted().forest, self._open(features)
         scores = self._start_scores(rows, offset)
         for done in range(forest.n_rounds):
-            scores = rows.add_trees(forest.rounds(done, done + 1), scores)
-            with device_of(scores):
+            with rows.kernels.active():
+                scores = rows.add_trees(forest.rounds(done, done + 1), scores)
                 result = rows.deliver(finish(array_namespace(scores).asarray(scores, copy=True)))
             yield result
 
@@ -141,9 +141,10 @@ class FittedMethods(BoostingParameters):
         forest, rows = self._fitted().forest, self._open(X)
         numbers = np.arange(len(forest.nodes), dtype=np.float64) - forest.starts[forest.tree_of_node]
         packed = forest.packed(rows.matrix.dtype)._replace(values=numbers)
-        leaves = rows.kernels.predict(rows.matrix, packed, np.zeros((1, len(forest.sizes))))  # an output a tree
-        xp = array_namespace(leaves)
-        return rows.deliver(xp.astype(leaves, xp.int32))
+        with rows.kernels.active():
+            leaves = rows.kernels.predict(rows.matrix, packed, np.zeros((1, len(forest.sizes))))  # an output a tree
+            xp = array_namespace(leaves)
+            return rows.deliver(xp.astype(leaves, xp.int32))
 
     @property
     def feature_importances_(self) -> HostArray:
@@ -173,7 +174,8 @@ class FittedMethods(BoostingParameters):
         With `expected_value_`, a row's values sum to its raw score without any offset.
         """
         rows = self._open(X, n_passes=50)
-        return rows.deliver(squeeze(shapley.shap_values(self._model, rows)))
+        with rows.kernels.active():
+            return rows.deliver(squeeze(shapley.shap_values(self._model, rows)))
 
     @property
     def expected_value_(self) -> HostArray | float:
@@ -189,7 +191,7 @@ class FittedMethods(BoostingParameters):
     def encode(self, X: Any) -> HostArray:
         """The float64 matrix that exports read: labels as numbers, dates as seconds, NaN for missing values."""
         matrix = self._open(X, n_passes=0).matrix
-        blocks = [to_host(flush(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], 1 << 22)]
+        blocks = [flush(to_host(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], 1 << 22)]
         return np.concatenate(blocks, dtype=np.float64)
 
     def to_onnx(self) -> Any:

@@ -12,12 +12,23 @@ from gpuboost.data.matrix import RowSubset
 from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
 from gpuboost.data.survey import Survey
-from gpuboost.data.tables import MAX_ROWS
+from gpuboost.data.tables import MAX_ROWS, Table
 from gpuboost.engine.problem import Dataset
 from gpuboost.estimators.inputs import check_offset, check_weights
 from gpuboost.estimators.sources import Inputs, Source
 from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.protocol import Kernels, Matrix
+
+
+def between_pauses(source: Source, kernels: Kernels) -> Iterator[tuple[Inputs, Table]]:
+    """A source's batches. It runs the user's code, which may overwrite one batch to make the next."""
+    batches = iter(source)
+    while True:
+        with kernels.paused():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 @dataclass
@@ -35,7 +46,7 @@ class Rows:
 
     def dataset(self, schema: Schema, kernels: Kernels, owner: str) -> Dataset:
         def matrices() -> Iterator[Matrix]:
-            for index, (_, table) in enumerate(source):
+            for index, (_, table) in enumerate(between_pauses(source, kernels)):
                 with source.reading(index):
                     matrix, kept = schema.matrix(table, kernels, owner), self.kept[index]
                 if self.sizes[index]:

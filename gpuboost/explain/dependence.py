@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.data.columns import CATEGORY, DATE, ZONED_DATE, in_user_units
-from gpuboost.data.tables import read_column
+from gpuboost.data.tables import as_array, read_column
 from gpuboost.engine.fitted import Fitted, Opened, squeeze
 from gpuboost.exact import HostArray
 from gpuboost.exact.sums import fixed_point_sum
@@ -36,6 +36,12 @@ def default_grid(model: Fitted, column: int) -> HostArray:
         return np.array(model.schema.labels[column], object)
     landmarks = model.landmarks[column][~np.isnan(model.landmarks[column])]
     return in_user_units(model.schema.kinds[column], landmarks if len(landmarks) else np.zeros(1))
+
+
+def on_host(grid: Any) -> Any:
+    """An array of any library as a NumPy array. Lists and series stay as they are."""
+    array = as_array(grid)
+    return grid if array is None else to_host(array)
 
 
 def encode_points(model: Fitted, column: int, values: Any) -> Points:
@@ -121,8 +127,9 @@ def average(forest: Forest, axes: Sequence[Points], rows: Opened) -> HostArray:
         for own, goes_left, index in zip(splits, turns, point, strict=True):
             branches["left"][own] = forest.left[own] + ~goes_left[:, index]
         start = np.zeros((1, forest.n_outputs))
-        scores = rows.kernels.predict(rows.matrix, trees._replace(branches=branches), start)
-        means[point] = [fixed_point_sum(scores[:, output]) / scores.shape[0] for output in range(forest.n_outputs)]
+        with rows.kernels.active():
+            scores = rows.kernels.predict(rows.matrix, trees._replace(branches=branches), start)
+            means[point] = [fixed_point_sum(scores[:, output]) / scores.shape[0] for output in range(forest.n_outputs)]
     return means
 
 
@@ -131,7 +138,9 @@ def partial_dependence(model: Fitted, features: Any, grid: Any, rows: Opened | N
     columns = [model.schema.find(each) for each in (features if is_pair else [features])]
     if is_pair and (len(columns) != 2 or columns[0] == columns[1]):
         raise ValueError(f"Partial dependence takes one feature or a pair of different ones, not {features!r}.")
-    given = [None] * len(columns) if grid is None else list(grid) if is_pair else [grid]
+    given = [None] * len(columns)
+    if grid is not None:
+        given = [on_host(each) for each in (on_host(grid) if is_pair else [grid])]
     if len(given) != len(columns) or any(each is not None and (np.ndim(each) != 1 or not len(each)) for each in given):
         raise ValueError("grid must be a list of values, or for a pair of features a pair of such lists.")
     grids = [default_grid(model, column) if each is None else each for column, each in zip(columns, given, strict=True)]

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array
+from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array, is_torch_array
 
 from gpuboost.exact import Array, HostArray, Namespace
 
@@ -25,14 +25,14 @@ def device_of(array: Array) -> AbstractContextManager[object]:
     return array.device if is_cupy_array(array) else nullcontext()
 
 
-def indexes_like_numpy(array: Array) -> bool:
-    return is_numpy_array(array) or is_cupy_array(array)
-
-
 def to_host(array: Array) -> HostArray:
     if is_numpy_array(array):
         return array
-    return array.get() if is_cupy_array(array) else np.from_dlpack(array, device="cpu")
+    if is_cupy_array(array):
+        return array.get()
+    if is_torch_array(array):
+        return array.numpy(force=True)  # Before torch 2.9, DLPack cannot be asked for a device.
+    return np.from_dlpack(array, device="cpu")
 
 
 def from_dlpack(exporter: Any) -> Array:
@@ -49,7 +49,13 @@ def from_dlpack(exporter: Any) -> Array:
 def convert(array: Array, xp: Namespace, place: object) -> Array:
     """The array in library `xp` on device `place`."""
     if array_namespace(array) is xp:
-        return array if device(array) == place else xp.asarray(array, device=place)
+        if device(array) == place:
+            return array
+        if is_cupy_array(array):
+            from gpuboost.kernels.cuda.context import copy_between_gpus
+
+            return copy_between_gpus(array, place)
+        return xp.asarray(array, device=place)
     host = to_host(array)
     return xp.asarray(host if xp is array_namespace(host) else np.require(host, requirements=["C", "W"]), device=place)
 
@@ -57,8 +63,18 @@ def convert(array: Array, xp: Namespace, place: object) -> Array:
 def convert_like(array: Array, like: Array) -> Array:
     xp = array_namespace(like)
     if cuda_index(array) is not None and cuda_index(array) == cuda_index(like) and not is_cupy_array(like):
-        return xp.from_dlpack(array)
+        with device_of(array):  # CuPy makes the other library wait for the current GPU's stream.
+            return xp.from_dlpack(array)
     return convert(array, xp, device(like))
+
+
+def take_rows(array: Array, rows: slice | HostArray) -> Array:
+    if isinstance(rows, slice):
+        return array[rows, ...]
+    if is_numpy_array(array) or is_cupy_array(array):  # Their `take` would first copy a strided array whole.
+        with device_of(array):
+            return array[convert_like(rows, array)]
+    return array_namespace(array).take(array, convert_like(rows, array), axis=0)
 
 
 def flush(values: Array) -> Array:

@@ -51,4 +51,10 @@ def cupy_kernels(index: int) -> Kernels:
 
 def current_gpu() -> int:
     """The device that the user has made current in CuPy, else the first."""
-    return int(sys.modules["cupy"].cuda.Device().id) if sys.modules.get("cupy") else 0
+    if not sys.modules.get("cupy"):
+        return 0
+    runtime = sys.modules["cupy"].cuda.runtime
+    try:
+        return int(runtime.getDevice())
+    except runtime.CUDARuntimeError:  # The self-check meets the same error, and explains it.
+        return 0

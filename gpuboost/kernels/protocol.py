@@ -15,6 +15,7 @@ import numpy as np
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Program
 from gpuboost.exact.sums import whole_weights
+from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.records import PROGRESS
 
 Item = TypeVar("Item")
@@ -67,6 +68,11 @@ def row_blocks(matrices: Iterable[Matrix], cells: int) -> Iterator[tuple[Matrix,
         first_row += matrix.shape[0]
 
 
+class SortedColumns(NamedTuple):
+    values: Array  # [column, row], rising, on the device. Missing values come last, as infinity.
+    n_present: HostArray  # [column]: the values that are not missing
+
+
 class Limits(NamedTuple):
     """How much a kernel set takes on at once. No result depends on these."""
 
@@ -115,6 +121,7 @@ class Job:
     row_numbers: HostArray | None  # of a shard: each training row's number among all peers' rows
     add_up: Callable[[HostArray], HostArray]  # over the peers. A shard calls it on exponent counts and histograms.
     keeps_parents: bool  # no histogram leaves the pool early, so only smaller children are built
+    has_large_trees: bool  # On enough rows, these options would give a tree more nodes than 16 bits can number.
     first_tree: int
     log_rounds: int  # rounds whose trees and metrics can wait to be read
 
@@ -237,6 +244,9 @@ class Workspace(Protocol):
     def read_scores(self) -> Array:
         """The scores as [output, row], on the device."""
 
+    def buffers(self) -> Buffers:
+        """A reader of what the operations have written, for comparing kernel sets."""
+
 
 class Kernels(Protocol):
     """A kernel set on a device."""
@@ -245,11 +255,17 @@ class Kernels(Protocol):
     device: str
     limits: Limits
 
-    def scope(self) -> AbstractContextManager[object]:
-        """The context of a fit, whose memory is given back at its end."""
+    def active(self) -> AbstractContextManager[object]:
+        """The context of all other calls. Within it this device is current, and at its end all work has finished."""
 
-    def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
-        """Announce a problem, and fail at once if even its bins cannot be held."""
+    def paused(self) -> AbstractContextManager[object]:
+        """A break in `active` for the user's own code: all work has finished, and the user's device is current."""
+
+    def scope(self) -> AbstractContextManager[object]:
+        """`active` for a whole fit, whose memory is given back at its end."""
+
+    def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int) -> None:
+        """Announce the problems that are about to be held together, and fail at once if even their bins cannot be."""
 
     def adopt(self, array: Array) -> Array:
         """The array in a library that this set reads, without a copy where possible."""
@@ -257,8 +273,17 @@ class Kernels(Protocol):
     def load(self, array: Array) -> Array:
         """An adopted array, or part of one, on the device."""
 
+    def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
+        """Rows of an adopted array, on the device that holds it."""
+
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Apply array code to each item, on several threads where that helps."""
+
+    def count_distinct(self, block: Array, limit: int) -> HostArray:
+        """Each column's number of distinct values besides NaN, or `limit` + 1 if it is above `limit`."""
+
+    def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
+        """Sort those columns of a block, which is [row, column]."""
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         """Each column's sorted values as float64 without NaN, or None if it has more than `limit`."""

@@ -6,8 +6,10 @@ import numpy as np
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
+from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.cpu import gradients, histogram, refit, rows, search
 from gpuboost.kernels.cpu.binning import Bins
+from gpuboost.kernels.cpu.buffers import CpuBuffers
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
 from gpuboost.kernels.cpu.state import Operation, compile_operation, make_table
 from gpuboost.kernels.cpu.team import make_team, run_together
@@ -150,3 +152,6 @@ class CpuWorkspace(HostState):
 
     def read_scores(self) -> Array:
         return self.scores
+
+    def buffers(self) -> Buffers:
+        return CpuBuffers(self)

@@ -1,7 +1,12 @@
-"""CUDA kernels, launched through CuPy. This file only asks the driver, so it imports without CuPy."""
+"""CUDA kernels, launched through CuPy. This file itself imports without CuPy."""
 
 import ctypes
 import sys
+
+# Statuses that CuPy's errors carry. The driver and the runtime number these alike.
+OUT_OF_MEMORY = 2
+DRIVER_TOO_OLD = 35
+DEVICE_BUSY = 46  # Another process holds a GPU that is in exclusive mode.
 
 
 def driver_version() -> int | None:
@@ -15,3 +20,13 @@ def driver_version() -> int | None:
         return None
     driver.cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000
+
+
+def status_of(error: BaseException) -> int | None:
+    return getattr(error, "status", None) if type(error).__module__.startswith("cupy") else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether CuPy's pool, or CUDA itself, has no more of a GPU's memory to give."""
+    is_from_pool = isinstance(error, MemoryError) and type(error).__module__.startswith("cupy")
+    return is_from_pool or status_of(error) == OUT_OF_MEMORY

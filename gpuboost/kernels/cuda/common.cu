@@ -1,5 +1,8 @@
 // Put before every other file, after the constants and structs that source.py generates from records.py.
 // Blocks are whole warps. Where a grid has a second axis, it is the lane (tree) or the output.
+//
+// These files hold only ASCII, because CuPy writes them to disk in the locale's encoding. Loops that are short or
+// seldom run have `#pragma unroll 1`, because unrolling them would add to the wait before a user's first fit.
 
 constexpr int WARP = 32;
 constexpr u32 ALL_THREADS = 0xffffffffu;
@@ -53,7 +56,7 @@ __device__ inline double free_step(double gradient, double weight, double l1) {
 }
 
 __device__ inline double clip(double step, const Node& node) {
-  const double raised = node.lower > step ? node.lower : step;  // fmax could turn 0 into −0
+  const double raised = node.lower > step ? node.lower : step;  // fmax could turn 0 into -0
   return node.upper < raised ? node.upper : raised;
 }
 
@@ -78,6 +81,7 @@ __device__ inline int block_scan(int value, int& total) {
   if (place == WARP - 1) warp_totals[warp] = running;
   __syncthreads();
   total = 0;
+#pragma unroll 1
   for (int other = 0; other < blockDim.x / WARP; ++other) {
     if (other == warp) running += total;
     total += warp_totals[other];
@@ -100,6 +104,7 @@ __device__ inline u32 derive_key(u32 seed, u32 purpose, u32 number) {
 }
 
 __device__ inline u32 shuffle(u32 key, u32 index, u32 size) {
+#pragma unroll 1
   for (int step = 0; step < SHUFFLE_STEPS; ++step) {
     const u32 step_key = combine(key, step), partner = (step_key % size + size - index) % size;
     if (combine(step_key, 2 * max(index, partner)) & 1) index = partner;

@@ -1,4 +1,4 @@
-// Steps down a growing tree. Each row holds the number of its node as a `NodeId`, the narrowest type that fits.
+// Steps down a growing tree. Each row holds the number of its node as a `NodeId`, of 16 or 32 bits.
 
 __device__ inline int child_of(const Route& route, const Split& split, int bin) {
   if (route.categorical) return route.left + !has_member(split.left_bins, bin);

@@ -42,6 +42,7 @@ __device__ double choose_scale(u32* exponents, int power, double& moment, int& n
   const int shift = LOWEST_SHIFT + (int)threadIdx.x;
   double total = 0, carried = 0;
   moment = 0;
+#pragma unroll 1
   for (int index = 0; index < n_fields; ++index) {
     if (fields[index] >= 126 - HIGHEST_SHIFT) moment += counts[index] * power_of_two(power * (fields[index] - 127));
     const int bits = fields[index] - 126 + shift;
@@ -159,6 +160,7 @@ __device__ int merge_arrivals(const Tree& tree, int n_queued, int n_arrivals, in
   }
   __syncthreads();
   n_queued = min(n_queued + n_arrivals, max_splits);
+#pragma unroll 1
   for (int index = threadIdx.x; index < n_queued; index += blockDim.x) tree.queue[index] = merged[index];
   __syncthreads();
   return n_queued;
@@ -184,6 +186,7 @@ __device__ void expand(const Tree& tree, int index, int left, int n_nodes, const
   const Split& split = tree.splits[index];
   const bool may_split =
       parent.depth + 1 < settings.max_depth && (!settings.max_splits || parent.position + 1 != settings.max_splits);
+#pragma unroll 1
   for (int side = 0; side < 2; ++side) {
     Node& child = tree.nodes[left + side];
     start_node(child, tree.routes[left + side], index, parent.depth + 1, combine(parent.path, side));
@@ -235,6 +238,7 @@ __device__ void list_tasks(const Tree& tree, Growth& growth, Task* tasks, int* c
 }
 
 __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
+#pragma unroll 1
   for (int node = threadIdx.x; node < n_nodes; node += blockDim.x)
     if (nodes[node].kept && nodes[node].position >= max_splits) nodes[node].kept = 0;
   __syncthreads();
@@ -280,6 +284,7 @@ choose_splits(const Settings settings, const Progress* progress, const Split* ca
     n_waiting = own.n_queued + n_arrivals;
     n_chosen = min(n_waiting, settings.wave_width);
     own.n_queued = n_waiting - n_chosen;
+#pragma unroll 1
     for (int index = threadIdx.x; index < n_chosen; index += blockDim.x)
       tree.chosen[index] = tree.queue[own.n_queued + index].node;
   }

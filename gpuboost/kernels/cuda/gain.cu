@@ -37,7 +37,7 @@ __device__ inline double quality(const Sums& sums, const Rules& rules, double& s
   return -((2 * gradient + weight * step) * step + 2 * rules.l1 * fabs(step));
 }
 
-// The split's rank if it is allowed and could beat `best`, else −1.
+// The split's rank if it is allowed and could beat `best`, else -1.
 __device__ inline double rank_split(const Sums& left, const Sums& total, const Rules& rules, double best) {
   const Sums right = total - left;
   if (min(left.count, right.count) < rules.min_count || min(left.hessian, right.hessian) < rules.min_hessian) return -1;
@@ -58,6 +58,7 @@ __device__ inline bool may_use(const Settings& settings, const Node* nodes, cons
                                int node, int position, int feature) {
   if (position >= settings.tree_features) return false;
   u32 found = !settings.group_words;
+#pragma unroll 1
   for (int word = 0; word < settings.group_words; ++word) {
     u32 shared = groups[(i64)feature * settings.group_words + word];
     for (int above = nodes[node].parent; above >= 0; above = nodes[above].parent)

@@ -4,7 +4,7 @@
 // For a loss whose outputs depend on each other: each row's peak, top and total.
 extern "C" __global__ void couple_outputs(const Settings settings, const Progress* progress,
                                           const double* __restrict__ scores, Coupling* __restrict__ couplings) {
-  if (!progress->new_round) return;
+  if (!COUPLED || !progress->new_round) return;
   for (i64 index = thread_in_grid(); index < settings.n_rows; index += threads_in_grid()) {
     Coupling coupling = {scores[index], 0, 0.f};
     for (int output = 1; output < settings.n_outputs; ++output) {
@@ -38,9 +38,11 @@ extern "C" __global__ void compute_gradients(const Settings settings, const Prog
   if (!progress->new_round) return;
   const int output = blockIdx.y;
   const i64 logged_round = (progress->tree - progress->first_tree) / settings.n_outputs;
+#pragma unroll 1
   for (int field = threadIdx.x; field < 2 * 256; field += blockDim.x) seen[field] = 0;
 
   for (int part = 0; part < (settings.n_rows > settings.n_train ? 2 : 1); ++part) {  // training, validation
+#pragma unroll 1
     for (int place = threadIdx.x; place < N_SUMS * COPIES; place += blockDim.x) sums[place] = 0;
     __syncthreads();
     const i64 start = part ? settings.n_train : 0, stop = part ? settings.n_rows : settings.n_train;
@@ -67,6 +69,7 @@ extern "C" __global__ void compute_gradients(const Settings settings, const Prog
       }
       if (part) continue;
       derivatives[(i64)output * settings.n_train + index] = make_float2(results[0], results[1]);
+#pragma unroll 1
       for (int copy = settings.n_draw_limits ? draws[index] : 1; copy; --copy) {
         atomicAdd(&seen[__float_as_uint(results[0]) >> 23 & 255], 1u);
         if (!settings.constant_hessian) atomicAdd(&seen[256 + (__float_as_uint(results[1]) >> 23 & 255)], 1u);
@@ -80,6 +83,7 @@ extern "C" __global__ void compute_gradients(const Settings settings, const Prog
     }
     __syncthreads();
   }
+#pragma unroll 1
   for (int field = threadIdx.x; field < 2 * 256; field += blockDim.x)
     if (seen[field]) atomicAdd(&exponents[output * 2 * 256 + field], seen[field]);
 }

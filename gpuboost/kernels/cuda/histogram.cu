@@ -103,6 +103,7 @@ build_histograms(const Settings settings, const Progress* progress, const Growth
   const int n_spans = (settings.tree_features + SPAN - 1) / SPAN, first_feature = blockIdx.x % n_spans * SPAN;
   const int sure_parts = gridDim.x / n_spans - settings.n_lanes + 1;  // a lane's last block may be part empty
   i64 total = 0;
+#pragma unroll 1
   for (int lane = 0; lane < settings.n_lanes; ++lane) total += growth[lane].n_listed;
   const u32 share = min(max((total + sure_parts - 1) / sure_parts, (i64)min_share), (i64)0x7fffffff);
   u32 part = blockIdx.x / n_spans, lane = 0;
@@ -124,6 +125,7 @@ build_histograms(const Settings settings, const Progress* progress, const Growth
   for (int step = MAX_WAVE_WIDTH; step; step /= 2)
     if (task + step < own.n_tasks && tasks[task + step].start <= start) task += step;
 
+#pragma unroll 1
   for (int cell = threadIdx.x; cell < CHANNELS * SHARED_PLANE; cell += blockDim.x)
     cells[cell] = empty_cell(cell / SHARED_PLANE);
   for (; start < block_stop; ++task) {

@@ -14,6 +14,7 @@ from gpuboost.kernels.cuda.source import OPTIONS, SCALARS, STRUCTS, VECTORS, ass
 DECLARATION = re.compile(r"__global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(\w+)\(([^)]*)\)")
 PARAMETER = re.compile(r"(?:const )?(\w+)(\*?) (?:__restrict__ )?(\w+)")
 DEFAULT_SHARED_BYTES = 48 * 1024
+MAX_GRID_HEIGHT = 65_535  # CUDA's limit on the second axis
 
 
 class Records(NamedTuple):
@@ -30,6 +31,10 @@ class Records(NamedTuple):
     def upload(cls, records: HostArray) -> "Records":
         return cls(cupy.asarray(records.view(np.uint8)), records.dtype)
 
+    def part(self, records: slice) -> "Records":
+        size = self.dtype.itemsize
+        return Records(self.memory[records.start * size : records.stop * size], self.dtype)
+
     def download(self, length: int) -> HostArray:
         return self.memory[: length * self.dtype.itemsize].get().view(self.dtype)
 
@@ -42,6 +47,8 @@ class Kernel:
     def launch(self, grid: tuple[int, ...], threads: int, values: Mapping[str, Any], shared_bytes: int = 0) -> None:
         """Take each parameter from `values` by its name. None is a null pointer."""
         arguments = tuple(self.convert(values[label], label, dtype, star) for label, dtype, star in self.parameters)
+        if any(length > MAX_GRID_HEIGHT for length in grid[1:]):
+            raise ValueError(f"{self.name} cannot be launched on a grid of {grid} blocks.")
         if shared_bytes > DEFAULT_SHARED_BYTES:
             self.function.max_dynamic_shared_size_bytes = shared_bytes
         self.function(tuple(map(int, grid)), (threads,), arguments, shared_mem=shared_bytes)
@@ -84,6 +91,10 @@ class Shapes(NamedTuple):
     histogram_threads: int = 1024
     choose_threads: int = 256
     min_share: int = 512  # rows that make a histogram block's flush worthwhile
+    # A GPU that drives a display kills a kernel after two seconds. These bound one launch of prediction or SHAP, in
+    # steps from node to node, so that it should take a small part of that even where float64 is slow.
+    steps_per_processor: int = 1 << 24
+    steps_per_thread: int = 1 << 17
 
     def blocks(self, n_items: int, per_block: int, copies: int = 1) -> int:
         """Enough blocks to fill the device, when the grid's second axis has `copies`."""

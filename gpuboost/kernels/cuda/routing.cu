@@ -5,8 +5,10 @@ constexpr int ROWS_PER_THREAD = 8;
 // The histogram kernel only adds, and this launch comes before it in every wave.
 __device__ void clear_histograms(const Settings& settings, int lane, const Task* tasks, int n_tasks, u64* pool) {
   const int n_planes = count_tiles(settings) * count_channels(settings);
+#pragma unroll 1
   for (i64 index = blockIdx.x; index < (i64)n_tasks * n_planes; index += gridDim.x) {
     u64* plane = pool + histogram_offset(settings, lane, tasks[index / n_planes].node, 0) + index % n_planes * PLANE;
+#pragma unroll 1
     for (int cell = threadIdx.x; cell < PLANE; cell += blockDim.x) plane[cell] = 0;
   }
 }
@@ -34,6 +36,7 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
   const u32 block_rows = blockDim.x * ROWS_PER_THREAD;
   for (u32 first = blockIdx.x * block_rows; first < settings.n_rows; first += gridDim.x * block_rows) {
     __syncthreads();
+#pragma unroll 1
     for (int task = threadIdx.x; task < n_tasks; task += blockDim.x) taken[task] = 0;
     __syncthreads();
     // Each loop's loads are independent, so a thread has all of them under way at once.
@@ -61,6 +64,7 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
       if (task[k] >= 0) place[k] = atomicAdd(&taken[task[k]], settings.n_draw_limits ? draws[row] : 1);
     }
     __syncthreads();
+#pragma unroll 1
     for (int index = threadIdx.x; index < n_tasks; index += blockDim.x)
       if (taken[index]) taken[index] = atomicAdd(cursors + index, taken[index]);
     __syncthreads();
@@ -68,6 +72,7 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
     for (int k = 0; k < ROWS_PER_THREAD; ++k) {
       if (task[k] < 0 || only_count) continue;
       const u32 row = own_first + k * blockDim.x;
+#pragma unroll 1
       for (int copy = settings.n_draw_limits ? draws[row] : 1; copy--;)
         row_lists[taken[task[k]] + place[k] + copy] = row;
     }

@@ -24,26 +24,31 @@ extern "C" __global__ void draw_rows(const Settings settings, Progress* progress
     __syncthreads();
     place += block_start;
     for (i64 row = first + threadIdx.x; row < stop; row += blockDim.x)
+#pragma unroll 1
       for (int copy = draws[row]; copy; --copy) root_rows[place++] = row;
   }
 }
 
+// The feature at a position of the round's draw. The last tile is filled up with copies of the last column, which no
+// search looks at.
+__device__ inline int drawn_feature(const Settings& settings, const Progress* progress, int position) {
+  position = min(position, settings.tree_features - 1);
+  if (settings.tree_features == settings.n_features) return position;
+  const u32 key = derive_key(settings.seed, TREE_COLUMNS, progress->tree / settings.n_outputs);
+  return shuffle(key, position, settings.n_features);
+}
+
 // Gathers the drawn columns' training rows into `by_row`, which is [row][tile][feature of the tile].
-// The grid's second axis is the tile.
-extern "C" __global__ void draw_columns(const Settings settings, const Progress* progress,
+// The grid's second axis is the tile, counted from `first_tile`, since there may be more tiles than it can be long.
+extern "C" __global__ void draw_columns(const Settings settings, const Progress* progress, int first_tile,
                                         const u8* __restrict__ by_column, int* columns, uint4* __restrict__ by_row) {
   __shared__ int features[TILE];
   if (!progress->new_round) return;
-  const int tile = blockIdx.y;
+  const int tile = first_tile + blockIdx.y;
   if (threadIdx.x < TILE) {
-    // The last tile is filled up with copies of the last column, which no search looks at.
-    int feature = min(tile * TILE + (int)threadIdx.x, settings.tree_features - 1);
-    if (settings.tree_features < settings.n_features) {
-      const u32 key = derive_key(settings.seed, TREE_COLUMNS, progress->tree / settings.n_outputs);
-      feature = shuffle(key, feature, settings.n_features);
-    }
-    features[threadIdx.x] = feature;
-    if (blockIdx.x == 0) columns[tile * TILE + threadIdx.x] = feature;
+    const int position = tile * TILE + threadIdx.x;
+    features[threadIdx.x] = drawn_feature(settings, progress, position);
+    if (blockIdx.x == 0) columns[position] = features[threadIdx.x];
   }
   __syncthreads();
   for (i64 row = thread_in_grid(); row < settings.n_train; row += threads_in_grid()) {
@@ -51,7 +56,7 @@ extern "C" __global__ void draw_columns(const Settings settings, const Progress*
 #pragma unroll
     for (int place = 0; place < TILE; ++place)
       words[place / 4] |= (u32)by_column[(i64)features[place] * settings.n_rows + row] << 8 * (place % 4);
-    uint4* halves = by_row + (row * gridDim.y + tile) * 2;
+    uint4* halves = by_row + (row * count_tiles(settings) + tile) * 2;
     halves[0] = make_uint4(words[0], words[1], words[2], words[3]);
     halves[1] = make_uint4(words[4], words[5], words[6], words[7]);
   }

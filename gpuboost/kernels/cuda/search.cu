@@ -49,6 +49,7 @@ __device__ inline Cut best_of_block(const Cut& own) {
   __syncthreads();
   int best = 0;
   if (threadIdx.x == 0)
+#pragma unroll 1
     for (int warp = 1; warp < N_RUNS; ++warp)
       if (beats(of_warp[warp].rank, of_warp[warp].feature, of_warp[best].rank, of_warp[best].feature)) best = warp;
   return of_warp[best];

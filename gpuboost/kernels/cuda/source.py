@@ -16,8 +16,17 @@ from gpuboost.kernels import records
 from gpuboost.kernels.protocol import ROW_INPUTS
 from gpuboost.kernels.records import layout
 
-OPTIONS = ("--std=c++17", "--fmad=false")
-NEEDS = {"search": ["gain"], "subsets": ["gain"], "routing": ["descent"], "refit": ["descent"]}  # besides common.cu
+# Line information lets compute-sanitizer, profilers and the tests' race checker name a line of the source.
+OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
+# What each file needs besides common.cu.
+NEEDS = {
+    "search": ["gain"],
+    "subsets": ["gain"],
+    "routing": ["descent"],
+    "refit": ["descent"],
+    "prediction": ["branch"],
+    "shap": ["branch"],
+}
 
 TILE = 32  # features of a tile: one for each shared-memory bank
 MAX_WAVE_WIDTH = 1024

@@ -29,6 +29,7 @@ search_subsets(const Settings settings, const Progress* progress, const Growth* 
     if (settings.tree_features < settings.n_features) {
       if (level == 0) position = settings.tree_features;
       __syncthreads();
+#pragma unroll 1
       for (int place = level; place < settings.tree_features; place += N_BINS)
         if (columns[place] == feature) position = place;
     }

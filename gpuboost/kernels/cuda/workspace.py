@@ -8,9 +8,12 @@ import numpy as np
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
-from gpuboost.kernels.cuda.launch import Kernel, Records, Shapes, load_kernels
+from gpuboost.kernels.buffers import Buffers
+from gpuboost.kernels.cuda.buffers import CudaBuffers
+from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.source import COUPLING, ENTRY, ROUTE, SEARCH_THREADS, SELECTION, TILE, VECTORS
-from gpuboost.kernels.protocol import Job, Log, lay_out_tasks
+from gpuboost.kernels.cuda.transfer import load_broadcast
+from gpuboost.kernels.protocol import Job, Log, lay_out_tasks, spans
 from gpuboost.kernels.records import GROWTH, HUBER_REFIT, N_BINS, NODE, PROGRESS, SPLIT, TASK
 
 ROWS_PER_THREAD = 8  # in routing and sampling
@@ -29,7 +32,8 @@ def count_parts(n_spans: int, n_lanes: int, processors: int) -> int:
 
 class CudaWorkspace:
     def __init__(self, by_column: Array, job: Job, shapes: Shapes, allocate_bins: Callable[[int], Array]) -> None:
-        self.job, self.shapes, self.stream = job, shapes, cupy.cuda.get_current_stream()
+        self.job = job
+        self.shapes = shapes
         settings = job.settings[0]
         self.n_rows, self.n_train = int(settings["n_rows"]), int(settings["n_train"])
         self.n_lanes, self.n_outputs = int(settings["n_lanes"]), int(settings["n_outputs"])
@@ -39,7 +43,7 @@ class CudaWorkspace:
         self.n_tiles = -(-self.n_columns // TILE)
         self.n_channels = 2 if settings["constant_hessian"] else 3
         self.span = TILE if self.n_channels * N_BINS * TILE * 4 <= shapes.shared_bytes else TILE // 2
-        self.node_id = np.min_scalar_type(self.capacity - 1)
+        self.node_id = np.dtype(np.uint32 if job.has_large_trees else np.uint16)
         self.kernels = self.compile()
         self.values = {"settings": job.settings, "by_column": by_column, "min_share": shapes.min_share}
         self.values |= {"by_row": Records(allocate_bins(self.n_train * self.n_tiles * TILE), VECTORS["uint4"])}
@@ -72,10 +76,8 @@ class CudaWorkspace:
         job = self.job
         most_drawn = self.n_train + job.list_slack
         list_length = most_drawn // 2 + 1 if job.keeps_parents else most_drawn
-        scores = cupy.empty((self.n_outputs, self.n_rows), np.float64)
-        scores[...] = cupy.asarray(job.scores)
         return {
-            "scores": scores,
+            "scores": load_broadcast(job.scores, (self.n_outputs, self.n_rows)),
             "target": cupy.asarray(job.target),
             "weight": None if job.weight is None else cupy.asarray(job.weight),
             "couplings": None if job.coupling is None else Records.zeros(self.n_rows, COUPLING),
@@ -131,7 +133,9 @@ class CudaWorkspace:
         self.kernels[name].launch((blocks, copies), threads, self.values)
 
     def draw_columns(self) -> None:
-        self.launch_on_rows("draw_columns", self.n_tiles)
+        for tiles in spans(self.n_tiles, MAX_GRID_HEIGHT):
+            self.values["first_tile"] = tiles.start
+            self.launch_on_rows("draw_columns", tiles.stop - tiles.start)
 
     def draw_samples(self) -> None:
         if self.job.draws_rows:
@@ -233,15 +237,17 @@ class CudaWorkspace:
         self.kernels["close_trees"].launch((1,), 32, self.values)
 
     def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
-        self.stream.begin_capture()
-        try:
-            operations()
-        finally:
-            graph = self.stream.end_capture()
+        # The caller's stream may be the default one, which cannot be captured. Nothing runs in this one.
+        with cupy.cuda.Stream(non_blocking=True) as recorder:
+            recorder.begin_capture()
+            try:
+                operations()
+            finally:
+                graph = recorder.end_capture()
 
         def replay(times: int) -> None:
             for _ in range(times):
-                graph.launch(self.stream)
+                graph.launch()
 
         return replay
 
@@ -268,3 +274,6 @@ class CudaWorkspace:
 
     def read_scores(self) -> Array:
         return self.values["scores"]
+
+    def buffers(self) -> Buffers:
+        return CudaBuffers(self.values, self.job)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
-from array_api_compat import array_namespace, device, is_numpy_array
+from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Program
-from gpuboost.kernels.arrays import convert, cuda_index, device_of, flush, to_host
+from gpuboost.exact.reductions import any_true, count_true
+from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_host
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.prediction import add_credits, add_trees
 from gpuboost.kernels.portable.workspace import PortableWorkspace
@@ -22,6 +24,7 @@ from gpuboost.kernels.protocol import (
     PackedTrees,
     Queries,
     Result,
+    SortedColumns,
     Walk,
     Workspace,
     row_blocks,
@@ -29,6 +32,15 @@ from gpuboost.kernels.protocol import (
 )
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.threads import count_threads
+
+if TYPE_CHECKING:
+    from gpuboost.kernels.cuda.context import GpuContext
+
+
+def gpu_context(index: int) -> "GpuContext":
+    from gpuboost.kernels.cuda.context import GpuContext
+
+    return GpuContext(index)
 
 
 class PortableKernels:
@@ -50,15 +62,24 @@ class PortableKernels:
         self.n_jobs = n_jobs if is_numpy_array(like) else 1  # other libraries have their own parallelism
         index = cuda_index(like)
         self.device = "cpu" if index is None else f"cuda:{index}"
+        # Other libraries compute where an array is, but CuPy computes on the current GPU.
+        self.context = gpu_context(like.device.id) if is_cupy_array(like) else None
 
     @cached_property
     def n_threads(self) -> int:
         return count_threads(self.n_jobs)
 
-    def scope(self) -> AbstractContextManager[object]:
-        return device_of(self.load(np.empty(1)))
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.context is None else self.context.active()
 
-    def reserve(self, n_rows: int, n_features: int, n_outputs: int) -> None:
+    def paused(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.context is None else self.context.paused()
+
+    def scope(self) -> AbstractContextManager[object]:
+        return self.active()
+
+    def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int) -> None:
+        n_rows = sum(row_counts)
         try:
             self.xp.empty((n_features, n_rows), dtype=self.xp.uint8, device=self.place)
         except MemoryError:
@@ -73,11 +94,30 @@ class PortableKernels:
     def load(self, array: Array) -> Array:
         return convert(array, self.xp, self.place)
 
+    def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
+        return take_rows(array, rows)
+
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         if len(items) < 2 or self.n_threads == 1:
             return [function(item) for item in items]
         with ThreadPoolExecutor(self.n_threads, "gpuboost") as pool:
             return list(pool.map(function, items))
+
+    def count_distinct(self, block: Array, limit: int) -> HostArray:
+        values, n_present = PortableKernels.sort_columns(self, block, np.arange(block.shape[1]))
+        is_present = self.load(np.arange(1, block.shape[0])) < self.load(n_present[:, None])
+        n_rises = to_host(count_true((values[:, 1:] > values[:, :-1]) & is_present, axis=1))
+        return np.minimum(n_rises + (n_present > 0), limit + 1)
+
+    def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
+        xp = self.xp
+        picked = flush(xp.take(self.load(block).T, self.load(columns), axis=0))
+        n_present = np.full(len(columns), block.shape[0])
+        is_missing = xp.isnan(picked)
+        if any_true(is_missing):
+            picked = xp.where(is_missing, xp.inf, picked)  # The standard leaves open where NaN sorts.
+            n_present -= to_host(count_true(is_missing, axis=1))
+        return SortedColumns(xp.sort(picked, axis=1, stable=False), n_present)
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         xp = self.xp

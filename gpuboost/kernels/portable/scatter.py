@@ -3,13 +3,21 @@
 from collections.abc import Sequence
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_cupy_array, is_numpy_array
 
 from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import floor_log2
 from gpuboost.exact.sums import N_BUCKETS, NON_FINITE
-from gpuboost.kernels.arrays import convert_like, indexes_like_numpy, to_host
+from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.protocol import spans
+
+
+def add_at_keys(keys: Array, channel: Array | None, n_keys: int) -> Array:
+    """For CuPy, whose `bincount` waits for the GPU twice and compiles a reduction for each new number of keys."""
+    xp = array_namespace(keys)
+    sums = xp.zeros(n_keys, dtype=xp.int64, device=keys.device)
+    xp.add.at(sums, keys, 1 if channel is None else xp.astype(channel, xp.int64))
+    return sums
 
 
 def sum_by_key(keys: Array, channels: Sequence[Array | None], n_keys: int) -> list[Array]:
@@ -20,8 +28,10 @@ def sum_by_key(keys: Array, channels: Sequence[Array | None], n_keys: int) -> li
     xp = array_namespace(keys)
     if keys.shape[0] == 0:
         return [xp.zeros(n_keys, dtype=xp.int64, device=keys.device) for _ in channels]
-    if indexes_like_numpy(keys):
-        return [xp.astype(xp.bincount(keys, channel, minlength=n_keys), xp.int64) for channel in channels]
+    if is_numpy_array(keys):
+        return [np.bincount(keys, channel, minlength=n_keys).astype(np.int64) for channel in channels]
+    if is_cupy_array(keys):
+        return [add_at_keys(keys, channel, n_keys) for channel in channels]
     order = xp.argsort(keys, stable=False)
     bounds = xp.searchsorted(xp.take(keys, order), xp.arange(n_keys + 1, dtype=keys.dtype, device=keys.device))
     sums = []

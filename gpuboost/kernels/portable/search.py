@@ -6,6 +6,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.exact import Array, HostArray
+from gpuboost.exact.reductions import any_true, count_true, first_largest
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, SPLIT, pack_sets
 
@@ -71,7 +72,7 @@ def pick(array: Array, positions: HostArray) -> HostArray:
 def first_best(ranks: Array) -> tuple[HostArray, tuple[HostArray, ...]]:
     """For ranks as [node, feature, ...], a SPLIT with each node's rank and feature, and its other indices."""
     xp = array_namespace(ranks)
-    best = to_host(xp.argmax(xp.reshape(ranks, (ranks.shape[0], -1)), axis=1))
+    best = to_host(first_largest(xp.reshape(ranks, (ranks.shape[0], -1))))
     feature, *others = np.unravel_index(best, ranks.shape[1:])
     splits = np.zeros(len(best), SPLIT)
     splits["rank"], splits["feature"] = pick(ranks[None, ...], best)[0], feature
@@ -90,7 +91,7 @@ def best_thresholds(histograms: Array, rules: Rules) -> HostArray:
     total = below[:, :, :1, -1:] + missing[:, :, :1, :]
     occupied = (histograms[0, :, :, :-1] > 0) & convert_like(rules.usable[:, :, None], histograms)
     ranks = [xp.where(occupied, rank_splits(below, total, rules), -1.0)]
-    if bool(xp.any(missing[0, ...] > 0)):
+    if any_true(missing[0, ...] > 0):
         ranks.append(xp.where(occupied, rank_splits(below + missing, total, rules), -1.0))
     splits, (last_bin, missing_left) = first_best(xp.stack(ranks, axis=3))
 
@@ -113,7 +114,7 @@ def best_subsets(histograms: Array, rules: Rules) -> HostArray:
     ordered = xp.take_along_axis(histograms, xp.broadcast_to(order, histograms.shape), axis=3)
     below = xp.cumulative_sum(ordered, axis=3)
     occupied = (ordered[0, ...] > 0) & convert_like(rules.usable[:, :, None], histograms)
-    n_levels = xp.astype(xp.count_nonzero(occupied, axis=2), xp.float64)[:, :, None]
+    n_levels = xp.astype(count_true(occupied, axis=2), xp.float64)[:, :, None]
     weight = xp.astype(total[2, ...], xp.float64) * (1.0 / float(growth["hessian_scale"])) + 2.0 * float(settings["l2"])
     penalty = xp.where(n_levels > 2, n_levels - 2, 0.0) * float(settings["category_penalty"])
     noise = float(growth["noise"]) * (1.0 if settings["constrained"] else weight)  # as a rank

@@ -11,6 +11,8 @@ from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key
 from gpuboost.exact.sums import choose_shift
 from gpuboost.kernels import frontier
 from gpuboost.kernels.arrays import convert_like, to_host
+from gpuboost.kernels.buffers import Buffers
+from gpuboost.kernels.portable.buffers import PortableBuffers
 from gpuboost.kernels.portable.refit import leaf_quantiles
 from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
 from gpuboost.kernels.portable.search import Rules, best_subsets, best_thresholds
@@ -248,3 +250,6 @@ class PortableWorkspace(frontier.HostState):
 
     def read_scores(self) -> Array:
         return self.xp.stack(self.scores)
+
+    def buffers(self) -> Buffers:
+        return PortableBuffers(self)

@@ -1,0 +1,132 @@
+"""A tiny fit that a GPU must get right before it is trusted, and the reason if it does not."""
+
+import traceback
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuboost.data.columns import CATEGORY, NUMBER
+from gpuboost.data.matrix import ArrayMatrix
+from gpuboost.data.pieces import Pieces
+from gpuboost.data.schema import Schema
+from gpuboost.engine.booster import Booster
+from gpuboost.engine.metrics import LOSS
+from gpuboost.engine.plan import Parameters
+from gpuboost.engine.problem import Binning, Dataset, Problem
+from gpuboost.exact import HostArray
+from gpuboost.exact.hashing import combine
+from gpuboost.kernels import cuda, loading
+from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.lockstep import DisagreementError, Lockstep
+from gpuboost.kernels.protocol import Kernels
+from gpuboost.losses.classification import Logistic
+from gpuboost.losses.regression import SquaredError
+
+N_ROWS = 600
+N_ROUNDS = 2
+
+
+class Variant(NamedTuple):
+    """The options that kernels are compiled for. The check takes the coming fit's, so it compiles little in vain."""
+
+    constant_hessian: bool = False
+    constrained: bool = False
+    has_large_trees: bool = False
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a GPU cannot be used."""
+
+    reason: str
+    cause: Exception | None = None
+    may_pass: bool = False  # Another process may free the GPU, so it is worth checking again.
+
+    def __str__(self) -> str:
+        if self.cause is None:
+            return f"{self.reason}."
+        return f"{self.reason}.\n\n{''.join(traceback.format_exception(self.cause))}"
+
+
+def tiny_data() -> tuple[HostArray, HostArray, Schema]:
+    """Features with missing values, subnormals, ties and categories, a target of 0 and 1, and their schema."""
+    noise = combine(np.arange(N_ROWS)[:, None], np.arange(6)) / 2.0**32
+    with_gaps = np.where(noise > 0.95, np.nan, noise)
+    columns = [
+        with_gaps[:, 0],
+        np.rint(4 * with_gaps[:, 1]),  # five labels
+        1e-37 * with_gaps[:, 2],  # partly subnormal
+        with_gaps[:, 0],  # a copy, whose splits tie with the first column's
+        np.rint(with_gaps[:, 4]),
+        0 * with_gaps[:, 5],
+    ]
+    target = noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7
+    schema = Schema(None, [NUMBER, CATEGORY, NUMBER, NUMBER, NUMBER, NUMBER], {1: [0, 1, 2, 3, 4]}, 1)
+    return np.column_stack(columns).astype(np.float32), target.astype(np.float64), schema
+
+
+def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
+    """What a sampled fit and a prediction give."""
+    features, target, schema = tiny_data()
+    matrix = ArrayMatrix(features)
+    loss = SquaredError() if variant.constant_hessian else Logistic()
+    parameters = Parameters(max_leaf_nodes=6, subsample=0.8, max_features=0.8)
+    if variant.constrained:
+        parameters = replace(parameters, l1_regularization=0.5)
+    if variant.has_large_trees:
+        parameters = replace(parameters, max_depth=None, max_leaf_nodes=None, min_samples_leaf=N_ROWS // 10)
+    with kernels.scope():
+        problem = Problem(kernels, loss, schema, [Dataset(Pieces.whole(matrix), target, None)], Binning(32, 10.0, 0))
+        booster = Booster(problem, parameters, [LOSS])
+        booster.advance(N_ROUNDS)
+        forest, metrics = booster.result()
+        scores = to_host(kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
+        del problem, booster  # The scope can then give their memory back.
+    trees = forest.nodes.tobytes() + forest.sets.tobytes()
+    return {"trees": trees, "metrics": metrics.tobytes(), "predictions": scores.tobytes()}
+
+
+def find_difference(index: int, variant: Variant) -> str | None:
+    """Where a GPU's tiny fit first differs from the CPU's, if it does."""
+    expected = tiny_fit(loading.numpy_kernels(), variant)
+    found = tiny_fit(loading.cuda_kernels(index, 1), variant)
+    differing = [name for name in expected if found[name] != expected[name]]
+    if not differing:
+        return None
+    try:
+        tiny_fit(Lockstep([loading.cuda_kernels(index, 1)]), variant)
+    except DisagreementError as disagreement:
+        return str(disagreement)
+    return f"Its operations agree when they run one at a time, but as a CUDA graph they give other {differing[0]}"
+
+
+def installation_advice(error: BaseException, driver_version: int) -> str | None:
+    """What to install, if something that is missing or of the wrong version has caused this error."""
+    extra = "cuda13" if driver_version >= 13 else "cuda12"
+    message = str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+        return f"gpuboost's `{extra}` extra installs CuPy for this driver"
+    if type(error).__name__ == "DynamicLibNotFoundError" or "Failed to find CUDA headers" in message:
+        return f"gpuboost's `{extra}` extra installs NVIDIA's compiler and its headers"
+    if cuda.status_of(error) == cuda.DRIVER_TOO_OLD and driver_version == 12:
+        return "This driver is for CUDA 12: uninstall cupy-cuda13x, and install gpuboost's `cuda12` extra"
+    if cuda.status_of(error) == cuda.DRIVER_TOO_OLD:
+        return "Install an NVIDIA driver for CUDA 12 or later"
+    if "invalid value for --gpu-architecture" in message:
+        return "CUDA 13 has dropped cards older than Turing: uninstall cupy-cuda13x, and install the `cuda12` extra"
+    earlier = error.__cause__ or error.__context__
+    return None if earlier is None else installation_advice(earlier, driver_version)
+
+
+def check_gpu(index: int, variant: Variant, driver_version: int) -> Fault | None:
+    """None if the GPU works."""
+    try:
+        difference = find_difference(index, variant)
+    except Exception as error:  # CuPy, NVRTC and the driver each raise their own kinds.
+        traceback.clear_frames(error.__traceback__)  # The fault is kept, and the frames hold buffers.
+        reason = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
+        advice = installation_advice(error, driver_version)
+        may_pass = isinstance(error, MemoryError) or cuda.status_of(error) in (cuda.OUT_OF_MEMORY, cuda.DEVICE_BUSY)
+        return Fault(reason if advice is None else f"{reason}. {advice}", error, may_pass)
+    return None if difference is None else Fault(f"it failed the self-check. {difference}")

@@ -1,0 +1,53 @@
+"""A workspace's buffers on the host, in one layout for all kernel sets, so that `lockstep.py` can compare them."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from gpuboost.exact import HostArray
+
+if TYPE_CHECKING:
+    from gpuboost.kernels.frontier import HostState
+
+
+class Buffers(Protocol):
+    """Each method waits for the work so far. The workspace must grow one tree at a time."""
+
+    def records(self, name: str) -> HostArray:
+        """The flat array of "progress", "growth", "nodes", "splits", "tasks" or "candidates" records."""
+
+    def buckets(self) -> HostArray:
+        """The metrics' sums as [logged round, training or validation, metric, bucket]."""
+
+    def bins(self) -> HostArray:
+        """As [feature, row]."""
+
+    def columns(self) -> HostArray:
+        """The round's features, rising."""
+
+    def draws(self) -> HostArray:
+        """How often the round has drawn each training row."""
+
+    def derivatives(self) -> HostArray:
+        """Float32 as [output, training row, gradient or hessian]. Those of rows that are not drawn mean nothing."""
+
+    def rows_of(self, task: int) -> HostArray:
+        """The rows that a task's histogram sums, once for each draw, in any order."""
+
+    def histogram(self, node: int) -> HostArray:
+        """As [the round's column, channel, bin]. With constant hessians there may be no third channel."""
+
+    def scores(self) -> HostArray:
+        """As [output, row]."""
+
+
+class HostRecords:
+    """The part of `Buffers` that the portable and the Numba kernels share."""
+
+    def __init__(self, state: "HostState") -> None:
+        self.state = state
+        self.settings = state.settings[0]
+
+    def records(self, name: str) -> HostArray:
+        return getattr(self.state, name).ravel()
+
+    def buckets(self) -> HostArray:
+        return self.state.buckets

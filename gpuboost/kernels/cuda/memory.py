@@ -1,0 +1,127 @@
+"""Whether a fit has room on its GPU, where its bins go if it has not, and what to say when memory runs out."""
+
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import cupy
+import numpy as np
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.cuda import is_out_of_memory
+from gpuboost.kernels.cuda.source import TILE
+from gpuboost.kernels.protocol import Limits
+from gpuboost.kernels.records import N_BINS
+
+MEBIBYTE = 2**20
+# Rough sizes of a workspace's buffers.
+BYTES_PER_ROW = 12  # the target and the weight
+BYTES_PER_ROW_AND_OUTPUT = 16  # the score, the gradient and the hessian
+BYTES_PER_ROW_AND_LANE = 6  # the node's number, and the row's place in a list
+HISTOGRAM_BYTES_PER_FEATURE = N_BINS * 3 * 8
+HISTOGRAMS_PER_LANE = 64
+
+
+def give_back_cached_memory() -> None:
+    """Return the free blocks of CuPy's default pool to the driver. Any other allocator is the caller's to manage."""
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def can_allocate(n_bytes: int) -> bool:
+    """Ask the allocator itself, since a pool such as RMM's holds memory that the driver counts as taken."""
+    try:
+        cupy.cuda.alloc(n_bytes)
+    except Exception:  # Each allocator has its own error. Any other fault comes again with the next allocation.
+        return False
+    finally:
+        give_back_cached_memory()  # One large block would not be free to go back once parts of it are in use.
+    return True
+
+
+def pin(n_bytes: int, *, is_pooled: bool) -> cupy.cuda.PinnedMemoryPointer:
+    """Pinned host memory. CuPy's pool rounds a size up to a power of two and keeps it, which suits small buffers."""
+    try:
+        if is_pooled:
+            return cupy.cuda.alloc_pinned_memory(n_bytes)
+        memory = cupy.cuda.PinnedMemory(n_bytes, cupy.cuda.runtime.hostAllocPortable)
+        return cupy.cuda.PinnedMemoryPointer(memory, 0)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    raise MemoryError(
+        f"The host cannot pin {n_bytes / MEBIBYTE:,.1f} MiB of its memory for the GPU to read. Free the host's "
+        "memory, use fewer rows or columns, or set device='cpu' for the same result."
+    )
+
+
+def pinned_buffer(shape: tuple[int, int], dtype: str) -> HostArray:
+    """A NumPy array that the GPU can copy from while the host goes on."""
+    n_cells = shape[0] * shape[1]
+    memory = pin(n_cells * np.dtype(dtype).itemsize, is_pooled=True)
+    return np.frombuffer(memory, dtype, n_cells).reshape(shape)
+
+
+def host_memory(n_bytes: int) -> Array:
+    """Bytes of pinned host memory as a CuPy array. Kernels reach it over the bus, at the host's own address."""
+    pinned = pin(n_bytes, is_pooled=False)
+    memory = cupy.cuda.UnownedMemory(pinned.ptr, n_bytes, pinned, cupy.cuda.Device().id)
+    return cupy.ndarray((n_bytes,), np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+
+
+class FitMemory:
+    """The memory of one fit, or of the folds of one cross-validation."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.needed_bytes = 0
+        self.bins_on_host = False
+
+    def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int, limits: Limits) -> None:
+        """Decide where the bins go, for problems with these numbers of rows that are held at the same time."""
+        n_rows = sum(row_counts)
+        n_lanes = min(n_outputs, limits.lanes)
+        padded_features = -(-n_features // TILE) * TILE
+        bin_bytes = n_rows * (n_features + padded_features)  # once by column, and once by row
+        row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_LANE * n_lanes
+        histogram_bytes = HISTOGRAMS_PER_LANE * n_lanes * padded_features * HISTOGRAM_BYTES_PER_FEATURE
+        other_bytes = n_rows * row_bytes + len(row_counts) * min(histogram_bytes, limits.pool_bytes)
+
+        self.bins_on_host = not can_allocate(bin_bytes + other_bytes) and can_allocate(other_bytes)
+        self.needed_bytes = other_bytes if self.bins_on_host else bin_bytes + other_bytes
+        if self.bins_on_host:
+            warnings.warn(
+                f"The bins ({bin_bytes / MEBIBYTE:,.0f} MiB) do not fit on {self.device}, so its kernels read them "
+                "from host memory. That is slower, and gives the same model.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        else:
+            # The estimate may be too high, so only this certain part is allowed to end the fit before it begins.
+            cupy.cuda.alloc(n_rows * n_features)
+
+    def allocate_bins(self, n_bytes: int) -> Array:
+        return host_memory(n_bytes) if self.bins_on_host else cupy.empty(n_bytes, np.uint8)
+
+    @contextmanager
+    def managed(self) -> Iterator[None]:
+        """Explain a lack of memory, and give the memory back at the end."""
+        try:
+            yield
+        except BaseException as error:
+            is_device_full = is_out_of_memory(error)
+            if is_device_full or isinstance(error, KeyboardInterrupt | MemoryError):
+                traceback.clear_frames(error.__traceback__)  # A notebook keeps the frames, and so the buffers.
+            if is_device_full:
+                raise MemoryError(self.explain_shortage(error)) from None
+            raise
+        finally:
+            give_back_cached_memory()
+
+    def explain_shortage(self, error: BaseException) -> str:
+        need = f" The fit needs about {self.needed_bytes / MEBIBYTE:,.0f} MiB beside its input."
+        return (
+            f"{self.device} ran out of memory.{need if self.needed_bytes else ''} {error} Free the GPU's memory, pass "
+            "the data from the host, use fewer rows or columns or a lower max_features_per_tree, or set device='cpu' "
+            "for the same model."
+        )

@@ -1,0 +1,102 @@
+"""Launching prediction and SHAP. In both, a thread takes one row through the trees."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import cupy
+import numpy as np
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
+from gpuboost.kernels.cuda.transfer import load_broadcast
+from gpuboost.kernels.protocol import Matrix, PackedTrees, Walk, spans
+
+THREADS = 128
+RESIDENT_THREADS = 2048  # the most that a processor holds at once
+SHALLOWEST_STACK = 8  # of SHAP. Deeper ones double, so that few variants are compiled.
+
+ReadBlocks = Callable[[Matrix], Iterable[tuple[slice, Array]]]
+
+
+def plan_launches(n_rows: int, steps_before: HostArray, shapes: Shapes) -> Iterator[tuple[slice, slice]]:
+    """Cut the work into launches that a watchdog lets finish. Yield each launch's units of trees, and its rows.
+
+    A unit is a tree or a round. `steps_before[u]` is the number of steps that a row takes in the units before u, and
+    its last entry is the total. Every row meets the units in their order, so the cuts change no result.
+    """
+    steps_per_launch = shapes.processors * shapes.steps_per_processor
+    # Units are cut before rows are, so that a launch keeps enough rows to fill the card.
+    filling_rows = min(n_rows, shapes.processors * RESIDENT_THREADS)
+    most_steps = min(steps_per_launch // filling_rows, shapes.steps_per_thread)
+    first = 0
+    while first < len(steps_before) - 1:
+        stop = int(np.searchsorted(steps_before, steps_before[first] + most_steps, side="right")) - 1
+        stop = max(stop, first + 1)
+        n_steps = int(steps_before[stop] - steps_before[first])
+        for rows in spans(n_rows, max(steps_per_launch // max(n_steps, 1), THREADS)):
+            yield slice(first, stop), rows
+        first = stop
+
+
+def describe(block: Array) -> dict[str, Array]:
+    return {"block": block, "n_rows": block.shape[0], "n_features": block.shape[1]}
+
+
+def grid_for(block: Array) -> tuple[int]:
+    return (-(-len(block) // THREADS),)
+
+
+def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadBlocks, shapes: Shapes) -> Array:
+    feature_type = np.dtype(matrix.dtype)
+    n_outputs = start.shape[1]
+    kernel = load_kernels("prediction", Feature=feature_type, Branch=trees.branches.dtype)["add_trees"]
+    scores = load_broadcast(start, (matrix.shape[0], n_outputs))
+    if not len(trees.roots):
+        return scores
+    roots = cupy.asarray(trees.roots)
+    stage_bytes = matrix.shape[1] * (THREADS + 1) * feature_type.itemsize
+    is_staged = stage_bytes <= DEFAULT_SHARED_BYTES
+    values = {
+        "branches": Records.upload(trees.branches),
+        "values": cupy.asarray(trees.values),
+        "sets": cupy.asarray(trees.sets),
+        "n_outputs": n_outputs,
+        "staged": is_staged,
+    }
+    steps_by_round = (trees.depths + 1).reshape(-1, n_outputs).sum(axis=1)
+    steps_before = np.cumulative_sum(steps_by_round, include_initial=True)
+    for block_rows, block in read_blocks(matrix):
+        for rounds, rows in plan_launches(len(block), steps_before, shapes):
+            own_roots = roots[rounds.start * n_outputs : rounds.stop * n_outputs]
+            values |= describe(block[rows])
+            values |= {"roots": own_roots, "n_trees": len(own_roots), "scores": scores[block_rows][rows]}
+            kernel.launch(grid_for(block[rows]), THREADS, values, stage_bytes if is_staged else 0)
+    return scores
+
+
+def add_shap_values(
+    matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], n_values: int, read_blocks: ReadBlocks, shapes: Shapes
+) -> Array:
+    """The sum of the walks' credits as [row, column and output]."""
+    deepest = int(trees.depths.max(initial=SHALLOWEST_STACK))
+    stack_depth = 1 << (deepest - 1).bit_length()
+    variant = {"Feature": np.dtype(matrix.dtype), "Branch": trees.branches.dtype, "MAX_DEPTH": stack_depth}
+    kernel = load_kernels("shap", **variant)["add_credits"]
+    result = cupy.zeros((n_values, matrix.shape[0]), np.float64)
+    values = {
+        "branches": Records.upload(trees.branches),
+        "sets": cupy.asarray(trees.sets),
+        "values": result,
+        "all_rows": matrix.shape[0],
+    }
+    for walk in walks:
+        edges = Records.upload(walk.edges)
+        factors = cupy.asarray(walk.factors)
+        credits = cupy.asarray(walk.credits)
+        for block_rows, block in read_blocks(matrix):
+            for own_trees, rows in plan_launches(len(block), walk.tree_starts, shapes):
+                own = slice(int(walk.tree_starts[own_trees.start]), int(walk.tree_starts[own_trees.stop]))
+                values |= describe(block[rows]) | {"first_row": block_rows.start + rows.start}
+                values |= {"edges": edges.part(own), "n_edges": own.stop - own.start}
+                values |= {"factors": factors[own], "credits": credits[own]}
+                kernel.launch(grid_for(block[rows]), THREADS, values)
+    return result.T

@@ -1,0 +1,157 @@
+"""Several kernel sets doing one fit together, to find the first operation after which they differ.
+
+`Lockstep` is itself a kernel set: the portable one on NumPy, which is the definition. After each of its operations the
+followers do the same one, and what they wrote is compared. All grow one tree at a time, with nothing recorded.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partialmethod
+from typing import Any, cast
+
+import numpy as np
+
+from gpuboost.exact import Array, HostArray
+from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.portable import PortableKernels
+from gpuboost.kernels.protocol import Job, Kernels, Matrix, PackedTrees, SortedColumns, Workspace, repeater
+from gpuboost.kernels.snapshots import Snapshot, Snapshots
+
+
+class DisagreementError(Exception):
+    """A kernel set has written something else than the definition."""
+
+    def __init__(self, kernels: Kernels, operation: str, buffer: str, difference: str) -> None:
+        super().__init__(
+            f"The {kernels.name} kernels on {kernels.device} first differ from the portable kernels on NumPy "
+            f"after `{operation}`, in `{buffer}`: {difference}"
+        )
+        self.kernels = kernels
+        self.operation = operation
+        self.buffer = buffer
+
+
+def describe_difference(expected: HostArray, found: HostArray) -> str | None:
+    """None if the values have the same bits. Any NaN equals any other, and integers may have any width."""
+    if expected.shape != found.shape:
+        return f"it has the shape {found.shape}, not {expected.shape}"
+    differs = expected != found
+    if expected.dtype.kind == "f":
+        differs |= np.signbit(expected) != np.signbit(found)
+        differs &= ~(np.isnan(expected) & np.isnan(found))
+    if not differs.any():
+        return None
+    first = tuple(np.argwhere(differs)[0].tolist())
+    return (
+        f"entry {list(first)} is {found[first].item()!r}, not {expected[first].item()!r} "
+        f"({np.count_nonzero(differs)} of {differs.size} entries differ)"
+    )
+
+
+def compare(kernels: Kernels, operation: str, expected: Snapshot, found: Snapshot) -> None:
+    for buffer, values in expected.items():
+        difference = describe_difference(values, found[buffer]) if buffer in found else "it was not written"
+        if difference is not None:
+            raise DisagreementError(kernels, operation, buffer, difference)
+
+
+class Lockstep(PortableKernels):
+    def __init__(self, followers: Sequence[Kernels]) -> None:
+        """The waves are planned with the last follower's limits, so that it works as it does on its own."""
+        super().__init__(np.empty(0), n_jobs=1)
+        self.followers = followers
+        self.limits = followers[-1].limits._replace(lanes=1)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with ExitStack() as scopes:
+            for follower in self.followers:
+                scopes.enter_context(follower.scope())
+            yield
+
+    def run(self, operation: str, summarise: Callable[[Any], Snapshot], *arguments: Any) -> Any:
+        """Call a method of every set, compare the summaries of their results, and return the definition's result."""
+        result = getattr(super(), operation)(*arguments)
+        for follower in self.followers:
+            compare(follower, operation, summarise(result), summarise(getattr(follower, operation)(*arguments)))
+        return result
+
+    def count_distinct(self, block: Array, limit: int) -> HostArray:
+        return self.run("count_distinct", lambda counts: {"counts": counts}, block, limit)
+
+    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
+        def summarise(found: list[HostArray | None]) -> Snapshot:
+            listed = [np.array([np.nan]) if values is None else values for values in found]
+            return {f"values of column {column}": values for column, values in zip(columns, listed, strict=True)}
+
+        return self.run("distinct_values", summarise, matrix, columns, limit)
+
+    def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
+        def summarise(result: SortedColumns) -> Snapshot:
+            return {"values": to_host(result.values), "n_present": result.n_present}
+
+        return self.run("sort_columns", summarise, block, columns)
+
+    def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
+        return self.run("predict", lambda scores: {"scores": to_host(scores)}, matrix, trees, start)
+
+    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> list[Any]:
+        """Each set's bins, in its own layout."""
+        held = list(matrices)
+        followers_bins = [follower.bin(held, edges, n_rows, compact) for follower in self.followers]
+        return [super().bin(held, edges, n_rows, compact), *followers_bins]
+
+    def workspace(self, bins: list[Any], job: Job) -> Workspace:
+        own_bins, *followers_bins = bins
+        followers = {each: each.workspace(own, job) for each, own in zip(self.followers, followers_bins, strict=True)}
+        return cast(Workspace, LockstepWorkspace(super().workspace(own_bins, job), followers, job))
+
+
+class LockstepWorkspace:
+    def __init__(self, leader: Workspace, followers: dict[Kernels, Workspace], job: Job) -> None:
+        self.leader = leader
+        self.followers = followers
+        self.job = job
+        self.compare_after("bin")
+
+    def __getattr__(self, name: str) -> Any:
+        """The methods that only read are the leader's."""
+        return getattr(self.leader, name)
+
+    def compare_after(self, operation: str) -> None:
+        expected = Snapshots(self.leader.buffers(), self.job.settings).after(operation)
+        for kernels, workspace in self.followers.items():
+            found = Snapshots(workspace.buffers(), self.job.settings).after(operation)
+            try:
+                compare(kernels, operation, expected, found)
+            except DisagreementError as error:
+                error.add_note(f"That is in tree {self.leader.next_tree()}, counted from 0.")
+                raise
+
+    def step(self, operation: str) -> None:
+        for workspace in (self.leader, *self.followers.values()):
+            getattr(workspace, operation)()
+        self.compare_after(operation)
+
+    draw_samples = partialmethod(step, "draw_samples")
+    compute_gradients = partialmethod(step, "compute_gradients")
+    plant_roots = partialmethod(step, "plant_roots")
+    route_rows = partialmethod(step, "route_rows")
+    build_histograms = partialmethod(step, "build_histograms")
+    search_splits = partialmethod(step, "search_splits")
+    choose_splits = partialmethod(step, "choose_splits")
+    refit_leaves = partialmethod(step, "refit_leaves")
+    update_scores = partialmethod(step, "update_scores")
+    close_trees = partialmethod(step, "close_trees")
+
+    def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
+        return repeater(operations)
+
+    def open_log(self, first_tree: int, stop_tree: int) -> None:
+        for workspace in (self.leader, *self.followers.values()):
+            workspace.open_log(first_tree, stop_tree)
+
+    def write_rows(self, target: Array, weight: Array) -> None:
+        self.leader.write_rows(target, weight)
+        for kernels, workspace in self.followers.items():
+            workspace.write_rows(kernels.load(target), kernels.load(weight))

@@ -1,0 +1,125 @@
+"""What each operation of a workspace has written, reduced to what must be equal on every kernel set.
+
+The sets keep their buffers in different orders, and leave different leftovers in the parts that nothing reads.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gpuboost.exact import HostArray
+from gpuboost.exact.sums import bucket_total
+from gpuboost.kernels.arrays import flush
+from gpuboost.kernels.buffers import Buffers
+from gpuboost.kernels.records import GROWING, IDLE, NODE, SPLIT
+
+Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its records
+
+ROOT_FIELDS = ("count", "path", "lower", "upper", "parent", "depth", "histogram", "searched")
+# The sets may place a node differently in the queue, as long as they expand the same nodes.
+NODE_FIELDS = tuple(name for name in NODE.names or () if name != "position")
+
+
+def fields_of(title: str, records: HostArray, names: Sequence[str] | None = None) -> Snapshot:
+    return {f"{title}.{name}": records[name] for name in names or records.dtype.names or ()}
+
+
+def describe_splits(title: str, splits: HostArray) -> Snapshot:
+    """A threshold has no set of bins, and a subset has no threshold."""
+    splits = splits.copy()
+    is_categorical = splits["categorical"] != 0
+    splits["bin"][is_categorical] = 0
+    splits["left_bins"][~is_categorical] = 0
+    return fields_of(title, splits)
+
+
+class Snapshots:
+    """Has a method for each operation, to be called after it."""
+
+    def __init__(self, buffers: Buffers, settings: HostArray) -> None:
+        self.buffers = buffers
+        self.settings = settings[0]
+
+    def after(self, operation: str) -> Snapshot:
+        take_snapshot: Callable[[], Snapshot] = getattr(self, operation)
+        return take_snapshot()
+
+    @property
+    def growth(self) -> np.void:
+        return self.buffers.records("growth")[0]
+
+    def of_tree(self, name: str) -> HostArray:
+        """The growing tree's "nodes" or "splits"."""
+        progress = self.buffers.records("progress")[0]
+        log = self.buffers.records(name).reshape(-1, self.settings["node_capacity"])
+        if self.growth["status"] == IDLE:
+            return log[0, :0]
+        return log[progress["tree"] - progress["first_tree"], : self.growth["n_nodes"]]
+
+    def tasks(self) -> HostArray:
+        return self.buffers.records("tasks")[: self.growth["n_tasks"]]
+
+    def bin(self) -> Snapshot:
+        return {"bins": self.buffers.bins()}
+
+    def draw_samples(self) -> Snapshot:
+        return {"draws": self.buffers.draws(), "columns": self.buffers.columns()}
+
+    def compute_gradients(self) -> Snapshot:
+        # A GPU flushes subnormal derivatives, and they round to zero on any device.
+        is_drawn = self.buffers.draws()[:, None] > 0
+        derivatives = flush(np.where(is_drawn, self.buffers.derivatives(), 0))
+        buckets = self.buffers.buckets()
+        metric_sums = np.reshape([bucket_total(buckets[index]) for index in np.ndindex(buckets.shape[:-1])], -1)
+        return {"gradients": derivatives[..., 0], "hessians": derivatives[..., 1], "metric sums": metric_sums}
+
+    def plant_roots(self) -> Snapshot:
+        growth = self.buffers.records("growth")
+        if self.growth["status"] != GROWING:
+            return fields_of("growth", growth, ["status"])
+        # Only categorical splits read the noise, so the host does not compute it for others.
+        names = [name for name in growth.dtype.names or () if name != "noise" or self.settings["n_categorical"]]
+        return fields_of("growth", growth, names) | fields_of("nodes", self.of_tree("nodes")[:1], ROOT_FIELDS)
+
+    def route_rows(self) -> Snapshot:
+        nodes = self.tasks()["node"]
+        return {f"rows of node {node}": np.sort(self.buffers.rows_of(task)) for task, node in enumerate(nodes)}
+
+    def build_histograms(self) -> Snapshot:
+        n_channels = 2 if self.settings["constant_hessian"] else 3
+        nodes = self.tasks()["node"].tolist()
+        return {f"histogram of node {node}": self.buffers.histogram(node)[:, :n_channels] for node in nodes}
+
+    def search_splits(self) -> Snapshot:
+        if not self.growth["n_tasks"]:
+            return {}
+        nodes = self.of_tree("nodes")
+        new_nodes = nodes[self.growth["first_new"] :]
+        # Each set cuts the features into its own groups, and keeps a candidate for each group.
+        candidates = self.buffers.records("candidates").reshape(2 * self.settings["wave_width"], -1)
+        best = np.zeros(len(new_nodes), SPLIT)
+        for index in np.flatnonzero(new_nodes["searched"]):
+            own = candidates[index]
+            winner = own[np.lexsort((own["feature"], -own["rank"]))[0]]
+            if winner["rank"] > 0:
+                best[index] = winner
+        return fields_of("nodes", nodes[:1], ["gradient", "hessian"]) | describe_splits("candidates", best)
+
+    def choose_splits(self) -> Snapshot:
+        nodes = self.of_tree("nodes")
+        if self.growth["first_new"] == 0:  # No tree has begun, or a gradient is not finite.
+            return fields_of("nodes", nodes, ["value"])
+        splits = self.of_tree("splits")[nodes["gain"] > 0]
+        counts = ["status", "n_nodes", "first_new", "n_queued", "n_tasks", "n_listed"]
+        snapshot = fields_of("growth", self.buffers.records("growth"), counts)
+        snapshot |= fields_of("nodes", nodes, NODE_FIELDS)
+        return snapshot | describe_splits("splits", splits) | fields_of("tasks", self.tasks())
+
+    def refit_leaves(self) -> Snapshot:
+        return fields_of("nodes", self.of_tree("nodes"), ["value"])
+
+    def update_scores(self) -> Snapshot:
+        return {"scores": self.buffers.scores()}
+
+    def close_trees(self) -> Snapshot:
+        return fields_of("progress", self.buffers.records("progress"), ["tree", "may_plant", "new_round"])

@@ -1,0 +1,135 @@
+"""Loading PTX and launching its kernels."""
+
+import ctypes
+import json
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from tests.standin import memory
+from tests.standin.build import build_library
+from tests.standin.ptx import translate
+from tests.standin.state import INVALID_HANDLE, INVALID_VALUE, cuda_error, machine
+
+DEFAULT_SHARED_BYTES = 48 * 1024
+MAX_GRID = (2**31 - 1, 65535, 65535)
+POINTER_BYTES = 8
+
+
+class KernelError(Exception):
+    """A kernel broke one of CUDA's rules. Like a real fault, it is raised by the call that waits for the kernel."""
+
+
+class Launch(ctypes.Structure):
+    """The struct of the same name in native/kernel.h."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint32 * 3),
+        ("block", ctypes.c_uint32 * 3),
+        ("static_shared_bytes", ctypes.c_uint32),
+        ("dynamic_shared_bytes", ctypes.c_uint32),
+        ("threads_wait", ctypes.c_uint32),
+        ("is_checked", ctypes.c_uint32),
+        ("n_ranges", ctypes.c_uint32),
+        ("ranges", ctypes.POINTER(ctypes.c_uint64)),
+        ("parameters", ctypes.POINTER(ctypes.c_void_p)),
+    )
+
+
+class Shape(NamedTuple):
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+
+@cache
+def load_scheduler():
+    """The library that runs a kernel's threads. Kernels call back into it, so its symbols are global."""
+    path = build_library('#include "scheduler.c"\n#include "checker.c"\n', flags=("-O2",))
+    library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    library.run_grid.argtypes = (ctypes.c_void_p, ctypes.POINTER(Launch))
+    library.run_grid.restype = ctypes.c_char_p
+    return library
+
+
+class Module:
+    """The kernels of one PTX text, loaded on one device."""
+
+    def __init__(self, ptx, device):
+        load_scheduler()
+        self.ptx = ptx
+        self.device = device
+        # This tells our kernels from CuPy's own, which follow pointers that the checker knows nothing of.
+        self.has_line_info = ".loc\t" in ptx
+        self.library = ctypes.CDLL(build_library(ptx, translate))
+        self.descriptions = json.loads(ctypes.c_char_p.in_dll(self.library, "descriptions").value)
+
+    @cached_property
+    def checked_library(self):
+        """The same kernels, reporting each load and store to the checker."""
+        return ctypes.CDLL(build_library(self.ptx, translate, flags=("-DCHECKED",)))
+
+
+class Function:
+    def __init__(self, module, name):
+        description = module.descriptions[name]
+        self.module = module
+        self.name = name
+        self.symbol = description["symbol"]
+        self.parameter_sizes = description["parameter_sizes"]
+        self.max_threads = description["max_threads"]
+        self.threads_wait = description["threads_wait"]
+        self.static_shared_bytes = description["static_shared_bytes"]
+        self.max_dynamic_shared_bytes = DEFAULT_SHARED_BYTES - self.static_shared_bytes
+
+    def allow_shared_bytes(self, n_bytes):
+        if self.static_shared_bytes + n_bytes > machine.shared_bytes:
+            raise cuda_error(INVALID_VALUE, f"{self.name} asks for more shared memory than the card has.")
+        self.max_dynamic_shared_bytes = n_bytes
+
+    def check_shape(self, shape):
+        n_threads = shape.block[0] * shape.block[1] * shape.block[2]
+        grid_fits = all(1 <= length <= limit for length, limit in zip(shape.grid, MAX_GRID, strict=True))
+        if not (grid_fits and 1 <= n_threads <= self.max_threads):
+            raise cuda_error(INVALID_VALUE, f"{self.name} cannot be launched with {shape}.")
+        if shape.shared_bytes > self.max_dynamic_shared_bytes:
+            raise cuda_error(INVALID_VALUE, f"{self.name} has not been allowed {shape.shared_bytes} shared bytes.")
+
+    def prepare(self, shape, arguments_address):
+        """Copy the arguments now, as the driver does, and return the work of one launch."""
+        if self.module.device != machine.current_device:
+            raise cuda_error(INVALID_HANDLE, f"{self.name} was loaded on device {self.module.device}.")
+        self.check_shape(shape)
+        addresses = (ctypes.c_size_t * len(self.parameter_sizes)).from_address(arguments_address)
+        values = [ctypes.string_at(*each) for each in zip(addresses, self.parameter_sizes, strict=True)]
+        allocations = self.find_allocations(values)
+
+        ranges = [bound for each in allocations for bound in (each.start, each.start + each.size)]
+        launch = Launch(
+            grid=shape.grid,
+            block=shape.block,
+            static_shared_bytes=self.static_shared_bytes,
+            dynamic_shared_bytes=shape.shared_bytes,
+            threads_wait=self.threads_wait,
+            is_checked=machine.checks_accesses and self.module.has_line_info,
+            n_ranges=len(allocations),
+            ranges=(ctypes.c_uint64 * len(ranges))(*ranges),
+            parameters=ctypes.cast((ctypes.c_char_p * len(values))(*values), ctypes.POINTER(ctypes.c_void_p)),
+        )
+        return lambda: self.run(launch, allocations)
+
+    def find_allocations(self, values):
+        """Those that the arguments point into. CuPy's own arrays are structs that begin with their pointer."""
+        addresses = [int.from_bytes(value[:POINTER_BYTES], "little") for value in values if len(value) >= POINTER_BYTES]
+        found = [memory.use_on_device(address, self.module.device, self.name) for address in addresses]
+        return [allocation for allocation in dict.fromkeys(found) if allocation is not None]
+
+    def run(self, launch, allocations):
+        # A graph keeps its pointers, and may be launched after their memory is gone.
+        if any(memory.find(allocation.start) is not allocation for allocation in allocations):
+            raise KernelError(f"{self.name} is given memory that has been freed.")
+        machine.counters["launches"] += 1
+        machine.launched[self.name] += 1
+        library = self.module.checked_library if launch.is_checked else self.module.library
+        fault = load_scheduler().run_grid(getattr(library, self.symbol), launch)
+        if fault:
+            raise KernelError(f"{self.name}: {fault.decode()}")

@@ -1,0 +1,118 @@
+"""A GPU that fails its self-check is passed over, and the user learns the real cause."""
+
+import sys
+import warnings
+
+import cupy
+import pytest
+from cuda.pathfinder import DynamicLibNotFoundError
+
+from gpuboost.engine import devices
+from gpuboost.engine.self_check import Variant, installation_advice
+from gpuboost.kernels import cuda
+from gpuboost.kernels.cuda.workspace import CudaWorkspace
+from tests.cases import changed_kernel
+from tests.standin import memory
+from tests.support import classifier, make_data, regressor
+
+pytestmark = pytest.mark.usefixtures("fresh_process")
+
+X, y = make_data(100)
+
+
+def fail_both_ways(pattern):
+    """Check that "auto" warns once and uses the CPU, and that "cuda" raises. Return the warning and the error."""
+    with pytest.warns(RuntimeWarning, match=pattern) as caught:
+        assert regressor(device="auto").fit(X, y).device_ == "cpu"
+    with warnings.catch_warnings(action="error"):
+        regressor(device="auto").fit(X, y)
+    with pytest.raises(RuntimeError, match=pattern) as raised:
+        regressor(device="cuda").fit(X, y)
+    return str(caught[0].message), raised.value
+
+
+def test_wrong_kernel_is_named_by_its_operation():
+    with changed_kernel("routing", "scores[row] +=", "scores[row] -="):
+        warning, _ = fail_both_ways(r"self-check.* after `update_scores`, in `scores`: entry \[0, 0\] is")
+    assert "install" not in warning
+
+
+def test_fault_of_the_graph_alone_is_told_apart(monkeypatch):
+    record = CudaWorkspace.record
+
+    def record_wrongly(workspace, operations):
+        return record(workspace, lambda: (operations(), workspace.values["buckets"].fill(0)))
+
+    monkeypatch.setattr(CudaWorkspace, "record", record_wrongly)
+    fail_both_ways("agree when they run one at a time, but as a CUDA graph they give other metrics")
+
+
+def test_exception_comes_with_its_traceback_and_no_advice():
+    with changed_kernel("search", "constexpr int RUN = 16;", "constexpr int RUN = sixteen;"):
+        warning, error = fail_both_ways('identifier "sixteen" is undefined')
+    assert "Traceback (most recent call last)" in warning
+    assert "in load_kernels" in warning
+    assert "extra" not in str(error)
+    assert isinstance(error.__cause__, cupy.cuda.compiler.CompileException)
+    assert error.__cause__.__traceback__ is not None
+
+
+@pytest.mark.parametrize(("driver", "extra"), [(12, "cuda12"), (13, "cuda13")])
+def test_missing_cupy_gets_advice_for_the_driver(driver, extra, monkeypatch):
+    monkeypatch.setattr(cuda, "driver_version", lambda: driver)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.delitem(sys.modules, "gpuboost.kernels.cuda.kernels")
+    fail_both_ways(f"`{extra}` extra installs CuPy")
+
+
+def wrapped(error):
+    outer = RuntimeError("CuPy failed to load a library")
+    outer.__cause__ = error
+    return outer
+
+
+@pytest.mark.parametrize(
+    ("error", "driver", "advice"),
+    [
+        (DynamicLibNotFoundError("libnvrtc.so.13"), 13, "`cuda13` extra installs NVIDIA's compiler"),
+        (wrapped(DynamicLibNotFoundError("libnvrtc.so.12")), 12, "`cuda12` extra installs NVIDIA's compiler"),
+        (RuntimeError("Failed to find CUDA headers."), 13, "and its headers"),
+        (cupy.cuda.runtime.CUDARuntimeError(cuda.DRIVER_TOO_OLD), 12, "uninstall cupy-cuda13x"),
+        (cupy.cuda.runtime.CUDARuntimeError(cuda.DRIVER_TOO_OLD), 11, "driver for CUDA 12 or later"),
+        (RuntimeError("nvrtc: error: invalid value for --gpu-architecture (-arch)"), 13, "older than Turing"),
+    ],
+)
+def test_advice_fits_the_cause(error, driver, advice):
+    assert advice in installation_advice(error, driver)
+
+
+@pytest.mark.parametrize(
+    "error", [cupy.cuda.runtime.CUDARuntimeError(700), MemoryError(), ModuleNotFoundError(name="other"), TypeError()]
+)
+def test_other_causes_get_no_advice(error):
+    assert installation_advice(error, 13) is None
+
+
+def test_lack_of_memory_is_not_remembered(machine, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "device_bytes", memory.bytes_in_use[0] + 10_000)
+        for _ in range(2):
+            with pytest.warns(RuntimeWarning, match="ran out of memory") as caught:
+                assert regressor(device="auto").fit(X, y).device_ == "cpu"
+            assert "install" not in str(caught[0].message)
+    assert regressor(device="auto").fit(X, y).device_ == "cuda:0"
+
+
+def test_each_variant_of_the_kernels_is_checked_once(monkeypatch):
+    checked = []
+    check_gpu = devices.check_gpu
+    monkeypatch.setattr(devices, "check_gpu", lambda *arguments: checked.append(arguments[1]) or check_gpu(*arguments))
+    for _ in range(2):
+        regressor(device="cuda", n_estimators=1).fit(X, y).predict(cupy.asarray(X))
+        classifier(device="cuda", n_estimators=1, monotonic_cst={0: 1}).fit(X, y > 1)
+        regressor(device="cuda", n_estimators=1, max_depth=None).fit(X, y)
+    assert checked == [
+        Variant(constant_hessian=True),
+        Variant(constrained=True),
+        Variant(constant_hessian=True, has_large_trees=True),
+    ]
