@@ -82,7 +82,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     print(f"| Set | gpuboost | {' | '.join(peers)} | Over the best peer |\n{'|---' * (len(peers) + 3)}|")
     ratios = []
-    for name, entry in json.loads((options.folder / "index.json").read_text())["sets"].items():
+    for name, entry in json.loads((options.folder / "index.json").read_text(encoding="utf-8"))["sets"].items():
         if entry["task"] not in ("regression", "binary", "multiclass") or name not in (options.sets or [name]):
             continue
         table = pd.read_parquet(options.folder / f"{name}.parquet")

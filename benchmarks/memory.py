@@ -7,11 +7,12 @@ from pathlib import Path
 
 
 def status_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", status)[0])
 
 
 def host_peak(work: Callable[[], object]) -> int:
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")  # resets the high-water mark
     before = status_bytes("VmRSS")
     work()
     return status_bytes("VmHWM") - before

@@ -7,9 +7,8 @@ from typing import Any
 Result = dict[str, Any]
 
 TABLE_HEAD = (
-    "| Workload | Library | Fit, s (range) | Ratio | From device, s | Predict, ms | One row, µs | Memory, MB | Loss |\n"
-    + "|---" * 9
-    + "|"
+    "| Workload | Library | Fit, s (range) | Ratio | From device, s | Predict, ms | One row, \N{MICRO SIGN}s "
+    "| Memory, MB | Loss |\n|---|---|---|---|---|---|---|---|---|"
 )
 
 

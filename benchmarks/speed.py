@@ -116,7 +116,8 @@ def main(arguments: list[str] | None = None) -> None:
     results = [each for name in options.workloads or DEFAULTS[options.device] for each in run_workload(name, options)]
     print(report.summary(results))
     if options.json:
-        options.json.write_text(json.dumps({"device": options.device, "threads": options.threads, "results": results}))
+        document = {"device": options.device, "threads": options.threads, "results": results}
+        options.json.write_text(json.dumps(document), encoding="utf-8")
     if options.plot:
         report.plot(results, f"{options.device}, {options.threads} host threads", options.plot)
 

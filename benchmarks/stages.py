@@ -13,6 +13,8 @@ from benchmarks.peers import Task, gpuboost_model
 from gpuboost.engine import booster
 from gpuboost.engine.grower import Grower
 
+COPY_LENGTH = 1 << 25  # Float64 values, far more than any cache holds.
+
 
 class TimedWorkspace:
     """Notes each call's seconds."""
@@ -44,10 +46,12 @@ def bytes_moved(table: dict[str, np.ndarray], n_rows: int, n_features: int) -> f
     return float(built * (n_features + 12) + 5 * table["count"][is_split].sum() + 32 * n_rows * len(roots))
 
 
-def bandwidth(device: str, threads: int) -> float:
+def bandwidth(device: str, threads: int, copy_length: int) -> float:
     """Bytes read and written in a second by large copies. On the CPU, one core's times the threads."""
     xp = __import__("cupy" if device == "cuda" else "numpy")
-    source, target, seconds = xp.ones(1 << 25), xp.ones(1 << 25), []
+    source = xp.ones(copy_length)
+    target = xp.ones(copy_length)
+    seconds = []
     for _ in range(4):
         began = time.perf_counter()
         for _ in range(4):
@@ -57,7 +61,7 @@ def bandwidth(device: str, threads: int) -> float:
     return 8 * source.nbytes / min(seconds) * (threads if device == "cpu" else 1)
 
 
-def profile(task: Task, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
+def profile(task: Task, x: np.ndarray, y: np.ndarray, copy_length: int = COPY_LENGTH) -> dict[str, float]:
     gpuboost_model(task, n_estimators=2).fit(x[:5000], y[:5000])
     calls: dict[str, list[float]] = {}
     with mock.patch.object(booster, "Grower", lambda space, *rest: Grower(TimedWorkspace(space, calls), *rest)):
@@ -67,5 +71,5 @@ def profile(task: Task, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
     wait = statistics.median(calls["close_trees"])  # which does next to nothing
     seconds = Counter({name: sum(each) - wait * len(each) for name, each in calls.items()})
     seconds = +seconds + Counter({"binning and the host": outside})
-    floor = bytes_moved(model.tree_table(), *x.shape) / bandwidth(task.device, task.threads)
+    floor = bytes_moved(model.tree_table(), *x.shape) / bandwidth(task.device, task.threads, copy_length)
     return dict(seconds.most_common()) | {"floor of the rounds, by bandwidth": floor}

@@ -1,0 +1,97 @@
+"""The program that compute-sanitizer runs: small fits that between them launch every CUDA kernel."""
+
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import Any, NamedTuple
+from unittest import mock
+
+import cupy
+import numpy as np
+from sklearn.base import clone
+
+from benchmarks.hardware import fits, sanitizer
+from benchmarks.hardware.recorder import Recorder
+from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor
+from gpuboost.kernels.cuda import launch
+
+FIT_SECONDS = 12
+SHAP_ROWS = 20
+
+
+class Case(NamedTuple):
+    name: str
+    model: Any
+    features: np.ndarray
+    target: np.ndarray
+    fit_options: dict[str, Any]
+
+
+def list_cases(tiny: bool) -> Iterator[Case]:
+    # Neither size is a multiple of a warp, so that the kernels' last, partial blocks and tiles are checked.
+    n_rows = 101 if tiny else 1501
+    n_features = 5 if tiny else 37
+    size = {"n_estimators": 1, "max_depth": 2} if tiny else {"n_estimators": 2, "max_depth": 4}
+
+    random = np.random.default_rng(0)
+    features = random.normal(size=(n_rows, n_features)).astype(np.float32)
+    features[:, 1] = random.integers(0, 9, n_rows)
+    target = features[:, 0] + features[:, 1] % 3 + random.normal(size=n_rows)
+    grades = np.digitize(target, [0, 2])
+    features[random.random(features.shape) < 0.05] = np.nan
+
+    sampling = {"subsample": 0.7, "bootstrap": True, "max_features_per_tree": 0.9}
+    model = BoostingClassifier(**size, **sampling, categorical_features=[1], max_leaf_nodes=7)
+    yield Case("three classes, categories, sampling, best first", model, features, grades, {})
+    # With fewer bins than values, even the tiny table's columns are sorted to find their edges.
+    model = BoostingRegressor(**size, loss="huber", max_bins=31)
+    yield Case("Huber, which refits its leaves", model, features, target, {})
+    yield Case("ranking", BoostingRanker(**size), features, grades, {"qid": np.arange(n_rows) // 25})
+    if not tiny:
+        model = BoostingRegressor(**size, subsample=1.0, monotonic_cst={0: 1})
+        yield Case("squared error, monotone, float64", model, features.astype(np.float64), target, {})
+
+
+def run_case(case: Case, kernel_set: dict[str, str]) -> list[Any]:
+    model = clone(case.model).set_params(**kernel_set, verbose=False)
+    model.fit(case.features, case.target, **case.fit_options)
+    features = cupy.asarray(case.features) if kernel_set["device"] == "cuda" else case.features
+    shap_values = cupy.asnumpy(model.shap_values(features[:SHAP_ROWS]))
+    return [fits.digests_of(model, fits.predict(model, features)), shap_values.tobytes()]
+
+
+def declared_kernels() -> set[str]:
+    names = set()
+    for path in files("gpuboost.kernels.cuda").iterdir():
+        if path.name.endswith(".cu"):
+            declarations = launch.DECLARATION.findall(path.read_text(encoding="utf-8"))
+            names.update(name for name, _parameters in declarations)
+    return names
+
+
+def main() -> None:
+    recorder = Recorder.from_environment()
+    # In a pool, an access beyond one array lands in another. Without one, memcheck knows each array's bounds.
+    cupy.cuda.set_allocator(None)
+    launched = set()
+    real_launch = launch.Kernel.launch
+
+    def noting_launch(kernel: launch.Kernel, *arguments: Any, **options: Any) -> None:
+        launched.add(kernel.name)
+        real_launch(kernel, *arguments, **options)
+
+    with fits.always_on_the_gpu(), mock.patch.object(launch.Kernel, "launch", noting_launch):
+        for position, case in enumerate(list_cases(recorder.tiny)):
+            if position > 0 and recorder.seconds_left() < FIT_SECONDS:
+                print(sanitizer.CUT_SHORT)
+                return
+            print(f"Fitting: {case.name}")
+            if run_case(case, fits.CUDA_TUNED) != run_case(case, fits.CPU_PORTABLE):
+                raise SystemExit("The results differ from the CPU's.")
+
+    if missed := declared_kernels() - launched:
+        raise SystemExit(f"No fit launched {', '.join(sorted(missed))}. Add a case that does.")
+    print(sanitizer.COMPLETE)
+
+
+if __name__ == "__main__":
+    main()
