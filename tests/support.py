@@ -79,14 +79,20 @@ def assert_same_outcome(first, second):
     assert [key for key in first if first[key] != second[key]] == []
 
 
-def fit_everywhere(model, X, y, **options):
-    """Fit on all kernel sets, check that they give the same bytes, and return the Numba fit."""
-    fitted = {name: clone(model).set_params(**choice).fit(X, y, **options) for name, choice in KERNEL_SETS.items()}
-    used = [(each.kernels_, each.device_) for each in fitted.values()]
-    assert used == [("portable", "cpu"), ("numba", "cpu"), ("cuda", "cuda:0"), ("portable", "cuda:0")]
+def fit_everywhere(model, X, y, *, has_many_nodes=False, **options):
+    """Fit on all kernel sets, check that they give the same bytes, and return the Numba fit.
+
+    The portable kernels on CuPy take minutes for many nodes on the stand-in driver, so only a GPU runs those.
+    """
+    fitted = {}
+    for name, choice in KERNEL_SETS.items():
+        if not (name == "portable on cupy" and has_many_nodes and ON_STAND_IN):
+            fitted[name] = clone(model).set_params(**choice).fit(X, y, **options)
     expected = outcome(fitted["portable"], X)
-    for name in ("numba", "cuda", "portable on cupy"):
-        assert_same_outcome(expected, outcome(fitted[name], X))
+    for name, each in fitted.items():
+        assert each.kernels_ == name.removesuffix(" on cupy")
+        assert each.device_.startswith(KERNEL_SETS[name]["device"])
+        assert_same_outcome(expected, outcome(each, X))
     return fitted["numba"]
 
 

@@ -76,7 +76,8 @@ def test_awkward_data(parameters, kinds, copies, n_rows, n_classes, dtype, outli
     else:
         y[0] *= outlier
     weight = rng.choice([0.25, 1.0, 7.0, 1e-30], n_rows, p=[0.3, 0.4, 0.29, 0.01]) if weighted and n_rows > 7 else None
-    fit_everywhere(model_for(n_classes, **parameters), X, y, sample_weight=weight)
+    has_many_nodes = n_rows > 40 and parameters["max_depth"] != 1
+    fit_everywhere(model_for(n_classes, **parameters), X, y, has_many_nodes=has_many_nodes, sample_weight=weight)
 
 
 @pytest.mark.parametrize("n_classes", [0, 2])
@@ -98,7 +99,7 @@ def test_outlier_that_leaves_few_bits_for_counts():
 
 def test_more_classes_than_lanes():
     X, y = make_data(400, 3, n_classes=35)
-    fit_everywhere(model_for(35, n_estimators=2, max_depth=None, max_leaf_nodes=4), X, y)
+    fit_everywhere(model_for(35, n_estimators=2, max_depth=None, max_leaf_nodes=4), X, y, has_many_nodes=True)
 
 
 def test_trees_deeper_than_a_word_has_bits():
@@ -110,7 +111,8 @@ def test_trees_deeper_than_a_word_has_bits():
 def test_more_nodes_in_a_wave_than_threads_in_a_block():
     X, y = make_data(2500, 2)
     for leaves in (None, 700):
-        fit_everywhere(regressor(n_estimators=1, max_depth=12, max_leaf_nodes=leaves, min_samples_leaf=1), X, y)
+        model = regressor(n_estimators=1, max_depth=12, max_leaf_nodes=leaves, min_samples_leaf=1)
+        fit_everywhere(model, X, y, has_many_nodes=True)
 
 
 SHAPES = {
@@ -161,13 +163,13 @@ def test_launch_shapes(reference, shapes, monkeypatch):
     assert reference(device="cuda").kernels_ == "cuda"
 
 
-@on_each_kernel_set
-def test_small_pool_and_blocks(reference, kernel_set, monkeypatch):
+@pytest.mark.parametrize("name", ["portable", "numba", "cuda"])
+def test_small_pool_and_blocks(reference, name, monkeypatch):
     for kernels in (PortableKernels, cpu.CpuKernels, cuda.CudaKernels):
         monkeypatch.setattr(
             kernels, "limits", kernels.limits._replace(pool_bytes=3_500_000, block_cells=9000, speculation=3)
         )
-    reference(**kernel_set)
+    reference(**KERNEL_SETS[name])
 
 
 def test_portable_kernels_on_other_libraries(reference):

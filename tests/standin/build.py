@@ -18,7 +18,9 @@ FLAGS = [
     "-fno-math-errno",
     "-fwrapv",  # Signed integers wrap around in PTX.
     "-fno-strict-aliasing",
-    "-U_FORTIFY_SOURCE",  # It forbids jumps between stacks.
+    "-U_FORTIFY_SOURCE",  # It forbids a jump out of a fiber.
+    "-fcf-protection=none",  # It forbids switching stacks.
+    "-fno-semantic-interposition",
     "-Wno-overflow",  # Literals have 64 bits, whatever they are used for.
     "-Werror=implicit-function-declaration",
     f"-I{NATIVE}",

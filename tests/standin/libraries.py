@@ -13,11 +13,14 @@ def submit(name, addresses, work):
     import cupy
 
     stream_handle = cupy.cuda.get_current_stream().ptr
-    with machine.exclusive():
+
+    def submit_alone():
         for address in addresses:
             memory.use_on_device(address, machine.current_device, name)
         machine.counters["launches"] += 1
         api.launching_stream(stream_handle).submit(work)
+
+    machine.call_alone(submit_alone)
 
 
 def host_view(array):

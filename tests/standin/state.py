@@ -3,7 +3,6 @@
 import gc
 import threading
 from collections import Counter
-from contextlib import contextmanager
 
 N_DEVICES = 2
 
@@ -40,9 +39,8 @@ class Machine:
     def current_device(self, device):
         self._local.device = device
 
-    @contextmanager
-    def exclusive(self):
-        """Be the only caller of the driver.
+    def call_alone(self, function, *arguments, **options):
+        """Call a function as the driver's only caller.
 
         The garbage collector waits too, since a finaliser would call the driver in the middle of this call.
         """
@@ -50,7 +48,7 @@ class Machine:
             was_collecting = gc.isenabled()
             gc.disable()
             try:
-                yield
+                return function(*arguments, **options)
             finally:
                 if was_collecting:
                     gc.enable()

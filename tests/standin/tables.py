@@ -83,8 +83,7 @@ def one_at_a_time(function):
         # CuPy gives back its memory and modules after the interpreter has begun to empty the stand-in's globals.
         if is_finalizing():
             return 0
-        with machine.exclusive():
-            return function(*arguments, **options)
+        return machine.call_alone(function, *arguments, **options)
 
     return call
 

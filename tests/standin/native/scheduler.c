@@ -7,9 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <ucontext.h>
 
 #include "checker.h"
+#include "fibers.h"
 #include "kernel.h"
 
 enum {
@@ -48,8 +48,8 @@ static Warp warps[MAX_THREADS / WARP];
 static Barrier barrier;
 
 static _Alignas(64) u8 stacks[MAX_THREADS][STACK_BYTES];
-static jmp_buf fibers[MAX_THREADS];
-static jmp_buf scheduler;
+static Fiber fibers[MAX_THREADS];
+static Fiber scheduler;
 static u32 n_fibers;
 static u32 runnable[MAX_THREADS];
 static u32 n_runnable;
@@ -80,34 +80,27 @@ static void shuffle_order(u32* items, u32 n_items) {
   }
 }
 
-// Fibers. `makecontext` gives each its stack, and jumps switch between them, because they need no system call.
+// Threads
 
-__attribute__((noinline)) static void pause_thread(void) {
-  if (!_setjmp(fibers[position.thread])) _longjmp(scheduler, 1);
+// Goes on with the next thread that can run, or with the scheduler if there is none.
+static void switch_from(Fiber* current) {
+  Fiber* next = &scheduler;
+  if (n_runnable) {
+    position.thread = runnable[--n_runnable];
+    next = &fibers[position.thread];
+  }
+  switch_fibers(current, next);
 }
 
-__attribute__((noinline)) static void resume_thread(u32 thread) {
-  position.thread = thread;
-  if (!_setjmp(scheduler)) _longjmp(fibers[thread], 1);
-}
+static void pause_thread(void) { switch_from(&fibers[position.thread]); }
 
 // A fiber lives on from block to block, and from launch to launch.
 static void run_fiber(void) {
   for (;;) {
-    pause_thread();
     kernel(&threads[position.thread], launch.parameters);
     ++n_finished;
+    pause_thread();
   }
-}
-
-__attribute__((noinline)) static void create_fiber(void) {
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack.ss_sp = stacks[n_fibers];
-  context.uc_stack.ss_size = STACK_BYTES;
-  makecontext(&context, run_fiber, 0);
-  position.thread = n_fibers++;
-  if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 // Waiting
@@ -172,12 +165,12 @@ Shuffled shuffle(ShuffleMode mode, u32 value, u32 lane_operand, u32 bounds, u32 
 // Blocks and grids
 
 static void run_block_in_fibers(void) {
-  while (n_fibers < n_threads) create_fiber();
+  for (; n_fibers < n_threads; ++n_fibers) fibers[n_fibers] = create_fiber(stacks[n_fibers] + STACK_BYTES, run_fiber);
   for (n_runnable = 0; n_runnable < n_threads; ++n_runnable) runnable[n_runnable] = n_runnable;
   n_finished = 0;
   for (;;) {
     shuffle_order(runnable, n_runnable);
-    while (n_runnable) resume_thread(runnable[--n_runnable]);
+    switch_from(&scheduler);
     if (n_finished == n_threads) return;
     if (n_finished + barrier.n_waiting < n_threads) fail("some lanes of a warp never reach a shuffle");
     open_barrier();
@@ -205,6 +198,7 @@ static void run_block(u32 number) {
 // A fault leaves the fibers in the middle of the kernel.
 static void forget_threads(void) {
   n_fibers = 0;
+  n_runnable = 0;
   memset(&barrier, 0, sizeof barrier);
   memset(warps, 0, sizeof warps);
 }
