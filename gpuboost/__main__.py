@@ -12,8 +12,8 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
 from gpuboost import BoostingClassifier, BoostingRegressor
+from gpuboost.array_types import HostArray
 from gpuboost.engine.devices import find_gpu
-from gpuboost.exact import HostArray
 from gpuboost.kernels.loading import has_numba
 
 

@@ -61,7 +61,7 @@ CASES = {
     ),
     "best first": Case(BoostingClassifier, BEST_FIRST, n_classes=2),
     "classes in two turns": Case(
-        BoostingClassifier, {"max_depth": 2}, n_classes=3, has_weights_and_validation=True, limits={"lanes": 2}
+        BoostingClassifier, {"max_depth": 2}, n_classes=3, has_weights_and_validation=True, limits={"tree_slots": 2}
     ),
     "samples and categories": Case(
         parameters={

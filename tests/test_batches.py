@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.base import clone
 
+from gpuboost.communicator import Communicator
 from gpuboost.data import binning
 from gpuboost.estimators.sources import Inputs, Source
-from gpuboost.exact.peers import Peers
 from tests.support import (
     KERNEL_SETS,
     assert_same_outcome,
@@ -130,19 +130,19 @@ def test_bad_sources():
             regressor().fit_batches(batches)
 
 
-class ThreadPeers(Peers):
+class ThreadCommunicator(Communicator):
     def __init__(self, rank, board, barrier):
         self.rank, self.size, self.board, self.barrier = rank, len(board), board, barrier
 
-    def gather(self, value):
+    def allgather(self, value):
         self.board[self.rank] = value
         self.barrier.wait(60)
         values = list(self.board)
         self.barrier.wait(60)
         return values
 
-    def add_up(self, integers):
-        return sum(self.gather(integers.copy()))
+    def allreduce(self, integers):
+        return sum(self.allgather(integers.copy()))
 
 
 def fit_on_threads(model, parts, owners):
@@ -150,10 +150,10 @@ def fit_on_threads(model, parts, owners):
     board, barrier = [None] * 3, threading.Barrier(3)
 
     def fit(rank, choice):
-        peers, sources = ThreadPeers(rank, board, barrier), []
+        communicator, sources = ThreadCommunicator(rank, board, barrier), []
         for batches, suffix in zip(parts, ("", "_val"), strict=False):
             places = [place for place in range(len(batches)) if owners[place] == rank]
-            sources.append(Source([Inputs(*batches[place]) for place in places], suffix, peers, places))
+            sources.append(Source([Inputs(*batches[place]) for place in places], suffix, communicator, places))
         try:
             return clone(model).set_params(**choice)._fit_sources(sources)
         except threading.BrokenBarrierError:

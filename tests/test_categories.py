@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuboost.communicator import ALONE
 from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.statistics import fold_of, learn_statistics, with_statistics
-from gpuboost.exact.peers import ALONE
 from tests.support import KERNEL_SETS, classifier, fit_everywhere, model_for, on_each_kernel_set, outcome, regressor
 from tests.test_agreement import PARAMETERS
 

@@ -8,10 +8,10 @@ from sklearn.metrics import ndcg_score
 
 import gpuboost
 from gpuboost import BoostingRanker, BoostingSurvival
+from gpuboost.data.targets import Targets
 from gpuboost.exact.sums import running_sums
 from gpuboost.kernels import loading
 from gpuboost.kernels.arrays import to_host
-from gpuboost.losses.base import Targets
 from gpuboost.losses.ranking import TOP_RANKS, Rankings
 from gpuboost.losses.survival import RiskSets
 from tests.support import PLAIN, fit_everywhere, make_data

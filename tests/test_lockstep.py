@@ -53,7 +53,7 @@ def test_mistake_in_a_cuda_kernel_is_traced_to_its_operation(operation, monkeypa
 
 
 def spoil_scale(workspace):
-    workspace.growth["gradient_scale"] *= 2
+    workspace.tree_state["gradient_scale"] *= 2
 
 
 def spoil_rows(workspace):
@@ -64,18 +64,18 @@ def spoil_value(workspace):
     workspace.nodes["value"][0, 1] += 1
 
 
-def spoil_progress(workspace):
-    workspace.progress["new_round"] ^= 1
+def spoil_loop_state(workspace):
+    workspace.loop_state["new_round"] ^= 1
 
 
 @pytest.mark.parametrize(
     ("operation", "spoil", "buffer"),
     [
-        ("plant_roots", spoil_scale, "growth.gradient_scale"),
+        ("plant_roots", spoil_scale, "tree_state.gradient_scale"),
         ("route_rows", spoil_rows, "rows of node 0"),
         ("choose_splits", spoil_value, "nodes.value"),
         ("refit_leaves", spoil_value, "nodes.value"),
-        ("close_trees", spoil_progress, "progress.new_round"),
+        ("close_trees", spoil_loop_state, "loop_state.new_round"),
     ],
 )
 def test_spoilt_buffer_of_the_numba_kernels_is_named(operation, spoil, buffer, monkeypatch):

@@ -10,8 +10,9 @@ from sklearn import metrics
 
 import gpuboost
 from gpuboost import losses
+from gpuboost.data.targets import Targets
 from gpuboost.exact.expression import run, trace
-from gpuboost.losses.base import ROW, Targets
+from gpuboost.losses.base import ROW
 from gpuboost.losses.classification import ClassLoss, Exponential, Logistic, Softmax
 from tests.support import PLAIN, classifier, fit_everywhere, make_data, on_each_kernel_set, regressor
 from tests.test_agreement import PARAMETERS
@@ -73,9 +74,9 @@ def model_with(loss, **parameters):
 def evaluate(loss, y, scores):
     """Each row's loss, and the gradients and hessians as [row, output]."""
     inputs = {"score": scores, "target": y[:, None].astype(float), "output": np.arange(float(loss.n_outputs))}
-    inputs |= {"parameter": loss.row_parameters(Targets(y, None), 0), "peak": scores.max(axis=1, keepdims=True)}
+    inputs |= {"parameter": loss.row_parameters(Targets(y, None), 0), "max_score": scores.max(axis=1, keepdims=True)}
     if loss.coupling(ROW) is not None:
-        inputs["total"] = run(trace([loss.coupling(ROW)]), inputs)[0].sum(axis=1, keepdims=True)
+        inputs["sum_exp"] = run(trace([loss.coupling(ROW)]), inputs)[0].sum(axis=1, keepdims=True)
     results = run(trace([loss.row_value(ROW), *loss.row_derivatives(ROW)]), inputs)
     value, gradient, hessian = (np.broadcast_to(each, scores.shape).astype(float) for each in results)
     return value.sum(axis=1), gradient, hessian

@@ -39,7 +39,7 @@ VARIANTS = {
     "prediction": BRANCHES,
     "shap": [each | {"MAX_DEPTH": 8} for each in BRANCHES],
     "sampling": [{}],
-    "frontier": [{}],
+    "tree_builder": [{}],
     "routing": [{"NodeId": np.dtype(name)} for name in ("u2", "u4")],
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],
     "search": SEARCHES,
@@ -67,7 +67,7 @@ def compile_source(source, architecture, options=OPTIONS):
 
 def test_every_file_is_listed():
     found = {path.name for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")}
-    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "gain", "descent", "branch"]}
+    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "split_rules", "descent", "branch"]}
 
 
 @pytest.mark.parametrize("architecture", [75, 90])

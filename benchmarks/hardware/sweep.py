@@ -56,7 +56,7 @@ def list_settings() -> list[tuple[str, int]]:
         "shared_bytes": [48 * 1024],
         "speculation": [16, 64],
         "wave_width": [16],
-        "lanes": [1],
+        "tree_slots": [1],
         "pool_bytes": [1 << 26],
         "block_cells": [1 << 21, 1 << 25],
         "log_bytes": [1 << 20],

@@ -6,10 +6,10 @@ from typing import Any
 import dask.array
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.dask.partitions import check_collection
 from gpuboost.estimators.parameters import one_of
 from gpuboost.estimators.sources import is_empty
-from gpuboost.exact import HostArray
 from gpuboost.kernels.arrays import to_host
 
 METHODS = ("predict", "predict_proba", "decision_function", "apply", "shap_values")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from distributed import Client, Future, KilledWorker, default_client, get_worker, secede, wait
 from sklearn.base import clone
 
+from gpuboost.communicator import Communicator
 from gpuboost.dask import transport
 from gpuboost.dask.partitions import Share, share_out, start_batches
 from gpuboost.engine.checkpoint import Checkpoint, Journal, Progress
@@ -17,7 +18,6 @@ from gpuboost.estimators.base import PointwiseBoosting
 from gpuboost.estimators.cross_validation import CrossValidation
 from gpuboost.estimators.parameters import draw_seed
 from gpuboost.estimators.sources import Inputs, Source, is_given
-from gpuboost.exact.peers import Peers
 
 Estimator = TypeVar("Estimator", bound=PointwiseBoosting)
 
@@ -25,8 +25,9 @@ POLL_SECONDS = 0.25
 MOST_FRUITLESS_ATTEMPTS = 3
 
 
-def call_on_first(callbacks: Any, peers: Peers, done: int, values: Any) -> bool:
-    return any(peers.gather(peers.rank == 0 and any([callback(done, values) for callback in callbacks])))  # noqa: C419
+def call_on_first(callbacks: Any, communicator: Communicator, done: int, values: Any) -> bool:
+    wishes_to_stop = [callback(done, values) for callback in callbacks] if communicator.rank == 0 else []
+    return any(communicator.allgather(any(wishes_to_stop)))
 
 
 def train(
@@ -35,15 +36,15 @@ def train(
     """A worker's task. The first worker returns what the fit learnt."""
     secede()  # this task waits for its peers, and must not keep other tasks from running
     worker, estimator = get_worker(), clone(estimator)
-    peers = transport.DaskPeers(worker, attempt, addresses)
-    peers.mailbox.journal = journal = Journal(journal.earlier, journal.name)
-    callbacks = [partial(call_on_first, estimator.callbacks, peers)] if estimator.callbacks else []
+    communicator = transport.DaskCommunicator(worker, attempt, addresses)
+    communicator.mailbox.journal = journal = Journal(journal.earlier, journal.name)
+    callbacks = [partial(call_on_first, estimator.callbacks, communicator)] if estimator.callbacks else []
     estimator.set_params(n_jobs=estimator.n_jobs or worker.state.nthreads, callbacks=callbacks)
     parts = [batches[: len(places[0])], batches[len(places[0]) :]]
-    sources = [Source(*each) for each in zip(parts, ("", "_val"), [peers] * 2, places, strict=False)]
+    sources = [Source(*each) for each in zip(parts, ("", "_val"), [communicator] * 2, places, strict=False)]
     estimator._fit_sources(sources, journal)
     learnt = {name: value for name, value in vars(estimator).items() if name not in estimator.get_params()}
-    return None if peers.rank else learnt
+    return None if communicator.rank else learnt
 
 
 def ask_workers(client: Client, function: Any, *arguments: Any, workers: list[str]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Peers that talk through the connections that Dask's workers already have."""
+"""Communicator that talk through the connections that Dask's workers already have."""
 
 import asyncio
 import pickle
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from distributed.protocol import to_serialize
 
+from gpuboost.array_types import HostArray
+from gpuboost.communicator import Communicator
 from gpuboost.engine.checkpoint import Journal, Progress
-from gpuboost.exact import HostArray
-from gpuboost.exact.peers import Peers
 
 WHOLE_BYTES = 1 << 16  # an array up to this size is sent whole to every peer, which takes one exchange, not two
 
@@ -68,7 +68,7 @@ def close_mailbox(attempt: str, wants_progress: bool, dask_worker: Any) -> Progr
     return mailbox.journal.progress() if wants_progress else None
 
 
-class DaskPeers(Peers):
+class DaskCommunicator(Communicator):
     def __init__(self, worker: Any, attempt: str, addresses: Sequence[str]) -> None:
         if attempt not in mailboxes(worker):
             raise Abandoned
@@ -95,10 +95,10 @@ class DaskPeers(Peers):
             raise Abandoned
         return [self.mailbox.take(self.turn, rank) if rank in outgoing else values[rank] for rank in range(self.size)]
 
-    def gather(self, value: Any) -> list[Any]:
+    def allgather(self, value: Any) -> list[Any]:
         return list(map(pickle.loads, self.exchange([pickle.dumps(value)] * self.size)))
 
-    def add_up(self, integers: HostArray) -> HostArray:
+    def allreduce(self, integers: HostArray) -> HostArray:
         flat = integers.flatten()  # a copy, since sending may outlast this call
         if self.size <= 2 or flat.nbytes <= WHOLE_BYTES:
             return np.reshape(sum(self.exchange([flat] * self.size)), integers.shape)

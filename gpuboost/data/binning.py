@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from array_api_compat import array_namespace
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.matrix import ArrayMatrix, RowSubset
 from gpuboost.data.pieces import Pieces
-from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
 from gpuboost.kernels.arrays import flush, to_host
-from gpuboost.kernels.protocol import SHARD_LIMITS, Kernels, Matrix, SortedColumns, spans
+from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Kernels, Matrix, SortedColumns, spans
 from gpuboost.kernels.records import N_BINS
 
 SAMPLE_ROWS = 1 << 17
@@ -59,8 +59,8 @@ def find_edges(pieces: Pieces, level_counts: HostArray, kernels: Kernels, max_bi
 
     The other columns get quantiles of a sample. This takes one pass.
     """
-    (n_rows, n_features), peers = pieces.shape, pieces.peers
-    sample = sample_rows(peers.count(n_rows), seed)
+    (n_rows, n_features), communicator = pieces.shape, pieces.communicator
+    sample = sample_rows(communicator.total_count(n_rows), seed)
     n_sampled, sample = (
         len(sample),
         sample if pieces.numbers is None else np.flatnonzero(np.isin(pieces.numbers, sample)),
@@ -77,16 +77,16 @@ def find_edges(pieces: Pieces, level_counts: HostArray, kernels: Kernels, max_bi
     edges = Edges(np.full((n_features, N_BINS), np.inf), np.full((n_features, N_LANDMARKS), np.nan))
     for feature in np.flatnonzero(level_counts).tolist():
         edges.set(feature, np.arange(level_counts[feature] - 1) + 0.5, np.empty(0))
-    for feature, values in unite(peers.gather(known), max_bins).items():
+    for feature, values in unite(communicator.allgather(known), max_bins).items():
         needs_quantiles[feature] = False
         edges.set(feature, separate(values[:-1], values[1:]), values)
 
     def cut(columns: slice) -> None:
         blocks = [each.read(slice(0, each.shape[0]), columns) for each in samples]
-        if len(blocks) != 1 or peers.size > 1:
+        if len(blocks) != 1 or communicator.size > 1:
             blocks = [
                 np.concatenate(
-                    [each for own in peers.gather([flush(to_host(each)) for each in blocks]) for each in own]
+                    [each for own in communicator.allgather([flush(to_host(each)) for each in blocks]) for each in own]
                 )
             ]
         wanted = np.flatnonzero(needs_quantiles[columns])
@@ -94,17 +94,13 @@ def find_edges(pieces: Pieces, level_counts: HostArray, kernels: Kernels, max_bi
         for feature, cuts in zip(columns.start + wanted, quantile_edges(ordered, kernels, max_bins), strict=True):
             edges.set(feature, cuts, cuts)
 
-    cells = SHARD_LIMITS.block_cells if peers.size > 1 else kernels.limits.block_cells
+    cells = DISTRIBUTED_LIMITS.block_cells if communicator.size > 1 else kernels.limits.block_cells
     strips = [each for each in spans(n_features, cells // n_sampled) if needs_quantiles[each].any()]
-    if peers.size > 1:  # whose exchanges must come in one order
+    if communicator.size > 1:  # whose exchanges must come in one order
         list(map(cut, strips))
     else:
         kernels.map(cut, strips)
     return edges
-
-
-def count_bins(edges: HostArray) -> HostArray:
-    return 1 + (edges < np.inf).sum(axis=1)
 
 
 def sample_rows(n_rows: int, seed: int) -> HostArray:

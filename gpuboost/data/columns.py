@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 
 # Kinds. Dates, durations and times of day are seconds, so that their unit does not matter.
 NUMBER = "numbers"

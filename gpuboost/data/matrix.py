@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
 
-from gpuboost.exact import Array, HostArray, Namespace
+from gpuboost.array_types import Array, HostArray, Namespace
 from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, take_rows
 from gpuboost.kernels.protocol import Kernels, Matrix, row_blocks
 

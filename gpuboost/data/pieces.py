@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
+from gpuboost.communicator import ALONE, Communicator
 from gpuboost.data.matrix import RowSubset
-from gpuboost.exact import HostArray
-from gpuboost.exact.peers import ALONE, Peers
 from gpuboost.kernels.protocol import Matrix
 
 
@@ -18,7 +18,7 @@ class Pieces:
     open: Callable[[], Iterable[Matrix]]
     shape: tuple[int, int]
     is_streamed: bool = False  # not held in memory
-    peers: Peers = ALONE
+    communicator: Communicator = ALONE
     numbers: HostArray | None = None  # with peers: each row's number among all of theirs, rising
 
     @classmethod
@@ -54,7 +54,7 @@ class Pieces:
 
         numbers = None if self.numbers is None else self.numbers[rows]
         if numbers is not None:
-            numbers = np.searchsorted(np.sort(np.concatenate(self.peers.gather(numbers))), numbers)
+            numbers = np.searchsorted(np.sort(np.concatenate(self.communicator.allgather(numbers))), numbers)
         return replace(self, open=subsets, shape=(len(rows), self.shape[1]), numbers=numbers)
 
     def in_order(self, values: HostArray) -> HostArray:
@@ -62,6 +62,6 @@ class Pieces:
         if self.numbers is None:
             return values
         numbers, everyones = (
-            np.concatenate(each) for each in zip(*self.peers.gather((self.numbers, values)), strict=True)
+            np.concatenate(each) for each in zip(*self.communicator.allgather((self.numbers, values)), strict=True)
         )
         return everyones[np.argsort(numbers)]

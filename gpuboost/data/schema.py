@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
+from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label, from_levels, in_user_units
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix
 from gpuboost.data.tables import Table
-from gpuboost.exact import Array, HostArray
 from gpuboost.exact.reductions import any_true
 from gpuboost.kernels.arrays import device_of, to_host
 from gpuboost.kernels.protocol import Kernels, Matrix

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from array_api_compat import array_namespace
 
+from gpuboost.array_types import Array, HostArray
+from gpuboost.communicator import Communicator
 from gpuboost.data.matrix import ALL
 from gpuboost.data.pieces import Pieces
-from gpuboost.exact import Array, HostArray
 from gpuboost.exact.hashing import STATISTIC_FOLDS, combine, derive_key
-from gpuboost.exact.peers import Peers
 from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
 from gpuboost.kernels.protocol import Matrix
 
@@ -26,10 +26,12 @@ def fold_of(rows: HostArray, seed: int) -> HostArray:
     return combine(derive_key(seed, STATISTIC_FOLDS, 0), rows.astype(np.int64)) % N_FOLDS
 
 
-def sum_by_cell(cells: HostArray, values: HostArray, n_levels: int, peers: Peers) -> HostArray:
+def sum_by_cell(cells: HostArray, values: HostArray, n_levels: int, communicator: Communicator) -> HostArray:
     """Sums as [fold, level] of values rounded to a power of two, which keeps every sum of them exact."""
-    shift = 52 - peers.count(len(values)).bit_length() - math.frexp(peers.largest(values))[1]
-    sums = peers.add_up(np.bincount(cells, np.rint(np.ldexp(values, shift)), N_FOLDS * (n_levels + 1)).astype(np.int64))
+    shift = 52 - communicator.total_count(len(values)).bit_length() - math.frexp(communicator.max_magnitude(values))[1]
+    sums = communicator.allreduce(
+        np.bincount(cells, np.rint(np.ldexp(values, shift)), N_FOLDS * (n_levels + 1)).astype(np.int64)
+    )
     return np.ldexp(sums.astype(np.float64), -shift).reshape(N_FOLDS, n_levels + 1)
 
 
@@ -51,12 +53,12 @@ def learn_statistics(
     target: HostArray,
     weight: HostArray,
     smoothing: float,
-    peers: Peers,
+    communicator: Communicator,
 ) -> HostArray:
     """Float32 as [fold, level]. Row f leaves out fold f, and the last row none. NaN marks an unseen level."""
     cells = folds * (n_levels + 1) + codes % (n_levels + 1)
     by_fold = [
-        sum_by_cell(cells, values, n_levels, peers) for values in (np.ones(len(target)), weight, target * weight)
+        sum_by_cell(cells, values, n_levels, communicator) for values in (np.ones(len(target)), weight, target * weight)
     ]
     counts, weights, sums = (each.sum(axis=0) - np.vstack([each, np.zeros(n_levels + 1)]) for each in by_fold)
     all_counts, all_weights, all_sums = (each.sum(axis=1, keepdims=True) for each in (counts, weights, sums))

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Label
 from gpuboost.data.schema import MOST_STATISTICS, Schema, as_categories, find_column, has_values
 from gpuboost.data.tables import Table
-from gpuboost.exact import HostArray
 
 # Text that stands for a number or a date, as people and spreadsheets write them.
 NUMBER_TEXT = re.compile(r"[\s(+\-−$€£¥]*(?=[.,]?\d)[\d.,'’\s]+([eE][+-]?\d+)?[\s)%$€£¥]*")  # noqa: RUF001

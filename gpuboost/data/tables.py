@@ -10,8 +10,8 @@ import numpy as np
 from array_api_compat import array_namespace, is_array_api_obj, is_numpy_array, is_torch_array
 from scipy.sparse import issparse
 
+from gpuboost.array_types import Array
 from gpuboost.data.columns import NUMBER, Column, from_numpy, from_objects, from_series
-from gpuboost.exact import Array
 from gpuboost.kernels.arrays import cuda_index, device_of, from_dlpack
 
 MAX_ROWS = 2_000_000_000  # row numbers and counts are int32, with room for rows drawn twice

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuboost.data.binning import count_bins
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.engine.grower import Grower, collect_trees
 from gpuboost.engine.metrics import MeanMetric, Metric, Scored, ScoreMetric
 from gpuboost.engine.plan import Parameters, allows_large_trees, draw_limits, make_plan
 from gpuboost.engine.problem import Problem
-from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Program, trace, where
 from gpuboost.exact.sums import bucket_total
 from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.protocol import Job
-from gpuboost.losses.base import ROW, Targets
+from gpuboost.kernels.distributed import distribute
+from gpuboost.kernels.protocol import TrainingInputs
+from gpuboost.losses.base import ROW
 from gpuboost.losses.listwise import Arrangement, ListLoss
 from gpuboost.model.forest import Forest
 
@@ -65,31 +66,33 @@ class Booster:
             loss.arrange(rows, problem.kernels) if isinstance(loss, ListLoss) else None for rows in parts
         ]
 
-        is_listwise, n_rows = isinstance(loss, ListLoss), len(problem.target)
-        job = Job(
+        is_listwise = isinstance(loss, ListLoss)
+        n_targets = int(plan.settings.n_targets)
+        inputs = TrainingInputs(
             settings=plan.settings,
-            bin_counts=count_bins(problem.edges),
-            categorical=problem.categorical,
             monotone=plan.monotone,
-            groups=plan.groups,
+            interaction_sets=plan.interaction_sets,
             parameters=row_parameters,
-            target=np.zeros((1, n_rows)) if is_listwise else np.ascontiguousarray(np.atleast_2d(problem.target.T)),
-            weight=np.zeros(n_rows, np.float32) if is_listwise else problem.weight,
+            target=np.ascontiguousarray(np.atleast_2d(problem.target.T)[:n_targets]),
+            weight=None if is_listwise else problem.weight,
             scores=self.start_scores(forest),
             program=program,
             coupling=None if coupling is None else trace([coupling]),
             draw_limits=draw_limits(parameters.subsample, parameters.bootstrap),
             row_numbers=problem.pieces[0].numbers,
-            add_up=problem.peers.add_up,
             keeps_parents=plan.keeps_parents,
             has_large_trees=allows_large_trees(parameters),
             first_tree=len(forest.sizes),
             log_rounds=plan.log_rounds,
         )
-        self.workspace = problem.kernels.workspace(problem.bins, job)
+        self.workspace = problem.kernels.workspace(problem.binned, inputs)
+        if inputs.is_distributed:
+            self.workspace = distribute(self.workspace, problem.communicator, problem.binned.layout, inputs.settings)
         derivatives = partial(training_derivatives, self.arrangements[0], problem.n_train) if is_listwise else None
-        self.grower = Grower(self.workspace, job, plan.waves_per_step, derivatives)
-        waits_each_round = is_listwise or job.is_shard or any(isinstance(metric, ScoreMetric) for metric in metrics)
+        self.grower = Grower(self.workspace, inputs, plan.waves_per_step, derivatives)
+        waits_each_round = (
+            is_listwise or inputs.is_distributed or any(isinstance(metric, ScoreMetric) for metric in metrics)
+        )
         self.most_rounds = 1 if waits_each_round else plan.log_rounds
 
     def start_scores(self, forest: Forest) -> HostArray:
@@ -107,7 +110,7 @@ class Booster:
 
     def measure(self, buckets: HostArray) -> HostArray:
         """One round's metrics as [training or validation, metric]. Score metrics see the present scores."""
-        problem, buckets = self.problem, self.problem.peers.add_up(buckets)
+        problem, buckets = self.problem, self.problem.communicator.allreduce(buckets)
         values = np.empty((len(problem.parts), len(self.metrics)))
         for part, dataset in enumerate(problem.parts):
             sums = iter(buckets[part])

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster, Rounds
 from gpuboost.engine.plan import Parameters
 from gpuboost.engine.problem import Dataset, Problem
-from gpuboost.exact import HostArray
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.protocol import row_blocks
 from gpuboost.model import container
@@ -47,7 +47,7 @@ def hash_dataset(dataset: Dataset) -> int:
         total += sum(
             hash_rows(each, pieces.numbers_of(own), salt) for salt, each in enumerate(arrays) if each is not None
         )
-    return pieces.peers.count(total) % 2**64
+    return pieces.communicator.total_count(total) % 2**64
 
 
 def identify(problem: Problem, parameters: Parameters, settings: Any) -> dict[str, str]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY
 from gpuboost.data.schema import Schema
-from gpuboost.exact import HostArray
 
 
 def find(schema: Schema, key: Any, parameter: str) -> int:
@@ -32,7 +32,7 @@ def monotone_directions(given: Any, schema: Schema) -> HostArray:
     return directions[schema.sources]
 
 
-def interaction_groups(given: Any, schema: Schema) -> HostArray:
+def interaction_sets_by_feature(given: Any, schema: Schema) -> HostArray:
     """Each feature's groups as bits, [feature, word]. The columns that no group lists form one more."""
     if given is None:
         return np.zeros((len(schema.sources), 0), np.uint32)

@@ -4,8 +4,8 @@ import os
 import threading
 import warnings
 
+from gpuboost.array_types import Array
 from gpuboost.engine.self_check import Fault, Variant, check_gpu
-from gpuboost.exact import Array
 from gpuboost.kernels import cuda, loading
 from gpuboost.kernels.arrays import cuda_index
 from gpuboost.kernels.portable import PortableKernels

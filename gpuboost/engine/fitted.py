@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuboost.array_types import Array, HostArray
 from gpuboost.data.schema import Schema
-from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.protocol import Kernels, Matrix
 from gpuboost.model.forest import Forest
 

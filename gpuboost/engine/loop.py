@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import Metric
-from gpuboost.exact import HostArray
 
 PARTS = ("train", "validation")
 BATCH_SECONDS = 0.25

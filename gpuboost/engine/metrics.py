@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.exact.expression import Value
-from gpuboost.exact.sums import fixed_point_sum, whole_weights
+from gpuboost.exact.sums import fixed_point_sum, integer_weights
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.protocol import Kernels
-from gpuboost.losses.base import Loss, Row, Targets
+from gpuboost.losses.base import Loss, Row
 from gpuboost.losses.classification import ClassLoss
 
 
@@ -56,7 +57,7 @@ Metric = MeanMetric | ScoreMetric
 def area_under_curve(scores: Array, positive: HostArray, weight: HostArray | None) -> float:
     """The chance that a positive row outscores a negative one, ties counting half."""
     xp = array_namespace(scores)
-    units = np.ones(len(positive), np.int64) if weight is None else whole_weights(weight)
+    units = np.ones(len(positive), np.int64) if weight is None else integer_weights(weight)
     negatives, positives = units * ~positive, (units * positive).astype(np.float64)
     pairs = 2 * int(negatives.sum()) * int(positives.sum())
     if not pairs:
@@ -74,7 +75,7 @@ def mean_area_under_curve(scored: Scored) -> float:
     target, weight, *_ = scored.rows
     if scored.loss.n_outputs == 1:
         return area_under_curve(scored.scores[:, 0], target == 1, weight)
-    probabilities = scored.loss.predictions(scored.scores)
+    probabilities = scored.loss.prediction_link().predictions(scored.scores)
     areas = [area_under_curve(probabilities[:, int(each)], target == each, weight) for each in np.unique(target)]
     return math.fsum(areas) / len(areas)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.tables import MAX_ROWS
-from gpuboost.engine.constraints import interaction_groups, monotone_directions
+from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
 from gpuboost.engine.problem import Binning, Problem
-from gpuboost.exact import HostArray
-from gpuboost.kernels.protocol import SHARD_LIMITS, Limits
-from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, NODE, QUANTILE_REFIT, SETTINGS, SPLIT
+from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Limits
+from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
 
 FEWEST_SLOTS = 48  # enough for six levels
 MOST_LOGGED_ROUNDS = 256
@@ -55,9 +55,9 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Plan:
-    settings: HostArray
+    settings: Settings
     monotone: HostArray
-    groups: HostArray
+    interaction_sets: HostArray
     keeps_parents: bool
     log_rounds: int
     waves_per_step: int
@@ -102,15 +102,15 @@ def size_pool(limits: Limits, shape: tuple[int, int], n_outputs: int, slots: int
     """The lanes and each one's slots, given the rows and columns of a tree and the slots that it could use."""
     slot_bytes = -(-shape[1] // 32) * 32 * N_BINS * 24
     available = max(limits.pool_bytes // slot_bytes, 4)
-    most_lanes = max(min(available // slots, limits.lanes), 1)
-    n_lanes = -(-n_outputs // -(-n_outputs // most_lanes))  # as few as need no more turns
-    return n_lanes, min(slots, available, max(shape[0] // limits.rows_per_slot, FEWEST_SLOTS))
+    most_lanes = max(min(available // slots, limits.tree_slots), 1)
+    n_tree_slots = -(-n_outputs // -(-n_outputs // most_lanes))  # as few as need no more turns
+    return n_tree_slots, min(slots, available, max(shape[0] // limits.rows_per_slot, FEWEST_SLOTS))
 
 
 def make_plan(problem: Problem, parameters: Parameters) -> Plan:
-    # Peers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
-    limits = SHARD_LIMITS if problem.peers.size > 1 else problem.kernels.limits
-    n_outputs, all_rows = problem.loss.n_outputs, problem.peers.count(problem.n_train)
+    # Communicator must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
+    limits = DISTRIBUTED_LIMITS if problem.communicator.size > 1 else problem.kernels.limits
+    n_outputs, all_rows = problem.loss.n_outputs, problem.communicator.total_count(problem.n_train)
     depth, leaves, max_splits = tree_bounds(parameters, all_rows)
     width = min(limits.speculation, max_splits) if max_splits else limits.wave_width
     # Speculation gets room for three surplus expansions for each kept one. A wave of one needs none, since
@@ -119,57 +119,55 @@ def make_plan(problem: Problem, parameters: Parameters) -> Plan:
     full_levels = not max_splits and leaves == 2**depth and leaves // 2 <= width
     tree_features = max(round(parameters.max_features_per_tree * problem.n_features), 1)
     wanted = max(3 * leaves // 4, 2) if full_levels else min(capacity + 1, 4 * leaves)  # two levels, or all
-    n_lanes, n_slots = size_pool(limits, (all_rows, tree_features), n_outputs, wanted)
-    keeps_parents = n_slots == wanted and (full_levels or n_slots > capacity)
-    width = min(width, n_slots // (2 if n_slots == wanted else 4))  # in a short pool, so that the newest parents stay
+    n_tree_slots, n_histogram_slots = size_pool(limits, (all_rows, tree_features), n_outputs, wanted)
+    keeps_parents = n_histogram_slots == wanted and (full_levels or n_histogram_slots > capacity)
+    width = min(
+        width, n_histogram_slots // (2 if n_histogram_slots == wanted else 4)
+    )  # in a short pool, so that the newest parents stay
     if full_levels and keeps_parents:
         width = leaves // 2  # the last level needs no slots
 
     monotone = monotone_directions(parameters.monotonic_cst, problem.schema)
-    groups = interaction_groups(parameters.interaction_cst, problem.schema)
+    interaction_sets = interaction_sets_by_feature(parameters.interaction_cst, problem.schema)
     hessian_shift = problem.weight_shift + problem.loss.hessian_unit(problem.rows_of(0), problem.weight_shift)
 
-    values = {
-        "learning_rate": parameters.learning_rate,
-        "l2": scaled(parameters.l2_regularization, hessian_shift),
-        "l1": scaled(parameters.l1_regularization, problem.gradient_shift),
-        "min_gain": scaled(parameters.min_split_gain, problem.gain_shift),
-        "min_child_weight": scaled(parameters.min_child_weight, hessian_shift),
-        "max_step": scaled(parameters.max_delta_step or math.inf, problem.target_shift),
-        "category_smoothing": scaled(parameters.category_smoothing, 0),
-        "category_penalty": CATEGORY_PENALTY if n_outputs == 1 and parameters.category_smoothing else 0.0,
-        "seed": parameters.random_state,
-        "n_rows": len(problem.target),
-        "n_train": problem.n_train,
-        "n_features": problem.n_features,
-        "n_categorical": problem.categorical.sum(),
-        "n_outputs": n_outputs,
-        "tree_features": tree_features,
-        "node_features": max(round(parameters.max_features * tree_features), 1),
-        "n_draw_limits": len(draw_limits(parameters.subsample, parameters.bootstrap)),
-        "max_depth": depth,
-        "max_splits": max_splits,
-        "min_samples_leaf": min(parameters.min_samples_leaf, 2**31 - 1),
-        "constant_hessian": problem.loss.constant_hessian and problem.weight is None,
-        "n_targets": n_outputs if problem.target.ndim == 2 else 1,
-        "refit": {None: NO_REFIT, "quantile": QUANTILE_REFIT, "huber": HUBER_REFIT}[problem.loss.refits],
-        "constrained": parameters.l1_regularization > 0 or monotone.any(),
-        "group_words": groups.shape[1],
-        "n_lanes": n_lanes,
-        "node_capacity": capacity,
-        "wave_width": width,
-        "n_slots": n_slots,
-    }
-    settings = np.zeros(1, SETTINGS)
-    for name, value in values.items():
-        settings[name] = value
-    round_bytes = n_outputs * capacity * (NODE.itemsize + SPLIT.itemsize)
+    settings = Settings.zeros()
+    settings.learning_rate = parameters.learning_rate
+    settings.l2 = scaled(parameters.l2_regularization, hessian_shift)
+    settings.l1 = scaled(parameters.l1_regularization, problem.gradient_shift)
+    settings.min_gain = scaled(parameters.min_split_gain, problem.gain_shift)
+    settings.min_child_weight = scaled(parameters.min_child_weight, hessian_shift)
+    settings.max_step = scaled(parameters.max_delta_step or math.inf, problem.target_shift)
+    settings.category_smoothing = scaled(parameters.category_smoothing, 0)
+    settings.category_penalty = CATEGORY_PENALTY if n_outputs == 1 and parameters.category_smoothing else 0.0
+    settings.seed = parameters.random_state
+    settings.n_rows = len(problem.target)
+    settings.n_train = problem.n_train
+    settings.n_features = problem.n_features
+    settings.n_categorical = int(problem.categorical.sum())
+    settings.n_outputs = n_outputs
+    settings.tree_features = tree_features
+    settings.node_features = max(round(parameters.max_features * tree_features), 1)
+    settings.n_draw_limits = len(draw_limits(parameters.subsample, parameters.bootstrap))
+    settings.max_depth = depth
+    settings.max_splits = max_splits
+    settings.min_samples_leaf = min(parameters.min_samples_leaf, 2**31 - 1)
+    settings.constant_hessian = problem.loss.constant_hessian and problem.weight is None
+    settings.n_targets = n_outputs if problem.target.ndim == 2 else 1
+    settings.refit = {None: NO_REFIT, "quantile": QUANTILE_REFIT, "huber": HUBER_REFIT}[problem.loss.refits]
+    settings.constrained = parameters.l1_regularization > 0 or bool(monotone.any())
+    settings.interaction_words = interaction_sets.shape[1]
+    settings.n_tree_slots = n_tree_slots
+    settings.node_capacity = capacity
+    settings.wave_width = width
+    settings.n_histogram_slots = n_histogram_slots
+    round_bytes = n_outputs * capacity * (Node.struct.itemsize + Split.struct.itemsize)
     log_rounds = min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
     return Plan(
         settings,
         monotone,
-        groups,
-        keeps_parents and problem.peers.size == 1,
+        interaction_sets,
+        keeps_parents and problem.communicator.size == 1,
         log_rounds,
         depth if depth <= 16 and not max_splits else min(depth, 8),
     )

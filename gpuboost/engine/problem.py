@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
+from gpuboost.communicator import Communicator
 from gpuboost.data.binning import find_edges
 from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
 from gpuboost.data.statistics import fold_of, learn_statistics, pieces_with_statistics, read_codes
-from gpuboost.exact import HostArray
-from gpuboost.exact.peers import Peers
+from gpuboost.data.targets import Targets
+from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses import Loss
-from gpuboost.losses.base import Targets
 
 TARGET_BITS = 20  # targets are scaled to about 2**20, which leaves float32 room for small and squared residuals
 LIGHTEST_WEIGHT = 2.0**-100  # beside the heaviest; a GPU would flush a subnormal one
@@ -41,22 +42,27 @@ class Dataset:
 
 def rough_median(values: HostArray, pieces: Pieces) -> float:
     """The lower median of about ten thousand evenly spaced rows."""
-    stride = 1 + pieces.peers.count(len(values)) // 10_000
+    stride = 1 + pieces.communicator.total_count(len(values)) // 10_000
     sample = np.concatenate(
-        pieces.peers.gather(values[::stride] if pieces.numbers is None else values[pieces.numbers % stride == 0])
+        pieces.communicator.allgather(
+            values[::stride] if pieces.numbers is None else values[pieces.numbers % stride == 0]
+        )
     )
     return float(np.sort(sample)[(len(sample) - 1) // 2])
 
 
-def refuse_outliers(magnitudes: HostArray, what: str, peers: Peers) -> None:
+def refuse_outliers(magnitudes: HostArray, what: str, communicator: Communicator) -> None:
     """Raise if a few magnitudes are so large that the others would be rounded to noise beside them."""
-    n_present, largest = peers.count(np.count_nonzero(magnitudes)), peers.largest(magnitudes)
+    n_present, largest = communicator.total_count(np.count_nonzero(magnitudes)), communicator.max_magnitude(magnitudes)
     n_extreme = max(n_present // 100, 2)
     # Usually so many are near the largest that no order is needed.
-    if n_present <= n_extreme or peers.count((magnitudes > largest * n_extreme / WIDEST_RANGE).sum()) > n_extreme:
+    if (
+        n_present <= n_extreme
+        or communicator.total_count((magnitudes > largest * n_extreme / WIDEST_RANGE).sum()) > n_extreme
+    ):
         return
-    ordinary = peers.smallest(magnitudes, peers.count(len(magnitudes)) - n_extreme - 1)
-    if peers.total(magnitudes[magnitudes > ordinary]) > ordinary * WIDEST_RANGE:
+    ordinary = communicator.order_statistic(magnitudes, communicator.total_count(len(magnitudes)) - n_extreme - 1)
+    if communicator.exact_sum(magnitudes[magnitudes > ordinary]) > ordinary * WIDEST_RANGE:
         raise ValueError(
             f"{what} has outliers {largest / ordinary:.0e} times the size of its other values, which "
             "exact sums would lose beside them. Remove or clip the outliers, or transform the values."
@@ -70,9 +76,12 @@ def scale_weights(dataset: Dataset) -> tuple[HostArray, int]:
     """
     if dataset.weight is None:
         return np.ones(len(dataset.target), np.float32), 0
-    peers = dataset.pieces.peers
-    median = peers.smallest(dataset.weight, (peers.count(len(dataset.weight)) - 1) // 2)
-    (fraction, exponent), top = math.frexp(min(median, 1.0)), math.frexp(peers.largest(dataset.weight))[1] + 1
+    communicator = dataset.pieces.communicator
+    median = communicator.order_statistic(dataset.weight, (communicator.total_count(len(dataset.weight)) - 1) // 2)
+    (fraction, exponent), top = (
+        math.frexp(min(median, 1.0)),
+        math.frexp(communicator.max_magnitude(dataset.weight))[1] + 1,
+    )
     weight = np.maximum(np.ldexp(dataset.weight, -top) / fraction, LIGHTEST_WEIGHT)
     return weight.astype(np.float32), exponent - top
 
@@ -104,7 +113,7 @@ class Problem:
     ) -> None:
         """`parts` is the training data, and then any validation data. `statistics` are a warm start's."""
         self.kernels, self.loss, self.schema, self.parts = kernels, loss, schema, parts
-        (self.n_train, self.n_features), self.peers = parts[0].pieces.shape, parts[0].pieces.peers
+        (self.n_train, self.n_features), self.communicator = parts[0].pieces.shape, parts[0].pieces.communicator
         self.target = np.concatenate([part.target for part in parts], dtype=np.float64)
 
         offsets = [part.offset for part in parts if part.offset is not None]
@@ -116,7 +125,7 @@ class Problem:
         if any(part.weight is not None for part in parts):
             weights, shifts = zip(*map(scale_weights, parts), strict=True)
             self.weight, self.weight_shift = np.concatenate(weights), shifts[0]
-            refuse_outliers(weights[0].astype(np.float64), "sample_weight", self.peers)
+            refuse_outliers(weights[0].astype(np.float64), "sample_weight", self.communicator)
         if loss.degree:
             self.scale_target()
 
@@ -130,11 +139,12 @@ class Problem:
             self.pieces = [pieces_with_statistics(part.pieces, statistics) for part in parts]
         level_counts = np.where(self.categorical, schema.level_counts, 0)
         self.edges, self.landmarks = find_edges(self.pieces[0], level_counts, kernels, binning.max_bins, binning.seed)
-        self.bins = kernels.bin(chain(*self.pieces), self.edges, len(self.target), self.pieces[0].is_streamed)
+        layout = BinLayout(self.edges, self.categorical)
+        self.binned = kernels.bin(chain(*self.pieces), layout, len(self.target), self.pieces[0].is_streamed)
 
     def scale_target(self) -> None:
         rows = self.rows_of(0)
-        largest = max(self.peers.largest(each) for each in (rows.target, rows.offset) if each is not None)
+        largest = max(self.communicator.max_magnitude(each) for each in (rows.target, rows.offset) if each is not None)
         self.target_shift = min(TARGET_BITS - math.frexp(largest)[1], 1000)  # at most, so that the factor is a float
         with np.errstate(over="ignore"):  # a validation target may; its loss is then infinite
             self.target *= math.ldexp(1.0, self.target_shift)
@@ -142,7 +152,7 @@ class Problem:
         for column in np.atleast_2d(rows.target.T) if not self.loss.refits else ():  # robust losses can bear them
             deviations = column - rough_median(column, self.parts[0].pieces)
             np.abs(deviations, out=deviations)
-            refuse_outliers(deviations if rows.weight is None else deviations * rows.weight, "y", self.peers)
+            refuse_outliers(deviations if rows.weight is None else deviations * rows.weight, "y", self.communicator)
 
     def learn_statistics(self, features: list[int], binning: Binning) -> None:
         """Put statistics in place of those features' codes."""
@@ -153,10 +163,10 @@ class Problem:
         for feature in features:
             target = self.loss.statistic_target(rows, int(np.count_nonzero(sources[:feature] == sources[feature])))
             target = target - rough_median(target, training)
-            target = np.ldexp(target, coarse_shift(self.peers.largest(target), self.target_shift))
+            target = np.ldexp(target, coarse_shift(self.communicator.max_magnitude(target), self.target_shift))
             own, n_levels = codes[sources[feature]], self.schema.level_counts[feature]
             by_fold[feature] = learn_statistics(
-                own, folds, n_levels, target, weight, binning.category_smoothing, self.peers
+                own, folds, n_levels, target, weight, binning.category_smoothing, self.communicator
             )
             self.statistics[feature] = by_fold[feature][-1].copy()
         others = [pieces_with_statistics(each, self.statistics) for each in self.pieces[1:]]
@@ -169,7 +179,7 @@ class Problem:
         """The scaled training (0) or validation (1) rows."""
         rows = self.span_of(part)
         weight, offset = (None if each is None else each[rows] for each in (self.weight, self.offset))
-        return Targets(self.target[rows], weight, offset, self.peers)
+        return Targets(self.target[rows], weight, offset, self.communicator)
 
     @property
     def gradient_shift(self) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, NUMBER
 from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.pieces import Pieces
@@ -14,7 +15,6 @@ from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import LOSS
 from gpuboost.engine.plan import Parameters
 from gpuboost.engine.problem import Binning, Dataset, Problem
-from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import combine
 from gpuboost.kernels import cuda, loading
 from gpuboost.kernels.arrays import to_host

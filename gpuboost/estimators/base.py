@@ -9,11 +9,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
+from gpuboost.communicator import Communicator
 from gpuboost.data.schema import Schema
 from gpuboost.engine import devices
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Checkpoint, Journal
-from gpuboost.engine.constraints import interaction_groups, monotone_directions
+from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
 from gpuboost.engine.fitted import Fitted
 from gpuboost.engine.loop import PARTS, Monitor, boost
 from gpuboost.engine.metrics import Metric, Scored, ScoreMetric
@@ -26,8 +28,6 @@ from gpuboost.estimators.inputs import as_column, hold_out
 from gpuboost.estimators.parameters import Rule, check_parameters, one_of
 from gpuboost.estimators.rows import Rows, read_rows
 from gpuboost.estimators.sources import Inputs, Source, StreamedSource, is_given
-from gpuboost.exact import HostArray
-from gpuboost.exact.peers import Peers
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses import Loss
@@ -45,7 +45,7 @@ class BaseBoosting(FittedMethods, ABC):
     def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
         return as_column(inputs.target, f"y{suffix}", n_rows)
 
-    def _learn_target(self, values: HostArray, peers: Peers) -> None:
+    def _learn_target(self, values: HostArray, communicator: Communicator) -> None:
         self._loss = self._make_loss()
 
     def _encode_target(self, values: HostArray, name: str) -> HostArray:
@@ -83,7 +83,7 @@ class BaseBoosting(FittedMethods, ABC):
             parts = [self._read_rows(source, learn=start is None and source is sources[0]) for source in sources]
             schema = self._learn_schema(parts[0]) if start is None else start.schema
             stops = bool(len(parts) > 1 if self.early_stopping is None else self.early_stopping)
-            shape = sources[0].peers.count(len(parts[0].target)), len(schema.kinds)
+            shape = sources[0].communicator.total_count(len(parts[0].target)), len(schema.kinds)
             parameters = self._resolve_parameters(schema, shape, stops)
             if start is not None and self.n_estimators == "auto":
                 parameters = replace(parameters, n_estimators=max(parameters.n_estimators, start.forest.n_rounds))
@@ -109,7 +109,7 @@ class BaseBoosting(FittedMethods, ABC):
         return False
 
     def _resolve_parameters(self, schema: Schema, shape: tuple[int, int], stops: bool) -> Parameters:
-        interaction_groups(self.interaction_cst, schema)
+        interaction_sets_by_feature(self.interaction_cst, schema)
         if monotone_directions(self.monotonic_cst, schema).any() and len(self._class_labels()) > 2:
             raise ValueError("monotonic_cst needs at most two classes: more probabilities cannot all rise together.")
         return resolve_parameters(self, self._loss, shape, stops)
@@ -133,7 +133,7 @@ class BaseBoosting(FittedMethods, ABC):
     def _read_rows(self, source: Source, learn: bool) -> Rows:
         rows = read_rows(source, self._read_given_target, self.categorical_features if learn else None)
         if learn:
-            self._learn_target(rows.target, source.peers)
+            self._learn_target(rows.target, source.communicator)
         self._refuse_shared_offset(rows.offset)
         self._had_offset = rows.offset is not None
         return replace(rows, target=self._encode_target(rows.target, f"y{source.suffix}"))

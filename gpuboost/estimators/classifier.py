@@ -9,16 +9,16 @@ from array_api_compat import array_namespace
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 
+from gpuboost.array_types import Array, HostArray
+from gpuboost.communicator import Communicator
+from gpuboost.data.targets import Targets
 from gpuboost.engine.fitted import squeeze
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS
 from gpuboost.engine.problem import Dataset
 from gpuboost.estimators.base import PointwiseBoosting
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
-from gpuboost.exact import Array, HostArray
-from gpuboost.exact.peers import Peers
 from gpuboost.exact.reductions import first_largest
 from gpuboost.kernels.arrays import convert_like, device_of, to_host
-from gpuboost.losses.base import Targets
 from gpuboost.losses.classification import ClassLoss, Exponential, Logistic, Softmax
 
 
@@ -57,9 +57,9 @@ class BoostingClassifier(ClassifierMixin, PointwiseBoosting):
             raise ValueError(f"loss='exponential' needs two classes, but y has {len(self.classes_)}.")
         return Softmax(len(self.classes_))
 
-    def _learn_target(self, values: HostArray, peers: Peers) -> None:
-        self.classes_ = find_classes(np.concatenate(peers.gather(distinct_labels(values, "y"))))
-        super()._learn_target(values, peers)
+    def _learn_target(self, values: HostArray, communicator: Communicator) -> None:
+        self.classes_ = find_classes(np.concatenate(communicator.allgather(distinct_labels(values, "y"))))
+        super()._learn_target(values, communicator)
 
     def _encode_target(self, values: HostArray, name: str) -> HostArray:
         return encode_labels(values, self.classes_, name)
@@ -67,7 +67,7 @@ class BoostingClassifier(ClassifierMixin, PointwiseBoosting):
     def _weigh(self, parts: Sequence[Dataset]) -> Sequence[Dataset]:
         if self.class_weight is None:
             return parts
-        rows = Targets(parts[0].target, parts[0].weight, peers=parts[0].pieces.peers)
+        rows = Targets(parts[0].target, parts[0].weight, communicator=parts[0].pieces.communicator)
         factors = weigh_classes(self.class_weight, self.classes_, rows)
         weights = [factors[part.target.astype(np.intp)] * (1 if part.weight is None else part.weight) for part in parts]
         return [replace(part, weight=weight) for part, weight in zip(parts, weights, strict=True)]

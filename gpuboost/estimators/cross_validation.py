@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from sklearn.model_selection import GroupKFold, ParameterGrid, check_cv
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.matrix import RowSubset, on_device
 from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
@@ -25,7 +26,6 @@ from gpuboost.estimators.parameters import check_parameters
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.rows import Rows
 from gpuboost.estimators.sources import Inputs, Source
-from gpuboost.exact import HostArray
 from gpuboost.kernels.arrays import cuda_index, to_host
 from gpuboost.kernels.protocol import Kernels, Matrix
 
@@ -187,7 +187,7 @@ class CrossValidation(BaseBoosting):
             scores = rows.add_trees(
                 model.forest, estimator._start_scores(rows, None if offset is None else offset[fold.held])
             )
-            sums[fold.held] += to_host(estimator._loss.predictions(scores))
+            sums[fold.held] += to_host(estimator._loss.prediction_link().predictions(scores))
             counts[fold.held] += 1
         with np.errstate(invalid="ignore"):
             return squeeze(sums / counts)

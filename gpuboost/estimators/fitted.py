@@ -12,6 +12,7 @@ import numpy as np
 from array_api_compat import array_namespace
 from sklearn.exceptions import NotFittedError
 
+from gpuboost.array_types import Array, HostArray
 from gpuboost.data.statistics import with_statistics
 from gpuboost.data.tables import read_table
 from gpuboost.engine import devices
@@ -20,7 +21,6 @@ from gpuboost.estimators.inputs import as_column, check_offset, check_weights
 from gpuboost.estimators.parameters import BoostingParameters, integer
 from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.sources import is_empty, open_batches
-from gpuboost.exact import Array, HostArray
 from gpuboost.explain import coordinates, dependence, shapley, trees
 from gpuboost.kernels.arrays import convert_like, flush, to_host
 from gpuboost.kernels.protocol import row_blocks
@@ -106,7 +106,7 @@ class FittedMethods(BoostingParameters):
         return intercept if checked is None else intercept + checked[:, None]
 
     def _predictions(self, scores: Array) -> Array:
-        return squeeze(self._loss.predictions(scores))
+        return squeeze(self._loss.prediction_link().predictions(scores))
 
     def _scores(self, features: Any, n_estimators: int | None, finish: Finish, offset: Any = None) -> Array:
         """Apply `finish` to the raw scores as [row, output], where they are, and deliver the result."""

@@ -7,8 +7,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.tables import as_array
-from gpuboost.exact import HostArray
 from gpuboost.exact.hashing import HOLD_OUT, combine, derive_key
 from gpuboost.kernels.arrays import to_host
 

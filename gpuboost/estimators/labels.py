@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.estimators.inputs import as_finite_floats
 from gpuboost.estimators.parameters import POSITIVE
-from gpuboost.exact import HostArray
-from gpuboost.losses.base import Targets
 from gpuboost.losses.classification import class_weights
 
 MAX_CLASSES = 10_000

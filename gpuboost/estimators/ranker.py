@@ -7,17 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.engine.metrics import Metric, ndcg_metric
 from gpuboost.engine.problem import Dataset
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.inputs import as_column, as_finite_floats, hold_out
 from gpuboost.estimators.labels import distinct_labels
 from gpuboost.estimators.sources import Inputs
-from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.losses import Loss
-from gpuboost.losses.base import Targets
 from gpuboost.losses.ranking import HIGHEST_RELEVANCE, LambdaRank, Rankings
 
 

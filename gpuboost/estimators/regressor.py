@@ -9,16 +9,16 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
+from gpuboost.array_types import Array, HostArray
+from gpuboost.communicator import Communicator
 from gpuboost.engine.metrics import REGRESSION_METRICS
 from gpuboost.estimators.base import PointwiseBoosting
 from gpuboost.estimators.inputs import as_column, as_finite_floats
 from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameters import Rule, one_of
 from gpuboost.estimators.sources import Inputs
-from gpuboost.exact import Array, HostArray
-from gpuboost.exact.peers import Peers
 from gpuboost.losses import Loss, Quantile
-from gpuboost.losses.base import LINKS
+from gpuboost.losses.links import LINKS
 from gpuboost.losses.regression import NAMED_LOSSES
 
 
@@ -66,12 +66,12 @@ class BoostingRegressor(RegressorMixin, PointwiseBoosting):
     def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
         return as_column(inputs.target, f"y{suffix}", n_rows, may_be_matrix=True)
 
-    def _learn_target(self, values: HostArray, peers: Peers) -> None:
-        super()._learn_target(values, peers)
+    def _learn_target(self, values: HostArray, communicator: Communicator) -> None:
+        super()._learn_target(values, communicator)
         if values.ndim == 2 and self._loss.n_outputs > 1:
             raise ValueError(f"Several quantiles need a single target, but y has {values.shape[1]} columns.")
         if values.ndim == 2:
-            self._loss.n_outputs = values.shape[1]
+            self._loss = self._loss.for_targets(values.shape[1])
         if self._loss.n_outputs > MAX_CLASSES:
             raise ValueError(
                 f"The model would have {self._loss.n_outputs:,} outputs, and the limit is {MAX_CLASSES:,}."

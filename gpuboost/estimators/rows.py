@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import Array, HostArray
 from gpuboost.data.matrix import RowSubset
 from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
@@ -16,7 +17,6 @@ from gpuboost.data.tables import MAX_ROWS, Table
 from gpuboost.engine.problem import Dataset
 from gpuboost.estimators.inputs import check_offset, check_weights
 from gpuboost.estimators.sources import Inputs, Source
-from gpuboost.exact import Array, HostArray
 from gpuboost.kernels.protocol import Kernels, Matrix
 
 
@@ -55,7 +55,9 @@ class Rows:
         source, shape = self.source, (len(self.target), len(schema.sources))
         held = None if source.is_streamed else list(matrices())
         numbers = source.row_numbers(self.sizes)
-        pieces = Pieces(lambda: matrices() if held is None else held, shape, source.is_streamed, source.peers, numbers)
+        pieces = Pieces(
+            lambda: matrices() if held is None else held, shape, source.is_streamed, source.communicator, numbers
+        )
         return Dataset(pieces, self.target, self.weight, self.offset)
 
 
@@ -64,7 +66,7 @@ def join(parts: Sequence[HostArray | None], name: str, source: Source) -> HostAr
     given = [part for part in parts if part is not None]
     kinds = {
         kind
-        for kinds in source.peers.gather({None if each is None else each.shape[1:] for each in parts})
+        for kinds in source.communicator.allgather({None if each is None else each.shape[1:] for each in parts})
         for kind in kinds
     }
     if len(kinds) > 1:
@@ -93,8 +95,8 @@ def read_rows(source: Source, read_target: Callable[[Inputs, int, str], HostArra
                 survey = found if survey is None else survey.add(found)
         like = table.data_like[:0, ...] if index == 0 else like
     sizes = [len(own[0]) for own in arrays]
-    n_rows = source.peers.count(sum(sizes))
-    if n_rows == 0 and source.peers.count(len(sizes)):
+    n_rows = source.communicator.total_count(sum(sizes))
+    if n_rows == 0 and source.communicator.total_count(len(sizes)):
         raise ValueError(f"sample_weight{suffix} is zero for every row: at least one weight must be above zero.")
     if not 0 < n_rows <= MAX_ROWS:
         raise ValueError(f"The batches of X{suffix} have {n_rows:,} rows, but must have from 1 to {MAX_ROWS:,}.")
@@ -102,7 +104,7 @@ def read_rows(source: Source, read_target: Callable[[Inputs, int, str], HostArra
         join([own[k] for own in arrays], name, source) for k, name in enumerate(("y", "sample_weight", "offset"))
     )
     assert target is not None
-    if survey is not None and source.peers.size > 1:
-        first, *others = (each for _, each in sorted(source.peers.gather((source.places[0], survey))))
+    if survey is not None and source.communicator.size > 1:
+        first, *others = (each for _, each in sorted(source.communicator.allgather((source.places[0], survey))))
         survey = functools.reduce(Survey.add, others, copy.deepcopy(first))
     return Rows(source, kept, sizes, target, weight, offset, survey, like)

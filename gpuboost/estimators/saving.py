@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, KINDS
 from gpuboost.data.schema import MOST_STATISTICS, Schema
 from gpuboost.engine.fitted import Fitted
 from gpuboost.estimators.parameters import check_parameters
-from gpuboost.exact import HostArray
 from gpuboost.losses import Loss
 from gpuboost.losses.regression import NAMED_LOSSES, Restored
 from gpuboost.model import container

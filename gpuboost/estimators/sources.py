@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
+from gpuboost.array_types import HostArray
+from gpuboost.communicator import ALONE, Communicator
 from gpuboost.data.columns import CATEGORY
 from gpuboost.data.tables import Table, read_table
 from gpuboost.estimators.inputs import as_host_array
-from gpuboost.exact import HostArray
-from gpuboost.exact.peers import ALONE, Peers
 from gpuboost.kernels.arrays import to_host
 
 
@@ -33,9 +33,9 @@ class Source:
     is_streamed = False
 
     def __init__(
-        self, batches: Sequence[Inputs], suffix: str, peers: Peers = ALONE, places: Sequence[int] = ()
+        self, batches: Sequence[Inputs], suffix: str, communicator: Communicator = ALONE, places: Sequence[int] = ()
     ) -> None:
-        self.batches, self.suffix, self.peers, self.places = batches, suffix, peers, places
+        self.batches, self.suffix, self.communicator, self.places = batches, suffix, communicator, places
         self.tables: dict[int, Table] = {}
 
     def __iter__(self) -> Iterator[tuple[Inputs, Table]]:
@@ -57,10 +57,10 @@ class Source:
 
     def row_numbers(self, sizes: Sequence[int]) -> HostArray | None:
         """With peers: each row's number among all of theirs."""
-        if self.peers.size == 1:
+        if self.communicator.size == 1:
             return None
         everyones = sorted(
-            pair for pairs in self.peers.gather(list(zip(self.places, sizes, strict=True))) for pair in pairs
+            pair for pairs in self.communicator.allgather(list(zip(self.places, sizes, strict=True))) for pair in pairs
         )
         starts = dict(
             zip((place for place, _ in everyones), np.cumsum([0, *(size for _, size in everyones)]), strict=False)

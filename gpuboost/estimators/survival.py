@@ -7,19 +7,20 @@ from typing import Any, Self
 import numpy as np
 from array_api_compat import array_namespace
 
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import SURVIVAL_METRICS
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.fitted import ROUTING_HINT
 from gpuboost.estimators.inputs import as_column, as_finite_floats, as_host_array, hold_out
 from gpuboost.estimators.sources import Inputs
-from gpuboost.exact import Array, HostArray
 from gpuboost.exact.expression import Value
 from gpuboost.exact.functions import exp
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.losses import Loss
-from gpuboost.losses.base import Targets, apply
+from gpuboost.losses.links import apply
 from gpuboost.losses.survival import Cox, RiskSets
 
 

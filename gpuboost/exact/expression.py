@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from gpuboost.exact import Array, HostArray, Namespace
+from gpuboost.array_types import Array, HostArray, Namespace
 
 BLOCK_CELLS = 1 << 14
 

@@ -3,7 +3,7 @@
 Every product stays below 2**63, so the same text runs on Python integers, on int64 arrays and in Numba.
 """
 
-from gpuboost.exact import Array
+from gpuboost.array_types import Array
 
 MASK = 0xFFFFFFFF
 SHUFFLE_STEPS = 8

@@ -6,7 +6,7 @@ input, which takes well over a second each time. So array code that may run on a
 
 from array_api_compat import array_namespace, device, is_cupy_array
 
-from gpuboost.exact import Array
+from gpuboost.array_types import Array
 
 
 def count_true(mask: Array, axis: int | None = None) -> Array:

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 
 # Gradients are multiplied by 2**shift and rounded.
 LOWEST_SHIFT = -126
@@ -57,7 +57,7 @@ def fixed_point_sum(values: Array, largest: float | None = None) -> Fraction:
     return total / Fraction(2) ** (shift + 31)
 
 
-def whole_weights(weight: HostArray) -> HostArray:
+def integer_weights(weight: HostArray) -> HostArray:
     """Weights of at most 1 as positive int64, whose total is exact in float64 even if each row counts twice."""
     return np.maximum(np.rint(weight * 2.0 ** (51 - len(weight).bit_length())), 1).astype(np.int64)
 

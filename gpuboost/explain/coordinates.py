@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, in_user_units
 from gpuboost.engine.fitted import Fitted, squeeze
-from gpuboost.exact import HostArray
 from gpuboost.explain.dependence import Points, default_grid, encode_points, traverse
 from gpuboost.explain.shapley import expected_value
 from gpuboost.model.forest import LEAF

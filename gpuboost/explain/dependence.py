@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, DATE, ZONED_DATE, in_user_units
 from gpuboost.data.tables import as_array, read_column
 from gpuboost.engine.fitted import Fitted, Opened, squeeze
-from gpuboost.exact import HostArray
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.protocol import spans

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import shap
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import in_user_units
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import Table
 from gpuboost.engine.fitted import Fitted
-from gpuboost.exact import HostArray
 from gpuboost.explain.shapley import expected_value
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels

@@ -16,11 +16,11 @@ from functools import cache
 
 import numpy as np
 
+from gpuboost.array_types import Array, HostArray
 from gpuboost.engine.fitted import Fitted, Opened
-from gpuboost.exact import Array, HostArray
 from gpuboost.explain.dependence import traverse
 from gpuboost.kernels.protocol import Walk, spans
-from gpuboost.kernels.records import EDGE, N_POINTS
+from gpuboost.kernels.records import N_POINTS, Edge
 from gpuboost.model.forest import LEAF, Forest
 
 NODES_AT_ONCE = 1 << 17
@@ -74,7 +74,7 @@ def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[
 
     order = np.argsort(place)
     order = order[parent[order] >= 0]
-    edges, is_leaf = np.zeros(len(order), EDGE), nodes["feature"][order] == LEAF
+    edges, is_leaf = np.zeros(len(order), Edge.struct), nodes["feature"][order] == LEAF
     edges["parent"], edges["right"], edges["depth"] = first_node + parent[order], is_right[order], forest.depth[order]
     edges["earlier"] = np.append(forest.depth, 0)[earlier[order]]
     edges["value"], edges["n_closed"] = is_leaf * nodes["value"][order], is_leaf * closed[order]

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.engine.fitted import Fitted
-from gpuboost.exact import HostArray
 from gpuboost.kernels.records import unpack_sets
 from gpuboost.model.forest import LEAF
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.engine.fitted import Fitted
-from gpuboost.exact import HostArray
 from gpuboost.kernels.records import unpack_sets
 from gpuboost.losses import Loss
 from gpuboost.losses.classification import Logistic, Softmax

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array, is_torch_array
 
-from gpuboost.exact import Array, HostArray, Namespace
+from gpuboost.array_types import Array, HostArray, Namespace
 
 DLPACK_CUDA = (2, 13)  # device memory and managed memory
 SMALLEST_FLOAT32 = 2.0**-126

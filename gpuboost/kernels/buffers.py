@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 
 if TYPE_CHECKING:
-    from gpuboost.kernels.frontier import HostState
+    from gpuboost.kernels.tree_builder import HostState
 
 
 class Buffers(Protocol):
     """Each method waits for the work so far. The workspace must grow one tree at a time."""
 
     def records(self, name: str) -> HostArray:
-        """The flat array of "progress", "growth", "nodes", "splits", "tasks" or "candidates" records."""
+        """The flat array of "loop_state", "tree_state", "nodes", "splits", "tasks" or "candidates" records."""
 
     def buckets(self) -> HostArray:
         """The metrics' sums as [logged round, training or validation, metric, bucket]."""

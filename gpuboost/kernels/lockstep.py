@@ -11,10 +11,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Job, Kernels, Matrix, PackedTrees, SortedColumns, Workspace, repeater
+from gpuboost.kernels.protocol import Kernels, Matrix, PackedTrees, SortedColumns, TrainingInputs, Workspace, repeater
 from gpuboost.kernels.snapshots import Snapshot, Snapshots
 
 
@@ -60,7 +61,7 @@ class Lockstep(PortableKernels):
         """The waves are planned with the last follower's limits, so that it works as it does on its own."""
         super().__init__(np.empty(0), n_jobs=1)
         self.followers = followers
-        self.limits = followers[-1].limits._replace(lanes=1)
+        self.limits = followers[-1].limits._replace(tree_slots=1)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -95,23 +96,24 @@ class Lockstep(PortableKernels):
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         return self.run("predict", lambda scores: {"scores": to_host(scores)}, matrix, trees, start)
 
-    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> list[Any]:
+    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[list[Any]]:
         """Each set's bins, in its own layout."""
         held = list(matrices)
-        followers_bins = [follower.bin(held, edges, n_rows, compact) for follower in self.followers]
-        return [super().bin(held, edges, n_rows, compact), *followers_bins]
+        own = super().bin(held, layout, n_rows, compact)
+        followers_own = [follower.bin(held, layout, n_rows, compact) for follower in self.followers]
+        return BinnedMatrix(layout, n_rows, [own, *followers_own])
 
-    def workspace(self, bins: list[Any], job: Job) -> Workspace:
-        own_bins, *followers_bins = bins
-        followers = {each: each.workspace(own, job) for each, own in zip(self.followers, followers_bins, strict=True)}
-        return cast(Workspace, LockstepWorkspace(super().workspace(own_bins, job), followers, job))
+    def workspace(self, binned: BinnedMatrix[list[Any]], inputs: TrainingInputs) -> Workspace:
+        own, *followers_own = binned.storage
+        followers = {each: each.workspace(its, inputs) for each, its in zip(self.followers, followers_own, strict=True)}
+        return cast(Workspace, LockstepWorkspace(super().workspace(own, inputs), followers, inputs))
 
 
 class LockstepWorkspace:
-    def __init__(self, leader: Workspace, followers: dict[Kernels, Workspace], job: Job) -> None:
+    def __init__(self, leader: Workspace, followers: dict[Kernels, Workspace], inputs: TrainingInputs) -> None:
         self.leader = leader
         self.followers = followers
-        self.job = job
+        self.inputs = inputs
         self.compare_after("bin")
 
     def __getattr__(self, name: str) -> Any:
@@ -119,9 +121,9 @@ class LockstepWorkspace:
         return getattr(self.leader, name)
 
     def compare_after(self, operation: str) -> None:
-        expected = Snapshots(self.leader.buffers(), self.job.settings).after(operation)
+        expected = Snapshots(self.leader.buffers(), self.inputs.settings).after(operation)
         for kernels, workspace in self.followers.items():
-            found = Snapshots(workspace.buffers(), self.job.settings).after(operation)
+            found = Snapshots(workspace.buffers(), self.inputs.settings).after(operation)
             try:
                 compare(kernels, operation, expected, found)
             except DisagreementError as error:
@@ -151,7 +153,7 @@ class LockstepWorkspace:
         for workspace in (self.leader, *self.followers.values()):
             workspace.open_log(first_tree, stop_tree)
 
-    def write_rows(self, target: Array, weight: Array) -> None:
-        self.leader.write_rows(target, weight)
+    def write_derivatives(self, gradients: Array, hessians: Array) -> None:
+        self.leader.write_derivatives(gradients, hessians)
         for kernels, workspace in self.followers.items():
-            workspace.write_rows(kernels.load(target), kernels.load(weight))
+            workspace.write_derivatives(kernels.load(gradients), kernels.load(hessians))

@@ -12,29 +12,37 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import Program
-from gpuboost.exact.sums import whole_weights
+from gpuboost.exact.sums import integer_weights
+from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.buffers import Buffers
-from gpuboost.kernels.records import PROGRESS
+from gpuboost.kernels.records import LoopState, Settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# What a loss's programs may read for a row and an output. `parameter` is a number for each output.
-# `peak` is the row's largest score, `top` the
-# first output that has it, and `total` the sum over outputs, in order, of the loss's coupling term.
+# What a loss's programs may read for one row and one output, with each value's type.
 ROW_INPUTS = {
-    "score": "float64",
+    "score": "float64",  # the raw score
     "target": "float64",
     "weight": "float32",
-    "output": "float64",
-    "parameter": "float64",
-    "peak": "float64",
-    "top": "float64",
-    "total": "float32",
+    "output": "float64",  # the output's number
+    "parameter": "float64",  # a number that the loss has for each output, such as a quantile's level
+    # These three are of all of the row's outputs, for a loss that couples them.
+    "max_score": "float64",
+    "argmax": "float64",  # the first output that has the largest score
+    "sum_exp": "float32",  # the sum over the outputs, in order, of the loss's coupling term
+    # These two are what `Workspace.write_derivatives` was given, for a loss that computes them from many rows.
+    "gradient": "float32",
+    "hessian": "float32",
 }
 
+# What the program of a ranking loss may read for a pair of rows.
+PAIR_INPUTS = {
+    "score_difference": "float64",  # the more relevant row's score less the other's
+    "ndcg_change": "float64",  # what swapping the two rows would change in their query's NDCG
+}
 
 PAIR_SCALE = 2.0**30  # of the terms of ranking pairs, which are at most 1 and are summed as whole numbers
 
@@ -80,12 +88,14 @@ class Limits(NamedTuple):
     pool_bytes: int  # of histograms
     rows_per_slot: int  # a histogram is kept for this many rows; nodes with fewer are cheap to sum again
     log_bytes: int  # of finished trees that may wait to be read
-    lanes: int  # trees grown side by side
+    tree_slots: int  # trees grown side by side
     wave_width: int
     speculation: int  # the wave's width under a leaf budget, where expansions may prove surplus
 
 
-SHARD_LIMITS = Limits(1 << 21, 1 << 29, rows_per_slot=1, log_bytes=0, lanes=1, wave_width=256, speculation=256)
+DISTRIBUTED_LIMITS = Limits(
+    1 << 21, 1 << 29, rows_per_slot=1, log_bytes=0, tree_slots=1, wave_width=256, speculation=256
+)
 
 
 def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
@@ -103,14 +113,12 @@ def repeater(operations: Callable[[], None]) -> Callable[[int], None]:
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingInputs:
     """Everything but the bins that a workspace is made from."""
 
-    settings: HostArray  # one SETTINGS record
-    bin_counts: HostArray  # [feature], without the missing bin
-    categorical: HostArray  # [feature]: its bins have no order
+    settings: Settings
     monotone: HostArray  # [feature]: −1, 0 or 1
-    groups: HostArray  # [feature, word]: a bit for each interaction group that has the feature
+    interaction_sets: HostArray  # [feature, word]: a bit for each interaction set that has the feature
     parameters: HostArray  # [output]
     target: HostArray  # [output, row] or [1, row]
     weight: HostArray | None  # [row], float32, at most 1
@@ -119,7 +127,6 @@ class Job:
     coupling: Program | None  # the term of `total`
     draw_limits: HostArray  # a row is drawn once for each limit that its hash reaches
     row_numbers: HostArray | None  # of a shard: each training row's number among all peers' rows
-    add_up: Callable[[HostArray], HostArray]  # over the peers. A shard calls it on exponent counts and histograms.
     keeps_parents: bool  # no histogram leaves the pool early, so only smaller children are built
     has_large_trees: bool  # On enough rows, these options would give a tree more nodes than 16 bits can number.
     first_tree: int
@@ -130,7 +137,7 @@ class Job:
         return len(self.program.results) - 2
 
     @property
-    def is_shard(self) -> bool:
+    def is_distributed(self) -> bool:
         return self.row_numbers is not None
 
     @property
@@ -139,7 +146,7 @@ class Job:
 
     @property
     def draws_columns(self) -> bool:
-        return bool(self.settings[0]["tree_features"] < self.settings[0]["n_features"])
+        return bool(self.settings.tree_features < self.settings.n_features)
 
     @property
     def list_slack(self) -> int:
@@ -149,11 +156,11 @@ class Job:
     @property
     def refit_weights(self) -> HostArray:
         """The training rows' weights as whole numbers; empty if leaves are not refitted."""
-        n_rows = self.settings[0]["n_train"] if self.settings[0]["refit"] else 0
-        return whole_weights(np.ones(n_rows, np.float32) if self.weight is None else self.weight[:n_rows])
+        n_rows = self.settings.n_train if self.settings.refit else 0
+        return integer_weights(np.ones(n_rows, np.float32) if self.weight is None else self.weight[:n_rows])
 
-    def first_progress(self) -> HostArray:
-        return np.array([(self.first_tree, self.first_tree, self.first_tree, 1, 1, 0)], PROGRESS)
+    def first_loop_state(self) -> HostArray:
+        return np.array([(self.first_tree, self.first_tree, self.first_tree, 1, 1, 0)], LoopState.struct)
 
 
 class PackedTrees(NamedTuple):
@@ -180,18 +187,25 @@ class Queries(NamedTuple):
 class Walk(NamedTuple):
     """Trees as their edges in depth-first order, for SHAP; `explain/shapley.py` has the method."""
 
-    edges: HostArray  # EDGE records
+    edges: HostArray  # Edge records
     factors: HostArray  # [edge, case, point]
     credits: HostArray  # [edge, case, point]
     tree_starts: HostArray  # each tree's first edge, and then the number of edges
 
 
-class Log(NamedTuple):
+class FinishedTrees(NamedTuple):
     """What the finished rounds left behind, surplus nodes included."""
 
     nodes: HostArray  # [tree, node]
     splits: HostArray  # [tree, node]
     buckets: HostArray  # [rounds finished, training or validation, metric, bucket]
+
+
+class BuiltHistograms(NamedTuple):
+    """The histograms that a wave has summed from rows."""
+
+    features: HostArray  # [position]: the round's features, in any order
+    sums: HostArray  # [task, position, channel, code]. The channels are count, gradient, and hessian unless constant.
 
 
 class Workspace(Protocol):
@@ -236,13 +250,27 @@ class Workspace(Protocol):
     def next_tree(self) -> int:
         """Wait for the work so far, and return the first unfinished tree."""
 
-    def read_log(self, n_rounds: int) -> Log: ...
+    def read_log(self, n_rounds: int) -> FinishedTrees: ...
 
-    def write_rows(self, target: Array, weight: Array) -> None:
-        """Replace the first rows' targets and weights, and make the round's gradients due."""
+    def write_derivatives(self, gradients: Array, hessians: Array) -> None:
+        """Give the training rows' float64 derivatives, of a loss with one output, and open a new round."""
 
     def read_scores(self) -> Array:
         """The scores as [output, row], on the device."""
+
+    # These four serve `distributed.py`. A distributed fit grows one tree at a time.
+
+    def read_exponent_counts(self) -> HostArray | None:
+        """Of the tree about to be planted, as int64 [gradient or hessian, exponent]; None if there is no such tree."""
+
+    def write_exponent_counts(self, counts: HostArray) -> None:
+        """Replace those counts."""
+
+    def read_built_histograms(self) -> BuiltHistograms | None:
+        """What `build_histograms` has just summed, or None if it had no task."""
+
+    def write_built_histograms(self, sums: HostArray) -> None:
+        """Replace those sums."""
 
     def buffers(self) -> Buffers:
         """A reader of what the operations have written, for comparing kernel sets."""
@@ -288,13 +316,13 @@ class Kernels(Protocol):
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         """Each column's sorted values as float64 without NaN, or None if it has more than `limit`."""
 
-    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Any:
+    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Any]:
         """Bin the matrices' rows, one after another. A value's bin is the number of edges below it.
 
         With `compact`, host memory matters more than the last of the speed.
         """
 
-    def workspace(self, bins: Any, job: Job) -> Workspace: ...
+    def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace: ...
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         """Add the trees in order to `start`, which is [row, output] or [1, output], in a new array."""

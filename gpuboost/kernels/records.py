@@ -1,141 +1,234 @@
-"""The records that all kernel sets share. The CUDA structs are generated from these layouts."""
+"""The records that all kernel sets share.
 
-from typing import Any
+Each class is at once a NumPy record type, a type that mypy can check, and the source of the CUDA struct of its name.
+An element of an array of records has its fields as attributes, in Python and in Numba: `nodes[3].depth`. A field of
+the whole array is indexed by name: `nodes["depth"]`.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, TypeVar, get_args, overload
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 
 N_BINS = 256
-MISSING_BIN = 255  # values have the bins below it
-LAST_VALUE_BIN = 254  # its upper edge is always infinity
-SET_WORDS = 8  # of 32 bits, in a set of bins
+MISSING_BIN = 255  # Values have the bins below this one.
+LAST_VALUE_BIN = 254  # Its upper edge is always infinity.
+SET_WORDS = 8  # The 32-bit words in a set of bins.
 
-# Node.histogram: where a node's histogram comes from.
+# Node.histogram_source: how a node is to get its histogram.
 NO_HISTOGRAM = 0
-BUILT = 1  # from its rows
-DERIVED = 2  # its parent's minus its sibling's
+FROM_ROWS = 1
+BY_SUBTRACTION = 2  # It is its parent's less its sibling's.
 
-# Settings.refit
-NO_REFIT = 0
+# Settings.refit: how the leaves of a finished tree get their values.
+NO_REFIT = 0  # They keep their Newton steps.
 QUANTILE_REFIT = 1
 HUBER_REFIT = 2
 
-# Growth.status
+# TreeState.status
 IDLE = 0
 GROWING = 1
-GROWN = 2  # waits for its score update
+GROWN = 2  # The tree waits for its leaves to be added to the scores.
+
+Float64 = Annotated[float, "f8"]
+Int64 = Annotated[int, "i8"]
+Int32 = Annotated[int, "i4"]
+Byte = Annotated[int, "u1"]
+BinSet = Annotated[HostArray, ("u4", SET_WORDS)]  # a bit for each bin
 
 
 def layout(**fields: Any) -> np.dtype[np.void]:
+    """The dtype of a C struct with these fields."""
     return np.dtype(list(fields.items()), align=True)
 
 
-# Fixed for a fit. Penalties and bounds are in the units of the scaled targets and weights.
-SETTINGS = layout(
-    learning_rate="f8",
-    l2="f8",
-    l1="f8",
-    min_gain="f8",
-    min_child_weight="f8",
-    max_step="f8",
-    category_smoothing="f8",  # in rows
-    category_penalty="f8",  # for each level of a categorical split beyond two, in units of Growth.noise
-    seed="i8",
-    n_rows="i4",  # training rows come first, validation rows after them
-    n_train="i4",
-    n_features="i4",
-    n_categorical="i4",
-    n_outputs="i4",  # trees in a round
-    tree_features="i4",  # columns drawn for a round's trees
-    node_features="i4",  # of those, the columns drawn for a node
-    n_draw_limits="i4",  # 0: no row sampling
-    max_depth="i4",
-    max_splits="i4",  # 0: no leaf budget
-    min_samples_leaf="i4",
-    constant_hessian="i4",  # every hessian is 1, so the count can serve
-    n_targets="i4",  # 1, or one for each output
-    refit="i4",
-    constrained="i4",  # by L1 or monotony, so that a split's rank is its gain at the allowed steps
-    group_words="i4",  # of a feature's set of interaction groups; 0: no groups
-    n_lanes="i4",  # trees grown side by side
-    node_capacity="i4",
-    wave_width="i4",  # the most nodes of a tree that one wave expands
-    n_slots="i4",  # histograms kept for a tree; node i has slot i % n_slots
-)
+def field_property(name: str, is_array: bool) -> property:
+    def read(record: np.void) -> Any:
+        return record[name] if is_array else record[name].item()
 
-# Trees are numbered through the fit: tree t belongs to round t // n_outputs.
-PROGRESS = layout(
-    tree="i8",  # the tree of lane 0
-    first_tree="i8",  # the tree in row 0 of the node log
-    stop_tree="i8",  # steps do nothing from this tree on
-    may_plant="i4",  # no lane is growing
-    new_round="i4",  # the round's samples and gradients are due
-    n_drawn="i4",
-)
+    def write(record: np.void, value: Any) -> None:
+        record[name] = value
 
-# One lane's tree.
-GROWTH = layout(
-    gradient_scale="f8",
-    hessian_scale="f8",
-    noise="f8",  # about the gain of one split on pure noise, with the gradients' scale unless constrained
-    min_hessian="i8",  # of a child, in whole units
-    status="i4",
-    n_nodes="i4",
-    first_new="i4",  # nodes from here on were made by the last wave
-    n_queued="i4",
-    n_tasks="i4",
-    n_listed="i4",  # rows of all tasks
-)
+    return property(read, write)
 
-# The root is node 0. Children are numbered left, left + 1.
-NODE = layout(
-    count="i8",
-    gradient="i8",
-    hessian="i8",
-    path="i8",  # a hash of the tree and the turns from its root
-    value="f8",
-    weight="f8",  # the hessian sum as a float
-    gain="f8",  # 0 until a worthwhile split is found
-    lower="f8",  # bounds on its step
-    upper="f8",
-    parent="i4",
-    left="i4",  # 0 until expanded
-    depth="i4",
-    position="i4",  # in the queue
-    histogram="u1",
-    searched="u1",
-    routed="u1",  # its rows have moved on to its children
-    kept="u1",  # its split is part of the finished tree
-)
 
-# The best split of a node among some features. A rank below zero means none.
-SPLIT = layout(
-    rank="f8",
-    left_count="i8",
-    left_gradient="i8",
-    left_hessian="i8",
-    feature="i4",
-    bin="u1",  # the last one that goes left
-    missing_left="u1",
-    categorical="u1",
-    left_bins=("u4", SET_WORDS),  # of a categorical split, in place of `bin`: a bit for each bin
-)
+# NumPy's type stubs forbid subclasses of np.void, and would allow `record["any text"]`, which hides a misspelling.
+if TYPE_CHECKING:
+    RecordBase = object
+else:
+    RecordBase = np.void
 
-# A histogram to build: `start` is where the node's rows begin among all tasks' rows. On a shard, both
-# it and `count` are of the shard's own rows.
-TASK = layout(node="i4", start="i4", count="i4")
 
-# A node as prediction walks it. A leaf is its own left child, and sends every row left. `rule` has
-# MISSING_LEFT in its lowest bit, and above that the number of its category set, or 0 for a threshold.
+class Record(RecordBase):
+    """A subclass lists its fields as annotations."""
+
+    struct: ClassVar[np.dtype[np.void]]
+
+    def __init_subclass__(cls) -> None:
+        fields = {name: get_args(annotation)[1] for name, annotation in cls.__annotations__.items()}
+        cls.struct = np.dtype((cls, layout(**fields)))
+        for name in fields:
+            setattr(cls, name, field_property(name, is_array=bool(cls.struct[name].shape)))
+
+    @classmethod
+    def zeros(cls) -> Self:
+        return np.zeros(1, cls.struct)[0]
+
+    def as_array(self) -> HostArray:
+        """A copy as an array of one record, which is how kernels take it."""
+        return np.array([self], self.struct)
+
+
+RecordType = TypeVar("RecordType", bound=Record)
+
+
+class RecordArray(Protocol[RecordType]):
+    """How mypy sees a one-dimensional NumPy array of records."""
+
+    @overload
+    def __getitem__(self, index: int, /) -> RecordType: ...
+
+    @overload
+    def __getitem__(self, field: str, /) -> HostArray: ...
+
+    @overload
+    def __getitem__(self, indices: slice | HostArray, /) -> "RecordArray[RecordType]": ...
+
+    @overload
+    def __setitem__(self, index: int, record: RecordType, /) -> None: ...
+
+    @overload
+    def __setitem__(self, field: str, values: Any, /) -> None: ...
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[RecordType]: ...
+
+
+class Settings(Record):
+    """What is fixed for a fit. Penalties and bounds are in the units of the scaled targets and weights."""
+
+    learning_rate: Float64
+    l2: Float64
+    l1: Float64
+    min_gain: Float64
+    min_child_weight: Float64  # the least hessian sum of a child
+    max_step: Float64  # the largest leaf value before shrinkage
+    category_smoothing: Float64  # in rows
+    category_penalty: Float64  # for each level of a categorical split beyond two, in units of TreeState.noise
+    seed: Int64
+    n_rows: Int32  # Training rows come first, and validation rows after them.
+    n_train: Int32
+    n_features: Int32
+    n_categorical: Int32
+    n_outputs: Int32  # the trees in a round
+    tree_features: Int32  # the features drawn for a round's trees
+    node_features: Int32  # of those, the features drawn for a node
+    n_draw_limits: Int32  # 0 without row sampling
+    max_depth: Int32
+    max_splits: Int32  # 0 without a leaf budget
+    min_samples_leaf: Int32
+    constant_hessian: Int32  # Every hessian is 1, so a count of rows serves as their sum.
+    n_targets: Int32  # 1, or one for each output
+    refit: Int32
+    constrained: Int32  # L1 or monotone constraints hold, so a split is scored at the steps that they allow.
+    interaction_words: Int32  # the 32-bit words in a feature's mask of interaction sets; 0 without constraints
+    n_tree_slots: Int32  # the trees of a round that grow side by side
+    node_capacity: Int32  # the most nodes of one tree, with those that pruning will drop
+    wave_width: Int32  # the most nodes of one tree that a wave expands
+    n_histogram_slots: Int32  # the histograms kept for one tree; node i has slot i % n_histogram_slots
+
+
+class LoopState(Record):
+    """How far the fit has come. Trees are numbered through the fit: tree t belongs to round t // n_outputs."""
+
+    tree: Int64  # the tree in the first tree slot
+    first_tree: Int64  # the first tree in the log of nodes
+    stop_tree: Int64  # From this tree on, operations do nothing.
+    may_plant: Int32  # No tree is growing.
+    new_round: Int32  # The round's samples and gradients are due.
+    n_drawn: Int32  # the draws of rows in this round; only the CUDA kernels count them here
+
+
+class TreeState(Record):
+    """The tree that grows in one tree slot."""
+
+    gradient_scale: Float64  # the power of two by which gradients are multiplied before they are rounded
+    hessian_scale: Float64
+    noise: Float64  # about the gain of one split on pure noise; times gradient_scale squared unless constrained
+    min_hessian: Int64  # the least hessian sum of a child, scaled
+    status: Int32
+    n_nodes: Int32
+    first_new: Int32  # The nodes from this one on were made by the last wave.
+    n_queued: Int32
+    n_tasks: Int32  # the histograms that the next wave sums from rows
+    n_listed: Int32  # the rows of all those tasks
+
+
+class Node(Record):
+    """A node of a growing tree. The root is node 0, and a node's children are `left` and `left + 1`."""
+
+    count: Int64  # its training rows, each as often as it was drawn
+    gradient: Int64  # the sum of their scaled and rounded gradients
+    hessian: Int64  # the same for their hessians
+    path: Int64  # a hash of the tree's number and the turns from its root, which draws the node's features
+    value: Float64
+    sum_hessians: Float64  # `hessian` without its scale
+    gain: Float64  # 0 until a worthwhile split is found
+    lower: Float64  # the bounds on its step
+    upper: Float64
+    parent: Int32
+    left: Int32  # 0 until it is expanded
+    depth: Int32
+    position: Int32  # in the queue
+    histogram_source: Byte
+    needs_search: Byte  # It may be split, so its best split is to be found.
+    moves_rows: Byte  # A child needs a search, so its rows are to move on to its children.
+    is_split: Byte  # Its split is part of the finished tree.
+
+
+class Split(Record):
+    """The best split of a node among some features."""
+
+    split_score: Float64  # It orders a node's splits as their gains do. Below zero, there is no split.
+    left_count: Int64
+    left_gradient: Int64
+    left_hessian: Int64
+    feature: Int32
+    bin: Byte  # the last one that goes left
+    missing_left: Byte
+    categorical: Byte
+    left_bins: BinSet  # A categorical split has this in place of `bin`.
+
+
+class Task(Record):
+    """A histogram to sum from rows. In a distributed fit, `start` and `count` are of this worker's own rows."""
+
+    node: Int32
+    start: Int32  # where the node's rows begin among all tasks' rows
+    count: Int32
+
+
+class Edge(Record):
+    """An edge of a fitted tree, as SHAP walks it."""
+
+    value: Float64  # of the leaf that it enters, or 0
+    parent: Int32  # the node that it leaves
+    right: Int32  # It leads to the right child.
+    depth: Int32
+    earlier: Int32  # the depth of the last edge above it on the same column, or 0
+    n_closed: Int32  # the edges, from this one up, below which nothing follows
+    credited: Int32  # the column and output that it credits, as column * n_outputs + output
+
+
+N_POINTS = 4  # the points of SHAP's quadrature in one walk
+
+# A node as prediction walks it, for each precision of the features. A leaf is its own left child, and sends every row
+# left. `rule` has MISSING_LEFT in its lowest bit, and above that the number of its category set, or 0 for a threshold.
 MISSING_LEFT = 1
 BRANCH = {dtype: layout(threshold=dtype, feature="i4", left="i4", rule="u4") for dtype in ("float32", "float64")}
-
-
-# An edge as SHAP walks it. `earlier` is the depth of the last edge above it on the same column, or 0, and
-# `n_closed` the number of edges, from this one up, below which nothing follows.
-EDGE = layout(value="f8", parent="i4", right="i4", depth="i4", earlier="i4", n_closed="i4", credited="i4")
-N_POINTS = 4  # of the quadrature, in one walk
 
 
 def pack_sets(members: HostArray) -> HostArray:

@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.exact.sums import bucket_total
 from gpuboost.kernels.arrays import flush
 from gpuboost.kernels.buffers import Buffers
-from gpuboost.kernels.records import GROWING, IDLE, NODE, SPLIT
+from gpuboost.kernels.records import GROWING, IDLE, Node, Settings, Split
 
 Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its records
 
-ROOT_FIELDS = ("count", "path", "lower", "upper", "parent", "depth", "histogram", "searched")
+ROOT_FIELDS = ("count", "path", "lower", "upper", "parent", "depth", "histogram_source", "needs_search")
 # The sets may place a node differently in the queue, as long as they expand the same nodes.
-NODE_FIELDS = tuple(name for name in NODE.names or () if name != "position")
+NODE_FIELDS = tuple(name for name in Node.struct.names or () if name != "position")
 
 
 def fields_of(title: str, records: HostArray, names: Sequence[str] | None = None) -> Snapshot:
@@ -36,28 +36,28 @@ def describe_splits(title: str, splits: HostArray) -> Snapshot:
 class Snapshots:
     """Has a method for each operation, to be called after it."""
 
-    def __init__(self, buffers: Buffers, settings: HostArray) -> None:
+    def __init__(self, buffers: Buffers, settings: Settings) -> None:
         self.buffers = buffers
-        self.settings = settings[0]
+        self.settings = settings
 
     def after(self, operation: str) -> Snapshot:
         take_snapshot: Callable[[], Snapshot] = getattr(self, operation)
         return take_snapshot()
 
     @property
-    def growth(self) -> np.void:
-        return self.buffers.records("growth")[0]
+    def tree_state(self) -> np.void:
+        return self.buffers.records("tree_state")[0]
 
     def of_tree(self, name: str) -> HostArray:
         """The growing tree's "nodes" or "splits"."""
-        progress = self.buffers.records("progress")[0]
-        log = self.buffers.records(name).reshape(-1, self.settings["node_capacity"])
-        if self.growth["status"] == IDLE:
+        loop_state = self.buffers.records("loop_state")[0]
+        log = self.buffers.records(name).reshape(-1, self.settings.node_capacity)
+        if self.tree_state["status"] == IDLE:
             return log[0, :0]
-        return log[progress["tree"] - progress["first_tree"], : self.growth["n_nodes"]]
+        return log[loop_state["tree"] - loop_state["first_tree"], : self.tree_state["n_nodes"]]
 
     def tasks(self) -> HostArray:
-        return self.buffers.records("tasks")[: self.growth["n_tasks"]]
+        return self.buffers.records("tasks")[: self.tree_state["n_tasks"]]
 
     def bin(self) -> Snapshot:
         return {"bins": self.buffers.bins()}
@@ -74,44 +74,44 @@ class Snapshots:
         return {"gradients": derivatives[..., 0], "hessians": derivatives[..., 1], "metric sums": metric_sums}
 
     def plant_roots(self) -> Snapshot:
-        growth = self.buffers.records("growth")
-        if self.growth["status"] != GROWING:
-            return fields_of("growth", growth, ["status"])
+        tree_state = self.buffers.records("tree_state")
+        if self.tree_state["status"] != GROWING:
+            return fields_of("tree_state", tree_state, ["status"])
         # Only categorical splits read the noise, so the host does not compute it for others.
-        names = [name for name in growth.dtype.names or () if name != "noise" or self.settings["n_categorical"]]
-        return fields_of("growth", growth, names) | fields_of("nodes", self.of_tree("nodes")[:1], ROOT_FIELDS)
+        names = [name for name in tree_state.dtype.names or () if name != "noise" or self.settings.n_categorical]
+        return fields_of("tree_state", tree_state, names) | fields_of("nodes", self.of_tree("nodes")[:1], ROOT_FIELDS)
 
     def route_rows(self) -> Snapshot:
         nodes = self.tasks()["node"]
         return {f"rows of node {node}": np.sort(self.buffers.rows_of(task)) for task, node in enumerate(nodes)}
 
     def build_histograms(self) -> Snapshot:
-        n_channels = 2 if self.settings["constant_hessian"] else 3
+        n_channels = 2 if self.settings.constant_hessian else 3
         nodes = self.tasks()["node"].tolist()
         return {f"histogram of node {node}": self.buffers.histogram(node)[:, :n_channels] for node in nodes}
 
     def search_splits(self) -> Snapshot:
-        if not self.growth["n_tasks"]:
+        if not self.tree_state["n_tasks"]:
             return {}
         nodes = self.of_tree("nodes")
-        new_nodes = nodes[self.growth["first_new"] :]
+        new_nodes = nodes[self.tree_state["first_new"] :]
         # Each set cuts the features into its own groups, and keeps a candidate for each group.
-        candidates = self.buffers.records("candidates").reshape(2 * self.settings["wave_width"], -1)
-        best = np.zeros(len(new_nodes), SPLIT)
-        for index in np.flatnonzero(new_nodes["searched"]):
+        candidates = self.buffers.records("candidates").reshape(2 * self.settings.wave_width, -1)
+        best = np.zeros(len(new_nodes), Split.struct)
+        for index in np.flatnonzero(new_nodes["needs_search"]):
             own = candidates[index]
-            winner = own[np.lexsort((own["feature"], -own["rank"]))[0]]
-            if winner["rank"] > 0:
+            winner = own[np.lexsort((own["feature"], -own["split_score"]))[0]]
+            if winner["split_score"] > 0:
                 best[index] = winner
         return fields_of("nodes", nodes[:1], ["gradient", "hessian"]) | describe_splits("candidates", best)
 
     def choose_splits(self) -> Snapshot:
         nodes = self.of_tree("nodes")
-        if self.growth["first_new"] == 0:  # No tree has begun, or a gradient is not finite.
+        if self.tree_state["first_new"] == 0:  # No tree has begun, or a gradient is not finite.
             return fields_of("nodes", nodes, ["value"])
         splits = self.of_tree("splits")[nodes["gain"] > 0]
         counts = ["status", "n_nodes", "first_new", "n_queued", "n_tasks", "n_listed"]
-        snapshot = fields_of("growth", self.buffers.records("growth"), counts)
+        snapshot = fields_of("tree_state", self.buffers.records("tree_state"), counts)
         snapshot |= fields_of("nodes", nodes, NODE_FIELDS)
         return snapshot | describe_splits("splits", splits) | fields_of("tasks", self.tasks())
 
@@ -122,4 +122,4 @@ class Snapshots:
         return {"scores": self.buffers.scores()}
 
     def close_trees(self) -> Snapshot:
-        return fields_of("progress", self.buffers.records("progress"), ["tree", "may_plant", "new_round"])
+        return fields_of("loop_state", self.buffers.records("loop_state"), ["tree", "may_plant", "new_round"])

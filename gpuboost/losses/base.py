@@ -1,21 +1,18 @@
 """What a loss provides."""
 
+import copy
 import math
-from collections.abc import Callable
-from fractions import Fraction
-from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
-from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
-from gpuboost.exact.expression import Program, Value, inexact, lift, run_in_blocks, trace, variable, where
-from gpuboost.exact.functions import exp, log
-from gpuboost.exact.peers import ALONE, Peers
+from gpuboost.array_types import HostArray
+from gpuboost.data.targets import Targets
+from gpuboost.exact.expression import Value, inexact, lift, run_in_blocks, trace, variable
+from gpuboost.exact.functions import log
 from gpuboost.kernels.protocol import ROW_INPUTS
+from gpuboost.losses.links import INVERSE_LINKS, Link, apply
 
-Formula = Callable[[Value], Value | tuple[Value, ...]]
 LARGEST_STEP = 2.0  # in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.
 
 
@@ -27,30 +24,14 @@ class Row(NamedTuple):
     weight: Value
     output: Value
     parameter: Value
-    peak: Value
-    top: Value
-    total: Value
+    max_score: Value
+    argmax: Value
+    sum_exp: Value
+    gradient: Value
+    hessian: Value
 
 
 ROW = Row(**{name: variable(name, dtype) for name, dtype in ROW_INPUTS.items()})
-
-
-class Targets(NamedTuple):
-    """The rows that a loss is fitted to, on the host."""
-
-    target: HostArray  # [row], or [row, column]
-    weight: HostArray | None
-    offset: HostArray | None = None  # [row]
-    peers: Peers = ALONE  # who hold the other rows
-
-    @property
-    def total_weight(self) -> Fraction:
-        if self.weight is None:
-            return Fraction(self.peers.count(len(self.target)))
-        return self.peers.total(self.weight.astype(np.float64))
-
-    def mean(self, values: HostArray) -> float:
-        return float(self.peers.total(values if self.weight is None else values * self.weight) / self.total_weight)
 
 
 class Loss:
@@ -96,7 +77,7 @@ class Loss:
         return narrow(gradient), narrow(hessian)
 
     def coupling(self, row: Row) -> Value | None:
-        """The term whose sum over outputs is `row.total`, if the outputs depend on each other."""
+        """The term whose sum over outputs is `row.sum_exp`, if the outputs depend on each other."""
         return None
 
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
@@ -112,9 +93,15 @@ class Loss:
         # Under a log link, a leaf with r times its expected total has the Newton step r − 1, where log r is right.
         return {"identity": None, "log": 1.0, "logit": LARGEST_STEP / learning_rate}[self.link]
 
-    def predictions(self, scores: Array) -> Array:
-        """From scores as [row, output]."""
-        return scores if self.link == "identity" else apply(INVERSE_LINKS[self.link], scores)
+    def prediction_link(self) -> Link:
+        """What a model that is fitted with this loss does with its scores."""
+        return Link(self.link)
+
+    def for_targets(self, n_targets: int) -> Self:
+        """A copy that has an output for each column of a 2-D target. No other code changes `n_outputs`."""
+        widened = copy.copy(self)
+        widened.n_outputs = n_targets
+        return widened
 
     def row_prediction(self, row: Row) -> Value:
         return row.score if self.link == "identity" else INVERSE_LINKS[self.link](row.score)
@@ -141,7 +128,7 @@ class Loss:
         """Newton's method on exact sums, kept within a bracket."""
         program, low, high = trace(self.row_derivatives(ROW)), -math.inf, math.inf
         score, offset = self.first_guess(rows), np.zeros(1) if rows.offset is None else rows.offset
-        reach = 1.0 if self.link != "identity" else rows.peers.largest(rows.target - score) or 1.0
+        reach = 1.0 if self.link != "identity" else rows.communicator.max_magnitude(rows.target - score) or 1.0
         for _ in range(100):
             inputs = {"score": score + offset, "target": rows.target, "parameter": np.array([parameter])}
             derivatives = [np.broadcast_to(each, rows.target.shape) for each in run_in_blocks(program, inputs)]
@@ -162,27 +149,3 @@ def narrow(result: Value | float) -> Value:
     if any(step.dtype == "float32" for step in trace([value]).steps):
         raise inexact("astype('float32')")
     return value.astype("float32")
-
-
-def sigmoid_pair(score: Value) -> tuple[Value, Value]:
-    """The probabilities of no and yes. Neither is 1 minus the other, which would lose a small one."""
-    odds = exp(-abs(score))
-    likely = 1 / (odds + 1)
-    unlikely = odds * likely
-    return where(score > 0, unlikely, likely), where(score > 0, likely, unlikely)
-
-
-INVERSE_LINKS: dict[str, Callable[[Value], Value]] = {"log": exp, "logit": lambda score: sigmoid_pair(score)[1]}
-LINKS = ("identity", *INVERSE_LINKS)
-
-
-@cache
-def _trace_on_floats(formula: Formula) -> Program:
-    results = formula(variable("x", "float64"))
-    return trace(results if isinstance(results, tuple) else [results])
-
-
-def apply(formula: Formula, values: Array) -> Array:
-    """A float64 formula on an array. Several results are joined along the last axis."""
-    results = run_in_blocks(_trace_on_floats(formula), {"x": values})
-    return results[0] if len(results) == 1 else array_namespace(values).concat(results, axis=-1)

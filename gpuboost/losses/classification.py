@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
-from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.exact.expression import Value, where
 from gpuboost.exact.functions import exp, log, log1p
 from gpuboost.exact.sums import fixed_point_sum
-from gpuboost.losses.base import Loss, Row, Targets, apply, sigmoid_pair
+from gpuboost.losses.base import Loss, Row
+from gpuboost.losses.links import Link, apply, sigmoid_pair
 
 RAREST_CLASS = 1e-12  # the share given to a class without rows
 
@@ -20,10 +21,10 @@ def class_weights(rows: Targets, n_classes: int) -> HostArray:
     n_positive = np.count_nonzero(codes)
     counts = np.array([len(codes) - n_positive, n_positive]) if n_classes == 2 else np.bincount(codes, None, n_classes)
     if rows.weight is None:
-        return rows.peers.add_up(counts).astype(np.float64)
+        return rows.communicator.allreduce(counts).astype(np.float64)
     parts = np.split(rows.weight[np.argsort(codes, kind="stable")].astype(np.float64), np.cumsum(counts)[:-1])
-    heaviest = np.max(rows.peers.gather([part.max(initial=0) for part in parts]), axis=0)
-    totals = rows.peers.gather([fixed_point_sum(*each) for each in zip(parts, heaviest, strict=True)])
+    heaviest = np.max(rows.communicator.allgather([part.max(initial=0) for part in parts]), axis=0)
+    totals = rows.communicator.allgather([fixed_point_sum(*each) for each in zip(parts, heaviest, strict=True)])
     return np.array([float(sum(each)) for each in zip(*totals, strict=True)])
 
 
@@ -64,8 +65,8 @@ class Logistic(ClassLoss):
     def is_correct(self, row: Row) -> Value:
         return where(row.score > 0, row.target, 1 - row.target).astype("float32")
 
-    def predictions(self, scores: Array) -> Array:
-        return apply(sigmoid_pair, scores * self.log_odds_per_score)
+    def prediction_link(self) -> Link:
+        return Link(self.link, gives_classes=True, score_factor=self.log_odds_per_score)
 
 
 class Exponential(Logistic):
@@ -89,13 +90,13 @@ class Softmax(ClassLoss):
         self.n_outputs = n_classes
 
     def coupling(self, row: Row) -> Value:
-        return exp((row.score - row.peak).astype("float32"))
+        return exp((row.score - row.max_score).astype("float32"))
 
     def row_value(self, row: Row) -> Value:
-        return where(row.target == row.output, log(row.total) - (row.score - row.peak).astype("float32"), 0)
+        return where(row.target == row.output, log(row.sum_exp) - (row.score - row.max_score).astype("float32"), 0)
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
-        probability = self.coupling(row) / row.total
+        probability = self.coupling(row) / row.sum_exp
         # Friedman's factor: all K trees step at once, though only K − 1 directions are free.
         hessian = probability * (1 - probability) * (self.n_outputs / (self.n_outputs - 1))
         return where(row.target == row.output, probability - 1, probability), hessian
@@ -109,11 +110,7 @@ class Softmax(ClassLoss):
         return log_priors(rows, self.n_outputs)
 
     def is_correct(self, row: Row) -> Value:
-        return where((row.target == row.output) & (row.top == row.output), 1, 0).astype("float32")
+        return where((row.target == row.output) & (row.argmax == row.output), 1, 0).astype("float32")
 
-    def predictions(self, scores: Array) -> Array:
-        terms = apply(exp, scores - array_namespace(scores).max(scores, axis=1, keepdims=True))
-        total = terms[:, :1]
-        for output in range(1, self.n_outputs):  # a library's sum has its own order
-            total = total + terms[:, output : output + 1]
-        return terms / total
+    def prediction_link(self) -> Link:
+        return Link(self.link, gives_classes=True)

@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.exact.expression import Value
 from gpuboost.kernels.protocol import Kernels
-from gpuboost.losses.base import LARGEST_STEP, Loss, Row, Targets
+from gpuboost.losses.base import LARGEST_STEP, Loss, Row
 
 
 class Arrangement(Protocol):
@@ -19,14 +20,14 @@ class Arrangement(Protocol):
 
 
 class ListLoss(Loss, ABC):
-    """Its target is [row, 2]. The kernels get each round's gradients in place of targets, and hessians of weights."""
+    """Its target is [row, 2]. The kernels are given each round's gradients and hessians."""
 
     @abstractmethod
     def arrange(self, rows: Targets, kernels: Kernels) -> Any:
         """An `Arrangement`, which also serves this loss's metrics."""
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
-        return row.target.astype("float32"), row.weight
+        return row.gradient, row.hessian
 
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
         return np.zeros(1)  # only differences of scores matter

@@ -3,21 +3,22 @@
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array
-from gpuboost.exact.expression import trace
+from gpuboost.array_types import Array
+from gpuboost.data.targets import Targets
+from gpuboost.exact.expression import trace, variable
 from gpuboost.exact.functions import LOG2_E, log
 from gpuboost.exact.sums import fixed_point_sum
-from gpuboost.kernels.protocol import PAIR_SCALE, Kernels, Queries
-from gpuboost.losses.base import ROW, Targets, apply, sigmoid_pair
+from gpuboost.kernels.protocol import PAIR_INPUTS, PAIR_SCALE, Kernels, Queries
+from gpuboost.losses.links import apply, sigmoid_pair
 from gpuboost.losses.listwise import ListLoss
 
 TOP_RANKS = 30  # a pair counts if one of its rows is ranked within these
 HIGHEST_RELEVANCE = 31
 
-# A pair's pull and curvature. `score` is the better row's less the worse one's, and `target` is what
-# swapping the two would change in NDCG.
-_WRONG, _RIGHT = sigmoid_pair(ROW.score.astype("float32"))
-_PULL = _WRONG * (ROW.target * PAIR_SCALE).astype("float32")
+# A pair's pull and curvature.
+_PAIR = {name: variable(name, dtype) for name, dtype in PAIR_INPUTS.items()}
+_WRONG, _RIGHT = sigmoid_pair(_PAIR["score_difference"].astype("float32"))
+_PULL = _WRONG * (_PAIR["ndcg_change"] * PAIR_SCALE).astype("float32")
 PAIR_PROGRAM = trace([_PULL.round(), (_PULL * _RIGHT).round()])
 
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from numbers import Real
 
 import numpy as np
-from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.exact.expression import Value, lift, where
 from gpuboost.exact.functions import exp, log
-from gpuboost.exact.sums import whole_weights
-from gpuboost.losses.base import Loss, Row, Targets
+from gpuboost.exact.sums import integer_weights
+from gpuboost.losses.base import Loss, Row
+from gpuboost.losses.links import Link
 
 ONE = lift(1, "float32")
 SMALLEST_HESSIAN_EXPONENT = -64  # leaves float32 room for the smaller ones
@@ -32,7 +33,7 @@ def weighted_quantile(values: HostArray, weight: HostArray | None, level: float)
         place = max(math.ceil(level * len(values)), 1) - 1
         return float(np.partition(values, place)[place])
     order = np.argsort(values)
-    running = np.cumsum(whole_weights(weight)[order])
+    running = np.cumsum(integer_weights(weight)[order])
     return float(values[order[np.searchsorted(running, math.ceil(level * running[-1]))]])
 
 
@@ -83,9 +84,8 @@ class Quantile(Loss):
     def best_constant(self, rows: Targets, parameter: float) -> float:
         return weighted_quantile(less_offset(rows), rows.weight, parameter)
 
-    def predictions(self, scores: Array) -> Array:
-        """Sorting each row's quantiles keeps them from crossing, and never raises their summed loss."""
-        return array_namespace(scores).sort(scores + 0.0, axis=1) if np.size(self.quantile) > 1 else scores
+    def prediction_link(self) -> Link:
+        return Link(self.link, sorts_outputs=np.size(self.quantile) > 1)
 
 
 class AbsoluteError(Quantile):
@@ -155,7 +155,7 @@ class Tweedie(Loss):
             raise ValueError(f"The {self.name} loss needs {name} to be {self.lowest}, but it has {y.min()}.")
 
     def first_guess(self, rows: Targets) -> float:
-        if not rows.peers.largest(rows.target):
+        if not rows.communicator.max_magnitude(rows.target):
             raise ValueError(f"The {self.name} loss needs some y above 0, but all are 0.")
         return super().first_guess(rows)
 
@@ -165,7 +165,7 @@ class Tweedie(Loss):
     def hessian_unit(self, rows: Targets, weight_shift: int) -> int:
         """Hessians shrink with y. Where a row above 0 counts for less than one event, the unit shrinks too."""
         target = rows.target if rows.target.ndim == 1 else rows.target.max(axis=1)
-        share, n_positive = rows.mean((target > 0) * 1.0), rows.peers.count(np.count_nonzero(target))
+        share, n_positive = rows.mean((target > 0) * 1.0), rows.communicator.total_count(np.count_nonzero(target))
         if not share:
             return 0
         size, weight = rows.mean(target) / share, share * float(rows.total_weight) / n_positive

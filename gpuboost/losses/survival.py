@@ -5,11 +5,12 @@ import math
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.exact.functions import exp, log
 from gpuboost.exact.sums import fixed_point_sum, running_sums
 from gpuboost.kernels.protocol import Kernels
-from gpuboost.losses.base import Targets, apply
+from gpuboost.losses.links import apply
 from gpuboost.losses.listwise import ListLoss
 
 WIDEST_SPREAD = 200.0  # of scores below the highest; further down, squares of the risk sums would underflow

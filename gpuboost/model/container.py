@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.model.forest import TREE_NODE
 
 MAGIC = b"GPUBOOST"

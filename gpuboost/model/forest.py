@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.protocol import PackedTrees
 from gpuboost.kernels.records import BRANCH, SET_WORDS

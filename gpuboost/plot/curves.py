@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from gpuboost.array_types import HostArray
 from gpuboost.estimators.parameters import one_of
-from gpuboost.exact import HostArray
 from gpuboost.plot.canvas import axes_or_new, text
 
 

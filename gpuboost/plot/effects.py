@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
+from gpuboost.array_types import HostArray
 from gpuboost.estimators.parameters import integer
-from gpuboost.exact import HostArray
 from gpuboost.explain.coordinates import StepFunction
 from gpuboost.explain.dependence import default_grid
 from gpuboost.plot.canvas import axes_or_new, check_output, feature_text, output_names, text

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import in_user_units
 from gpuboost.estimators.parameters import integer
-from gpuboost.exact import HostArray
 from gpuboost.explain.trees import tree_table
 from gpuboost.plot.canvas import axes_or_new, text
 

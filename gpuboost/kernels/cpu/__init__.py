@@ -5,15 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import Program
 from gpuboost.kernels.arrays import narrow_thresholds
+from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.cpu import ranking
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
 from gpuboost.kernels.cpu.prediction import WALKERS, add_credits, add_trees
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Job, Limits, Matrix, PackedTrees, Queries, Walk, Workspace, spans
+from gpuboost.kernels.protocol import Limits, Matrix, PackedTrees, Queries, TrainingInputs, Walk, Workspace, spans
 from gpuboost.kernels.records import BRANCH, N_POINTS
 
 CELLS_PER_THREAD = 1 << 14  # below this, coordination costs more than a thread brings
@@ -29,7 +30,7 @@ class CpuKernels(PortableKernels):
         pool_bytes=1 << 29,
         rows_per_slot=4096,
         log_bytes=1 << 20,
-        lanes=1,
+        tree_slots=1,
         wave_width=1024,
         speculation=1,
     )
@@ -43,7 +44,8 @@ class CpuKernels(PortableKernels):
         block.flags.writeable = False
         return block
 
-    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Bins:
+    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Bins]:
+        edges = layout.edges
         bins, narrow = (
             allocate_bins(n_rows, len(edges), compact),
             {name: narrow_thresholds(edges, name) for name in BRANCH},
@@ -53,11 +55,11 @@ class CpuKernels(PortableKernels):
             bin_block(self.read_block(matrix, rows), narrow[matrix.dtype], first_row, *bins)
 
         self.map_blocks(fill, matrices)
-        return bins
+        return BinnedMatrix(layout, n_rows, bins)
 
-    def workspace(self, bins: Bins, job: Job) -> Workspace:
+    def workspace(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs) -> Workspace:
         return CpuWorkspace(
-            bins, job, min(self.n_threads, 1 + len(job.bin_counts) * bins.by_tile.shape[1] // CELLS_PER_THREAD)
+            binned, inputs, min(self.n_threads, 1 + binned.layout.n_features * binned.n_rows // CELLS_PER_THREAD)
         )
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:

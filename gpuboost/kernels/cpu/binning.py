@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import kernel
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
 from gpuboost.kernels.records import MISSING_BIN

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.kernels.buffers import HostRecords
-from gpuboost.kernels.frontier import log_row
+from gpuboost.kernels.tree_builder import log_row
 
 if TYPE_CHECKING:
     from gpuboost.kernels.cpu.workspace import CpuWorkspace
@@ -18,18 +18,18 @@ class CpuBuffers(HostRecords):
         self.workspace = workspace
 
     def bins(self) -> HostArray:
-        by_feature = self.workspace.by_tile.transpose(0, 2, 1).reshape(-1, self.settings["n_rows"])
-        return by_feature[: self.settings["n_features"]]
+        by_feature = self.workspace.by_tile.transpose(0, 2, 1).reshape(-1, self.settings.n_rows)
+        return by_feature[: self.settings.n_features]
 
     def columns(self) -> HostArray:
-        return self.workspace.columns[: self.settings["tree_features"]]
+        return self.workspace.columns[: self.settings.tree_features]
 
     def draws(self) -> HostArray:
-        return self.workspace.draws[: self.settings["n_train"]]
+        return self.workspace.draws[: self.settings.n_train]
 
     def derivatives(self) -> HostArray:
-        by_row = self.workspace.derivatives.reshape(self.settings["n_outputs"], -1, 2)
-        return by_row[:, : self.settings["n_train"]]
+        by_row = self.workspace.derivatives.reshape(self.settings.n_outputs, -1, 2)
+        return by_row[:, : self.settings.n_train]
 
     def rows_of(self, task: int) -> HostArray:
         workspace = self.workspace
@@ -39,7 +39,7 @@ class CpuBuffers(HostRecords):
         return np.concatenate([order[start:stop] for start, stop in bounds_of_drawn_rows])
 
     def histogram(self, node: int) -> HostArray:
-        return self.workspace.pool[node % self.settings["n_slots"], self.columns()]
+        return self.workspace.pool[node % self.settings.n_histogram_slots, self.columns()]
 
     def scores(self) -> HostArray:
         return self.workspace.scores

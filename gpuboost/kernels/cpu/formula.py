@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from gpuboost.exact.expression import Step
-from gpuboost.kernels.protocol import ROW_INPUTS
+from gpuboost.kernels.protocol import PAIR_INPUTS, ROW_INPUTS
 
 FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 INSTRUCTIONS = {
@@ -53,7 +53,8 @@ def emit_step(builder: Any, step: Step, operands: list[Any]) -> Any:
 
 @intrinsic(prefer_literal=True)
 def evaluate(_: Any, text: Any, inputs: Any) -> Any:
-    """The float32 results of a program, given as JSON so that it can key the cache, on ROW_INPUTS."""
+    """The float32 results of a program, given as JSON so that it can key the cache, on ROW_INPUTS or PAIR_INPUTS."""
+    input_types = PAIR_INPUTS if len(inputs) == len(PAIR_INPUTS) else ROW_INPUTS
     steps, results = json.loads(text.literal_value)
     result_type = types.UniTuple(types.float32, len(results))
 
@@ -61,9 +62,9 @@ def evaluate(_: Any, text: Any, inputs: Any) -> Any:
         values: list[Any] = []
         for step in map(Step._make, steps):
             if step.operation == "input":
-                values.append(builder.extract_value(arguments[1], list(ROW_INPUTS).index(step.literal)))
+                values.append(builder.extract_value(arguments[1], list(input_types).index(step.literal)))
             else:
                 values.append(emit_step(builder, step, [values[each] for each in step.operands]))
         return context.make_tuple(builder, result_type, [values[each] for each in results])
 
-    return result_type(text, types.Tuple([getattr(types, dtype) for dtype in ROW_INPUTS.values()])), emit
+    return result_type(text, types.Tuple([getattr(types, dtype) for dtype in input_types.values()])), emit

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.exact.expression import Program
 from gpuboost.exact.sums import HIGHEST_SHIFT, LOWEST_SHIFT, N_BUCKETS, NON_FINITE
 from gpuboost.kernels.cpu.compiler import helper
@@ -14,7 +14,7 @@ from gpuboost.kernels.cpu.formula import evaluate
 from gpuboost.kernels.cpu.intrinsics import atomic_add, float_bits
 from gpuboost.kernels.cpu.state import Operation, State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.frontier import current_output, log_row, may_plant, plant_root
+from gpuboost.kernels.tree_builder import current_output, log_row, may_plant, plant_root
 
 BLOCK_ROWS = 512  # whose inputs and terms stay in the first-level cache
 
@@ -34,10 +34,10 @@ def tally(state: State, thread: int, output: int, start: int, stop: int) -> None
     """Count a block's exponents, and add its metric terms to the thread's buckets."""
     derivatives, draws = state.derivatives[output, 2 * start :], state.draws[start:stop]
     counts, buckets = state.exponents[thread, output], state.own_buckets[thread]
-    first_validation = state.settings[0]["n_train"] - start
+    first_validation = state.settings[0].n_train - start
     for index in range(len(draws)):
         counts[0, float_bits(derivatives[2 * index]) >> 23 & 255] += draws[index]
-    if not state.settings[0]["constant_hessian"]:
+    if not state.settings[0].constant_hessian:
         for index in range(len(draws)):
             counts[1, float_bits(derivatives[2 * index + 1]) >> 23 & 255] += draws[index]
     for metric in range(state.buckets.shape[2]):
@@ -66,7 +66,7 @@ def gradient_operation(program: Program, coupling: Program | None) -> Operation:
     coupled, text, coupling_text = coupling is not None, json.dumps(program), json.dumps(coupling or program)
 
     def compute_gradients(state: State, thread: int) -> None:
-        if not state.progress[0]["new_round"]:
+        if not state.loop_state[0]["new_round"]:
             return
         peak, top, terms = (state.block_peaks[thread, 0], state.block_peaks[thread, 1], state.block_terms[thread])
         total = terms[0]
@@ -80,13 +80,24 @@ def gradient_operation(program: Program, coupling: Program | None) -> Operation:
                     for output in range(len(state.scores)):
                         scores = state.scores[output, start:stop]
                         for i in range(len(scores)):
-                            term = evaluate(coupling_text, (scores[i], 0, 0, 0, 0, peak[i], 0, 0))[0]
+                            term = evaluate(coupling_text, (scores[i], 0, 0, 0, 0, peak[i], 0, 0, 0, 0))[0]
                             total[i] = (total[i] if output else np.float32(0)) + term
                 for output in range(len(state.scores)):
                     scores, derivatives = (state.scores[output, start:stop], state.derivatives[output, 2 * start :])
                     target, parameter = state.target[output % len(state.target), start:stop], state.parameters[output]
                     for i in range(len(scores)):
-                        row = (scores[i], target[i], weight[i], float(output), parameter, peak[i], top[i], total[i])
+                        row = (
+                            scores[i],
+                            target[i],
+                            weight[i],
+                            float(output),
+                            parameter,
+                            peak[i],
+                            top[i],
+                            total[i],
+                            derivatives[2 * i],
+                            derivatives[2 * i + 1],
+                        )
                         results = evaluate(text, row)
                         derivatives[2 * i], derivatives[2 * i + 1] = results[0], results[1]
                         for metric in range(len(results) - 2):
@@ -137,7 +148,7 @@ def plant_roots(state: State, thread: int) -> None:
         n_rows += counts[0, field]
     gradient_shift, hessian_shift = choose_shift(counts[0], n_rows), 0
     packed_bound = sum_bounds(counts[0], gradient_shift)[0]
-    if not state.settings[0]["constant_hessian"]:
+    if not state.settings[0].constant_hessian:
         hessian_shift = choose_shift(counts[1], n_rows)
         packed_bound = sum_bounds(counts[1], hessian_shift)[0]
     state.count_bits[0] = min(63 - math.frexp(packed_bound)[1], 31)  # what that sum leaves free of an int64

@@ -10,8 +10,8 @@ from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES, add_to_cells, atomic_swap, copy_tile, prefetch, yield_processor
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import SIZE, next_item
-from gpuboost.kernels.frontier import current_output, log_row
 from gpuboost.kernels.records import MISSING_BIN, N_BINS
+from gpuboost.kernels.tree_builder import current_output, log_row
 
 BLOCK_ROWS = 1023  # the most that the fewest count bits, ten, can count
 AHEAD = 24  # rows, for prefetching
@@ -26,9 +26,9 @@ UNWRITTEN, LOCKED, WRITTEN = range(3)
 def add_block(state: State, thread: int, tile: int, n_rows: int) -> None:
     rows, tiles, values = state.block_rows[thread], state.block_tiles[thread], state.block_values[thread]
     source, derivatives, width = (state.by_tile[tile], state.derivatives[current_output(state)], state.by_tile.shape[2])
-    gradient_scale = np.float32(state.growth[0]["gradient_scale"])
-    hessian_scale, unit = np.float32(state.growth[0]["hessian_scale"]), 1 << state.count_bits[0]
-    constant_hessian = state.settings[0]["constant_hessian"] != 0
+    gradient_scale = np.float32(state.tree_state[0]["gradient_scale"])
+    hessian_scale, unit = np.float32(state.tree_state[0]["hessian_scale"]), 1 << state.count_bits[0]
+    constant_hessian = state.settings[0].constant_hessian != 0
     for index in range(n_rows):
         row, later = widen(rows[index]), widen(rows[index + AHEAD])
         prefetch(source, later * width)
@@ -71,7 +71,7 @@ def flush_cells(state: State, thread: int, task: int, tile: int) -> None:
         found = atomic_swap(state.flushes[task], tile, LOCKED)
     bits, keep = state.count_bits[0], -widen(found == WRITTEN)
     mask, first = (1 << bits) - 1, state.tile_starts[tile]
-    words = 1 if state.settings[0]["constant_hessian"] else 2
+    words = 1 if state.settings[0].constant_hessian else 2
     for column in range(first, state.tile_starts[tile + 1]):
         feature = state.columns[column]
         histogram = state.pool[state.tasks[task]["node"] % len(state.pool), feature]
@@ -117,11 +117,11 @@ def sum_rows(state: State, thread: int, task: int, tile: int, skip: int, n_rows:
 
 def build_histograms(state: State, thread: int) -> None:
     """Lay the tasks' rows end to end, once for each tile, and cut that into pieces of equal work."""
-    n_tasks, n_threads = state.growth[0]["n_tasks"], state.team[SIZE]
+    n_tasks, n_threads = state.tree_state[0]["n_tasks"], state.team[SIZE]
     if n_tasks == 0:
         return
-    length = state.growth[0]["n_listed"] + n_tasks * FLUSH_ROWS
-    work = length * state.settings[0]["tree_features"]
+    length = state.tree_state[0]["n_listed"] + n_tasks * FLUSH_ROWS
+    work = length * state.settings[0].tree_features
     n_pieces = n_threads * min(1 + work // (n_threads * PIECE_CELLS), 8)
     piece = thread
     while piece < n_pieces:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, kernel
 from gpuboost.kernels.records import MISSING_LEFT, N_BINS, N_POINTS
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numba import njit
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.exact.expression import Program
 from gpuboost.kernels.cpu.compiler import compile_cached, kernel
 from gpuboost.kernels.cpu.formula import evaluate
@@ -47,9 +47,7 @@ def pair_kernel(program: Program) -> Callable[..., None]:
                     if gain[high] != gain[low]:
                         sign = 1 if gain[high] > gain[low] else -1
                         change = abs(gain[high] - gain[low]) * (worth[upper] - worth[lower])
-                        pull, curvature = evaluate(
-                            text, (sign * (scores[high] - scores[low]), change, 0, 0, 0, 0, 0, 0)
-                        )
+                        pull, curvature = evaluate(text, (sign * (scores[high] - scores[low]), change))
                         sums[0, high] -= sign * np.int64(pull)
                         sums[0, low] += sign * np.int64(pull)
                         sums[1, high] += np.int64(curvature)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuboost.exact import HostArray
-from gpuboost.kernels import frontier
+from gpuboost.array_types import HostArray
+from gpuboost.kernels import tree_builder
 from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.rows import fill_sides
 from gpuboost.kernels.cpu.state import State
@@ -37,11 +37,11 @@ def select(residuals: HostArray, weights: HostArray, wanted: int) -> float:
 @helper
 def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weights: HostArray) -> None:
     """The residuals and weights of a leaf's drawn rows."""
-    nodes, splits = state.nodes[frontier.log_row(state)], state.splits[frontier.log_row(state)]
-    scores, sides = state.scores[frontier.current_output(state)], state.sides[thread]
-    target, filled = state.target[frontier.current_output(state) % len(state.target)], 0
+    nodes, splits = state.nodes[tree_builder.log_row(state)], state.splits[tree_builder.log_row(state)]
+    scores, sides = state.scores[tree_builder.current_output(state)], state.sides[thread]
+    target, filled = state.target[tree_builder.current_output(state) % len(state.target)], 0
     holder, side = leaf, -1
-    if leaf and not nodes[nodes[leaf]["parent"]]["routed"]:  # its rows are still mixed with its sibling's
+    if leaf and not nodes[nodes[leaf]["parent"]]["moves_rows"]:  # its rows are still mixed with its sibling's
         holder, side = widen(nodes[leaf]["parent"]), leaf % 2
         fill_sides(splits[holder], sides)
     bins, order = (
@@ -53,19 +53,19 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
         for index in range(len(rows)):
             row = rows[index]
             if side < 0 or sides[bins[row * state.row_stride[0]]] == side:
-                residuals[filled], weights[filled] = target[row] - scores[row], state.whole_weights[row]
+                residuals[filled], weights[filled] = target[row] - scores[row], state.integer_weights[row]
                 filled += 1
 
 
 def refit_leaves(state: State, thread: int) -> None:
-    if state.growth[0]["status"] != GROWN or state.growth[0]["first_new"] == 0:
+    if state.tree_state[0]["status"] != GROWN or state.tree_state[0]["first_new"] == 0:
         return
     # Waves under a leaf budget are one node wide here, so there are no surplus nodes.
-    nodes, parameter = state.nodes[frontier.log_row(state)], state.parameters[frontier.current_output(state)]
-    is_huber = state.settings[0]["refit"] == HUBER_REFIT
+    nodes, parameter = state.nodes[tree_builder.log_row(state)], state.parameters[tree_builder.current_output(state)]
+    is_huber = state.settings[0].refit == HUBER_REFIT
     leaf = thread
-    while leaf < state.growth[0]["n_nodes"]:
-        if not nodes[leaf]["kept"] and nodes[leaf]["count"]:
+    while leaf < state.tree_state[0]["n_nodes"]:
+        if not nodes[leaf]["is_split"] and nodes[leaf]["count"]:
             start, node = 0, leaf
             while node:  # leaves lie in the buffers from left to right
                 start += nodes[node - 1]["count"] if node % 2 == 0 else 0
@@ -86,4 +86,4 @@ def refit_leaves(state: State, thread: int) -> None:
 
 def settle_values(state: State, thread: int) -> None:
     if thread == 0:
-        frontier.settle_values(state)
+        tree_builder.settle_values(state)

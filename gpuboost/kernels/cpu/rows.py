@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
 from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.frontier import current_output, current_round, log_row
 from gpuboost.kernels.records import GROWN, IDLE, MISSING_BIN, N_BINS
+from gpuboost.kernels.tree_builder import current_output, current_round, log_row
 
 
 @helper
 def draw_columns(state: State) -> None:
     settings, positions, tile_width = state.settings[0], state.positions, state.by_tile.shape[2]
-    n_features, key = settings["n_features"], derive_key(settings["seed"], TREE_COLUMNS, current_round(state))
+    n_features, key = settings.n_features, derive_key(settings.seed, TREE_COLUMNS, current_round(state))
     for feature in range(n_features):
         positions[feature] = -1
-    for position in range(settings["tree_features"]):
-        positions[shuffle(key, position, n_features) if settings["tree_features"] < n_features else position] = position
+    for position in range(settings.tree_features):
+        positions[shuffle(key, position, n_features) if settings.tree_features < n_features else position] = position
     n_drawn = 0
     for feature in range(n_features):
         if positions[feature] >= 0:
@@ -38,8 +38,8 @@ def draw_columns(state: State) -> None:
 def draw_shard(state: State, shard: int) -> None:
     settings, first_row = state.settings[0], state.shards[shard, 0]
     draws = state.draws[first_row : state.shards[shard + 1, 0]]
-    training = draws[: max(settings["n_train"] - first_row, 0)]
-    key, limits = derive_key(settings["seed"], ROW_SAMPLE, current_round(state)), state.draw_limits
+    training = draws[: max(settings.n_train - first_row, 0)]
+    key, limits = derive_key(settings.seed, ROW_SAMPLE, current_round(state)), state.draw_limits
     numbers = state.row_numbers[first_row:]
     if len(limits) == 1:
         limit = limits[0]
@@ -69,13 +69,13 @@ def list_root_rows(state: State, shard: int) -> None:
         rows = order[start:stop]
         for index in range(len(rows)):
             rows[index] = first_row + index
-        front = back = start + min(max(state.settings[0]["n_train"] - first_row, 0), len(rows))
+        front = back = start + min(max(state.settings[0].n_train - first_row, 0), len(rows))
     state.bounds[2 * shard, 0, 0], state.bounds[2 * shard, 0, 1] = start, front
     state.bounds[2 * shard + 1, 0, 0], state.bounds[2 * shard + 1, 0, 1] = back, stop
 
 
 def draw_samples(state: State, thread: int) -> None:
-    if not state.progress[0]["new_round"]:
+    if not state.loop_state[0]["new_round"]:
         return
     if thread == 0:
         draw_columns(state)
@@ -110,17 +110,17 @@ def partition(source: HostArray, target: HostArray, bins: HostArray, stride: int
 
 
 def route_rows(state: State, thread: int) -> None:
-    growth, sides = state.growth[0], state.sides[thread]
-    if growth["status"] == IDLE or (growth["n_tasks"] == 0 and growth["first_new"]):
+    tree_state, sides = state.tree_state[0], state.sides[thread]
+    if tree_state["status"] == IDLE or (tree_state["n_tasks"] == 0 and tree_state["first_new"]):
         return
     nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
     shard = thread
     while shard < len(state.shards) - 1:
-        if growth["first_new"] == 0:
+        if tree_state["first_new"] == 0:
             list_root_rows(state, shard)
-        for index in range((growth["n_nodes"] - growth["first_new"]) // 2):
+        for index in range((tree_state["n_nodes"] - tree_state["first_new"]) // 2):
             node = state.chosen[index]
-            if not nodes[node]["routed"]:
+            if not nodes[node]["moves_rows"]:
                 continue
             fill_sides(splits[node], sides)
             left, depth = nodes[node]["left"], widen(nodes[node]["depth"])
@@ -137,14 +137,14 @@ def route_rows(state: State, thread: int) -> None:
 
 def update_scores(state: State, thread: int) -> None:
     """Also takes the last step down, which no histogram needed."""
-    if state.growth[0]["status"] != GROWN:
+    if state.tree_state[0]["status"] != GROWN:
         return
     nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
     scores, sides, values = state.scores[current_output(state)], state.sides[thread], state.ratios[thread]
     shard = thread
     while shard < len(state.shards) - 1:
-        for node in range(state.growth[0]["n_nodes"]):
-            if nodes[node]["routed"] or (node and not nodes[nodes[node]["parent"]]["routed"]):
+        for node in range(state.tree_state[0]["n_nodes"]):
+            if nodes[node]["moves_rows"] or (node and not nodes[nodes[node]["parent"]]["moves_rows"]):
                 continue
             left = nodes[node]["left"]
             fill_sides(splits[node], sides)  # without a split, both sides get the node's own value

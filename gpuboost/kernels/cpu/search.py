@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.exact.hashing import shuffle
-from gpuboost.kernels import frontier
+from gpuboost.kernels import tree_builder
 from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.histogram import UNWRITTEN
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.records import DERIVED, LAST_VALUE_BIN, MISSING_BIN, SET_WORDS
+from gpuboost.kernels.records import BY_SUBTRACTION, LAST_VALUE_BIN, MISSING_BIN, SET_WORDS
 
 GROUP = 8  # columns searched for one candidate
 NEARLY_ONE = 1 - 2.0**-40  # far more than rounding can move a product
@@ -34,15 +34,15 @@ class Rules(NamedTuple):
 
 @helper
 def read_rules(state: State, node: Any, feature: int) -> Rules:
-    settings, growth = state.settings[0], state.growth[0]
+    settings, tree_state = state.settings[0], state.tree_state[0]
     return Rules(
-        widen(settings["min_samples_leaf"]),
-        growth["min_hessian"],
-        1.0 / growth["hessian_scale"],
-        settings["l2"],
-        settings["constrained"] != 0,
-        1.0 / growth["gradient_scale"],
-        settings["l1"],
+        widen(settings.min_samples_leaf),
+        tree_state["min_hessian"],
+        1.0 / tree_state["hessian_scale"],
+        settings.l2,
+        settings.constrained != 0,
+        1.0 / tree_state["gradient_scale"],
+        settings.l1,
         node["lower"],
         node["upper"],
         widen(state.monotone[feature]),
@@ -52,7 +52,7 @@ def read_rules(state: State, node: Any, feature: int) -> Rules:
 @helper
 def step_and_quality(gradient_sum: int, hessian_sum: int, rules: Rules) -> tuple[float, float]:
     gradient, weight = gradient_sum * rules.gradient_unit, hessian_sum * rules.hessian_unit + rules.l2
-    step = min(max(frontier.free_step(gradient, weight, rules.l1), rules.lower), rules.upper)
+    step = min(max(tree_builder.newton_step(gradient, weight, rules.l1), rules.lower), rules.upper)
     return step, -((2.0 * gradient + weight * step) * step + 2.0 * rules.l1 * abs(step))
 
 
@@ -80,13 +80,13 @@ def rank_split(left: Sums, total: Sums, rules: Rules, best_rank: float) -> float
 
 @helper
 def may_use(state: State, node: int, feature: int) -> bool:
-    settings, path = state.settings[0], state.nodes[frontier.log_row(state), node]["path"]
-    n_columns, shared = widen(settings["tree_features"]), 0 if settings["group_words"] else 1
-    for word in range(settings["group_words"]):
-        shared |= frontier.shared_groups(state, node, word) & state.groups[feature, word]
+    settings, path = state.settings[0], state.nodes[tree_builder.log_row(state), node]["path"]
+    n_columns, shared = widen(settings.tree_features), 0 if settings.interaction_words else 1
+    for word in range(settings.interaction_words):
+        shared |= tree_builder.shared_interaction_sets(state, node, word) & state.interaction_sets[feature, word]
     return shared != 0 and (
-        settings["node_features"] == n_columns
-        or shuffle(path, state.positions[feature], n_columns) < settings["node_features"]
+        settings.node_features == n_columns
+        or shuffle(path, state.positions[feature], n_columns) < settings.node_features
     )
 
 
@@ -94,8 +94,8 @@ def may_use(state: State, node: int, feature: int) -> bool:
 def search_thresholds(state: State, histogram: HostArray, feature: int, total: Sums, rules: Rules, best: Any) -> None:
     """Improve `best` with a feature's splits."""
     counts, gradients = histogram[0], histogram[1]
-    hessians = histogram[0 if state.settings[0]["constant_hessian"] else 2]
-    n_missing, best_rank = counts[MISSING_BIN], max(best["rank"], 0.0)
+    hessians = histogram[0 if state.settings[0].constant_hessian else 2]
+    n_missing, best_rank = counts[MISSING_BIN], max(best["split_score"], 0.0)
     for missing_left in range(2 if n_missing else 1):
         count, gradient = missing_left * n_missing, missing_left * gradients[MISSING_BIN]
         hessian = missing_left * hessians[MISSING_BIN]
@@ -112,7 +112,7 @@ def search_thresholds(state: State, histogram: HostArray, feature: int, total: S
                 continue
             if rank > best_rank or (best["feature"] == feature and last_bin < best["bin"]):
                 best_rank, best["bin"], best["missing_left"], best["categorical"] = rank, last_bin, missing_left, 0
-                best["rank"], best["feature"] = rank, feature
+                best["split_score"], best["feature"] = rank, feature
                 best["left_count"], best["left_gradient"], best["left_hessian"] = count, gradient, hessian
     if best["feature"] == feature:
         if not best["missing_left"] and best["left_count"] + n_missing == total[0]:
@@ -140,9 +140,9 @@ def search_subsets(
     state: State, thread: int, histogram: HostArray, feature: int, total: Sums, rules: Rules, best: Any
 ) -> None:
     counts, gradients, levels, ratios = histogram[0], histogram[1], state.levels[thread], state.ratios[thread]
-    hessians = histogram[0 if state.settings[0]["constant_hessian"] else 2]
+    hessians = histogram[0 if state.settings[0].constant_hessian else 2]
     node_ratio = float(total[1]) / float(max(total[2], 1))
-    prior = float(max(total[2], 1)) / float(total[0]) * state.settings[0]["category_smoothing"] + 1.0
+    prior = float(max(total[2], 1)) / float(total[0]) * state.settings[0].category_smoothing + 1.0
     n_levels = 0
     for index in range(state.bin_counts[feature] + 1):
         level = index if index < state.bin_counts[feature] else MISSING_BIN
@@ -152,16 +152,16 @@ def search_subsets(
             n_levels += 1
     sort_levels(levels[:n_levels], ratios)
     left, n_left = (0, 0, 0), 0
-    noise = state.growth[0]["noise"] * (
+    noise = state.tree_state[0]["noise"] * (
         1.0 if rules.constrained else float(total[2]) * rules.hessian_unit + 2.0 * rules.l2
     )
-    penalty = max(n_levels - 2, 0) * state.settings[0]["category_penalty"] * noise
+    penalty = max(n_levels - 2, 0) * state.settings[0].category_penalty * noise
     for index in range(n_levels):
         level = levels[index]
         left = (left[0] + counts[level], left[1] + gradients[level], left[2] + hessians[level])
-        rank = rank_split(left, total, rules, best["rank"]) - penalty
-        if rank > best["rank"]:
-            best["rank"], best["feature"], best["categorical"], n_left = rank, feature, 1, index + 1
+        rank = rank_split(left, total, rules, best["split_score"]) - penalty
+        if rank > best["split_score"]:
+            best["split_score"], best["feature"], best["categorical"], n_left = rank, feature, 1, index + 1
             best["left_count"], best["left_gradient"], best["left_hessian"] = left
     if n_left:
         missing_left = 2 * best["left_count"] >= total[0]
@@ -185,9 +185,9 @@ def sum_bins(sums: HostArray, n_bins: int) -> int:
 
 @helper
 def search_group(state: State, thread: int, node: int, group: int, best: Any) -> None:
-    settings, pool, record = state.settings[0], state.pool, state.nodes[frontier.log_row(state), node]
-    n_columns, n_channels = widen(settings["tree_features"]), 2 if settings["constant_hessian"] else 3
-    best["rank"], best["feature"] = -1.0, -1
+    settings, pool, record = state.settings[0], state.pool, state.nodes[tree_builder.log_row(state), node]
+    n_columns, n_channels = widen(settings.tree_features), 2 if settings.constant_hessian else 3
+    best["split_score"], best["feature"] = -1.0, -1
     total = (record["count"], record["gradient"], record["hessian"])
     if node == 0:  # nobody knows its sums yet
         feature = state.columns[group * GROUP]
@@ -198,10 +198,10 @@ def search_group(state: State, thread: int, node: int, group: int, best: Any) ->
     for column in range(group * GROUP, min((group + 1) * GROUP, n_columns) if total[0] else 0):
         feature = state.columns[column]
         histogram = pool[node % len(pool), feature]
-        if record["histogram"] == DERIVED:
+        if record["histogram_source"] == BY_SUBTRACTION:
             parent, built = (
                 pool[record["parent"] % len(pool), feature],
-                pool[frontier.sibling(node) % len(pool), feature],
+                pool[tree_builder.sibling(node) % len(pool), feature],
             )
             for channel in range(n_channels):
                 own, whole, part = histogram[channel], parent[channel], built[channel]
@@ -217,26 +217,26 @@ def search_group(state: State, thread: int, node: int, group: int, best: Any) ->
 
 
 def search_splits(state: State, thread: int) -> None:
-    growth, n_groups = state.growth[0], state.candidates.shape[1]
-    if growth["n_tasks"] == 0:
+    tree_state, n_groups = state.tree_state[0], state.candidates.shape[1]
+    if tree_state["n_tasks"] == 0:
         return
     if thread == 0:
-        for task in range(growth["n_tasks"]):
+        for task in range(tree_state["n_tasks"]):
             for tile in range(state.flushes.shape[1]):
                 state.flushes[task, tile] = UNWRITTEN
     item = thread
-    while item < (growth["n_nodes"] - growth["first_new"]) * n_groups:
+    while item < (tree_state["n_nodes"] - tree_state["first_new"]) * n_groups:
         index, group = divmod(item, n_groups)
-        if state.nodes[frontier.log_row(state), growth["first_new"] + index]["searched"]:
-            search_group(state, thread, growth["first_new"] + index, group, state.candidates[index, group])
+        if state.nodes[tree_builder.log_row(state), tree_state["first_new"] + index]["needs_search"]:
+            search_group(state, thread, tree_state["first_new"] + index, group, state.candidates[index, group])
         item = next_item(state.team)
 
 
 def choose_splits(state: State, thread: int) -> None:
     if thread == 0:
-        frontier.choose_splits(state)
+        tree_builder.choose_splits(state)
 
 
 def close_trees(state: State, thread: int) -> None:
     if thread == 0:
-        frontier.close_trees(state)
+        tree_builder.close_trees(state)

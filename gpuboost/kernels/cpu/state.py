@@ -13,24 +13,25 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 from numba.np.arrayobj import populate_array
 
-from gpuboost.exact import HostArray, hashing
-from gpuboost.kernels import frontier
+from gpuboost.array_types import HostArray
+from gpuboost.exact import hashing
+from gpuboost.kernels import tree_builder
 from gpuboost.kernels.cpu.compiler import compile_cached, helper
 from gpuboost.kernels.cpu.intrinsics import INT64
-from gpuboost.kernels.records import GROWTH, NODE, PROGRESS, SETTINGS, SPLIT, TASK
+from gpuboost.kernels.records import LoopState, Node, Settings, Split, Task, TreeState
 
 State = Any
 Operation = Callable[[State, int], None]
 
 # Each array's type and number of axes. `workspace.py` says what they hold.
 ARRAYS: dict[str, tuple[Any, int]] = {
-    "settings": (SETTINGS, 1),
-    "progress": (PROGRESS, 1),
-    "growth": (GROWTH, 1),
-    "nodes": (NODE, 2),
-    "splits": (SPLIT, 2),
-    "candidates": (SPLIT, 2),
-    "tasks": (TASK, 1),
+    "settings": (Settings.struct, 1),
+    "loop_state": (LoopState.struct, 1),
+    "tree_state": (TreeState.struct, 1),
+    "nodes": (Node.struct, 2),
+    "splits": (Split.struct, 2),
+    "candidates": (Split.struct, 2),
+    "tasks": (Task.struct, 1),
     "queue": ("i4", 1),
     "chosen": ("i4", 1),
     "buckets": ("i8", 4),
@@ -43,9 +44,9 @@ ARRAYS: dict[str, tuple[Any, int]] = {
     "bin_counts": ("i8", 1),
     "categorical": ("?", 1),
     "monotone": ("i4", 1),
-    "groups": ("u4", 2),
+    "interaction_sets": ("u4", 2),
     "parameters": ("f8", 1),
-    "whole_weights": ("i8", 1),
+    "integer_weights": ("i8", 1),
     "residuals": ("f8", 1),
     "residual_weights": ("i8", 1),
     "target": ("f8", 2),
@@ -133,7 +134,7 @@ def compile_operation(operation: Operation) -> Any:
     return compile_cached(cfunc, operation, types.void(STATE, types.int64))
 
 
-for _module in (hashing, frontier):
+for _module in (hashing, tree_builder):
     for _function in list(vars(_module).values()):
         if isinstance(_function, type(make_table)) and _function.__module__ == _module.__name__:
             helper(_function)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, kernel
 from gpuboost.kernels.cpu.intrinsics import atomic_add, atomic_load, atomic_max, call_operation, yield_processor
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
+from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.cpu import gradients, histogram, refit, rows, search
 from gpuboost.kernels.cpu.binning import Bins
@@ -13,53 +14,64 @@ from gpuboost.kernels.cpu.buffers import CpuBuffers
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
 from gpuboost.kernels.cpu.state import Operation, compile_operation, make_table
 from gpuboost.kernels.cpu.team import make_team, run_together
-from gpuboost.kernels.frontier import HostState, current_output, may_plant
-from gpuboost.kernels.protocol import Job, lay_out_tasks
+from gpuboost.kernels.protocol import BuiltHistograms, TrainingInputs, lay_out_tasks
 from gpuboost.kernels.records import N_BINS
+from gpuboost.kernels.tree_builder import HostState, current_output, may_plant
 
 SHARD_ROWS = 1 << 15  # whose scores and row lists fit in the second-level cache
 MOST_SHARDS = 16  # for each thread
 
 
 class CpuWorkspace(HostState):
-    def __init__(self, bins: Bins, job: Job, n_threads: int) -> None:
-        settings = job.settings[0]
-        super().__init__(job, candidates_per_node=-(-settings["tree_features"] // search.GROUP))
-        self.job, self.team = job, make_team(n_threads)
+    def __init__(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs, n_threads: int) -> None:
+        settings = inputs.settings
+        bins = binned.storage
+        super().__init__(inputs, candidates_per_node=-(-settings.tree_features // search.GROUP))
+        self.inputs, self.team = inputs, make_team(n_threads)
         self.by_tile, (_, n_rows, width) = bins.by_tile, bins.by_tile.shape
-        n_features, n_outputs, features = len(job.bin_counts), len(job.scores), np.arange(len(job.bin_counts))
+        n_features, n_outputs, features = (
+            len(binned.layout.n_value_bins),
+            len(inputs.scores),
+            np.arange(len(binned.layout.n_value_bins)),
+        )
         # Routing finds a row's bin at columns_memory[column_starts[feature] + row * row_stride].
         has_columns = len(bins.by_column) > 0
         self.columns_memory = (bins.by_column if has_columns else bins.by_tile).reshape(-1)
         self.column_starts = features * n_rows if has_columns else features // width * n_rows * width + features % width
         self.row_stride = np.array([1 if has_columns else width], np.uint64)
-        self.row_numbers = np.arange(0) if job.row_numbers is None else job.row_numbers
-        self.bin_counts, self.target, self.draw_limits = job.bin_counts, job.target, job.draw_limits
-        self.weight = job.target[0].view(np.float32) if job.weight is None else job.weight  # a stand-in, never used
-        self.categorical, self.parameters, self.whole_weights = job.categorical, job.parameters, job.refit_weights
-        most_refitted = len(self.whole_weights) + job.list_slack
+        self.row_numbers = np.arange(0) if inputs.row_numbers is None else inputs.row_numbers
+        self.bin_counts, self.target, self.draw_limits = binned.layout.n_value_bins, inputs.target, inputs.draw_limits
+        self.weight = (
+            inputs.target[0].view(np.float32) if inputs.weight is None else inputs.weight
+        )  # a stand-in, never used
+        self.categorical, self.parameters, self.integer_weights = (
+            binned.layout.categorical,
+            inputs.parameters,
+            inputs.refit_weights,
+        )
+        most_refitted = len(self.integer_weights) + inputs.list_slack
         self.residuals, self.residual_weights = np.empty(most_refitted), np.empty(most_refitted, np.int64)
-        self.scores = np.array(np.broadcast_to(job.scores, (n_outputs, n_rows)), order="C")
-        self.derivatives = np.empty((n_outputs, 2 * n_rows), np.float32)  # gradient and hessian in turn
+        self.scores = np.array(np.broadcast_to(inputs.scores, (n_outputs, n_rows)), order="C")
+        self.derivatives = np.zeros((n_outputs, 2 * n_rows), np.float32)  # gradient and hessian in turn
         self.draws = np.zeros(n_rows, np.uint8)
-        self.draws[: settings["n_train"]] = 1
+        self.draws[: settings.n_train] = 1
 
         self.columns = np.empty(n_features, np.int64)  # the round's features, rising
         self.tile_offsets = np.empty(n_features, np.int64)  # where each of them stands in its tile
         self.tile_starts = np.zeros(len(self.by_tile) + 1, np.int64)  # each tile's first in `columns`
         self.positions = np.empty(n_features, np.int64)  # by feature: its place in the draw, or -1
 
-        rows_per_shard = max(SHARD_ROWS, int(settings["node_capacity"]))  # since a shard keeps bounds by node
+        rows_per_shard = max(SHARD_ROWS, int(settings.node_capacity))  # since a shard keeps bounds by node
         n_shards = n_threads * min(max(n_rows // (n_threads * rows_per_shard), 1), MOST_SHARDS)
         first_rows = np.arange(n_shards + 1) * n_rows // n_shards
         # With replacement, the drawn and undrawn rows together average under 1.4 entries a row.
-        room = first_rows * 3 // 2 + np.arange(n_shards + 1) * job.list_slack if job.list_slack else first_rows
+        room = first_rows * 3 // 2 + np.arange(n_shards + 1) * inputs.list_slack if inputs.list_slack else first_rows
         self.shards = np.stack([first_rows, room], axis=1)  # a shard's first row, and first place in `order`
         self.order = np.empty((2, room[-1]), np.uint32)
-        self.bounds = np.empty((2 * n_shards, settings["node_capacity"], 2), np.uint32)  # [list, node]
+        self.bounds = np.empty((2 * n_shards, settings.node_capacity, 2), np.uint32)  # [list, node]
 
         self.count_bits = np.zeros(1, np.int64)
-        self.pool = np.zeros((settings["n_slots"], n_features, 3, N_BINS), np.int64)
+        self.pool = np.zeros((settings.n_histogram_slots, n_features, 3, N_BINS), np.int64)
         self.flushes = np.full((len(self.tasks), len(self.by_tile)), histogram.UNWRITTEN, np.int64)
         self.allocate_scratch(n_threads, n_outputs)
 
@@ -70,9 +82,9 @@ class CpuWorkspace(HostState):
     def allocate_scratch(self, n_threads: int, n_outputs: int) -> None:
         block_rows = histogram.BLOCK_ROWS + 1
         self.exponents = np.zeros((n_threads, n_outputs, 2, 256), np.int64)
-        self.own_buckets = np.zeros((n_threads, 2, self.job.n_metrics * N_BUCKETS), np.int64)
+        self.own_buckets = np.zeros((n_threads, 2, self.inputs.n_metrics * N_BUCKETS), np.int64)
         self.block_peaks = np.zeros((n_threads, 2, gradients.BLOCK_ROWS))
-        self.block_terms = np.zeros((n_threads, 1 + self.job.n_metrics, gradients.BLOCK_ROWS), np.float32)
+        self.block_terms = np.zeros((n_threads, 1 + self.inputs.n_metrics, gradients.BLOCK_ROWS), np.float32)
         self.block_rows = np.zeros((n_threads, block_rows + 2 * histogram.AHEAD), np.uint32)
         self.block_tiles = np.empty((n_threads, block_rows * TILE_BYTES), np.uint8)
         self.block_values = np.empty((n_threads, block_rows * 2), np.int64)
@@ -94,40 +106,24 @@ class CpuWorkspace(HostState):
         return lambda times: run_together(addresses, self.table, self.team, times)
 
     def draw_samples(self) -> None:
-        if self.job.draws_rows or self.job.draws_columns:
+        if self.inputs.draws_rows or self.inputs.draws_columns:
             self.submit(rows.draw_samples)
 
     def compute_gradients(self) -> None:
-        self.submit(gradients.gradient_operation(self.job.program, self.job.coupling))
+        self.submit(gradients.gradient_operation(self.inputs.program, self.inputs.coupling))
 
     def plant_roots(self) -> None:
-        if self.job.is_shard and may_plant(self):
-            counts = self.exponents[:, current_output(self)]
-            counts[0], counts[1:] = self.job.add_up(counts.sum(axis=0)), 0
         self.submit(gradients.plant_roots)
 
     def route_rows(self) -> None:
         self.submit(rows.route_rows)
 
     def build_histograms(self) -> None:
-        if not self.job.is_shard:
-            self.submit(histogram.build_histograms)
-        elif self.growth[0]["n_tasks"]:
-            tasks = self.tasks[: self.growth[0]["n_tasks"]]
-            bounds = self.bounds[::2, tasks["node"]]
-            self.growth["n_listed"] = lay_out_tasks(tasks, (bounds[..., 1] - bounds[..., 0]).sum(axis=0))
-            self.submit(histogram.build_histograms)
-            self.add_peers(tasks)
-
-    def add_peers(self, tasks: HostArray) -> None:
-        columns, n_channels = (
-            self.columns[: self.settings[0]["tree_features"]],
-            3 - self.settings[0]["constant_hessian"],
-        )
-        cells = tasks["node"][:, None] % len(self.pool), columns, slice(n_channels)
-        own = self.pool[cells]
-        own[tasks["count"] == 0] = 0  # nothing was written there
-        self.pool[cells] = self.job.add_up(own)
+        if self.inputs.is_distributed:
+            bounds = self.bounds[::2, self.current_tasks["node"]]
+            own_counts = (bounds[..., 1] - bounds[..., 0]).sum(axis=0)
+            self.tree_state["n_listed"] = lay_out_tasks(self.current_tasks, own_counts)
+        self.submit(histogram.build_histograms)
 
     def search_splits(self) -> None:
         self.submit(search.search_splits)
@@ -136,7 +132,7 @@ class CpuWorkspace(HostState):
         self.submit(search.choose_splits)
 
     def refit_leaves(self) -> None:
-        if self.settings[0]["refit"]:
+        if self.settings[0].refit:
             self.submit(refit.refit_leaves)
             self.submit(refit.settle_values)
 
@@ -146,12 +142,38 @@ class CpuWorkspace(HostState):
     def close_trees(self) -> None:
         self.submit(search.close_trees)
 
-    def write_rows(self, target: Array, weight: Array) -> None:
-        self.target[0, : len(target)], self.weight[: len(weight)] = target, weight
-        self.progress["new_round"] = 1
+    def write_derivatives(self, gradients: Array, hessians: Array) -> None:
+        by_row = self.derivatives[0].reshape(-1, 2)[: len(gradients)]
+        by_row[:, 0] = gradients
+        by_row[:, 1] = hessians
+        self.loop_state["new_round"] = 1
 
     def read_scores(self) -> Array:
         return self.scores
+
+    def read_exponent_counts(self) -> HostArray | None:
+        return self.exponents[:, current_output(self)].sum(axis=0) if may_plant(self) else None
+
+    def write_exponent_counts(self, counts: HostArray) -> None:
+        by_thread = self.exponents[:, current_output(self)]
+        by_thread[0] = counts
+        by_thread[1:] = 0
+
+    def built_cells(self) -> tuple[HostArray, HostArray, slice]:
+        """An index of the pool for the tasks' histograms, as [task, position, channel, code]."""
+        settings = self.inputs.settings
+        slots = self.current_tasks["node"] % settings.n_histogram_slots
+        return slots[:, None], self.columns[: settings.tree_features], slice(2 if settings.constant_hessian else 3)
+
+    def read_built_histograms(self) -> BuiltHistograms | None:
+        if not len(self.current_tasks):
+            return None
+        sums = self.pool[self.built_cells()]
+        sums[self.current_tasks["count"] == 0] = 0  # Without rows, nothing was written there.
+        return BuiltHistograms(self.columns[: self.inputs.settings.tree_features], sums)
+
+    def write_built_histograms(self, sums: HostArray) -> None:
+        self.pool[self.built_cells()] = sums
 
     def buffers(self) -> Buffers:
         return CpuBuffers(self)

@@ -26,17 +26,17 @@ __device__ inline bool beats(double rank, int feature, double other_rank, int ot
 __device__ inline bool has_member(const u32* set, int member) { return set[member / 32] >> member % 32 & 1; }
 
 __device__ inline i64 histogram_offset(const Settings& settings, int lane, int node, int tile) {
-  const i64 slot = (i64)lane * settings.n_slots + node % settings.n_slots;
+  const i64 slot = (i64)lane * settings.n_histogram_slots + node % settings.n_histogram_slots;
   return (slot * count_tiles(settings) + tile) * count_channels(settings) * PLANE;
 }
 
 // Where a lane's tree begins in the logs of nodes and splits.
-__device__ inline i64 log_offset(const Settings& settings, const Progress* progress, int lane) {
-  return (progress->tree + lane - progress->first_tree) * settings.node_capacity;
+__device__ inline i64 log_offset(const Settings& settings, const LoopState* loop_state, int lane) {
+  return (loop_state->tree + lane - loop_state->first_tree) * settings.node_capacity;
 }
 
-__device__ inline int output_of(const Settings& settings, const Progress* progress, int lane) {
-  return (int)(progress->tree % settings.n_outputs) + lane;
+__device__ inline int output_of(const Settings& settings, const LoopState* loop_state, int lane) {
+  return (int)(loop_state->tree % settings.n_outputs) + lane;
 }
 
 __device__ inline i64 target_offset(const Settings& settings, int output) {
@@ -49,9 +49,9 @@ __device__ inline i64 threads_in_grid() { return (i64)gridDim.x * blockDim.x; }
 
 __device__ inline int sibling(int node) { return ((node - 1) ^ 1) + 1; }
 
-// frontier.py
+// tree_builder.py
 
-__device__ inline double free_step(double gradient, double weight, double l1) {
+__device__ inline double newton_step(double gradient, double weight, double l1) {
   return (0.0 - (gradient - fmin(fmax(gradient, -l1), l1))) / weight;
 }
 

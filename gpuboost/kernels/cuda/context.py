@@ -11,7 +11,7 @@ from typing import Any
 
 import cupy
 
-from gpuboost.exact import Array
+from gpuboost.array_types import Array
 
 
 def wait_for_stream() -> None:

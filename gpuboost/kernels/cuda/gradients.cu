@@ -2,22 +2,22 @@
 // `evaluate(row, results)` and `couple(row, results)`; and it sets N_METRICS, WEIGHTED and COUPLED.
 
 // For a loss whose outputs depend on each other: each row's peak, top and total.
-extern "C" __global__ void couple_outputs(const Settings settings, const Progress* progress,
+extern "C" __global__ void couple_outputs(const Settings settings, const LoopState* loop_state,
                                           const double* __restrict__ scores, Coupling* __restrict__ couplings) {
-  if (!COUPLED || !progress->new_round) return;
+  if (!COUPLED || !loop_state->new_round) return;
   for (i64 index = thread_in_grid(); index < settings.n_rows; index += threads_in_grid()) {
     Coupling coupling = {scores[index], 0, 0.f};
     for (int output = 1; output < settings.n_outputs; ++output) {
       const double score = scores[(i64)output * settings.n_rows + index];
-      if (score > coupling.peak) coupling = {score, output, 0.f};
+      if (score > coupling.max_score) coupling = {score, output, 0.f};
     }
     Row row = {};
-    row.peak = coupling.peak;
+    row.max_score = coupling.max_score;
     for (int output = 0; output < settings.n_outputs; ++output) {
       float term[1];
       row.score = scores[(i64)output * settings.n_rows + index];
       couple(row, term);
-      coupling.total += term[0];
+      coupling.sum_exp += term[0];
     }
     couplings[index] = coupling;
   }
@@ -28,16 +28,16 @@ constexpr int COPIES = 16;
 constexpr int N_SUMS = N_METRICS * N_BUCKETS;
 
 // The grid's second axis is the output.
-extern "C" __global__ void compute_gradients(const Settings settings, const Progress* progress,
+extern "C" __global__ void compute_gradients(const Settings settings, const LoopState* loop_state,
                                              const double* __restrict__ scores, const double* __restrict__ target,
                                              const float* __restrict__ weight, const Coupling* __restrict__ couplings,
                                              const u8* __restrict__ draws, float2* __restrict__ derivatives,
                                              const double* __restrict__ parameters, u32* exponents, u64* buckets) {
   __shared__ u32 seen[2 * 256];
   __shared__ u64 sums[N_SUMS * COPIES + 1];
-  if (!progress->new_round) return;
+  if (!loop_state->new_round) return;
   const int output = blockIdx.y;
-  const i64 logged_round = (progress->tree - progress->first_tree) / settings.n_outputs;
+  const i64 logged_round = (loop_state->tree - loop_state->first_tree) / settings.n_outputs;
 #pragma unroll 1
   for (int field = threadIdx.x; field < 2 * 256; field += blockDim.x) seen[field] = 0;
 
@@ -55,9 +55,14 @@ extern "C" __global__ void compute_gradients(const Settings settings, const Prog
       if (WEIGHTED) row.weight = weight[index];
       if (COUPLED) {
         const Coupling coupling = couplings[index];
-        row.peak = coupling.peak;
-        row.top = coupling.top;
-        row.total = coupling.total;
+        row.max_score = coupling.max_score;
+        row.argmax = coupling.argmax;
+        row.sum_exp = coupling.sum_exp;
+      }
+      if (!part) {  // Only a program that is given its derivatives reads these, and for others the load is dropped.
+        const float2 given = derivatives[(i64)output * settings.n_train + index];
+        row.gradient = given.x;
+        row.hessian = given.y;
       }
       float results[2 + N_METRICS];
       evaluate(row, results);

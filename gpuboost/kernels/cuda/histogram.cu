@@ -94,31 +94,31 @@ __device__ __forceinline__ void flush_cells(u32* cells, u64* histogram) {
 // The grid has the same number of blocks for each span, at least one for each lane. They are dealt to the
 // lanes by the lengths of their lists, and each takes an equal share of a list, of at least `min_share` rows.
 extern "C" __global__ void __launch_bounds__(1024, 1)
-build_histograms(const Settings settings, const Progress* progress, const Growth* growth, const Task* tasks,
+build_histograms(const Settings settings, const LoopState* loop_state, const TreeState* tree_state, const Task* tasks,
                  const uint4* __restrict__ by_row, const float2* __restrict__ derivatives,
                  const int* __restrict__ root_rows, const int* __restrict__ row_lists, i64 list_length,
                  int min_share, u64* pool) {
   extern __shared__ u64 shared_memory[];
   u32* cells = (u32*)shared_memory;
   const int n_spans = (settings.tree_features + SPAN - 1) / SPAN, first_feature = blockIdx.x % n_spans * SPAN;
-  const int sure_parts = gridDim.x / n_spans - settings.n_lanes + 1;  // a lane's last block may be part empty
+  const int sure_parts = gridDim.x / n_spans - settings.n_tree_slots + 1;  // a lane's last block may be part empty
   i64 total = 0;
 #pragma unroll 1
-  for (int lane = 0; lane < settings.n_lanes; ++lane) total += growth[lane].n_listed;
+  for (int lane = 0; lane < settings.n_tree_slots; ++lane) total += tree_state[lane].n_listed;
   const u32 share = min(max((total + sure_parts - 1) / sure_parts, (i64)min_share), (i64)0x7fffffff);
   u32 part = blockIdx.x / n_spans, lane = 0;
-  for (; lane < settings.n_lanes; ++lane) {
-    const u32 n_parts = (growth[lane].n_listed + share - 1) / share;
+  for (; lane < settings.n_tree_slots; ++lane) {
+    const u32 n_parts = (tree_state[lane].n_listed + share - 1) / share;
     if (part < n_parts) break;
     part -= n_parts;
   }
-  if (lane == settings.n_lanes) return;
+  if (lane == settings.n_tree_slots) return;
 
-  const Growth& own = growth[lane];
+  const TreeState& own = tree_state[lane];
   const int* list = own.first_new ? row_lists + lane * list_length : settings.n_draw_limits ? root_rows : nullptr;
   const float2 scale = make_float2(own.gradient_scale, own.hessian_scale);
   const int block_stop = min((part + 1) * share, (u32)own.n_listed);
-  derivatives += (i64)output_of(settings, progress, lane) * settings.n_train;
+  derivatives += (i64)output_of(settings, loop_state, lane) * settings.n_train;
   by_row += first_feature / 16 + threadIdx.x % THREADS_PER_ROW;
   tasks += lane * 2 * settings.wave_width;
   int start = part * share, task = 0;

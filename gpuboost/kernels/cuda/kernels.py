@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 import cupy
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, take_rows, to_host
+from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.cuda import prediction, transfer
 from gpuboost.kernels.cuda.context import GpuContext
 from gpuboost.kernels.cuda.launch import Kernel, device_shapes, load_kernels
@@ -19,13 +20,13 @@ from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.portable.ranking import rank_rows
 from gpuboost.kernels.protocol import (
     Item,
-    Job,
     Limits,
     Matrix,
     PackedTrees,
     Queries,
     Result,
     SortedColumns,
+    TrainingInputs,
     Walk,
     Workspace,
 )
@@ -44,7 +45,7 @@ class CudaKernels:
         pool_bytes=1 << 30,
         rows_per_slot=1,
         log_bytes=1 << 23,
-        lanes=32,
+        tree_slots=32,
         wave_width=MAX_WAVE_WIDTH,
         speculation=MAX_WAVE_WIDTH,
     )
@@ -125,8 +126,9 @@ class CudaKernels:
         picked.sort(axis=1)  # In place, CuPy's sort compiles nothing.
         return SortedColumns(picked, n_rows - n_missing.get().astype(np.int64))
 
-    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Array:
+    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
         """Return the bins as [feature, row]."""
+        edges = layout.edges
         by_column = self.memory.allocate_bins(len(edges) * n_rows).reshape(len(edges), n_rows)
         values, first_row = {"by_column": by_column, "column_length": by_column.shape[1]}, 0
         for matrix in matrices:
@@ -137,11 +139,11 @@ class CudaKernels:
                 arguments = values | describe(block) | {"first_row": first_row + rows.start}
                 kernel.launch(grid, self.shapes.row_threads, arguments)
             first_row += matrix.shape[0]
-        return by_column
+        return BinnedMatrix(layout, n_rows, by_column)
 
-    def workspace(self, bins: Array, job: Job) -> Workspace:
+    def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
         give_back_cached_memory()  # that which binning used
-        return CudaWorkspace(bins, job, self.shapes, self.memory.allocate_bins)
+        return CudaWorkspace(binned, inputs, self.shapes, self.memory.allocate_bins)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         return prediction.predict(matrix, trees, start, self.read_blocks, self.shapes)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import cupy
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.cuda import is_out_of_memory
 from gpuboost.kernels.cuda.source import TILE
 from gpuboost.kernels.protocol import Limits
@@ -80,11 +80,11 @@ class FitMemory:
     def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int, limits: Limits) -> None:
         """Decide where the bins go, for problems with these numbers of rows that are held at the same time."""
         n_rows = sum(row_counts)
-        n_lanes = min(n_outputs, limits.lanes)
+        n_tree_slots = min(n_outputs, limits.tree_slots)
         padded_features = -(-n_features // TILE) * TILE
         bin_bytes = n_rows * (n_features + padded_features)  # once by column, and once by row
-        row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_LANE * n_lanes
-        histogram_bytes = HISTOGRAMS_PER_LANE * n_lanes * padded_features * HISTOGRAM_BYTES_PER_FEATURE
+        row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_LANE * n_tree_slots
+        histogram_bytes = HISTOGRAMS_PER_LANE * n_tree_slots * padded_features * HISTOGRAM_BYTES_PER_FEATURE
         other_bytes = n_rows * row_bytes + len(row_counts) * min(histogram_bytes, limits.pool_bytes)
 
         self.bins_on_host = not can_allocate(bin_bytes + other_bytes) and can_allocate(other_bytes)

@@ -13,11 +13,11 @@ extern "C" __global__ void sum_pairs(const double* __restrict__ scores, const i6
       const i64 other = ranked[partner];
       if (gain[own] == gain[other]) continue;
       const int sign = gain[own] > gain[other] ? 1 : -1;
-      Row row = {};
-      row.score = sign * (scores[own] - scores[other]);
-      row.target = fabs(gain[own] - gain[other]) * fabs(worth[place] - worth[partner]);
+      Pair pair = {};
+      pair.score_difference = sign * (scores[own] - scores[other]);
+      pair.ndcg_change = fabs(gain[own] - gain[other]) * fabs(worth[place] - worth[partner]);
       float results[2];
-      evaluate(row, results);
+      evaluate(pair, results);
       gradient -= sign * __float2ll_rn(results[0]);
       hessian += __float2ll_rn(results[1]);
     }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import cupy
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import load_broadcast
 from gpuboost.kernels.protocol import Matrix, PackedTrees, Walk, spans

@@ -17,19 +17,19 @@ __device__ void clear_histograms(const Settings& settings, int lane, const Task*
 // the order of a list, so one pass of atomics does the work of a stable partition.
 // A shard first runs it with `only_count`, to learn from the cursors how long its own lists are.
 extern "C" __global__ void __launch_bounds__(256, 3)
-route_rows(const Settings settings, const Progress* progress, const Growth* growth, const Task* tasks,
+route_rows(const Settings settings, const LoopState* loop_state, const TreeState* tree_state, const Task* tasks,
            const Route* __restrict__ routes, const Split* __restrict__ splits,
            const u8* __restrict__ by_column, const u8* __restrict__ draws, NodeId* __restrict__ node_of_row,
            int* cursors, int* __restrict__ row_lists, i64 list_length, int only_count, u64* pool) {
   __shared__ int taken[2 * MAX_WAVE_WIDTH];
-  const int lane = blockIdx.y, n_tasks = growth[lane].n_tasks;
+  const int lane = blockIdx.y, n_tasks = tree_state[lane].n_tasks;
   if (n_tasks == 0) return;
   clear_histograms(settings, lane, tasks + lane * 2 * settings.wave_width, n_tasks, pool);
-  if (growth[lane].first_new == 0) return;
-  const bool from_root = growth[lane].first_new == 1;
+  if (tree_state[lane].first_new == 0) return;
+  const bool from_root = tree_state[lane].first_new == 1;
   routes += (i64)lane * settings.node_capacity;
   node_of_row += (i64)lane * settings.n_rows;
-  splits += log_offset(settings, progress, lane);
+  splits += log_offset(settings, loop_state, lane);
   cursors += lane * 2 * settings.wave_width;
   row_lists += lane * list_length;
 
@@ -79,17 +79,17 @@ route_rows(const Settings settings, const Progress* progress, const Growth* grow
   }
 }
 
-extern "C" __global__ void update_scores(const Settings settings, const Progress* progress, const Growth* growth,
+extern "C" __global__ void update_scores(const Settings settings, const LoopState* loop_state, const TreeState* tree_state,
                                          const Route* __restrict__ routes, const Node* __restrict__ nodes,
                                          const Split* __restrict__ splits, const u8* __restrict__ by_column,
                                          const NodeId* __restrict__ node_of_row, double* __restrict__ scores) {
   const int lane = blockIdx.y;
-  if (growth[lane].status != GROWN) return;
+  if (tree_state[lane].status != GROWN) return;
   routes += (i64)lane * settings.node_capacity;
-  nodes += log_offset(settings, progress, lane);
-  splits += log_offset(settings, progress, lane);
+  nodes += log_offset(settings, loop_state, lane);
+  splits += log_offset(settings, loop_state, lane);
   node_of_row += (i64)lane * settings.n_rows;
-  scores += (i64)output_of(settings, progress, lane) * settings.n_rows;
+  scores += (i64)output_of(settings, loop_state, lane) * settings.n_rows;
 #pragma unroll 4
   for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid())
     scores[row] += nodes[last_node(settings, routes, splits, by_column, node_of_row, row)].value;

@@ -3,11 +3,11 @@
 constexpr int ROWS_PER_THREAD = 8;
 
 // Counts each training row's draws, and lists the row that often for the root, in any order.
-extern "C" __global__ void draw_rows(const Settings settings, Progress* progress, const u32* draw_limits,
+extern "C" __global__ void draw_rows(const Settings settings, LoopState* loop_state, const u32* draw_limits,
                                      const u32* row_numbers, u8* draws, int* root_rows) {
   __shared__ int block_start;
-  if (!progress->new_round) return;
-  const u32 key = derive_key(settings.seed, ROW_SAMPLE, progress->tree / settings.n_outputs);
+  if (!loop_state->new_round) return;
+  const u32 key = derive_key(settings.seed, ROW_SAMPLE, loop_state->tree / settings.n_outputs);
   const i64 block_rows = blockDim.x * ROWS_PER_THREAD;
   for (i64 first = blockIdx.x * block_rows; first < settings.n_train; first += gridDim.x * block_rows) {
     const i64 stop = min(first + block_rows, (i64)settings.n_train);
@@ -20,7 +20,7 @@ extern "C" __global__ void draw_rows(const Settings settings, Progress* progress
       own_total += count;
     }
     int place = block_scan(own_total, block_total);
-    if (threadIdx.x == 0) block_start = atomicAdd(&progress->n_drawn, block_total);
+    if (threadIdx.x == 0) block_start = atomicAdd(&loop_state->n_drawn, block_total);
     __syncthreads();
     place += block_start;
     for (i64 row = first + threadIdx.x; row < stop; row += blockDim.x)
@@ -31,23 +31,23 @@ extern "C" __global__ void draw_rows(const Settings settings, Progress* progress
 
 // The feature at a position of the round's draw. The last tile is filled up with copies of the last column, which no
 // search looks at.
-__device__ inline int drawn_feature(const Settings& settings, const Progress* progress, int position) {
+__device__ inline int drawn_feature(const Settings& settings, const LoopState* loop_state, int position) {
   position = min(position, settings.tree_features - 1);
   if (settings.tree_features == settings.n_features) return position;
-  const u32 key = derive_key(settings.seed, TREE_COLUMNS, progress->tree / settings.n_outputs);
+  const u32 key = derive_key(settings.seed, TREE_COLUMNS, loop_state->tree / settings.n_outputs);
   return shuffle(key, position, settings.n_features);
 }
 
 // Gathers the drawn columns' training rows into `by_row`, which is [row][tile][feature of the tile].
 // The grid's second axis is the tile, counted from `first_tile`, since there may be more tiles than it can be long.
-extern "C" __global__ void draw_columns(const Settings settings, const Progress* progress, int first_tile,
+extern "C" __global__ void draw_columns(const Settings settings, const LoopState* loop_state, int first_tile,
                                         const u8* __restrict__ by_column, int* columns, uint4* __restrict__ by_row) {
   __shared__ int features[TILE];
-  if (!progress->new_round) return;
+  if (!loop_state->new_round) return;
   const int tile = first_tile + blockIdx.y;
   if (threadIdx.x < TILE) {
     const int position = tile * TILE + threadIdx.x;
-    features[threadIdx.x] = drawn_feature(settings, progress, position);
+    features[threadIdx.x] = drawn_feature(settings, loop_state, position);
     if (blockIdx.x == 0) columns[position] = features[threadIdx.x];
   }
   __syncthreads();

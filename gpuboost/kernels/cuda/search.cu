@@ -24,7 +24,7 @@ __device__ __forceinline__ void load_batch(const i64* whole, const i64* built, i
 
 // A Split's fields that a threshold needs, to spare registers.
 struct Cut {
-  double rank;
+  double split_score;
   Sums left;
   int feature;
   u8 bin, missing_left;
@@ -33,7 +33,7 @@ struct Cut {
 // The best of all threads' splits, in thread 0. Warps own rising bins, so the lower warp wins a tie.
 __device__ inline Cut best_of_block(const Cut& own) {
   __shared__ Cut of_warp[N_RUNS];
-  double rank = own.rank;
+  double rank = own.split_score;
   int feature = own.feature, winner = threadIdx.x;
   for (int distance = WARP / 2; distance; distance /= 2) {
     const double other_rank = __shfl_down_sync(ALL_THREADS, rank, distance);
@@ -51,29 +51,29 @@ __device__ inline Cut best_of_block(const Cut& own) {
   if (threadIdx.x == 0)
 #pragma unroll 1
     for (int warp = 1; warp < N_RUNS; ++warp)
-      if (beats(of_warp[warp].rank, of_warp[warp].feature, of_warp[best].rank, of_warp[best].feature)) best = warp;
+      if (beats(of_warp[warp].split_score, of_warp[warp].feature, of_warp[best].split_score, of_warp[best].feature)) best = warp;
   return of_warp[best];
 }
 
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1)
-search_splits(const Settings settings, const Progress* progress, const Growth* growth, const int* columns,
-              const bool* categorical, const int* monotone, const u32* groups, const Split* splits, Node* nodes,
+search_splits(const Settings settings, const LoopState* loop_state, const TreeState* tree_state, const int* columns,
+              const bool* categorical, const int* monotone, const u32* interaction_sets, const Split* splits, Node* nodes,
               i64* pool, Split* candidates) {
   __shared__ Sums run_sums[N_RUNS][TILE];
   __shared__ Sums missing_sums[TILE];
-  const int lane = blockIdx.y, n_tiles = count_tiles(settings), first_new = growth[lane].first_new;
-  if (growth[lane].n_tasks == 0) return;
-  nodes += log_offset(settings, progress, lane);
+  const int lane = blockIdx.y, n_tiles = count_tiles(settings), first_new = tree_state[lane].first_new;
+  if (tree_state[lane].n_tasks == 0) return;
+  nodes += log_offset(settings, loop_state, lane);
   candidates += (i64)lane * 2 * settings.wave_width * count_candidates(settings);
-  splits += log_offset(settings, progress, lane);
+  splits += log_offset(settings, loop_state, lane);
   const int place = threadIdx.x % WARP, run = threadIdx.x / WARP, first_cell = run * RUN * TILE + place;
 
-  for (int item = blockIdx.x; item < (growth[lane].n_nodes - first_new) * n_tiles; item += gridDim.x) {
+  for (int item = blockIdx.x; item < (tree_state[lane].n_nodes - first_new) * n_tiles; item += gridDim.x) {
     const int node = first_new + item / n_tiles, tile = item % n_tiles, position = tile * TILE + place;
-    if (!nodes[node].searched) continue;
+    if (!nodes[node].needs_search) continue;
     i64* own = pool + histogram_offset(settings, lane, node, tile) + first_cell;
     const i64 *whole = own, *built = nullptr;
-    if (nodes[node].histogram == DERIVED) {
+    if (nodes[node].histogram_source == BY_SUBTRACTION) {
       whole = pool + histogram_offset(settings, lane, nodes[node].parent, tile) + first_cell;
       built = pool + histogram_offset(settings, lane, sibling(node), tile) + first_cell;
     }
@@ -103,8 +103,8 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
 
     Cut best = {-1.0, {0, 0, 0}, columns[position], 0, 0};
     const Sums& missing = missing_sums[place];
-    if (!categorical[best.feature] && may_use(settings, nodes, splits, groups, node, position, best.feature)) {
-      const Rules rules = read_rules(settings, growth[lane], nodes[node], monotone[best.feature]);
+    if (!categorical[best.feature] && may_use(settings, nodes, splits, interaction_sets, node, position, best.feature)) {
+      const Rules rules = read_rules(settings, tree_state[lane], nodes[node], monotone[best.feature]);
 #pragma unroll 1
       for (int first = 0; first < RUN; first += BATCH) {
         load_batch(whole, built, first, cells);
@@ -116,8 +116,8 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
 #pragma unroll 1
           for (int missing_left = 0; missing_left <= (missing.count > 0); ++missing_left) {
             const Sums sums = missing_left ? left + missing : left;
-            const double rank = rank_split(sums, total, rules, best.rank);
-            if (rank > best.rank) best = {rank, sums, best.feature, (u8)bin, (u8)missing_left};
+            const double rank = rank_split(sums, total, rules, best.split_score);
+            if (rank > best.split_score) best = {rank, sums, best.feature, (u8)bin, (u8)missing_left};
           }
         }
       }
@@ -127,6 +127,6 @@ search_splits(const Settings settings, const Progress* progress, const Growth* g
     best = best_of_block(best);
     if (threadIdx.x == 0)
       candidates[(i64)(node - first_new) * count_candidates(settings) + tile] = {
-          best.rank, best.left.count, best.left.gradient, best.left.hessian, best.feature, best.bin, best.missing_left};
+          best.split_score, best.left.count, best.left.gradient, best.left.hessian, best.feature, best.bin, best.missing_left};
   }
 }

@@ -13,15 +13,15 @@ import numpy as np
 from gpuboost.exact import hashing, sums
 from gpuboost.exact.expression import Program
 from gpuboost.kernels import records
-from gpuboost.kernels.protocol import ROW_INPUTS
+from gpuboost.kernels.protocol import PAIR_INPUTS, ROW_INPUTS
 from gpuboost.kernels.records import layout
 
 # Line information lets compute-sanitizer, profilers and the tests' race checker name a line of the source.
 OPTIONS = ("--std=c++17", "--fmad=false", "--generate-line-info")
 # What each file needs besides common.cu.
 NEEDS = {
-    "search": ["gain"],
-    "subsets": ["gain"],
+    "search": ["split_rules"],
+    "subsets": ["split_rules"],
     "routing": ["descent"],
     "refit": ["descent"],
     "prediction": ["branch"],
@@ -37,7 +37,7 @@ DISTINCT_SLOTS = 1024
 ROUTE = layout(feature="i4", left="i4", task="i4", bin="u1", missing_left="u1", categorical="u1", moves="u1")
 ENTRY = layout(gain="f8", node="i4", gap="i4")  # of the queue
 SELECTION = layout(prefix="u8", wanted="i8", total="i8")  # of a leaf's quantile
-COUPLING = layout(peak="f8", top="i4", total="f4")
+COUPLING = layout(max_score="f8", argmax="i4", sum_exp="f4")
 
 SCALARS: dict[str, np.dtype[Any]] = {
     name: np.dtype(code)
@@ -55,18 +55,19 @@ SCALARS: dict[str, np.dtype[Any]] = {
 }
 VECTORS = {"float2": layout(x="f4", y="f4"), "uint4": layout(x="u4", y="u4", z="u4", w="u4")}
 STRUCTS = {
-    "Settings": records.SETTINGS,
-    "Progress": records.PROGRESS,
-    "Growth": records.GROWTH,
-    "Node": records.NODE,
-    "Split": records.SPLIT,
-    "Task": records.TASK,
+    "Settings": records.Settings.struct,
+    "LoopState": records.LoopState.struct,
+    "TreeState": records.TreeState.struct,
+    "Node": records.Node.struct,
+    "Split": records.Split.struct,
+    "Task": records.Task.struct,
     "Route": ROUTE,
     "Entry": ENTRY,
     "Coupling": COUPLING,
     "Selection": SELECTION,
-    "Edge": records.EDGE,
+    "Edge": records.Edge.struct,
     "Row": layout(**ROW_INPUTS),
+    "Pair": layout(**PAIR_INPUTS),
 }
 CONSTANTS = {
     name: value
@@ -94,7 +95,7 @@ SPELLINGS = {
     "equal": "{0} == {1}",
     "where": "{0} ? {1} : {2}",
     "astype": "{0}",
-    "input": "row.{literal}",
+    "input": "inputs.{literal}",
     "constant": "{literal}",
 }
 NON_FINITE = {
@@ -131,7 +132,7 @@ def declare_type(name: str, dtype: np.dtype[Any]) -> str:
 
 
 def device_function(name: str, program: Program) -> str:
-    lines = [f"__device__ inline void {name}(const Row& row, float* results) {{"]
+    lines = ["template <class Inputs>", f"__device__ inline void {name}(const Inputs& inputs, float* results) {{"]
     for index, step in enumerate(program.steps):
         spelling = SPELLINGS.get(step.operation) or TYPED_SPELLINGS[step.operation][step.dtype]
         value = spelling.format(

@@ -2,23 +2,23 @@
 // A block takes one feature of one node, and has a thread for each level.
 
 extern "C" __global__ void __launch_bounds__(N_BINS)
-search_subsets(const Settings settings, const Progress* progress, const Growth* growth, const int* columns,
-               const int* categorical_features, const u32* groups, const Node* nodes, const Split* splits,
+search_subsets(const Settings settings, const LoopState* loop_state, const TreeState* tree_state, const int* columns,
+               const int* categorical_features, const u32* interaction_sets, const Node* nodes, const Split* splits,
                const i64* pool, Split* candidates) {
   __shared__ Sums sums[N_BINS];
   __shared__ double keys[N_BINS];  // first the ratios, by level; then the ranks, by place in their order
   __shared__ int position, last_left, missing_place;
-  const int lane = blockIdx.y, level = threadIdx.x, first_new = growth[lane].first_new;
-  if (growth[lane].n_tasks == 0) return;
-  nodes += log_offset(settings, progress, lane);
+  const int lane = blockIdx.y, level = threadIdx.x, first_new = tree_state[lane].first_new;
+  if (tree_state[lane].n_tasks == 0) return;
+  nodes += log_offset(settings, loop_state, lane);
   candidates += (i64)lane * 2 * settings.wave_width * count_candidates(settings) + count_tiles(settings);
-  splits += log_offset(settings, progress, lane);
+  splits += log_offset(settings, loop_state, lane);
 
-  const i64 n_items = (i64)(growth[lane].n_nodes - first_new) * settings.n_categorical;
+  const i64 n_items = (i64)(tree_state[lane].n_nodes - first_new) * settings.n_categorical;
   for (i64 item = blockIdx.x; item < n_items; item += gridDim.x) {
     const int index = first_new + item / settings.n_categorical;
     const Node& node = nodes[index];
-    if (!node.searched) continue;
+    if (!node.needs_search) continue;
     const int feature = categorical_features[item % settings.n_categorical];
     Split& best = candidates[(i64)(index - first_new) * count_candidates(settings) + item % settings.n_categorical];
     __syncthreads();  // the previous item may still be reading
@@ -34,8 +34,8 @@ search_subsets(const Settings settings, const Progress* progress, const Growth* 
         if (columns[place] == feature) position = place;
     }
     __syncthreads();
-    if (node.hessian == 0 || !may_use(settings, nodes, splits, groups, index, position, feature)) continue;
-    const Rules rules = read_rules(settings, growth[lane], node, 0);
+    if (node.hessian == 0 || !may_use(settings, nodes, splits, interaction_sets, index, position, feature)) continue;
+    const Rules rules = read_rules(settings, tree_state[lane], node, 0);
 
     const Sums total = {(int)node.count, node.gradient, node.hessian};
     const Sums own =
@@ -55,7 +55,7 @@ search_subsets(const Settings settings, const Progress* progress, const Growth* 
         ++place;
       }
     const int n_levels = __syncthreads_count(own.count);
-    const double noise = growth[lane].noise * (CONSTRAINED ? 1 : total.hessian * rules.hessian_unit + 2 * rules.l2);
+    const double noise = tree_state[lane].noise * (CONSTRAINED ? 1 : total.hessian * rules.hessian_unit + 2 * rules.l2);
     const double penalty = max(n_levels - 2, 0) * settings.category_penalty * noise;
     if (own.count) keys[place] = rank_split(left, total, rules, 0) - penalty;
     if (level == MISSING_BIN) missing_place = place;

@@ -7,7 +7,7 @@ from functools import partial
 import cupy
 import numpy as np
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.cuda.context import copy_between_gpus
 from gpuboost.kernels.cuda.launch import device_shapes, load_kernels

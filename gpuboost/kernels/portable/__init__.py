@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import Program
 from gpuboost.exact.reductions import any_true, count_true
 from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_host
+from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.prediction import add_credits, add_trees
 from gpuboost.kernels.portable.workspace import PortableWorkspace
 from gpuboost.kernels.protocol import (
     Item,
-    Job,
     Limits,
     Matrix,
     PackedTrees,
     Queries,
     Result,
     SortedColumns,
+    TrainingInputs,
     Walk,
     Workspace,
     row_blocks,
@@ -52,7 +53,7 @@ class PortableKernels:
         pool_bytes=1 << 28,
         rows_per_slot=1,
         log_bytes=1 << 21,
-        lanes=1,
+        tree_slots=1,
         wave_width=256,
         speculation=256,
     )
@@ -148,8 +149,9 @@ class PortableKernels:
             self.map(lambda block: function(*block), blocks)
             first_row += matrix.shape[0]
 
-    def bin(self, matrices: Iterable[Matrix], edges: HostArray, n_rows: int, compact: bool) -> Array:
+    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
         """Return the bins as [feature, row]."""
+        edges = layout.edges
         xp, device_edges = self.xp, self.load(edges)
         bins = xp.empty((len(edges), n_rows), dtype=xp.uint8, device=self.place)
 
@@ -161,10 +163,10 @@ class PortableKernels:
                 bins[feature, first_row : first_row + block.shape[0]] = column
 
         self.map_blocks(fill, matrices)
-        return bins
+        return BinnedMatrix(layout, n_rows, bins)
 
-    def workspace(self, bins: Array, job: Job) -> Workspace:
-        return PortableWorkspace(bins, job, self.map)
+    def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
+        return PortableWorkspace(binned, inputs, self.map)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         xp = self.xp

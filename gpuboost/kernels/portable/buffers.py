@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.buffers import HostRecords
 from gpuboost.kernels.records import MISSING_BIN, N_BINS
@@ -25,11 +25,11 @@ class PortableBuffers(HostRecords):
         return self.workspace.columns
 
     def draws(self) -> HostArray:
-        return np.bincount(to_host(self.workspace.drawn), minlength=self.settings["n_train"])
+        return np.bincount(to_host(self.workspace.drawn), minlength=self.settings.n_train)
 
     def derivatives(self) -> HostArray:
         drawn = to_host(self.workspace.drawn)
-        by_row = np.zeros((self.settings["n_outputs"], self.settings["n_train"], 2), np.float32)
+        by_row = np.zeros((self.settings.n_outputs, self.settings.n_train, 2), np.float32)
         for output, channels in enumerate(self.workspace.derivatives):
             by_row[output, drawn] = np.column_stack([to_host(channel) for channel in channels])
         return by_row

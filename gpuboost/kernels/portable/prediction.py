@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import convert_like, flush
 from gpuboost.kernels.protocol import PackedTrees, Walk, spans
 from gpuboost.kernels.records import MISSING_LEFT, N_BINS, N_POINTS, unpack_sets

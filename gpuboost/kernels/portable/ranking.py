@@ -2,7 +2,7 @@
 
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array
+from gpuboost.array_types import Array
 from gpuboost.exact.expression import Program, run_in_blocks
 from gpuboost.kernels.protocol import Queries
 
@@ -24,8 +24,8 @@ def sum_pairs(scores: Array, ranked: Array, queries: Queries, program: Program) 
         lead = xp.take(gain, upper) - gain
         sign = xp.sign(lead)
         inputs = {
-            "score": sign * (xp.take(score, upper) - score),
-            "target": xp.abs(lead) * (xp.take(worth, upper) - worth),
+            "score_difference": sign * (xp.take(score, upper) - score),
+            "ndcg_change": xp.abs(lead) * (xp.take(worth, upper) - worth),
         }
         pull, curvature = (xp.astype(each, xp.int64) for each in run_in_blocks(program, inputs))
         for channel, terms in enumerate((pull * xp.astype(sign, xp.int64), curvature)):

@@ -3,7 +3,7 @@
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.portable.scatter import sum_by_key
 

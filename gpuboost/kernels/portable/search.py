@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.reductions import any_true, count_true, first_largest
 from gpuboost.kernels.arrays import convert_like, to_host
-from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, SPLIT, pack_sets
+from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, Split, pack_sets
 
 
 class Rules(NamedTuple):
     """What a search needs besides histograms."""
 
     settings: Any
-    growth: Any
+    tree_state: Any
     usable: HostArray  # [node, feature]
     nodes: HostArray  # [node]
     monotone: HostArray  # [feature]
@@ -23,9 +23,9 @@ class Rules(NamedTuple):
 
 def step_and_quality(gradient: Array, weight: Array, rules: Rules) -> tuple[Array, Array]:
     """The best allowed step for sums as [node, feature, bin], and twice what it takes off the loss."""
-    xp, l1 = array_namespace(gradient), float(rules.settings["l1"])
+    xp, l1 = array_namespace(gradient), float(rules.settings.l1)
     lower, upper = (convert_like(rules.nodes[name][:, None, None], gradient) for name in ("lower", "upper"))
-    gradient = gradient * (1.0 / float(rules.growth["gradient_scale"]))
+    gradient = gradient * (1.0 / float(rules.tree_state["gradient_scale"]))
     excess = gradient - xp.where(gradient > l1, l1, xp.where(gradient < -l1, -l1, gradient))
     step = xp.minimum(xp.maximum(-excess / xp.where(weight > 0, weight, 1.0), lower), upper)
     return step, -((2.0 * gradient + weight * step) * step + 2.0 * l1 * xp.abs(step))
@@ -36,14 +36,14 @@ def rank_splits(left: Array, total: Array, rules: Rules) -> Array:
 
     Within a node the rank orders splits as the gain does, without the gain's cancelling subtraction.
     """
-    xp, (settings, growth, *_), right = array_namespace(left), rules, total - left
-    allowed = (xp.minimum(left[0, ...], right[0, ...]) >= int(settings["min_samples_leaf"])) & (
-        xp.minimum(left[2, ...], right[2, ...]) >= int(growth["min_hessian"])
+    xp, (settings, tree_state, *_), right = array_namespace(left), rules, total - left
+    allowed = (xp.minimum(left[0, ...], right[0, ...]) >= int(settings.min_samples_leaf)) & (
+        xp.minimum(left[2, ...], right[2, ...]) >= int(tree_state["min_hessian"])
     )
-    unit, l2 = 1.0 / float(growth["hessian_scale"]), float(settings["l2"])
+    unit, l2 = 1.0 / float(tree_state["hessian_scale"]), float(settings.l2)
     gradients = [xp.astype(each[1, ...], xp.float64) for each in (left, right, total)]
     weights = [xp.astype(each[2, ...], xp.float64) * unit + l2 for each in (left, right, total)]
-    if settings["constrained"]:
+    if settings.constrained:
         steps, qualities = zip(*map(step_and_quality, gradients, weights, [rules] * 3), strict=True)
         in_order = convert_like(rules.monotone[:, None].astype(float), left) * (steps[1] - steps[0]) >= 0
         return xp.where(allowed & in_order, qualities[0] + qualities[1] - qualities[2], -1.0)
@@ -70,17 +70,17 @@ def pick(array: Array, positions: HostArray) -> HostArray:
 
 
 def first_best(ranks: Array) -> tuple[HostArray, tuple[HostArray, ...]]:
-    """For ranks as [node, feature, ...], a SPLIT with each node's rank and feature, and its other indices."""
+    """For ranks as [node, feature, ...], a Split with each node's rank and feature, and its other indices."""
     xp = array_namespace(ranks)
     best = to_host(first_largest(xp.reshape(ranks, (ranks.shape[0], -1))))
     feature, *others = np.unravel_index(best, ranks.shape[1:])
-    splits = np.zeros(len(best), SPLIT)
-    splits["rank"], splits["feature"] = pick(ranks[None, ...], best)[0], feature
+    splits = np.zeros(len(best), Split.struct)
+    splits["split_score"], splits["feature"] = pick(ranks[None, ...], best)[0], feature
     return splits, tuple(others)
 
 
 def best_thresholds(histograms: Array, rules: Rules) -> HostArray:
-    """Return a SPLIT for each node, whose `feature` is a position in the histogram.
+    """Return a Split for each node, whose `feature` is a position in the histogram.
 
     `histograms` is [channel, node, feature, bin], with missing values in the last bin.
     The first best split wins: lowest feature, lowest bin, missing values on the right.
@@ -108,16 +108,18 @@ def best_thresholds(histograms: Array, rules: Rules) -> HostArray:
 
 def best_subsets(histograms: Array, rules: Rules) -> HostArray:
     """The same for categorical features, among which "missing" is a level like any other."""
-    xp, width, (settings, growth, *_) = array_namespace(histograms), histograms.shape[3], rules
+    xp, width, (settings, tree_state, *_) = array_namespace(histograms), histograms.shape[3], rules
     total = xp.sum(histograms[:, :, :1, :], axis=3, keepdims=True)
-    order = order_levels(histograms, total, float(settings["category_smoothing"]))
+    order = order_levels(histograms, total, float(settings.category_smoothing))
     ordered = xp.take_along_axis(histograms, xp.broadcast_to(order, histograms.shape), axis=3)
     below = xp.cumulative_sum(ordered, axis=3)
     occupied = (ordered[0, ...] > 0) & convert_like(rules.usable[:, :, None], histograms)
     n_levels = xp.astype(count_true(occupied, axis=2), xp.float64)[:, :, None]
-    weight = xp.astype(total[2, ...], xp.float64) * (1.0 / float(growth["hessian_scale"])) + 2.0 * float(settings["l2"])
-    penalty = xp.where(n_levels > 2, n_levels - 2, 0.0) * float(settings["category_penalty"])
-    noise = float(growth["noise"]) * (1.0 if settings["constrained"] else weight)  # as a rank
+    weight = xp.astype(total[2, ...], xp.float64) * (1.0 / float(tree_state["hessian_scale"])) + 2.0 * float(
+        settings.l2
+    )
+    penalty = xp.where(n_levels > 2, n_levels - 2, 0.0) * float(settings.category_penalty)
+    noise = float(tree_state["noise"]) * (1.0 if settings.constrained else weight)  # as a rank
     ranks = rank_splits(below, total, rules) - penalty * noise
     splits, (last,) = first_best(xp.where(occupied, ranks, -1.0))
 

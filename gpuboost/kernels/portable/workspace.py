@@ -5,38 +5,44 @@ from collections.abc import Callable
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.exact import Array, HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import run_in_blocks
 from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
 from gpuboost.exact.sums import choose_shift
-from gpuboost.kernels import frontier
+from gpuboost.kernels import tree_builder
 from gpuboost.kernels.arrays import convert_like, to_host
+from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.portable.buffers import PortableBuffers
 from gpuboost.kernels.portable.refit import leaf_quantiles
 from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
 from gpuboost.kernels.portable.search import Rules, best_subsets, best_thresholds
-from gpuboost.kernels.protocol import Job, repeater, spans
-from gpuboost.kernels.records import DERIVED, GROWN, HUBER_REFIT, MISSING_BIN, N_BINS, unpack_sets
+from gpuboost.kernels.protocol import BuiltHistograms, TrainingInputs, repeater, spans
+from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, MISSING_BIN, N_BINS, unpack_sets
 
 KEYS_AT_ONCE = 1 << 16  # few calls for small nodes, and temporaries that stay in cache
 
 
-class PortableWorkspace(frontier.HostState):
-    def __init__(self, bins: Array, job: Job, map_items: Callable[..., list[Array]]) -> None:
-        super().__init__(job, candidates_per_node=2)  # a threshold and a subset
+class PortableWorkspace(tree_builder.HostState):
+    def __init__(
+        self, binned: BinnedMatrix[Array], inputs: TrainingInputs, map_items: Callable[..., list[Array]]
+    ) -> None:
+        super().__init__(inputs, candidates_per_node=2)  # a threshold and a subset
+        bins = binned.storage
+        self.layout = binned.layout
         xp = self.xp = array_namespace(bins)
-        self.job, self.bins, self.map = job, bins, map_items
+        self.inputs, self.bins, self.map = inputs, bins, map_items
         self.n_features, self.n_rows = bins.shape
-        self.width = int(job.bin_counts.max()) + 1  # histograms leave out the bins that no feature has
+        self.width = int(binned.layout.n_value_bins.max()) + 1  # histograms leave out the bins that no feature has
         self.rows = xp.arange(self.n_rows, dtype=xp.int64, device=bins.device)
-        self.targets = [self.load(target) for target in job.target]
-        self.inputs = {} if job.weight is None else {"weight": self.load(job.weight)}
-        self.refit_weights = self.load(job.refit_weights.astype(np.float64))
-        self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in job.scores]
-        self.drawn = self.rows[: int(job.settings[0]["n_train"])]  # a row stands once for each draw
+        self.targets = [self.load(target) for target in inputs.target]
+        self.row_inputs = {} if inputs.weight is None else {"weight": self.load(inputs.weight)}
+        self.refit_weights = self.load(inputs.refit_weights.astype(np.float64))
+        self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in inputs.scores]
+        self.drawn = self.rows[: int(inputs.settings.n_train)]  # a row stands once for each draw
         self.columns = self.positions = np.arange(self.n_features)  # and where each stands in the draw
         self.derivatives: list[list[Array]] = []  # [output][gradient or hessian][draw]
+        self.exponent_counts: list[HostArray] = []  # [output][gradient or hessian, exponent]
         self.quantised: list[Array] = []
         self.node_of_row = self.rows
         self.pool: dict[int, Array] = {}  # by slot: [channel, column, bin]
@@ -46,69 +52,72 @@ class PortableWorkspace(frontier.HostState):
 
     @property
     def tree_nodes(self) -> HostArray:
-        return self.nodes[frontier.log_row(self), : self.growth[0]["n_nodes"]]
+        return self.nodes[tree_builder.log_row(self), : self.tree_state[0]["n_nodes"]]
 
     def slot(self, node: int) -> int:
-        return int(node % self.settings[0]["n_slots"])
+        return int(node % self.settings[0].n_histogram_slots)
 
     def draw_samples(self) -> None:
-        if not self.progress[0]["new_round"]:
+        if not self.loop_state[0]["new_round"]:
             return
         xp, settings = self.xp, self.settings[0]
-        seed, number = int(settings["seed"]), int(frontier.current_round(self))
-        if self.job.draws_rows:
-            training, numbers = self.rows[: int(settings["n_train"])], self.job.row_numbers
+        seed, number = int(settings.seed), int(tree_builder.current_round(self))
+        if self.inputs.draws_rows:
+            training, numbers = self.rows[: int(settings.n_train)], self.inputs.row_numbers
             hashes = combine(derive_key(seed, ROW_SAMPLE, number), training if numbers is None else self.load(numbers))
-            self.drawn = xp.concat([training[hashes >= limit] for limit in self.job.draw_limits.tolist()])
-        if self.job.draws_columns:
+            self.drawn = xp.concat([training[hashes >= limit] for limit in self.inputs.draw_limits.tolist()])
+        if self.inputs.draws_columns:
             key = derive_key(seed, TREE_COLUMNS, number)
-            drawn_columns = shuffle(key, np.arange(settings["tree_features"]), self.n_features)
+            drawn_columns = shuffle(key, np.arange(settings.tree_features), self.n_features)
             self.positions = np.argsort(drawn_columns)
             self.columns = drawn_columns[self.positions]
 
     def couple_outputs(self) -> dict[str, Array]:
-        if self.job.coupling is None:
+        if self.inputs.coupling is None:
             return {}
         xp, peak = self.xp, self.scores[0]
         top, total = xp.zeros_like(peak), xp.zeros_like(peak, dtype=xp.float32)
         for output, score in enumerate(self.scores):
             top, peak = xp.where(score > peak, float(output), top), xp.where(score > peak, score, peak)
         for score in self.scores:
-            total = total + run_in_blocks(self.job.coupling, {"score": score, "peak": peak})[0]
-        return {"peak": peak, "top": top, "total": total}
+            total = total + run_in_blocks(self.inputs.coupling, {"score": score, "max_score": peak})[0]
+        return {"max_score": peak, "argmax": top, "sum_exp": total}
 
     def compute_gradients(self) -> None:
-        if not self.progress[0]["new_round"]:
+        if not self.loop_state[0]["new_round"]:
             return
         xp, settings = self.xp, self.settings[0]
-        buckets = self.buckets[frontier.log_row(self) // settings["n_outputs"]]
-        inputs, n_train = self.inputs | self.couple_outputs(), int(settings["n_train"])
+        buckets = self.buckets[tree_builder.log_row(self) // settings.n_outputs]
+        row_inputs, n_train = self.row_inputs | self.couple_outputs(), int(settings.n_train)
         self.derivatives = []
+        self.exponent_counts = []
         for output, score in enumerate(self.scores):
             own = {"score": score, "target": self.targets[output % len(self.targets)]}
             own |= {
                 "output": self.load(np.array([float(output)])),
-                "parameter": self.load(self.job.parameters[[output]]),
+                "parameter": self.load(self.inputs.parameters[[output]]),
             }
-            results = run_in_blocks(self.job.program, inputs | own)
+            results = run_in_blocks(self.inputs.program, row_inputs | own)
             results = [xp.broadcast_to(result, (self.n_rows,)) for result in results]
             self.derivatives.append([xp.take(result, self.drawn) for result in results[:2]])
+            counts = np.array([count_exponents(values) for values in self.derivatives[output]])
+            if settings.constant_hessian:
+                counts[1] = 0  # The other kernel sets do not count constant hessians either.
+            self.exponent_counts.append(counts)
             for metric, terms in enumerate(results[2:]):
                 buckets[0, metric] += sum_in_buckets(terms[:n_train])
                 if n_train < self.n_rows:
                     buckets[1, metric] += sum_in_buckets(terms[n_train:])
 
     def plant_roots(self) -> None:
-        if not frontier.may_plant(self):
+        if not tree_builder.may_plant(self):
             return
-        xp, derivatives = self.xp, self.derivatives[frontier.current_output(self)]
-        counts = np.array([count_exponents(values) for values in derivatives])
-        counts[1] *= not self.settings[0]["constant_hessian"]  # as the other sets, which do not count those
-        counts = self.job.add_up(counts)
+        xp, derivatives = self.xp, self.derivatives[tree_builder.current_output(self)]
+        counts = self.exponent_counts[tree_builder.current_output(self)]
         scales = [2.0 ** choose_shift(each) for each in counts]
-        if self.settings[0]["constant_hessian"]:
+        if self.settings[0].constant_hessian:
             scales[1] = 1.0
-        frontier.plant_root(self, counts, *scales)
+        tree_builder.plant_root(self, counts, *scales)
         self.quantised = [
             xp.round(xp.astype(values, xp.float64) * scale) for values, scale in zip(derivatives, scales, strict=True)
         ]
@@ -118,7 +127,7 @@ class PortableWorkspace(frontier.HostState):
         """Move the rows of the marked nodes to their children."""
         xp, nodes = self.xp, self.tree_nodes
         moving = np.flatnonzero(moves)
-        splits = self.splits[frontier.log_row(self), moving]
+        splits = self.splits[tree_builder.log_row(self), moving]
         goes_left = np.arange(N_BINS) <= splits["bin"][:, None]
         goes_left[:, MISSING_BIN] = splits["missing_left"]
         goes_left = np.where(splits["categorical"][:, None], unpack_sets(splits["left_bins"]), goes_left)
@@ -131,11 +140,11 @@ class PortableWorkspace(frontier.HostState):
         self.node_of_row = xp.take(self.load(child.ravel()), self.node_of_row * N_BINS + bins)
 
     def route_rows(self) -> None:
-        if self.growth[0]["n_tasks"] and self.growth[0]["first_new"]:
-            self.step_down(self.tree_nodes["routed"] != 0)
+        if self.tree_state[0]["n_tasks"] and self.tree_state[0]["first_new"]:
+            self.step_down(self.tree_nodes["moves_rows"] != 0)
 
     def build_histograms(self) -> None:
-        xp, built = self.xp, self.tasks["node"][: self.growth[0]["n_tasks"]]
+        xp, built = self.xp, self.tasks["node"][: self.tree_state[0]["n_tasks"]]
         if not len(built):
             return
         task_of_node = np.full(len(self.tree_nodes), -1)
@@ -143,7 +152,7 @@ class PortableWorkspace(frontier.HostState):
         task = xp.take(self.load(task_of_node), xp.take(self.node_of_row, self.drawn))
         (listed,) = xp.nonzero(task >= 0)
         rows, task = xp.take(self.drawn, listed), xp.take(task, listed)
-        constant_hessian = self.settings[0]["constant_hessian"]
+        constant_hessian = self.settings[0].constant_hessian
         values = [xp.take(each, listed) for each in self.quantised[: 1 if constant_hessian else 2]]
         offsets, n_keys = task * self.width, len(built) * self.width
 
@@ -164,92 +173,108 @@ class PortableWorkspace(frontier.HostState):
         # At most 512 columns at once: a running sum over all their keys then fits in int64.
         groups = list(spans(len(self.columns), min(KEYS_AT_ONCE // max(rows.shape[0], 1), 512)))
         histograms = xp.concat(self.map(sum_columns, groups), axis=1)
-        if self.job.is_shard:
-            histograms = self.add_peers(to_host(histograms))
-        for index, node in enumerate(built):
-            self.pool[self.slot(node)] = xp.asarray(histograms[:, :, index, :], copy=True)
+        self.store_histograms(histograms)
 
-    def add_peers(self, histograms: HostArray) -> Array:
-        """Peers exchange histograms as [task, column, channel, bin], with all bins and only real channels."""
-        n_channels, bins = 2 if self.settings[0]["constant_hessian"] else 3, [*range(self.width - 1), MISSING_BIN]
-        full = np.zeros((histograms.shape[2], len(self.columns), n_channels, N_BINS), np.int64)
-        full[..., bins] = histograms[:n_channels].transpose(2, 1, 0, 3)
-        return self.load(self.job.add_up(full)[..., bins].transpose(2, 1, 0, 3)[[0, 1, 2 % n_channels]])
+    def store_histograms(self, histograms: Array) -> None:
+        """Put the tasks' histograms, as [channel, column, task, bin], in their slots."""
+        for index, node in enumerate(self.current_tasks["node"]):
+            self.pool[self.slot(node)] = self.xp.asarray(histograms[:, :, index, :], copy=True)
 
     def search_splits(self) -> None:
-        settings, growth = self.settings[0], self.growth[0]
-        if not growth["n_tasks"]:
+        settings, tree_state = self.settings[0], self.tree_state[0]
+        if not tree_state["n_tasks"]:
             return
-        xp, nodes, first_new = self.xp, self.tree_nodes, growth["first_new"]
+        xp, nodes, first_new = self.xp, self.tree_nodes, tree_state["first_new"]
         if first_new == 0:
             _, nodes[0]["gradient"], nodes[0]["hessian"] = to_host(xp.sum(self.pool[0][:, 0, :], axis=1))
-        searched = first_new + np.flatnonzero(nodes["searched"][first_new:])
-        for node in searched[nodes["histogram"][searched] == DERIVED]:
-            parent, built = self.slot(nodes[node]["parent"]), self.slot(frontier.sibling(node))
+        searched = first_new + np.flatnonzero(nodes["needs_search"][first_new:])
+        for node in searched[nodes["histogram_source"][searched] == BY_SUBTRACTION]:
+            parent, built = self.slot(nodes[node]["parent"]), self.slot(tree_builder.sibling(node))
             self.pool[self.slot(node)] = self.pool.pop(parent) - self.pool[built]
         usable = np.ones((len(searched), len(self.columns)), bool)
-        if settings["node_features"] < len(self.columns):
+        if settings.node_features < len(self.columns):
             paths = nodes["path"][searched, None]
-            usable = shuffle(paths, self.positions, len(self.columns)) < settings["node_features"]
-        for row, node in zip(usable, searched.tolist() * bool(settings["group_words"]), strict=False):
-            shared = [frontier.shared_groups(self, node, word) for word in range(settings["group_words"])]
-            row &= (self.groups[self.columns] & np.array(shared, np.uint32)).any(axis=1)
-        self.candidates["rank"][searched - first_new] = -1
+            usable = shuffle(paths, self.positions, len(self.columns)) < settings.node_features
+        for row, node in zip(usable, searched.tolist() * bool(settings.interaction_words), strict=False):
+            shared = [
+                tree_builder.shared_interaction_sets(self, node, word) for word in range(settings.interaction_words)
+            ]
+            row &= (self.interaction_sets[self.columns] & np.array(shared, np.uint32)).any(axis=1)
+        self.candidates["split_score"][searched - first_new] = -1
         for some in spans(len(searched), KEYS_AT_ONCE // (len(self.columns) * self.width)):
             histograms = xp.stack([self.pool[self.slot(node)] for node in searched[some]], axis=1)
             for kind, search in enumerate((best_thresholds, best_subsets)):
-                own = np.flatnonzero(self.job.categorical[self.columns] == kind)
+                own = np.flatnonzero(self.layout.categorical[self.columns] == kind)
                 if len(own):
                     part = histograms if len(own) == len(self.columns) else xp.take(histograms, self.load(own), axis=2)
                     monotone = self.monotone[self.columns[own]]
-                    splits = search(part, Rules(settings, growth, usable[some, own], nodes[searched[some]], monotone))
+                    splits = search(
+                        part, Rules(settings, tree_state, usable[some, own], nodes[searched[some]], monotone)
+                    )
                     splits["feature"] = self.columns[own[splits["feature"]]]
                     self.candidates[searched[some] - first_new, kind] = splits
 
     def choose_splits(self) -> None:
-        frontier.choose_splits(self)
+        tree_builder.choose_splits(self)
 
     def refit_leaves(self) -> None:
         settings = self.settings[0]
-        if not settings["refit"] or self.growth[0]["status"] != GROWN or self.growth[0]["first_new"] == 0:
+        if not settings.refit or self.tree_state[0]["status"] != GROWN or self.tree_state[0]["first_new"] == 0:
             return
         nodes = self.tree_nodes
-        xp, output, leaf_of_node = self.xp, frontier.current_output(self), np.arange(len(nodes))
+        xp, output, leaf_of_node = self.xp, tree_builder.current_output(self), np.arange(len(nodes))
         for node, parent in enumerate(nodes["parent"][1:], 1):
-            leaf_of_node[node] = node if nodes[parent]["kept"] else leaf_of_node[parent]
+            leaf_of_node[node] = node if nodes[parent]["is_split"] else leaf_of_node[parent]
         self.step_down(nodes["left"] != 0)
         leaf = xp.take(self.load(leaf_of_node), xp.take(self.node_of_row, self.drawn))
         residuals = xp.take(self.targets[output % len(self.targets)] - self.scores[output], self.drawn)
-        parameter = float(self.job.parameters[output])
-        level, delta = (0.5, parameter) if settings["refit"] == HUBER_REFIT else (parameter, 0.0)
+        parameter = float(self.inputs.parameters[output])
+        level, delta = (0.5, parameter) if settings.refit == HUBER_REFIT else (parameter, 0.0)
         nodes["value"] = leaf_quantiles(
             leaf, residuals, xp.take(self.refit_weights, self.drawn), len(nodes), level, delta
         )
-        frontier.settle_values(self)
+        tree_builder.settle_values(self)
 
     def update_scores(self) -> None:
-        if self.growth[0]["status"] != GROWN:
+        if self.tree_state[0]["status"] != GROWN:
             return
         self.step_down(self.tree_nodes["left"] != 0)
-        output = frontier.current_output(self)
+        output = tree_builder.current_output(self)
         self.scores[output] = self.scores[output] + self.xp.take(self.load(self.tree_nodes["value"]), self.node_of_row)
 
     def close_trees(self) -> None:
-        frontier.close_trees(self)
+        tree_builder.close_trees(self)
 
     def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
         return repeater(operations)
 
-    def write_rows(self, target: Array, weight: Array) -> None:
+    def write_derivatives(self, gradients: Array, hessians: Array) -> None:
         xp = self.xp
-        self.targets = [xp.concat([target, xp.zeros_like(self.targets[0])])[: self.n_rows]]
-        self.inputs["weight"] = xp.concat([xp.astype(weight, xp.float32), xp.zeros_like(self.inputs["weight"])])[
-            : self.n_rows
-        ]
-        self.progress["new_round"] = 1
+        validation_rows = xp.zeros(self.n_rows - gradients.shape[0], dtype=xp.float32, device=self.bins.device)
+        self.row_inputs["gradient"] = xp.concat([xp.astype(gradients, xp.float32), validation_rows])
+        self.row_inputs["hessian"] = xp.concat([xp.astype(hessians, xp.float32), validation_rows])
+        self.loop_state["new_round"] = 1
 
     def read_scores(self) -> Array:
         return self.xp.stack(self.scores)
+
+    def read_exponent_counts(self) -> HostArray | None:
+        return self.exponent_counts[tree_builder.current_output(self)] if tree_builder.may_plant(self) else None
+
+    def write_exponent_counts(self, counts: HostArray) -> None:
+        self.exponent_counts[tree_builder.current_output(self)] = counts
+
+    def read_built_histograms(self) -> BuiltHistograms | None:
+        if not len(self.current_tasks):
+            return None
+        n_channels = 2 if self.inputs.settings.constant_hessian else 3
+        histograms = [self.buffers().histogram(node)[:, :n_channels] for node in self.current_tasks["node"]]
+        return BuiltHistograms(self.columns, np.stack(histograms))
+
+    def write_built_histograms(self, sums: HostArray) -> None:
+        channels = [0, 1, 0] if self.inputs.settings.constant_hessian else [0, 1, 2]  # The count serves as hessian.
+        codes = [*range(self.width - 1), MISSING_BIN]
+        self.store_histograms(self.load(sums[..., codes].transpose(2, 1, 0, 3)[channels]))
 
     def buffers(self) -> Buffers:
         return PortableBuffers(self)

@@ -1,4 +1,4 @@
-// A growing tree's bookkeeping, one block for each lane. frontier.py explains the queue and is the definition.
+// A growing tree's bookkeeping, one block for each lane. tree_builder.py explains the queue and is the definition.
 
 // One lane's share of the buffers.
 struct Tree {
@@ -19,8 +19,8 @@ __device__ inline void start_node(Node& node, Route& route, int parent, int dept
   node.path = path;
   node.gain = 0;
   node.left = 0;
-  node.histogram = NO_HISTOGRAM;
-  node.searched = node.routed = node.kept = 0;
+  node.histogram_source = NO_HISTOGRAM;
+  node.needs_search = node.moves_rows = node.is_split = 0;
   route = {};
 }
 
@@ -55,10 +55,10 @@ __device__ double choose_scale(u32* exponents, int power, double& moment, int& n
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1)
-plant_roots(const Settings settings, const Progress* progress, u32* exponents, Growth* growth, Node* nodes,
+plant_roots(const Settings settings, const LoopState* loop_state, u32* exponents, TreeState* tree_state, Node* nodes,
             Route* routes, Task* tasks) {
-  const int lane = blockIdx.x, output = output_of(settings, progress, lane);
-  if (!progress->may_plant || progress->tree >= progress->stop_tree || output >= settings.n_outputs) return;
+  const int lane = blockIdx.x, output = output_of(settings, loop_state, lane);
+  if (!loop_state->may_plant || loop_state->tree >= loop_state->stop_tree || output >= settings.n_outputs) return;
   int n_rows;
   bool finite = true;
   double squares, hessians;
@@ -67,16 +67,16 @@ plant_roots(const Settings settings, const Progress* progress, u32* exponents, G
   const double hessian_scale =
       settings.constant_hessian ? 1 : choose_scale(exponents + (output * 2 + 1) * 256, 1, hessians, n_rows, finite);
   if (threadIdx.x) return;
-  Node& root = nodes[log_offset(settings, progress, lane)];
-  const u32 path = derive_key(settings.seed, NODE_COLUMNS, progress->tree + lane);
+  Node& root = nodes[log_offset(settings, loop_state, lane)];
+  const u32 path = derive_key(settings.seed, NODE_COLUMNS, loop_state->tree + lane);
   start_node(root, routes[(i64)lane * settings.node_capacity], -1, 0, path);
   root.count = n_rows;
   root.value = __longlong_as_double(0x7ff8000000000000ll);  // stays if a gradient is not finite
   root.lower = -settings.max_step;
   root.upper = settings.max_step;
-  root.histogram = BUILT;
-  root.searched = 1;
-  Growth& own = growth[lane];
+  root.histogram_source = FROM_ROWS;
+  root.needs_search = 1;
+  TreeState& own = tree_state[lane];
   own.gradient_scale = gradient_scale;
   own.hessian_scale = hessian_scale;
   own.noise = hessians > 0 ? 1.5 * squares / hessians : 0;
@@ -90,35 +90,35 @@ plant_roots(const Settings settings, const Progress* progress, u32* exponents, G
   tasks[lane * 2 * settings.wave_width] = {0, 0, n_rows};
 }
 
-__device__ inline void set_step(Node& node, const Node& parent, const Settings& settings, const Growth& growth) {
-  node.weight = node.hessian / growth.hessian_scale;
-  const double step = free_step(node.gradient / growth.gradient_scale, node.weight + settings.l2, settings.l1);
+__device__ inline void set_step(Node& node, const Node& parent, const Settings& settings, const TreeState& tree_state) {
+  node.sum_hessians = node.hessian / tree_state.hessian_scale;
+  const double step = newton_step(node.gradient / tree_state.gradient_scale, node.sum_hessians + settings.l2, settings.l1);
   node.value = clip(node.hessian > 0 ? step : 0, parent);
 }
 
 // Gives a node its best candidate. Returns the gain if it is worthwhile, else 0.
 __device__ double accept_split(const Tree& tree, int index, const Split* candidates, const Settings& settings,
-                               const Growth& growth) {
+                               const TreeState& tree_state) {
   Node& node = tree.nodes[index];
   if (index == 0) {
-    set_step(node, node, settings, growth);
+    set_step(node, node, settings, tree_state);
     node.value *= settings.learning_rate;
   }
-  if (!node.searched) return 0;
+  if (!node.needs_search) return 0;
   int best = 0, feature = candidates[0].feature;
-  double rank = candidates[0].rank;
+  double rank = candidates[0].split_score;
   for (int other = 1; other < count_candidates(settings); ++other) {
     const Split& split = candidates[other];
-    if (beats(split.rank, split.feature, rank, feature)) {
+    if (beats(split.split_score, split.feature, rank, feature)) {
       best = other;
-      rank = split.rank;
+      rank = split.split_score;
       feature = split.feature;
     }
   }
   if (rank <= 0) return 0;
-  const double gradient = node.gradient, l2 = settings.l2, scale = growth.gradient_scale;
-  const double penalty = gradient * gradient * l2 / (node.weight + l2);
-  const double gain = settings.constrained ? rank : (rank - penalty) / (node.weight + 2 * l2) / (scale * scale);
+  const double gradient = node.gradient, l2 = settings.l2, scale = tree_state.gradient_scale;
+  const double penalty = gradient * gradient * l2 / (node.sum_hessians + l2);
+  const double gain = settings.constrained ? rank : (rank - penalty) / (node.sum_hessians + 2 * l2) / (scale * scale);
   if (!(gain > settings.min_gain)) return 0;
   tree.splits[index] = candidates[best];
   return node.gain = gain;
@@ -181,7 +181,7 @@ __device__ int list_waiting(const Tree& tree, int n_queued, int allowed) {
 }
 
 __device__ void expand(const Tree& tree, int index, int left, int n_nodes, const Settings& settings,
-                       const Growth& growth) {
+                       const TreeState& tree_state) {
   Node& parent = tree.nodes[index];
   const Split& split = tree.splits[index];
   const bool may_split =
@@ -193,70 +193,70 @@ __device__ void expand(const Tree& tree, int index, int left, int n_nodes, const
     child.count = side ? parent.count - split.left_count : split.left_count;
     child.gradient = side ? parent.gradient - split.left_gradient : split.left_gradient;
     child.hessian = side ? parent.hessian - split.left_hessian : split.left_hessian;
-    set_step(child, parent, settings, growth);
+    set_step(child, parent, settings, tree_state);
     if (may_split && child.count / 2 >= settings.min_samples_leaf) {
-      child.searched = parent.routed = 1;
-      child.histogram = BUILT;
+      child.needs_search = parent.moves_rows = 1;
+      child.histogram_source = FROM_ROWS;
     }
   }
   bound_children(parent, tree.nodes[left], tree.nodes[left + 1], tree.monotone[split.feature]);
   tree.nodes[left].value *= settings.learning_rate;
   tree.nodes[left + 1].value *= settings.learning_rate;
-  if (parent.routed && n_nodes - index <= settings.n_slots) {  // its slot is not yet reused
+  if (parent.moves_rows && n_nodes - index <= settings.n_histogram_slots) {  // its slot is not yet reused
     const int smaller = left + (tree.nodes[left + 1].count < tree.nodes[left].count);
-    tree.nodes[smaller].histogram = BUILT;
-    tree.nodes[sibling(smaller)].histogram = DERIVED;
+    tree.nodes[smaller].histogram_source = FROM_ROWS;
+    tree.nodes[sibling(smaller)].histogram_source = BY_SUBTRACTION;
   }
   parent.left = left;
-  parent.kept = 1;
+  parent.is_split = 1;
   Route& route = tree.routes[index];
   route.feature = split.feature;
   route.left = left;
   route.bin = split.bin;
   route.missing_left = split.missing_left;
   route.categorical = split.categorical;
-  route.moves = parent.routed;
+  route.moves = parent.moves_rows;
 }
 
 // Numbers the histograms to build, and gives each its range of the row list.
-__device__ void list_tasks(const Tree& tree, Growth& growth, Task* tasks, int* cursors) {
-  growth.n_tasks = growth.n_listed = 0;
-  for (int first = growth.first_new; first < growth.n_nodes; first += blockDim.x) {
+__device__ void list_tasks(const Tree& tree, TreeState& tree_state, Task* tasks, int* cursors) {
+  tree_state.n_tasks = tree_state.n_listed = 0;
+  for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x) {
     const int node = first + threadIdx.x;
-    const bool built = node < growth.n_nodes && tree.nodes[node].histogram == BUILT;
+    const bool built = node < tree_state.n_nodes && tree.nodes[node].histogram_source == FROM_ROWS;
     int n_tasks, n_listed;
-    const int task = growth.n_tasks + block_scan(built, n_tasks);
-    const int start = growth.n_listed + block_scan(built ? tree.nodes[node].count : 0, n_listed);
-    if (node < growth.n_nodes) tree.routes[node].task = built ? task : -1;
+    const int task = tree_state.n_tasks + block_scan(built, n_tasks);
+    const int start = tree_state.n_listed + block_scan(built ? tree.nodes[node].count : 0, n_listed);
+    if (node < tree_state.n_nodes) tree.routes[node].task = built ? task : -1;
     if (built) {
       tasks[task] = {node, start, (int)tree.nodes[node].count};
       cursors[task] = start;
     }
-    growth.n_tasks += n_tasks;
-    growth.n_listed += n_listed;
+    tree_state.n_tasks += n_tasks;
+    tree_state.n_listed += n_listed;
   }
 }
 
 __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
 #pragma unroll 1
   for (int node = threadIdx.x; node < n_nodes; node += blockDim.x)
-    if (nodes[node].kept && nodes[node].position >= max_splits) nodes[node].kept = 0;
+    if (nodes[node].is_split && nodes[node].position >= max_splits) nodes[node].is_split = 0;
   __syncthreads();
   for (int node = threadIdx.x; node < n_nodes; node += blockDim.x) {
     int leaf = node;
-    while (leaf && !nodes[nodes[leaf].parent].kept) leaf = nodes[leaf].parent;
+    while (leaf && !nodes[nodes[leaf].parent].is_split) leaf = nodes[leaf].parent;
     if (leaf != node) nodes[node].value = nodes[leaf].value;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1)
-choose_splits(const Settings settings, const Progress* progress, const Split* candidates, Growth* growth, Node* nodes,
+choose_splits(const Settings settings, const LoopState* loop_state, const Split* candidates, TreeState* tree_state, Node* nodes,
               Split* splits, Route* routes, Entry* queue, Entry* arrivals, int* chosen, Task* tasks, int* cursors,
               const int* monotone) {
   const int lane = blockIdx.x, lane_start = lane * 2 * settings.wave_width;
-  Growth own = growth[lane];  // every thread keeps the same copy
+  TreeState own = tree_state[lane];  // every thread keeps the same copy
   if (own.status != GROWING) return;
-  const i64 logged = log_offset(settings, progress, lane), lane_nodes = (i64)lane * settings.node_capacity;
+  const i64 logged = log_offset(settings, loop_state, lane), lane_nodes = (i64)lane * settings.node_capacity;
   const Tree tree = {nodes + logged,     splits + logged,       routes + lane_nodes,
                      queue + lane_nodes, arrivals + lane_start, chosen + lane_start, monotone};
 
@@ -300,19 +300,19 @@ choose_splits(const Settings settings, const Progress* progress, const Split* ca
     own.status = GROWN;
     if (settings.max_splits) prune(tree.nodes, own.n_nodes, settings.max_splits);
   }
-  if (threadIdx.x == 0) growth[lane] = own;
+  if (threadIdx.x == 0) tree_state[lane] = own;
 }
 
 // One warp, a thread for each lane.
-extern "C" __global__ void close_trees(const Settings settings, Progress* progress, Growth* growth) {
-  const int status = threadIdx.x < settings.n_lanes ? growth[threadIdx.x].status : IDLE;
-  if (status == GROWN) growth[threadIdx.x].status = IDLE;
+extern "C" __global__ void close_trees(const Settings settings, LoopState* loop_state, TreeState* tree_state) {
+  const int status = threadIdx.x < settings.n_tree_slots ? tree_state[threadIdx.x].status : IDLE;
+  if (status == GROWN) tree_state[threadIdx.x].status = IDLE;
   const int n_growing = __syncthreads_count(status == GROWING), n_grown = __syncthreads_count(status == GROWN);
   if (threadIdx.x) return;
-  progress->may_plant = n_growing == 0;
-  progress->new_round = 0;
+  loop_state->may_plant = n_growing == 0;
+  loop_state->new_round = 0;
   if (n_growing || !n_grown) return;
-  progress->tree += min(settings.n_lanes, settings.n_outputs - output_of(settings, progress, 0));
-  progress->new_round = output_of(settings, progress, 0) == 0;
-  if (progress->new_round) progress->n_drawn = 0;
+  loop_state->tree += min(settings.n_tree_slots, settings.n_outputs - output_of(settings, loop_state, 0));
+  loop_state->new_round = output_of(settings, loop_state, 0) == 0;
+  if (loop_state->new_round) loop_state->n_drawn = 0;
 }

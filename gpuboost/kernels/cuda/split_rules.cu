@@ -25,15 +25,15 @@ struct Rules {
   int direction;
 };
 
-__device__ inline Rules read_rules(const Settings& settings, const Growth& growth, const Node& node, int direction) {
-  return {1 / growth.hessian_scale,  settings.l2, growth.min_hessian, settings.min_samples_leaf,
-          1 / growth.gradient_scale, settings.l1, node.lower,         node.upper, direction};
+__device__ inline Rules read_rules(const Settings& settings, const TreeState& tree_state, const Node& node, int direction) {
+  return {1 / tree_state.hessian_scale,  settings.l2, tree_state.min_hessian, settings.min_samples_leaf,
+          1 / tree_state.gradient_scale, settings.l1, node.lower,         node.upper, direction};
 }
 
 // Twice what the best allowed step takes off the loss.
 __device__ inline double quality(const Sums& sums, const Rules& rules, double& step) {
   const double gradient = sums.gradient * rules.gradient_unit, weight = sums.hessian * rules.hessian_unit + rules.l2;
-  step = fmin(fmax(free_step(gradient, weight, rules.l1), rules.lower), rules.upper);
+  step = fmin(fmax(newton_step(gradient, weight, rules.l1), rules.lower), rules.upper);
   return -((2 * gradient + weight * step) * step + 2 * rules.l1 * fabs(step));
 }
 
@@ -54,15 +54,15 @@ __device__ inline double rank_split(const Sums& left, const Sums& total, const R
 }
 
 // Whether a node may split on the feature at a position of its histogram.
-__device__ inline bool may_use(const Settings& settings, const Node* nodes, const Split* splits, const u32* groups,
+__device__ inline bool may_use(const Settings& settings, const Node* nodes, const Split* splits, const u32* interaction_sets,
                                int node, int position, int feature) {
   if (position >= settings.tree_features) return false;
-  u32 found = !settings.group_words;
+  u32 found = !settings.interaction_words;
 #pragma unroll 1
-  for (int word = 0; word < settings.group_words; ++word) {
-    u32 shared = groups[(i64)feature * settings.group_words + word];
+  for (int word = 0; word < settings.interaction_words; ++word) {
+    u32 shared = interaction_sets[(i64)feature * settings.interaction_words + word];
     for (int above = nodes[node].parent; above >= 0; above = nodes[above].parent)
-      shared &= groups[(i64)splits[above].feature * settings.group_words + word];
+      shared &= interaction_sets[(i64)splits[above].feature * settings.interaction_words + word];
     found |= shared;
   }
   return found && (settings.node_features == settings.tree_features ||

@@ -5,45 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.exact import HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.exact.sums import fixed_point_sum
 
 
-class Peers:
-    """A process on its own. A transport sets `rank` and `size`, and overrides `gather` and `add_up`.
+class Communicator:
+    """A process on its own. A transport sets `rank` and `size`, and overrides `allgather` and `allreduce`.
 
     All peers make the same calls in the same order, and get the same answers.
     """
 
     rank, size = 0, 1
 
-    def gather(self, value: Any) -> list[Any]:
+    def allgather(self, value: Any) -> list[Any]:
         """Every peer's value, by rank. For setting up a fit."""
         return [value]
 
-    def add_up(self, integers: HostArray) -> HostArray:
+    def allreduce(self, integers: HostArray) -> HostArray:
         """The all-reduce: the sum of every peer's int64 array. It is all that rounds need."""
         return integers
 
-    def count(self, number: Any) -> int:
-        return sum(self.gather(int(number)))
+    def total_count(self, number: Any) -> int:
+        return sum(self.allgather(int(number)))
 
-    def largest(self, values: HostArray) -> float:
+    def max_magnitude(self, values: HostArray) -> float:
         """The largest magnitude."""
-        return max(self.gather(max(float(values.max(initial=0)), -float(values.min(initial=0)))))
+        return max(self.allgather(max(float(values.max(initial=0)), -float(values.min(initial=0)))))
 
-    def total(self, values: HostArray) -> Fraction:
-        return sum(self.gather(fixed_point_sum(values, self.largest(values))), Fraction())
+    def exact_sum(self, values: HostArray) -> Fraction:
+        return sum(self.allgather(fixed_point_sum(values, self.max_magnitude(values))), Fraction())
 
-    def smallest(self, values: HostArray, place: int) -> float:
+    def order_statistic(self, values: HostArray, place: int) -> float:
         """The value at a place in the order of all peers' float64 values, none of which is negative."""
         if self.size == 1:
             return float(np.partition(values, place)[place])
         keys, found = np.sort(values + 0.0).view(np.int64), 0  # such floats sort as their bits do
         for shift in range(56, -1, -8):
             bounds = found + (np.arange(128 if shift == 56 else 256) << shift)
-            found = int(bounds[self.add_up(np.searchsorted(keys, bounds)) <= place][-1])
+            found = int(bounds[self.allreduce(np.searchsorted(keys, bounds)) <= place][-1])
         return float(np.int64(found).view(np.float64))
 
 
-ALONE = Peers()
+ALONE = Communicator()
