@@ -1,4 +1,7 @@
-"""Data as users bring it."""
+"""Data as users bring it: every form of a table gives one model, and a wrong column is named in the error.
+
+Most tests share one table, which has a column of each type. Each column holds two values and some missing ones.
+"""
 
 import datetime
 import sys
@@ -17,84 +20,126 @@ from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.cpu import CpuKernels
 from tests.support import KERNEL_SETS, fit_everywhere, make_data, on_each_kernel_set, regressor
 
-STATES = np.random.default_rng(0).integers(0, 3, (9, 400))  # 2 stands for missing
+TEXT_COLUMN = 'größe: "cm" <5]'  # Other libraries refuse some of these characters in a name.
 MOMENT = datetime.datetime(2024, 3, 1, 12, 0, 0, 1000)
-PAIRS = {
-    "count": (0, 5),
-    "size": (0.25, 2.5),
-    "flag": (False, True),
-    'größe: "cm" <5]': ("ash", "oak"),
-    "moment": (MOMENT, MOMENT + datetime.timedelta(milliseconds=1)),
-    "day": (datetime.date(1960, 1, 1), datetime.date(2024, 1, 2)),
-    "wait": (datetime.timedelta(0), datetime.timedelta(seconds=90)),
-    "price": (Decimal("1.5"), Decimal("2.25")),
-    "time": (datetime.time(9), datetime.time(17, 30)),
+VALUES_OF_COLUMN = {
+    "count": (0, 5, None),
+    "size": (0.25, 2.5, None),
+    "flag": (False, True, None),
+    TEXT_COLUMN: ("ash", "oak", None),
+    "moment": (MOMENT, MOMENT + datetime.timedelta(milliseconds=1), None),
+    "day": (datetime.date(1960, 1, 1), datetime.date(2024, 1, 2), None),
+    "wait": (datetime.timedelta(0), datetime.timedelta(seconds=90), None),
+    "price": (Decimal("1.5"), Decimal("2.25"), None),
+    "time": (datetime.time(9), datetime.time(17, 30), None),
 }
-COLUMNS = {
-    name: [(*pair, None)[state] for state in states] for (name, pair), states in zip(PAIRS.items(), STATES, strict=True)
-}
-TEXT, TARGET = list(PAIRS)[3], STATES.sum(axis=0).astype(float)
-FORMS = {
+
+# [column, row]: which of its column's three values a cell has. The target is their sum, so it depends on every column.
+CHOICES = np.random.default_rng(0).integers(0, 3, (len(VALUES_OF_COLUMN), 400))
+TARGET = CHOICES.sum(axis=0).astype(float)
+
+
+def make_columns():
+    columns = {}
+    for name, choices in zip(VALUES_OF_COLUMN, CHOICES, strict=True):
+        columns[name] = [VALUES_OF_COLUMN[name][choice] for choice in choices]
+    return columns
+
+
+COLUMNS = make_columns()
+
+
+def pandas_in_other_units():
+    with_an_unused_label = pd.CategoricalDtype(["yew", "oak", "ash"])
+    dtypes = {"moment": "M8[ns]", "day": "M8[s]", "wait": "m8[ms]", TEXT_COLUMN: with_an_unused_label}
+    return pd.DataFrame(COLUMNS).astype(dtypes)
+
+
+def polars_in_other_units():
+    dtypes = {"moment": pl.Datetime("ms"), "wait": pl.Duration("ns"), TEXT_COLUMN: pl.Categorical}
+    return pl.DataFrame(COLUMNS).cast(dtypes)
+
+
+def arrow_in_two_chunks():
+    encoded_text = pa.array(COLUMNS[TEXT_COLUMN]).dictionary_encode()
+    table = pa.table(COLUMNS | {TEXT_COLUMN: encoded_text})
+    return pa.concat_tables([table[:9], table[9:]])
+
+
+def arrow_with_string_views():
+    views = pa.array(COLUMNS[TEXT_COLUMN], pa.string_view())
+    return pa.table(COLUMNS | {TEXT_COLUMN: views})
+
+
+TABLE_MAKERS = {
     "pandas": lambda: pd.DataFrame(COLUMNS),
     "pandas objects": lambda: pd.DataFrame(COLUMNS, dtype=object),
     "pandas nullable": lambda: pd.DataFrame(COLUMNS).convert_dtypes().astype({"count": "Int8", "size": "Float32"}),
     "pandas on Arrow": lambda: pa.table(COLUMNS).to_pandas(types_mapper=pd.ArrowDtype),
-    "pandas other units": lambda: pd.DataFrame(COLUMNS).astype(
-        {"moment": "M8[ns]", "day": "M8[s]", "wait": "m8[ms]", TEXT: pd.CategoricalDtype(["yew", "oak", "ash"])}
-    ),
+    "pandas other units": pandas_in_other_units,
     "polars": lambda: pl.DataFrame(COLUMNS),
-    "polars other units": lambda: pl.DataFrame(COLUMNS).cast(
-        {"moment": pl.Datetime("ms"), "wait": pl.Duration("ns"), TEXT: pl.Categorical}
-    ),
-    "polars enum": lambda: pl.DataFrame(COLUMNS).cast({TEXT: pl.Enum(["oak", "ash"]), "count": pl.Int128}),
+    "polars other units": polars_in_other_units,
+    "polars enum": lambda: pl.DataFrame(COLUMNS).cast({TEXT_COLUMN: pl.Enum(["oak", "ash"]), "count": pl.Int128}),
     "arrow": lambda: pa.table(COLUMNS),
-    "arrow chunks": lambda: pa.concat_tables(
-        pa.table(COLUMNS | {TEXT: pa.array(COLUMNS[TEXT]).dictionary_encode()})[rows]
-        for rows in (slice(9), slice(9, None))
-    ),
-    "arrow views": lambda: pa.table(COLUMNS | {TEXT: pa.array(COLUMNS[TEXT], pa.string_view())}),
+    "arrow chunks": arrow_in_two_chunks,
+    "arrow views": arrow_with_string_views,
     "dict of lists": lambda: COLUMNS,
     "list of dicts": lambda: pa.table(COLUMNS).to_pylist(),
     "object array": lambda: np.array(list(COLUMNS.values()), object).T,
     "list of rows": lambda: list(zip(*COLUMNS.values(), strict=True)),
 }
+TARGET_MAKERS = {
+    "pandas": lambda: pd.Series(TARGET),
+    "pandas nullable": lambda: pd.Series(TARGET, dtype="Int64"),
+    "polars": lambda: pl.Series(TARGET),
+    "arrow": lambda: pa.array(TARGET),
+    "arrow chunks": lambda: pa.chunked_array([TARGET]),
+    "list": lambda: list(TARGET),
+}
+
+
+def fit_stumps(X, y):
+    return regressor(n_estimators=150, max_depth=1).fit(X, y)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return regressor(n_estimators=150, max_depth=1).fit(FORMS["pandas"](), TARGET)
+    return fit_stumps(pd.DataFrame(COLUMNS), TARGET)
 
 
 def test_every_type_is_learnt_with_missing_as_its_own_value(model):
-    assert np.abs(model.predict(COLUMNS) - TARGET).max() < 0.3
+    errors = model.predict(COLUMNS) - TARGET
+    assert np.abs(errors).max() < 0.3
     assert model.feature_names_in_.tolist() == list(COLUMNS)
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_one_table_in_any_form_gives_one_model(form, model):
-    assert regressor(n_estimators=150, max_depth=1).fit(form(), TARGET).fingerprint_ == model.fingerprint_
-    assert model.predict(form()).tobytes() == model.predict(COLUMNS).tobytes()
+@pytest.mark.parametrize("make_table", TABLE_MAKERS.values(), ids=TABLE_MAKERS)
+def test_one_table_in_any_form_gives_one_model(make_table, model):
+    assert fit_stumps(make_table(), TARGET).fingerprint_ == model.fingerprint_
+    assert model.predict(make_table()).tobytes() == model.predict(COLUMNS).tobytes()
 
 
-@pytest.mark.parametrize(
-    "target", [pd.Series, pl.Series, pa.array, pa.chunked_array, list, lambda y: pd.Series(y, dtype="Int64")]
-)
-def test_target_in_any_form(target, model):
-    y = target([TARGET] if target is pa.chunked_array else TARGET)
-    assert regressor(n_estimators=150, max_depth=1).fit(COLUMNS, y).fingerprint_ == model.fingerprint_
+@pytest.mark.parametrize("make_target", TARGET_MAKERS.values(), ids=TARGET_MAKERS)
+def test_target_in_any_form(make_target, model):
+    assert fit_stumps(COLUMNS, make_target()).fingerprint_ == model.fingerprint_
 
 
 def test_single_rows_and_other_orders(model):
-    expected, frame = model.predict(COLUMNS), FORMS["pandas"]()
-    assert model.predict(frame[frame.columns[::-1]]).tolist() == expected.tolist()
+    """A single row cannot show the type of a column in which it has a missing value."""
+    expected = model.predict(COLUMNS)
+    frame = pd.DataFrame(COLUMNS)
+    reversed_frame = frame[frame.columns[::-1]]
+    assert model.predict(reversed_frame).tolist() == expected.tolist()
+
     for row in range(20):
         record = {name: values[row] for name, values in reversed(COLUMNS.items())}
-        for one in (record, pd.DataFrame([record]), pl.DataFrame([record]), frame.iloc[row].to_dict()):
-            assert model.predict(one).tolist() == [expected[row]]
+        forms_of_the_row = [record, pd.DataFrame([record]), pl.DataFrame([record]), frame.iloc[row].to_dict()]
+        for X in forms_of_the_row:
+            assert model.predict(X).tolist() == [expected[row]]
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("spoil", "message"),
     [
         (lambda X: X.drop(columns="size"), r"lacks the columns \['size'\]"),
         (lambda X: X.assign(extra=1), r"unknown columns \['extra'\]"),
@@ -103,16 +148,17 @@ def test_single_rows_and_other_orders(model):
         (lambda X: X.assign(size="big"), "'size' held numbers.*categories such as 'big'"),
         (lambda X: X.assign(moment=3), "'moment' held dates.*numbers"),
         (lambda X: X.assign(moment=X["moment"].dt.tz_localize("UTC")), "'moment'.*time zone"),
-        (lambda X: X.assign(**{TEXT: 1}), "größe.*labels like 'ash'"),
+        (lambda X: X.assign(**{TEXT_COLUMN: 1}), "größe.*labels like 'ash'"),
         (lambda X: X.assign(size=1j), "Complex.*'size'"),
         (lambda X: [{"a": 1, "b": 2}, {"a": 1}], r"Rows 0 and 1.*\['b'\]"),
         (lambda X: {"a": [1, 2], "b": [1]}, "differ in length"),
         (lambda X: pd.concat([X, X["size"]], axis=1), "size"),
     ],
 )
-def test_wrong_columns_are_named(change, message, model):
+def test_wrong_columns_are_named(spoil, message, model):
+    X = spoil(pd.DataFrame(COLUMNS))
     with pytest.raises(ValueError, match=message):
-        model.predict(change(FORMS["pandas"]()))
+        model.predict(X)
 
 
 def test_nested_and_lazy_frames_are_refused():
@@ -123,105 +169,145 @@ def test_nested_and_lazy_frames_are_refused():
 
 
 def test_time_zones_mean_the_same_instant():
-    moments = pd.Series(pd.date_range("2024-03-30", periods=100, freq="h", tz="Europe/Paris"))
-    model = regressor().fit(moments.to_frame("at"), np.arange(100))
+    moments = pd.Series(pd.date_range("2024-03-30", periods=100, freq="h", tz="Europe/Paris"))  # Summer time begins.
+    paris = moments.to_frame("at")
     tokyo = moments.dt.tz_convert("Asia/Tokyo").to_frame("at")
+    model = regressor().fit(paris, np.arange(100))
+    expected = model.predict(paris).tolist()
     for X in (tokyo, pl.from_pandas(tokyo), pa.table(tokyo), {"at": list(tokyo["at"])}):
-        assert model.predict(X).tolist() == model.predict(moments.to_frame("at")).tolist()
+        assert model.predict(X).tolist() == expected
 
 
 @pytest.mark.parametrize(
-    "form", ["{}", " {}", "{},5", "1.{:03},25", "${}", "{} %", "−{}e3", "({})", "2024-01-{:02}", "{}/1/24"]
+    "template", ["{}", " {}", "{},5", "1.{:03},25", "${}", "{} %", "−{}e3", "({})", "2024-01-{:02}", "{}/1/24"]
 )
-def test_numbers_and_dates_as_text_are_refused_unless_declared(form):
-    X = pd.DataFrame({"amount": [form.format(1 + row % 28) for row in range(99)] + ["n/a"]})
+def test_numbers_and_dates_as_text_are_refused_unless_declared(template):
+    days_of_month = [1 + row % 28 for row in range(99)]
+    texts = [template.format(day) for day in days_of_month]
+    X = pd.DataFrame({"amount": [*texts, "n/a"]})
+    y = np.arange(100)
     with pytest.raises(ValueError, match=r"'amount' is text, but holds (numbers|dates).*categorical_features"):
-        regressor().fit(X, np.arange(100))
-    declared = regressor(categorical_features=["amount"]).fit(X, np.arange(100))
-    assert declared.fingerprint_ == regressor().fit(X.astype("category"), np.arange(100)).fingerprint_
+        regressor().fit(X, y)
+
+    declared_by_parameter = regressor(categorical_features=["amount"]).fit(X, y)
+    declared_by_type = regressor().fit(X.astype("category"), y)
+    assert declared_by_parameter.fingerprint_ == declared_by_type.fingerprint_
 
 
 def test_a_stray_word_among_numbers_is_named():
+    X = pd.DataFrame({"amount": [*range(99), "unknown"]})
     with pytest.raises(ValueError, match=r"'amount'.*besides \['unknown'\]"):
-        regressor().fit(pd.DataFrame({"amount": [*range(99), "unknown"]}), np.arange(100))
-    assert regressor().fit({"rooms": ["1", "2", "3", "4+"] * 25}, np.arange(100)).n_features_in_ == 1
+        regressor().fit(X, np.arange(100))
+
+
+def test_a_few_numbers_beside_a_word_are_labels():
+    X = {"rooms": ["1", "2", "3", "4+"] * 25}
+    assert regressor().fit(X, np.arange(100)).n_features_in_ == 1
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.float64])
 def test_neighbouring_large_numbers_stay_distinct(dtype):
-    x = np.tile(np.arange(8), 50)
-    X = (1_700_000_000_000 + x).astype(dtype)[:, None]
-    assert np.abs(regressor(n_estimators=60).fit(X, x % 2).predict(X) - x % 2).max() < 0.05
+    """These are timestamps in milliseconds, of which float32 would make one value."""
+    milliseconds = np.tile(np.arange(8), 50)
+    X = (1_700_000_000_000 + milliseconds).astype(dtype)[:, None]
+    y = milliseconds % 2
+    model = regressor(n_estimators=60).fit(X, y)
+    assert np.abs(model.predict(X) - y).max() < 0.05
 
 
 @on_each_kernel_set
-@pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.csc_array, sparse.coo_array, sparse.lil_matrix])
-def test_sparse_zeros_are_zeros(form, kernel_set):
+@pytest.mark.parametrize("to_sparse", [sparse.csr_matrix, sparse.csc_array, sparse.coo_array, sparse.lil_matrix])
+def test_sparse_zeros_are_zeros(to_sparse, kernel_set):
+    """An absent entry is not a missing value: the data has both."""
     X, y = make_data(missing=0.05)
     X[np.abs(X) < 1.2] = 0
-    model, dense = regressor(**kernel_set).fit(form(X), y), regressor().fit(X, y)
-    assert model.fingerprint_ == dense.fingerprint_
-    assert model.predict(form(X)).tobytes() == dense.predict(X).tobytes()
+    sparse_model = regressor(**kernel_set).fit(to_sparse(X), y)
+    dense_model = regressor().fit(X, y)
+    assert sparse_model.fingerprint_ == dense_model.fingerprint_
+    assert sparse_model.predict(to_sparse(X)).tobytes() == dense_model.predict(X).tobytes()
 
 
 def test_sparse_input_is_never_dense_whole(monkeypatch):
-    X, sizes, to_dense = (
-        sparse.random_array((9000, 60), density=0.05, rng=0, format="csr"),
-        [],
-        sparse.csr_array.toarray,
-    )
+    X = sparse.random_array((9000, 60), density=0.05, rng=0, format="csr")
+    to_dense = sparse.csr_array.toarray
+    dense_sizes = []
+
+    def record_and_make_dense(block):
+        dense_sizes.append(np.prod(block.shape))
+        return to_dense(block)
+
     monkeypatch.setattr(CpuKernels, "limits", CpuKernels.limits._replace(block_cells=30_000))
-    for kind in (sparse.csr_array, sparse.csc_array):
-        monkeypatch.setattr(kind, "toarray", lambda part: sizes.append(np.prod(part.shape)) or to_dense(part))
-    regressor().fit(X, X.sum(axis=1)).predict(X)
-    assert 0 < max(sizes) < 9000 * 60 / 2
+    monkeypatch.setattr(sparse.csr_array, "toarray", record_and_make_dense)
+    monkeypatch.setattr(sparse.csc_array, "toarray", record_and_make_dense)
+    model = regressor().fit(X, X.sum(axis=1))
+    model.predict(X)
+    assert 0 < max(dense_sizes) < np.prod(X.shape) / 2
 
 
 def test_sparse_input_too_large_for_its_bins_is_refused():
+    n_rows = 3_000_000
+    X = sparse.csr_array((n_rows, 1_000_000))
     with pytest.raises(MemoryError, match="GiB"):
-        regressor().fit(sparse.csr_array((3_000_000, 1_000_000)), np.zeros(3_000_000))
+        regressor().fit(X, np.zeros(n_rows))
 
 
 def test_masked_and_structured_arrays():
-    X, y = make_data(200, 3, missing=0.2)
+    X, y = make_data(n_rows=200, n_features=3, missing=0.2)
     expected = regressor().fit(X, y).fingerprint_
-    assert regressor().fit(np.ma.array(np.nan_to_num(X, nan=9), mask=np.isnan(X)), y).fingerprint_ == expected
-    assert regressor().fit(np.rec.fromarrays(X.T, names="a,b,c"), y).fingerprint_ == expected
+    masked = np.ma.array(np.nan_to_num(X, nan=9), mask=np.isnan(X))
+    structured = np.rec.fromarrays(X.T, names="a,b,c")
+    assert regressor().fit(masked, y).fingerprint_ == expected
+    assert regressor().fit(structured, y).fingerprint_ == expected
 
 
 def test_object_that_only_speaks_dlpack():
     X, y = make_data()
+    expected = regressor().fit(X, y).predict(X)
     exporter = SimpleNamespace(__dlpack__=X.__dlpack__, __dlpack_device__=X.__dlpack_device__)
-    assert regressor().fit(exporter, y).predict(exporter).tobytes() == regressor().fit(X, y).predict(X).tobytes()
+    model = regressor().fit(exporter, y)
+    assert model.predict(exporter).tobytes() == expected.tobytes()
 
 
 def test_device_columns_beside_host_labels():
-    X, y = make_data(900, 2)
-    columns = {
-        "a": X[:, 0],
-        "few": ["abc"[row % 3] for row in range(900)],
-        "many": [f"s{row % 300}" for row in range(900)],
+    """A cuDF table is read so: its numbers stay on the GPU, and its labels are coded on the host."""
+    n_rows = 900
+    X, y = make_data(n_rows, n_features=2)
+    on_host = {
+        "number": X[:, 0],
+        "few labels": ["abc"[row % 3] for row in range(n_rows)],
+        "many labels": [f"s{row % 300}" for row in range(n_rows)],
     }
-    mixed, expected = columns | {"a": cupy.asarray(X[:, 0])}, regressor().fit(columns, y)
-    for choice in [*KERNEL_SETS.values(), {"device": "auto", "kernels": "portable"}]:
-        model = regressor(**choice).fit(mixed, y)
-        assert model.fingerprint_ == expected.fingerprint_
-        assert to_host(model.predict(mixed)).tobytes() == expected.predict(columns).tobytes()
+    mixed = on_host | {"number": cupy.asarray(X[:, 0])}
+    host_model = regressor().fit(on_host, y)
+    for kernel_set in [*KERNEL_SETS.values(), {"device": "auto", "kernels": "portable"}]:
+        model = regressor(**kernel_set).fit(mixed, y)
+        assert model.fingerprint_ == host_model.fingerprint_
+        assert to_host(model.predict(mixed)).tobytes() == host_model.predict(on_host).tobytes()
 
 
 def test_callers_data_is_left_alone():
-    X, y = make_data(900, 3, dtype=np.float32)
-    X[:, 2], weight = np.arange(900) % 300, np.full(900, 0.01)
-    copies = X.copy(), y.copy(), weight.copy()
+    """The fit replaces a column with target statistics and scales the weights, and must do both on copies."""
+    n_rows = 900
+    X, y = make_data(n_rows, n_features=3, dtype=np.float32)
+    X[:, 2] = np.arange(n_rows) % 300
+    weight = np.full(n_rows, 0.01)
+    arrays = [X, y, weight]
+    originals = [array.copy() for array in arrays]
+
     fit_everywhere(regressor(categorical_features=[2]), X, y, sample_weight=weight)
-    assert all(np.array_equal(a, b) and a.flags.writeable for a, b in zip((X, y, weight), copies, strict=True))
+    for array, original in zip(arrays, originals, strict=True):
+        assert np.array_equal(array, original)
+        assert array.flags.writeable
 
 
 def test_float32_subnormals_are_zero_beside_float64_columns():
+    """Widened to float64 they would be ordinary numbers on the host, but zero on a GPU."""
     X, y = make_data()
-    tiny = np.where(y > np.median(y), 1e-40, 0).astype(np.float32)
-    expected = regressor().fit({"a": np.zeros(600, np.float32), "b": X[:, 0]}, y).fingerprint_
-    assert fit_everywhere(regressor(), {"a": tiny, "b": X[:, 0]}, y).fingerprint_ == expected
+    subnormals = np.where(y > np.median(y), 1e-40, 0).astype(np.float32)
+    zeros = np.zeros_like(subnormals)
+    with_zeros = regressor().fit({"a": zeros, "b": X[:, 0]}, y)
+    with_subnormals = fit_everywhere(regressor(), {"a": subnormals, "b": X[:, 0]}, y)
+    assert with_subnormals.fingerprint_ == with_zeros.fingerprint_
 
 
 def test_tensor_of_an_old_torch_reaches_the_host(monkeypatch):

@@ -1,4 +1,11 @@
-"""One column of any type as numbers or as coded labels."""
+"""Reading one of the user's columns, from any library and of any type.
+
+The result is a `Column`, in one of two forms. Numbers, dates, durations and times of day are an array of numbers with
+NaN for missing values; all but the first count in seconds, so that their unit does not matter. Categories are a list of
+labels and each row's position in that list.
+
+A "level" here is a distinct value as the user gave it. A "label" is a level in the plain form that a model remembers.
+"""
 
 import datetime
 from collections.abc import Hashable, Sequence
@@ -10,8 +17,10 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.exact.reductions import any_true
+from gpuboost.kernels.arrays import device_of, to_host
 
-# Kinds. Dates, durations and times of day are seconds, so that their unit does not matter.
+# The kinds of column. These strings appear in error messages, and are stored in model files.
 NUMBER = "numbers"
 DATE = "dates"
 ZONED_DATE = "dates with a time zone"
@@ -21,120 +30,214 @@ CATEGORY = "categories"
 EMPTY = "no values"
 KINDS = (NUMBER, DATE, ZONED_DATE, DURATION, TIME, CATEGORY, EMPTY)
 
+MISSING_CODE = -1  # As an index it picks the last entry, so a table that is looked up by code ends with one for it.
+REAL_DTYPE_KINDS = "biuf"  # NumPy's letters for booleans, signed and unsigned integers, and floats
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
 Label = str | int | float
 
 
 class Column(NamedTuple):
+    """One column of a table.
+
+    For the kind CATEGORY, `values` has each row's position in `labels`, or MISSING_CODE, on the host. For the other
+    kinds it has numbers, with NaN for missing ones, and may be on a device.
+    """
+
     kind: str
-    values: Array  # numbers with NaN for missing ones; or positions in `labels`, with −1
+    values: Array  # [row]
     labels: Sequence[Label] = ()
-    declared: bool = False  # its type says that it is categorical, whatever its labels look like
+    is_declared: bool = False  # Its type or the user says that it is categorical, whatever its labels look like.
+
+    def has_values(self) -> bool:
+        """Whether any row is not missing."""
+        if self.kind == CATEGORY:
+            return bool((self.values >= 0).any())
+        with device_of(self.values):
+            is_not_nan = self.values == self.values
+            return any_true(is_not_nan)
+
+    def as_categories(self) -> "Column":
+        """The column with each distinct value as a label."""
+        if self.kind in (CATEGORY, EMPTY):
+            return self._replace(is_declared=True)
+        numbers, codes = np.unique(to_host(self.values), return_inverse=True)
+        levels = in_user_units(self.kind, numbers).tolist()
+        return from_levels(codes, levels, is_declared=True)
 
 
-def is_missing(value: Any) -> bool:
-    same = value == value  # NaN and NaT differ from themselves, and pandas' NA answers with itself
-    return value is None or not (same is True or same is np.True_)
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real | Decimal | np.bool_) and not isinstance(value, np.timedelta64)
+def to_seconds(values: HostArray) -> HostArray:
+    """NumPy dates or durations as float64 seconds, with NaN for NaT."""
+    unit, _ = np.datetime_data(values.dtype)
+    if unit not in TICKS_PER_SECOND:
+        unit = "s"
+    ticks_per_second = TICKS_PER_SECOND[unit]
+    ticks = values.astype(f"{values.dtype.kind}8[{unit}]").astype(np.int64)
+    # A date's count of nanoseconds does not fit a float64. Its two parts do, so every unit gives the same float.
+    whole_seconds = ticks // ticks_per_second
+    fraction = ticks % ticks_per_second / ticks_per_second
+    return np.where(np.isnat(values), np.nan, whole_seconds + fraction)
 
 
 def in_user_units(kind: str, values: HostArray) -> HostArray:
-    """Seconds as NumPy dates or durations, where the kind is one."""
-    if kind not in (DATE, ZONED_DATE, DURATION):
+    """A column's numbers as NumPy dates or durations, to the microsecond, if it holds those. Otherwise unchanged."""
+    if kind in (DATE, ZONED_DATE):
+        dtype = "datetime64[us]"
+    elif kind == DURATION:
+        dtype = "timedelta64[us]"
+    else:
         return values
-    return np.rint(values * 1e6).astype("m8[us]" if kind == DURATION else "M8[us]")
+    microseconds = np.rint(values * 1e6)
+    return microseconds.astype(dtype)
 
 
-def as_label(value: Any) -> Label:
-    """Numbers, dates and durations match by value, and anything else by its text."""
-    kind, number = (CATEGORY, 0.0) if isinstance(value, str) else read_scalar(value)
-    if kind == NUMBER:
-        return int(value) if number.is_integer() else number
-    return str(value if kind == CATEGORY else in_user_units(kind, np.array(number)).item())
+def is_missing(value: object) -> bool:
+    if value is None:
+        return True
+    # NaN and NaT differ from themselves. For pandas' NA the comparison gives NA, which has no truth value.
+    equals_itself: object = value == value
+    return equals_itself is not True and equals_itself is not np.True_
 
 
-def seconds(values: HostArray) -> HostArray:
-    """Dates and durations as float64. Whole seconds and the rest are exact apart, in any unit."""
-    unit, step = np.datetime_data(values.dtype)
-    per_second = {"ms": 10**3, "us": 10**6, "ns": 10**9}.get(unit, 1)
-    if per_second == 1 or step != 1:
-        unit = "s" if per_second == 1 else unit
-    ticks = values.astype(f"{values.dtype.kind}8[{unit}]").astype(np.int64)
-    return np.where(np.isnat(values), np.nan, ticks // per_second + ticks % per_second / per_second)
+def is_number(value: object) -> bool:
+    # NumPy counts its durations among the integers.
+    return isinstance(value, Real | Decimal | np.bool_) and not isinstance(value, np.timedelta64)
 
 
 def read_scalar(value: Any) -> tuple[str, float]:
-    """A Python object's kind, and its number unless it is a category."""
+    """The kind of one Python object, and its number, which is NaN for a category."""
     if is_number(value):
         return NUMBER, float(value)
     if isinstance(value, datetime.time):
-        return TIME, value.hour * 3600 + value.minute * 60 + value.second + value.microsecond / 1e6
-    value = getattr(value, "start_time", value)  # a pandas period
+        whole_seconds = value.hour * 3600 + value.minute * 60 + value.second
+        return TIME, whole_seconds + value.microsecond / 1e6
+
+    value = getattr(value, "start_time", value)  # A pandas period counts as its first moment.
     if isinstance(value, datetime.datetime) and value.tzinfo is not None:
-        return ZONED_DATE, read_scalar(value.astimezone(datetime.UTC).replace(tzinfo=None))[1]
-    value = getattr(value, "asm8", value)  # pandas keeps nanoseconds there
+        in_utc = value.astimezone(datetime.UTC).replace(tzinfo=None)
+        _, seconds = read_scalar(in_utc)
+        return ZONED_DATE, seconds
+
+    value = getattr(value, "asm8", value)  # This is the NumPy form of a pandas scalar, which keeps its nanoseconds.
     if isinstance(value, datetime.date | np.datetime64):
-        return DATE, seconds(np.array([np.datetime64(value)]))[0]
+        dates = np.array([np.datetime64(value)])
+        return DATE, to_seconds(dates)[0]
     if isinstance(value, datetime.timedelta | np.timedelta64):
-        return DURATION, seconds(np.array([np.timedelta64(value)]))[0]
+        durations = np.array([np.timedelta64(value)])
+        return DURATION, to_seconds(durations)[0]
     return CATEGORY, np.nan
 
 
-def from_levels(codes: HostArray, levels: Sequence[Any], declared: bool = False) -> Column:
-    """A column from its distinct values and each row's position among them, or −1."""
-    present = np.array([not is_missing(level) for level in levels] + [False])
-    kept = [level for level, is_present in zip(levels, present, strict=False) if is_present]
-    if not present[:-1].all():
-        codes = np.where(present, np.cumsum(present) - 1, -1)[codes]
-    if not kept:
+def as_label(level: Any) -> Label:
+    """The label of a level. Numbers, dates and durations of equal value get one label; all else goes by its text."""
+    if isinstance(level, str):
+        return str(level)
+    kind, number = read_scalar(level)
+    if kind == CATEGORY:
+        return str(level)
+    if kind != NUMBER:
+        return str(in_user_units(kind, np.array(number)).item())
+    if number.is_integer():
+        return int(level)  # `number` has lost the last digits of an integer above 2⁵³.
+    return number
+
+
+def drop_missing_levels(codes: HostArray, levels: Sequence[object]) -> tuple[HostArray, Sequence[object]]:
+    """Remove levels such as None and NaN, give their rows MISSING_CODE, and renumber the others."""
+    is_present = [not is_missing(level) for level in levels]
+    if all(is_present):
+        return codes, levels
+    present_positions = np.flatnonzero(is_present)
+    new_code = np.full(len(levels) + 1, MISSING_CODE)
+    new_code[present_positions] = np.arange(len(present_positions))
+    present_levels = [levels[position] for position in present_positions.tolist()]
+    return new_code[codes], present_levels
+
+
+def from_levels(codes: HostArray, levels: Sequence[object], is_declared: bool = False) -> Column:
+    """A column from its distinct values and each row's position among them, or MISSING_CODE.
+
+    Unless it is declared categorical, a column whose levels are all numbers, or all dates, and so on, gets that kind.
+    """
+    codes, levels = drop_missing_levels(codes, levels)
+    if not levels:
         return Column(EMPTY, np.full(len(codes), np.nan, np.float32))
-    if not declared and not isinstance(kept[0], str):
-        kinds, numbers = zip(*map(read_scalar, kept), strict=True)
-        if len(set(kinds)) == 1 and kinds[0] != CATEGORY:
-            return Column(kinds[0], np.array([*numbers, np.nan])[codes])
-    return Column(CATEGORY, codes, [as_label(level) for level in kept], declared)
+
+    may_be_numeric = not is_declared and not isinstance(levels[0], str)
+    if may_be_numeric:
+        kinds, numbers = zip(*map(read_scalar, levels), strict=True)
+        is_of_one_kind = len(set(kinds)) == 1
+        if is_of_one_kind and kinds[0] != CATEGORY:
+            number_of_code = np.array([*numbers, np.nan])
+            return Column(kinds[0], number_of_code[codes])
+
+    labels = [as_label(level) for level in levels]
+    return Column(CATEGORY, codes, labels, is_declared)
 
 
-def from_objects(name: Hashable, values: Sequence[Any]) -> Column:
-    positions: dict[Any, int] = {}
+def from_objects(name: Hashable, values: Sequence[object]) -> Column:
+    """A column from Python objects. The name is for error messages."""
+    code_of_level: dict[object, int] = {}
     try:
-        codes = np.array([positions.setdefault(value, len(positions)) for value in values], np.intp)
+        # A value that has not been seen before gets the next code.
+        codes = [code_of_level.setdefault(value, len(code_of_level)) for value in values]
     except TypeError as error:
         raise TypeError(f"Column {name!r}: each argument must be a string, a number or a date ({error}).") from error
-    return from_levels(codes, list(positions))
+    return from_levels(np.array(codes, np.intp), list(code_of_level))
 
 
 def from_numpy(name: Hashable, values: HostArray) -> Column:
-    if values.dtype.kind in "biuf":
+    """A column from a 1-D array of any type. Numbers are not copied."""
+    dtype_kind = values.dtype.kind
+    if dtype_kind in REAL_DTYPE_KINDS:
         return Column(NUMBER, values)
-    if values.dtype.kind in "Mm":
-        return Column(DATE if values.dtype.kind == "M" else DURATION, seconds(values))
-    if values.dtype.kind == "c":
+    if dtype_kind == "M":
+        return Column(DATE, to_seconds(values))
+    if dtype_kind == "m":
+        return Column(DURATION, to_seconds(values))
+    if dtype_kind == "c":
         raise ValueError(f"Complex data not supported: column {name!r} has type {values.dtype}.")
     return from_objects(name, values.tolist())
 
 
-def from_series(series: Any) -> Column:
-    """A narwhals series. Numbers of a cuDF series stay on the GPU."""
-    name, dtype, native = series.name, series.dtype, series.to_native()
-    on_gpu = series.implementation.is_cudf()
+def from_series(series: nw.Series[Any]) -> Column:
+    """A column from a series of pandas, Polars, Arrow or cuDF. The numbers of a cuDF series stay on the GPU."""
+    name = series.name
+    dtype = series.dtype
     if dtype.is_nested():
         raise TypeError(f"Column {name!r} holds {dtype}: expand it into columns of numbers, text or dates.")
+
     if dtype in (nw.String, nw.Categorical, nw.Enum):
-        if series.implementation.is_pandas_like():
-            codes, levels = native.factorize()
-            codes, levels = (codes.get(), levels.to_pandas()) if on_gpu else (codes, levels)
-            return from_levels(codes, list(levels), declared=dtype != nw.String)
-        series = series.cast(nw.String) if dtype == nw.String else series  # Arrow cannot filter string views
-        levels = series.drop_nulls().unique().to_list()
-        codes = series.replace_strict(levels, range(len(levels)), default=-1, return_dtype=nw.Int32)
-        return from_levels(codes.to_numpy(), levels, declared=dtype != nw.String)
-    if on_gpu and (dtype.is_numeric() or dtype == nw.Boolean):
-        floats = native if dtype == nw.Float32 else native.astype("float64")
-        return Column(NUMBER, floats.to_cupy(na_value=np.nan))
-    if dtype == nw.Int128 or (dtype == nw.Boolean and series.null_count()):
+        is_text = dtype == nw.String
+        codes, levels = factorize(series, is_text)
+        return from_levels(codes, levels, is_declared=not is_text)
+
+    if series.implementation.is_cudf() and (dtype.is_numeric() or dtype == nw.Boolean):
+        on_gpu = series.to_native()
+        if dtype != nw.Float32:
+            on_gpu = on_gpu.astype("float64")
+        return Column(NUMBER, on_gpu.to_cupy(na_value=np.nan))
+
+    has_no_numpy_type = dtype == nw.Int128 or (dtype == nw.Boolean and series.null_count() > 0)
+    if has_no_numpy_type:
         series = series.cast(nw.Float64)
     column = from_numpy(name, series.to_numpy())
-    return column._replace(kind=ZONED_DATE) if getattr(dtype, "time_zone", None) and column.kind == DATE else column
+    # NumPy's dates have no time zone, so only the series' type tells that these are instants.
+    if column.kind == DATE and getattr(dtype, "time_zone", None):
+        return column._replace(kind=ZONED_DATE)
+    return column
+
+
+def factorize(series: nw.Series[Any], is_text: bool) -> tuple[HostArray, list[object]]:
+    """Each row's code, on the host, and the levels of a series of text or categories."""
+    if series.implementation.is_pandas_like():
+        codes, index = series.to_native().factorize()
+        if series.implementation.is_cudf():
+            return codes.get(), list(index.to_pandas())
+        return codes, list(index)
+
+    if is_text:
+        series = series.cast(nw.String)  # Arrow cannot filter string views, and this makes plain strings of them.
+    levels = series.drop_nulls().unique().to_list()
+    coded = series.replace_strict(levels, range(len(levels)), default=MISSING_CODE, return_dtype=nw.Int32)
+    return coded.to_numpy(), levels

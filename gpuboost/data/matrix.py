@@ -1,4 +1,8 @@
-"""Arrays, columns and sparse data as matrices that are read in blocks."""
+"""The forms of `kernels.protocol.Matrix`: an array, a list of columns, a sparse matrix, and some rows of any of these.
+
+Each only refers to the user's data. `read` gives one block of it as a dense [row, feature] array of float32 or float64,
+in the library and on the device that hold the data. So no input is ever copied, converted or made dense whole.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +19,19 @@ from gpuboost.kernels.protocol import Kernels, Matrix, row_blocks
 ALL = slice(None)
 
 
-def precision_of(xp: Namespace, dtype: Any) -> str:
-    """The narrower float that holds a type's values."""
+def precision_of(xp: Namespace, dtype: object) -> str:
+    """Choose "float32" if that holds every value of a real type exactly, and otherwise "float64"."""
     if xp.isdtype(dtype, "real floating"):
-        return "float32" if xp.finfo(dtype).bits <= 32 else "float64"
-    return "float32" if xp.isdtype(dtype, "bool") or xp.iinfo(dtype).bits <= 16 else "float64"
+        fits_float32 = xp.finfo(dtype).bits <= 32
+    elif xp.isdtype(dtype, "bool"):
+        fits_float32 = True
+    else:
+        fits_float32 = xp.iinfo(dtype).bits <= 16
+    return "float32" if fits_float32 else "float64"
 
 
 class ArrayMatrix:
-    """A 2-D array of any real type. A kernel set may have its own way to take rows of it."""
+    """A 2-D array of any real type. A kernel set may pass its own, faster way to take rows of it."""
 
     def __init__(self, array: Array, take_rows: Callable[[Array, slice | HostArray], Array] = take_rows) -> None:
         self.array = array
@@ -39,31 +47,47 @@ class ArrayMatrix:
 
 
 class ColumnMatrix:
-    """1-D arrays of real types. If some are on a device, the others join them there."""
+    """A 1-D array of a real type for each feature. If some are on a device, the others join them there."""
 
     def __init__(self, columns: Sequence[Array]) -> None:
-        like = next((column for column in columns if not is_numpy_array(column)), None)
-        self.columns = columns if like is None else [convert_like(column, like) for column in columns]
-        self.xp, self.shape = array_namespace(self.columns[0]), (columns[0].shape[0], len(columns))
-        self.dtype = max(precision_of(self.xp, dtype) for dtype in {column.dtype for column in self.columns})
+        self.columns = in_one_library(columns)
+        self.xp = array_namespace(self.columns[0])
+        self.shape = (columns[0].shape[0], len(columns))
+        dtypes = {column.dtype for column in self.columns}
+        precisions = {precision_of(self.xp, dtype) for dtype in dtypes}
+        self.dtype = "float64" if "float64" in precisions else "float32"
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
-        dtype = getattr(self.xp, self.dtype)
+        xp = self.xp
+        dtype = getattr(xp, self.dtype)
         parts = [take_rows(column, rows) for column in self.columns[columns]]
         with device_of(self.columns[0]):
-            # Widening keeps a subnormal on the host, but not on a GPU.
-            parts = [flush(part) if part.dtype == self.xp.float32 != dtype else part for part in parts]
-            return self.xp.stack([self.xp.astype(part, dtype, copy=False) for part in parts]).T
+            if self.dtype == "float64":
+                # Widening keeps a float32 subnormal on the host but not on a GPU, so both must lose it first.
+                parts = [flush(part) if part.dtype == xp.float32 else part for part in parts]
+            by_feature = xp.stack([xp.astype(part, dtype, copy=False) for part in parts])
+            return by_feature.T
+
+
+def in_one_library(columns: Sequence[Array]) -> Sequence[Array]:
+    """Move all columns to the library and device of the first that is not a NumPy array, if there is one."""
+    for candidate in columns:
+        if not is_numpy_array(candidate):
+            return [convert_like(column, candidate) for column in columns]
+    return columns
 
 
 class SparseMatrix:
     """A SciPy sparse matrix, in which an absent entry is zero."""
 
     def __init__(self, matrix: Any) -> None:
-        self.by_row, self.shape, self.dtype = matrix.tocsr(), matrix.shape, precision_of(np, matrix.dtype)
+        self.by_row = matrix.tocsr()
+        self.shape = matrix.shape
+        self.dtype = precision_of(np, matrix.dtype)
 
     @cached_property
     def by_column(self) -> Any:
+        """A second copy, from which a few columns are cheap to take. Finding the bin edges needs it."""
         return self.by_row.tocsc()
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
@@ -73,8 +97,10 @@ class SparseMatrix:
 
 @dataclass(frozen=True)
 class RowSubset:
+    """Some rows of another matrix, such as a fold of a cross-validation."""
+
     matrix: Matrix
-    rows: HostArray
+    rows: HostArray  # [row]: its number in `matrix`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -89,11 +115,16 @@ class RowSubset:
 
 
 def on_device(matrix: Matrix, kernels: Kernels) -> Matrix:
-    """For a matrix that is read many times: on a GPU, a dense one is moved there once."""
-    if kernels.device == "cpu" or isinstance(matrix, SparseMatrix) or cuda_index(matrix.read(slice(0, 1))) is not None:
+    """Copy a dense host matrix to the kernels' GPU, which pays if it will be read many times. Others stay in place."""
+    if kernels.device == "cpu" or isinstance(matrix, SparseMatrix):
         return matrix
+    first_row = matrix.read(slice(0, 1))
+    is_on_a_gpu = cuda_index(first_row) is not None
+    if is_on_a_gpu:
+        return matrix
+
     like = kernels.load(np.empty(0, matrix.dtype))
-    whole = array_namespace(like).empty(matrix.shape, dtype=like.dtype, device=like.device)
+    copy = array_namespace(like).empty(matrix.shape, dtype=like.dtype, device=like.device)
     for _, rows, _ in row_blocks([matrix], kernels.limits.block_cells):
-        whole[rows, :] = kernels.load(matrix.read(rows))
-    return ArrayMatrix(whole, kernels.take_rows)
+        copy[rows, :] = kernels.load(matrix.read(rows))
+    return ArrayMatrix(copy, kernels.take_rows)

@@ -1,94 +1,156 @@
-"""Learning a schema from tables that come one at a time, or from several processes."""
+"""Learning a schema from the training data.
+
+The data may come in batches, or be spread over workers. So each table is summarised alone, by its columns' kinds and
+labels. The summaries are merged, and the last one becomes the `Schema`.
+"""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Label
-from gpuboost.data.schema import MOST_STATISTICS, Schema, as_categories, find_column, has_values
+from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label
+from gpuboost.data.names import align_columns, column_name, find_column, plain_names
+from gpuboost.data.schema import MOST_STATISTICS, Schema
 from gpuboost.data.tables import Table
 
 # Text that stands for a number or a date, as people and spreadsheets write them.
-NUMBER_TEXT = re.compile(r"[\s(+\-−$€£¥]*(?=[.,]?\d)[\d.,'’\s]+([eE][+-]?\d+)?[\s)%$€£¥]*")  # noqa: RUF001
-DATE_TEXT = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?)([ T]\d\d?:\d\d.*)?\s*")
-PLACEHOLDERS = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
-FEW_LABELS = 20  # of which some may be numbers or dates by chance, and all are learnt well as categories
+NUMBER_TEXT = re.compile(
+    r"""
+    [\s(+\-−$€£¥]*          # a sign, a currency, or an accountant's bracket
+    (?=[.,]?\d)[\d.,'’\s]+  # digits, with any separators
+    ([eE][+-]?\d+)?         # an exponent
+    [\s)%$€£¥]*             # a unit, or the closing bracket
+    """,  # noqa: RUF001
+    re.VERBOSE,
+)
+DATE_TEXT = re.compile(
+    r"""
+    \s*
+    ( \d{4}[-/.]\d\d?[-/.]\d\d?          # the year first
+    | \d\d?[-/.]\d\d?[-/.]\d\d(\d\d)? )  # or the year last
+    ([ T]\d\d?:\d\d.*)?                  # a time of day
+    \s*
+    """,
+    re.VERBOSE,
+)
+MISSING_VALUE_TEXTS = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
+TEXT_LENGTH_LIMIT = 64  # No number or date is this long, and the patterns can be slow on long text.
 
-
-def refuse_disguised_values(name: Hashable, labels: Sequence[Label]) -> None:
-    texts = [text for text in map(str, labels) if text.strip().lower() not in PLACEHOLDERS]
-    for what, pattern in [("dates", DATE_TEXT), ("numbers", NUMBER_TEXT)]:
-        found = [text for text in texts if len(text) < 64 and pattern.fullmatch(text)]
-        if len(found) == len(texts) > 2 or len(found) > max(FEW_LABELS, 0.8 * len(texts)):
-            others = sorted(set(map(str, labels)) - set(found))[:3]
-            raise ValueError(
-                f"Column {name!r} is text, but holds {what} such as {found[len(found) // 2]!r}"
-                + (f", besides {others}" if others else "")
-                + f". Convert it to {what}; or, if they are labels, list it in categorical_features."
-            )
-
-
-def declared_columns(table: Table, categorical_features: Any) -> set[int]:
-    keys = [] if isinstance(categorical_features, str) else list(categorical_features)
-    if keys and all(isinstance(key, bool | np.bool_) for key in keys):
-        if len(keys) != table.shape[1]:
-            raise ValueError(f"categorical_features has {len(keys)} flags for {table.shape[1]} columns.")
-        return set(np.flatnonzero(keys).tolist())
-    try:
-        return {find_column(key, table.names, table.shape[1]) for key in keys}
-    except ValueError as error:
-        raise ValueError(f"In categorical_features: {error}") from None
+# A text column is refused if all its labels look like numbers, or most do; and likewise for dates. But in a short list
+# of labels some may look so by chance, and a few numbers are learnt as well as categories as they would be in order.
+MAX_LOOKALIKES_IF_ALL = 2
+MAX_LOOKALIKES_IF_MOST = 20
+SHARE_THAT_IS_MOST = 0.8
+MAX_EXAMPLES = 3  # of the other labels, in the error message
 
 
 @dataclass
 class Survey:
-    """What some rows show of the columns."""
+    """What some of the training rows show of the columns."""
 
-    names: list[Hashable] | None
-    kinds: list[str]
-    labels: dict[int, set[Label]]
-    text: set[int]  # the columns that are categorical only because they hold text
+    names: list[Hashable] | None  # [column]
+    kinds: list[str]  # [column]: EMPTY until a value is seen
+    labels: dict[int, set[Label]]  # by categorical column
+    text_columns: set[int]  # those that are categorical only because they hold text
 
     @classmethod
-    def of(cls, table: Table, rows: HostArray | None, categorical_features: Any) -> "Survey":
-        """Labels count from the given rows, or all."""
+    def of(cls, table: Table, rows: HostArray | None, categorical_features: str | Iterable[object]) -> "Survey":
+        """Summarise one table. Labels are taken only from `rows`, or from all rows if that is None."""
+        n_columns = table.shape[1]
+        names = None if table.names is None else plain_names(table.names)
+        summary = cls(names, kinds=[NUMBER] * n_columns, labels={}, text_columns=set())
+
         declared = declared_columns(table, categorical_features)
-        names = table.names and [name if isinstance(name, str | int) else str(name) for name in table.names]
-        survey = cls(names, [NUMBER] * table.shape[1], {}, set())
-        for index in sorted(declared) if table.array is not None else range(table.shape[1]):
-            column = as_categories(table.column(index)) if index in declared else table.column(index)
-            survey.kinds[index] = column.kind if has_values(column) else EMPTY
-            if survey.kinds[index] == CATEGORY:
-                counts = np.bincount(1 + (column.values if rows is None else column.values[rows]))
-                survey.labels[index] = {column.labels[code] for code in np.flatnonzero(counts[1:]).tolist()}
-                survey.text |= set() if column.declared else {index}
-        return survey
+        # An array's columns are known to hold numbers, unless the user declares otherwise.
+        columns_to_read = range(n_columns) if table.array is None else sorted(declared)
+        for index in columns_to_read:
+            column = table.column(index)
+            if index in declared:
+                column = column.as_categories()
+            if not column.has_values():
+                summary.kinds[index] = EMPTY
+                continue
+            summary.kinds[index] = column.kind
+            if column.kind == CATEGORY:
+                summary.labels[index] = labels_in_use(column, rows)
+                if not column.is_declared:
+                    summary.text_columns.add(index)
+        return summary
 
     def add(self, other: "Survey") -> "Survey":
-        """Take in what other rows show. Their columns may be in another order if they have names."""
-        layout = Schema(self.names, self.kinds, {}, 1)
-        for index, place in enumerate(layout.align(Table((1, len(other.kinds)), other.names), "the first batch")):
-            kinds = {self.kinds[index], other.kinds[place]} - {EMPTY}
-            if len(kinds) > 1:
-                raise ValueError(
-                    f"Column {layout.name_of(index)!r} holds {' in some rows and '.join(sorted(kinds))} in others."
-                )
-            self.kinds[index] = kinds.pop() if kinds else EMPTY
-            if place in other.labels:
-                self.labels.setdefault(index, set()).update(other.labels[place])
-                self.text |= {index} if place in other.text else set()
+        """Merge the summary of other rows into this one, and return this. Named columns may be in another order."""
+        positions = align_columns(self.names, len(self.kinds), other.names, len(other.kinds), "the first batch")
+        for index, other_index in enumerate(positions):
+            self._add_kind(index, other.kinds[other_index])
+            if other_index in other.labels:
+                self.labels.setdefault(index, set()).update(other.labels[other_index])
+            if other_index in other.text_columns:
+                self.text_columns.add(index)
         return self
 
+    def _add_kind(self, index: int, other_kind: str) -> None:
+        kind = self.kinds[index]
+        if kind == EMPTY:
+            self.kinds[index] = other_kind
+        elif other_kind not in (kind, EMPTY):
+            first, second = sorted([kind, other_kind])
+            name = column_name(self.names, index)
+            raise ValueError(f"Column {name!r} holds {first} in some rows and {second} in others.")
+
     def schema(self, n_outputs: int) -> Schema:
-        labels = {
-            index: sorted(self.labels[index], key=lambda each: (isinstance(each, str), each))
-            for index in sorted(self.labels)
-        }
-        schema = Schema(self.names, self.kinds, labels, min(n_outputs, MOST_STATISTICS))
-        for index in sorted(self.text):
-            refuse_disguised_values(schema.name_of(index), labels[index])
-        return schema
+        """The schema of a model with so many outputs. Its labels are sorted, so the rows' order does not matter."""
+        labels = {index: sorted(self.labels[index], key=numbers_before_text) for index in sorted(self.labels)}
+        for index in sorted(self.text_columns):
+            refuse_values_written_as_text(column_name(self.names, index), labels[index])
+        return Schema(self.names, self.kinds, labels, n_statistics=min(n_outputs, MOST_STATISTICS))
+
+
+def declared_columns(table: Table, categorical_features: str | Iterable[object]) -> set[int]:
+    """The positions of the columns that the parameter lists by name, by position, or with a flag for each column."""
+    if isinstance(categorical_features, str):  # It leaves the choice to the columns' types.
+        return set()
+    n_columns = table.shape[1]
+    keys = list(categorical_features)
+    is_mask = len(keys) > 0 and all(isinstance(key, bool | np.bool_) for key in keys)
+    if is_mask:
+        if len(keys) != n_columns:
+            raise ValueError(f"categorical_features has {len(keys)} flags for {n_columns} columns.")
+        return {index for index, is_categorical in enumerate(keys) if is_categorical}
+    try:
+        return {find_column(key, table.names, n_columns) for key in keys}
+    except ValueError as error:
+        raise ValueError(f"In categorical_features: {error}") from None
+
+
+def labels_in_use(column: Column, rows: HostArray | None) -> set[Label]:
+    """The labels that occur in those rows of a categorical column, or in any row if `rows` is None."""
+    codes = column.values if rows is None else column.values[rows]
+    # The shift moves MISSING_CODE to 0, whose count is then left out.
+    row_counts = np.bincount(codes + 1)[1:]
+    return {column.labels[code] for code in np.flatnonzero(row_counts).tolist()}
+
+
+def numbers_before_text(label: Label) -> tuple[bool, Label]:
+    """A key that sorts labels of mixed types."""
+    return isinstance(label, str), label
+
+
+def refuse_values_written_as_text(name: Hashable, labels: Sequence[Label]) -> None:
+    """Raise if a text column plainly holds numbers or dates. As categories, they would silently lose their order."""
+    all_texts = [str(label) for label in labels]
+    texts = [text for text in all_texts if text.strip().lower() not in MISSING_VALUE_TEXTS]
+    for kind, pattern in [("dates", DATE_TEXT), ("numbers", NUMBER_TEXT)]:
+        lookalikes = [text for text in texts if len(text) < TEXT_LENGTH_LIMIT and pattern.fullmatch(text)]
+        n_lookalikes = len(lookalikes)
+        all_look_so = n_lookalikes == len(texts) and n_lookalikes > MAX_LOOKALIKES_IF_ALL
+        most_look_so = n_lookalikes > SHARE_THAT_IS_MOST * len(texts) and n_lookalikes > MAX_LOOKALIKES_IF_MOST
+        if all_look_so or most_look_so:
+            finding = f"Column {name!r} is text, but holds {kind} such as {lookalikes[n_lookalikes // 2]!r}"
+            other_texts = sorted(set(all_texts) - set(lookalikes))
+            if other_texts:
+                finding += f", besides {other_texts[:MAX_EXAMPLES]}"
+            advice = f"Convert it to {kind}; or, if they are labels, list it in categorical_features."
+            raise ValueError(f"{finding}. {advice}")

@@ -1,6 +1,11 @@
-"""Whatever users pass as features, checked and seen as one array or as columns."""
+"""Reading whatever users pass as `X`.
 
-from collections import Counter
+`read_table` checks the input's form and returns a `Table`, which holds either one array of numbers, uncopied, or a
+`Column` for each column. It knows nothing of any model: `schema.py` turns a table into the matrix that a model reads.
+
+Throughout, `argument` is the name by which an error message calls the input, such as "X" or "X_val".
+"""
+
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +15,22 @@ import numpy as np
 from array_api_compat import array_namespace, is_array_api_obj, is_numpy_array, is_torch_array
 from scipy.sparse import issparse
 
-from gpuboost.array_types import Array
-from gpuboost.data.columns import NUMBER, Column, from_numpy, from_objects, from_series
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.columns import NUMBER, REAL_DTYPE_KINDS, Column, from_numpy, from_objects, from_series
 from gpuboost.kernels.arrays import cuda_index, device_of, from_dlpack
 
-MAX_ROWS = 2_000_000_000  # row numbers and counts are int32, with room for rows drawn twice
+MAX_ROWS = 2_000_000_000  # Row numbers and counts are int32, and this leaves room for rows that are drawn twice.
 MAX_COLUMNS = 1_000_000
-HOST = np.empty(0)
+ANY_NUMPY_ARRAY = np.empty(0)
 
 
 @dataclass(frozen=True)
 class Table:
+    """The user's rows and columns. It has either `array` or `columns`."""
+
     shape: tuple[int, int]
     names: list[Hashable] | None = None
-    array: Array | None = None  # dense or sparse, of real numbers; or else:
+    array: Array | None = None  # [row, column]: real numbers, dense or sparse
     columns: Sequence[Column] = ()
 
     def column(self, index: int) -> Column:
@@ -35,121 +42,178 @@ class Table:
 
     @property
     def result_like(self) -> Array:
-        """An array of the library and device that results belong in."""
-        return HOST if self.array is None or issparse(self.array) else self.array
+        """An array of the library and device in which predictions for this table are returned."""
+        if self.array is None or issparse(self.array):
+            return ANY_NUMPY_ARRAY
+        return self.array
 
     @property
     def data_like(self) -> Array:
-        """An array of the library and device that hold the data."""
-        return next((each.values for each in self.columns if cuda_index(each.values) is not None), self.result_like)
+        """An array of the library and device that hold the data. If any column is on a GPU, it is the first such."""
+        for column in self.columns:
+            if cuda_index(column.values) is not None:
+                return column.values
+        return self.result_like
 
 
-def as_array(values: Any) -> Array | None:
-    """Values that are an array of any library, ready to be read; else None."""
-    if isinstance(values, np.ma.MaskedArray):
-        missing: Any = np.nan if values.dtype.kind in "biuf" else None
-        return np.where(values.mask, missing, values.data)
-    if isinstance(values, np.ndarray):
-        return np.asarray(values)
-    if not is_array_api_obj(values) or isinstance(values, np.generic):
-        return from_dlpack(values) if hasattr(values, "__dlpack__") and not hasattr(values, "__array__") else None
-    values, xp = values.detach() if is_torch_array(values) else values, array_namespace(values)
-    is_half = xp.isdtype(values.dtype, "real floating") and xp.finfo(values.dtype).bits < 32
-    if not is_half:
-        return values
-    with device_of(values):
-        return xp.astype(values, xp.float32)  # NumPy has no bfloat16.
+def read_table(X: Any, argument: str) -> Table:
+    """Read any of the inputs that docs/data.md lists."""
+    if issparse(X):  # This comes first, because one of SciPy's sparse formats is a dict.
+        return read_array(X, argument)
+    if isinstance(X, Mapping):
+        return read_mapping(X, argument)
+    if isinstance(X, list | tuple):
+        if X and isinstance(X[0], Mapping):
+            return read_records(X, argument)
+        return read_array(stack_rows(X, argument), argument)
+
+    array = as_array(X)
+    if array is not None:
+        return read_array(array, argument)
+
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(f"{argument} is a lazy frame: collect or compute it first.")
+    if isinstance(frame, nw.DataFrame):
+        return read_frame(frame, argument)
+    return read_array(np.asarray(X), argument)
 
 
-def check_shape(shape: tuple[int, ...], name: str) -> tuple[int, int]:
-    if len(shape) != 2:
-        raise ValueError(
-            f"Expected a 2D array of rows by columns, but {name} has shape {shape}. Reshape your data: "
-            "reshape(-1, 1) makes one feature, and reshape(1, -1) one row."
-        )
-    for length, what, limit in [(shape[0], "sample", MAX_ROWS), (shape[1], "feature", MAX_COLUMNS)]:
-        if length == 0:
-            raise ValueError(f"{name} has 0 {what}(s) (shape={shape}) while a minimum of 1 is required.")
-        if length > limit:
-            raise ValueError(f"{name} has {length:,} {what}s, and the limit is {limit:,}.")
-    return shape[0], shape[1]
+def read_array(array: Array, argument: str) -> Table:
+    """Read a dense array of any library, a structured NumPy array, or a sparse matrix."""
+    is_numpy = is_numpy_array(array)
+    if is_numpy and array.dtype.names and array.ndim == 1:
+        fields = {field: array[field] for field in array.dtype.names}
+        return read_mapping(fields, argument)
 
-
-def read_array(array: Array, name: str) -> Table:
-    if is_numpy_array(array) and array.dtype.names and array.ndim == 1:
-        return read_mapping({field: array[field] for field in array.dtype.names}, name)
-    shape = check_shape(tuple(array.shape), name)
-    if is_numpy_array(array) or issparse(array):
-        if array.dtype.kind in "biuf":
-            return Table(shape, array=array)
-        if not issparse(array):
-            return Table(shape, columns=[from_numpy(index, array[:, index]) for index in range(shape[1])])
-    elif array_namespace(array).isdtype(array.dtype, ("real floating", "integral", "bool")):
+    shape = check_shape(tuple(array.shape), argument)
+    if is_numpy or issparse(array):
+        holds_real_numbers = array.dtype.kind in REAL_DTYPE_KINDS
+    else:
+        holds_real_numbers = array_namespace(array).isdtype(array.dtype, ("real floating", "integral", "bool"))
+    if holds_real_numbers:
         return Table(shape, array=array)
-    raise ValueError(f"Complex data not supported: {name} must hold real numbers, not {array.dtype}.")
+    if is_numpy:  # It holds objects, text or dates, so its columns may differ in kind.
+        columns = [from_numpy(index, array[:, index]) for index in range(shape[1])]
+        return Table(shape, columns=columns)
+    raise ValueError(f"Complex data not supported: {argument} must hold real numbers, not {array.dtype}.")
 
 
-def read_mapping(columns: Mapping[Hashable, Any], name: str) -> Table:
-    """Either one row of scalars, or whole columns."""
-    is_row = not any(hasattr(each, "__len__") and not isinstance(each, str | bytes) for each in columns.values())
-    read = {key: read_column(key, [values] if is_row else values) for key, values in columns.items()}
-    lengths = {key: column.values.shape[0] for key, column in read.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"The columns of {name} differ in length: {lengths}.")
-    shape = check_shape((next(iter(lengths.values()), 1), len(read)), name)
-    return Table(shape, list(read), columns=list(read.values()))
+def read_frame(frame: Any, argument: str) -> Table:
+    """Read a narwhals data frame, which wraps one of pandas, Polars, Arrow or cuDF."""
+    shape = check_shape(frame.shape, argument)
+    columns = [from_series(series) for series in frame.iter_columns()]
+    return Table(shape, list(frame.columns), columns=columns)
 
 
-def read_column(key: Hashable, values: Any) -> Column:
+def read_mapping(values_by_name: Mapping[Hashable, Any], argument: str) -> Table:
+    """Read a dict of columns, or a dict of scalars, which is one row."""
+    is_one_row = not any(map(holds_many_values, values_by_name.values()))
+    if is_one_row:
+        columns = {name: from_objects(name, [value]) for name, value in values_by_name.items()}
+        n_rows = 1
+    else:
+        columns = {name: read_column(name, values) for name, values in values_by_name.items()}
+        n_rows = common_length(columns, argument)
+    shape = check_shape((n_rows, len(columns)), argument)
+    return Table(shape, list(columns), columns=list(columns.values()))
+
+
+def holds_many_values(value: object) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes)
+
+
+def common_length(columns: Mapping[Hashable, Column], argument: str) -> int:
+    length_by_name = {name: column.values.shape[0] for name, column in columns.items()}
+    lengths = set(length_by_name.values())
+    if len(lengths) > 1:
+        raise ValueError(f"The columns of {argument} differ in length: {length_by_name}.")
+    return lengths.pop()
+
+
+def read_column(name: Hashable, values: Any) -> Column:
+    """Read a list, a series or a 1-D array."""
     if isinstance(values, list | tuple | range):
-        return from_objects(key, values)
-    series, array = nw.from_native(values, series_only=True, pass_through=True), as_array(values)
+        return from_objects(name, values)
+    series = nw.from_native(values, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
-        return from_series(series.alias(str(key)))
-    array = np.asarray(values) if array is None else array
+        return from_series(series.alias(str(name)))
+
+    array = as_array(values)
+    if array is None:
+        array = np.asarray(values)
     if array.ndim != 1:
-        raise ValueError(f"Column {key!r} must be a list of one value for each row, like the others.")
-    return from_numpy(key, array) if is_numpy_array(array) else Column(NUMBER, array)
+        raise ValueError(f"Column {name!r} must be a list of one value for each row, like the others.")
+    if is_numpy_array(array):
+        return from_numpy(name, array)
+    return Column(NUMBER, array)
 
 
-def read_records(rows: Sequence[Mapping[Hashable, Any]], name: str) -> Table:
-    for number, row in enumerate(rows):
-        odd = row.keys() ^ rows[0].keys() if isinstance(row, Mapping) else rows[0].keys()
-        if odd:
+def read_records(rows: Sequence[Any], argument: str) -> Table:
+    """Read a list of dicts, each of which is a row."""
+    names = rows[0].keys()
+    for row_number, row in enumerate(rows):
+        unshared_names = row.keys() ^ names if isinstance(row, Mapping) else names
+        if unshared_names:
             raise ValueError(
-                f"Rows 0 and {number} of {name} differ in the columns {sorted(map(str, odd))}. "
+                f"Rows 0 and {row_number} of {argument} differ in the columns {sorted(map(str, unshared_names))}. "
                 "Give None for a missing value."
             )
-    return read_mapping({key: [row[key] for row in rows] for key in rows[0]}, name)
+    values_by_name = {name: [row[name] for row in rows] for name in names}
+    return read_mapping(values_by_name, argument)
 
 
-def read_frame(frame: Any, name: str) -> Table:
-    shape = check_shape(frame.shape, name)
-    return Table(shape, list(frame.columns), columns=[from_series(series) for series in frame.iter_columns()])
-
-
-def read_table(features: Any, name: str) -> Table:
-    if issparse(features):  # first, since one of its formats is a dict
-        return read_array(features, name)
-    if isinstance(features, Mapping):
-        return read_mapping(features, name)
-    if isinstance(features, list | tuple):
-        if features and isinstance(features[0], Mapping):
-            return read_records(features, name)
-        return read_array(read_rows(features, name), name)
-    array = as_array(features)
-    if array is not None:
-        return read_array(array, name)
-    frame = nw.from_native(features, pass_through=True)
-    if isinstance(frame, nw.LazyFrame):
-        raise TypeError(f"{name} is a lazy frame: collect or compute it first.")
-    return read_frame(frame, name) if isinstance(frame, nw.DataFrame) else read_array(np.asarray(features), name)
-
-
-def read_rows(rows: Sequence[Any], name: str) -> Array:
+def stack_rows(rows: Sequence[Any], argument: str) -> HostArray:
+    """Make one array of a list of rows."""
     try:
         array = np.asarray(rows)
     except ValueError as error:
-        lengths = Counter(len(row) if hasattr(row, "__len__") else 1 for row in rows)
-        raise ValueError(f"The rows of {name} differ in length: {sorted(lengths)}.") from error
-    return np.asarray(rows, object) if array.dtype.kind in "US" else array  # NumPy turns numbers beside text to text
+        lengths = {len(row) if hasattr(row, "__len__") else 1 for row in rows}
+        raise ValueError(f"The rows of {argument} differ in length: {sorted(lengths)}.") from error
+    is_text = array.dtype.kind in "US"
+    if is_text:  # NumPy has made text of any numbers too. As objects, all values keep their types.
+        return np.asarray(rows, object)
+    return array
+
+
+def as_array(values: Any) -> Array | None:
+    """An array of any library in a form that kernels can read, or None if `values` is not an array."""
+    if isinstance(values, np.ma.MaskedArray):
+        missing_value: Any = np.nan if values.dtype.kind in REAL_DTYPE_KINDS else None
+        return np.where(values.mask, missing_value, values.data)
+    if isinstance(values, np.ndarray):
+        return np.asarray(values)  # This drops a subclass, such as np.matrix.
+    if is_array_api_obj(values) and not isinstance(values, np.generic):
+        if is_torch_array(values):
+            values = values.detach()
+        return widen_half_precision(values)
+    speaks_only_dlpack = hasattr(values, "__dlpack__") and not hasattr(values, "__array__")
+    if speaks_only_dlpack:
+        return from_dlpack(values)
+    return None
+
+
+def widen_half_precision(array: Array) -> Array:
+    """Make float32 of narrower floats, because NumPy has no bfloat16."""
+    xp = array_namespace(array)
+    is_narrow_float = xp.isdtype(array.dtype, "real floating") and xp.finfo(array.dtype).bits < 32
+    if not is_narrow_float:
+        return array
+    with device_of(array):
+        return xp.astype(array, xp.float32)
+
+
+def check_shape(shape: tuple[int, ...], argument: str) -> tuple[int, int]:
+    """Return the numbers of rows and columns, or raise in the words that scikit-learn's checks expect."""
+    if len(shape) != 2:
+        raise ValueError(
+            f"Expected a 2D array of rows by columns, but {argument} has shape {shape}. Reshape your data: "
+            "reshape(-1, 1) makes one feature, and reshape(1, -1) one row."
+        )
+    n_rows, n_columns = shape
+    for length, noun, limit in [(n_rows, "sample", MAX_ROWS), (n_columns, "feature", MAX_COLUMNS)]:
+        if length == 0:
+            raise ValueError(f"{argument} has 0 {noun}(s) (shape={shape}) while a minimum of 1 is required.")
+        if length > limit:
+            raise ValueError(f"{argument} has {length:,} {noun}s, and the limit is {limit:,}.")
+    return n_rows, n_columns

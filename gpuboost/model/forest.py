@@ -1,10 +1,25 @@
-"""A model's trees in one flat table."""
+r"""A model's trees, as one flat table of nodes.
+
+The trees follow one another in the table, a round at a time, and a round has one tree for each output. Each tree's
+nodes are in breadth-first order. Every split has two children, so the children of a tree's j-th split, counting from 0,
+are its nodes 2j + 1 and 2j + 2, and no links need to be stored:
+
+          0
+         / \            node        0      1      2      3      4      5      6
+        1   2           is a      split   leaf  split  split   leaf   leaf   leaf
+           / \          j           0             1      2
+          3   4         children   1, 2          3, 4   5, 6
+         / \
+        5   6
+
+The four arrays of a `Forest` are what a model file stores. All else is derived from them when it is first needed.
+Outside this drawing, a node's number is its place in the whole table.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,161 +28,276 @@ from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.protocol import PackedTrees
 from gpuboost.kernels.records import BRANCH, SET_WORDS
 
-LEAF = -1  # as a node's feature
-TABLES = ("intercept", "nodes", "sizes", "sets")
+LEAF = -1  # A leaf has this in place of a feature.
+NODE_LIMIT = 2**31  # Kernels number the nodes with int32.
 
+# A node of a finished tree. The fields' names, types and order are part of the model file.
 TREE_NODE = np.dtype(
     [
         ("feature", "<i4"),
-        ("missing_left", "u1"),
-        ("categorical", "u1"),  # its rule is the next of the forest's category sets
-        ("threshold", "<f8"),  # values up to it go left
-        ("value", "<f8"),  # what the node adds, or would add as a leaf
-        ("count", "<i8"),  # of training rows
-        ("weight", "<f8"),  # their hessian sum
+        ("missing_left", "u1"),  # 1 if missing values go left
+        ("categorical", "u1"),  # 1 if its rule is the next of the forest's category sets, and not its threshold
+        ("threshold", "<f8"),  # Values up to and including it go left.
+        ("value", "<f8"),  # what a leaf adds to the score, or what a split would add if it were a leaf
+        ("count", "<i8"),  # its training rows
+        ("weight", "<f8"),  # the sum of their hessians
         ("gain", "<f8"),
     ]
 )
 
+# A forest's arrays, in the order of its fields.
+TABLE_TYPES = {"intercept": np.dtype("f8"), "nodes": TREE_NODE, "sizes": np.dtype("i8"), "sets": np.dtype("u4")}
+
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Tree t adds to output t % n_outputs.
-
-    A tree's nodes are in breadth-first order, so the children of its j-th split are its nodes 2j + 1 and
-    2j + 2, and no links are stored.
-    """
+    """The trees of a model. An output's raw score is its intercept plus one leaf of each of its trees, in order."""
 
     intercept: HostArray  # [output]
-    nodes: HostArray  # TREE_NODE
-    sizes: HostArray  # [tree]
+    nodes: HostArray  # [node]: TREE_NODE records
+    sizes: HostArray  # [tree]: its number of nodes
     sets: HostArray  # [categorical split, word]: a bit for each category code that goes left
-    _packed: dict[str, PackedTrees] = field(default_factory=dict, init=False, repr=False)
+    _packed_by_dtype: dict[str, PackedTrees] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def empty(cls, intercept: HostArray) -> "Forest":
-        return cls(intercept, np.zeros(0, TREE_NODE), np.zeros(0, np.int64), np.zeros((0, SET_WORDS), "<u4"))
+        """A forest without trees."""
+        nodes = np.zeros(0, TREE_NODE)
+        sizes = np.zeros(0, np.int64)
+        sets = np.zeros((0, SET_WORDS), "<u4")
+        return cls(intercept, nodes, sizes, sets)
 
     @classmethod
     def join(cls, parts: Sequence["Forest"]) -> "Forest":
-        tables = zip(*((part.nodes, part.sizes, part.sets) for part in parts), strict=True)
-        return cls(parts[0].intercept, *map(np.concatenate, tables))
+        """The rounds of all parts, one after another, with the intercept of the first."""
+        nodes = np.concatenate([part.nodes for part in parts])
+        sizes = np.concatenate([part.sizes for part in parts])
+        sets = np.concatenate([part.sets for part in parts])
+        return cls(parts[0].intercept, nodes, sizes, sets)
 
     @classmethod
     def from_tables(cls, arrays: Mapping[str, HostArray]) -> "Forest":
-        return cls(*(arrays[name] for name in TABLES))
+        """The reverse of `tables`. Other arrays are ignored, and nothing is checked: see `check`."""
+        return cls(arrays["intercept"], arrays["nodes"], arrays["sizes"], arrays["sets"])
 
     def tables(self) -> dict[str, HostArray]:
-        return {name: getattr(self, name) for name in TABLES}
+        """The four arrays, under the names that they have in a file."""
+        return {"intercept": self.intercept, "nodes": self.nodes, "sizes": self.sizes, "sets": self.sets}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Forest, tuple(self.tables().values())  # without the caches
+    def __reduce__(self) -> tuple[type["Forest"], tuple[HostArray, ...]]:
+        """Leave the derived arrays out of a pickle."""
+        return Forest, (self.intercept, self.nodes, self.sizes, self.sets)
 
     @property
     def n_outputs(self) -> int:
         return len(self.intercept)
 
     @property
+    def n_trees(self) -> int:
+        return len(self.sizes)
+
+    @property
     def n_rounds(self) -> int:
-        return len(self.sizes) // self.n_outputs
+        return self.n_trees // self.n_outputs
 
     @cached_property
-    def starts(self) -> HostArray:
-        """Each tree's root, and after them the number of nodes."""
-        return np.cumulative_sum(self.sizes, include_initial=True)
+    def output_of_tree(self) -> HostArray:
+        """[tree]: the output to whose score it adds. A round's trees are in the order of the outputs."""
+        return np.arange(self.n_trees) % self.n_outputs
+
+    @cached_property
+    def output_of_node(self) -> HostArray:
+        """[node]: the output to whose score its tree adds."""
+        return np.repeat(self.output_of_tree, self.sizes)
 
     @cached_property
     def tree_of_node(self) -> HostArray:
-        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+        """[node]: the tree that it belongs to."""
+        return np.repeat(np.arange(self.n_trees), self.sizes)
+
+    @cached_property
+    def starts(self) -> HostArray:
+        """[tree + 1]: each tree's root, and after them the number of nodes."""
+        return np.cumulative_sum(self.sizes, include_initial=True)
+
+    @cached_property
+    def is_leaf(self) -> HostArray:
+        """[node]: whether it has no children."""
+        return self.nodes["feature"] == LEAF
 
     @cached_property
     def left(self) -> HostArray:
-        """Each node's left child in the table, or the node itself if it is a leaf."""
-        splits = self.nodes["feature"] != LEAF
-        return np.where(splits, self.tree_of_node + 2 * np.cumsum(splits) - 1, np.arange(len(splits)))
+        """[node]: its left child, or itself if it is a leaf. The right child is the node after the left one."""
+        # A tree with s splits has 2s + 1 nodes. So if the trees before tree t have S splits, its root is node 2S + t,
+        # and the left child of its j-th split is node 2S + t + 2j + 1. That split is the (S + j + 1)-th of the table.
+        n_splits_so_far = np.cumsum(~self.is_leaf)
+        left_child = self.tree_of_node + 2 * n_splits_so_far - 1
+        return np.where(self.is_leaf, np.arange(len(self.nodes)), left_child)
 
     @cached_property
     def levels(self) -> list[HostArray]:
-        """The nodes at each depth."""
-        levels, level = [], self.starts[:-1]
+        """For each depth from the roots down, the nodes of all trees at that depth."""
+        levels = []
+        level = self.starts[:-1]
         while len(level):
             levels.append(level)
-            left = self.left[level[self.left[level] != level]]
-            level = np.concatenate([left, left + 1])
+            splits = level[~self.is_leaf[level]]
+            left_children = self.left[splits]
+            level = np.concatenate([left_children, left_children + 1])
         return levels
 
     @cached_property
     def depth(self) -> HostArray:
-        depth = np.zeros(len(self.nodes), np.int32)
-        for number, level in enumerate(self.levels):
-            depth[level] = number
-        return depth
+        """[node]: the number of splits above it."""
+        depth_of_node = np.zeros(len(self.nodes), np.int32)
+        for depth, level in enumerate(self.levels):
+            depth_of_node[level] = depth
+        return depth_of_node
 
     @cached_property
     def sets_before(self) -> HostArray:
-        """For each node, and for the table's end, the number of categorical splits before it."""
+        """[node + 1]: the number of categorical splits before it. For such a split, that is its row of `sets`."""
         return np.cumulative_sum(self.nodes["categorical"], dtype=np.int64, include_initial=True)
 
     def rounds(self, start: int, stop: int) -> "Forest":
+        """The rounds from `start` to before `stop`, with the same intercept. Its arrays are views of these."""
         trees = slice(start * self.n_outputs, stop * self.n_outputs)
-        first, last = self.starts[trees.start], self.starts[trees.stop]
-        sets = self.sets[self.sets_before[first] : self.sets_before[last]]
-        return Forest(self.intercept, self.nodes[first:last], self.sizes[trees], sets)
+        nodes = slice(self.starts[trees.start], self.starts[trees.stop])
+        sets = slice(self.sets_before[nodes.start], self.sets_before[nodes.stop])
+        return Forest(self.intercept, self.nodes[nodes], self.sizes[trees], self.sets[sets])
 
-    def only(self, trees: HostArray) -> "Forest":
-        """The rounds that have a marked tree. Their other trees become a leaf of zero."""
-        in_round = np.repeat(trees.reshape(-1, self.n_outputs).any(axis=1), self.n_outputs)
-        is_marked = trees[self.tree_of_node]
-        is_kept = is_marked | (in_round[self.tree_of_node] & (self.depth == 0))
-        nodes = self.nodes[is_kept]
-        nodes[~is_marked[is_kept]] = np.array((LEAF, 0, 0, 0, 0, 0, 0, 0), TREE_NODE)
-        sets = self.sets[is_marked[self.nodes["categorical"] != 0]]
-        return Forest(self.intercept, nodes, np.where(trees, self.sizes, 1)[in_round], sets)
+    def only(self, is_chosen: HostArray) -> "Forest":
+        """A forest in which only the trees that are marked in `is_chosen`, as [tree], add to the scores.
+
+        Rounds without a chosen tree are dropped. In the rest, each other tree becomes a leaf of zero, so that every
+        tree keeps its output.
+        """
+        round_is_kept = is_chosen.reshape(self.n_rounds, self.n_outputs).any(axis=1)
+        tree_is_kept = np.repeat(round_is_kept, self.n_outputs)
+        sizes = np.where(is_chosen, self.sizes, 1)[tree_is_kept]
+
+        node_is_chosen = is_chosen[self.tree_of_node]
+        is_kept_root = tree_is_kept[self.tree_of_node] & (self.depth == 0)
+        node_is_kept = node_is_chosen | is_kept_root
+        zero_leaf = np.zeros((), TREE_NODE)
+        zero_leaf["feature"] = LEAF
+        nodes = self.nodes[node_is_kept]
+        nodes[~node_is_chosen[node_is_kept]] = zero_leaf
+
+        set_is_chosen = node_is_chosen[self.nodes["categorical"] != 0]
+        return Forest(self.intercept, nodes, sizes, self.sets[set_is_chosen])
 
     def packed(self, dtype: str) -> PackedTrees:
-        if dtype not in self._packed:
-            leaves = self.nodes["feature"] == LEAF
-            branches = np.zeros(len(self.nodes), BRANCH[dtype])
-            branches["threshold"] = narrow_thresholds(np.where(leaves, np.inf, self.nodes["threshold"]), dtype)
-            branches["feature"], branches["left"] = np.where(leaves, 0, self.nodes["feature"]), self.left
-            own_set = np.where(self.nodes["categorical"], self.sets_before[1:], 0)
-            branches["rule"] = own_set << 1 | leaves | self.nodes["missing_left"]
-            values, roots = self.nodes["value"].astype(np.float64), self.starts[:-1].astype(np.int32)
-            sets = np.concatenate([np.zeros((1, SET_WORDS), np.uint32), self.sets])
-            self._packed[dtype] = PackedTrees(branches, values, roots, self.depth[self.starts[1:] - 1], sets)
-        return self._packed[dtype]
+        """The trees as the prediction kernels read them, for features of "float32" or "float64". It is made once."""
+        if dtype not in self._packed_by_dtype:
+            last_nodes = self.starts[1:] - 1  # In breadth-first order, no node of a tree is deeper than its last.
+            unused_set = np.zeros((1, SET_WORDS), np.uint32)
+            self._packed_by_dtype[dtype] = PackedTrees(
+                branches=self._branches(dtype),
+                values=self.nodes["value"].astype(np.float64),
+                roots=self.starts[:-1].astype(np.int32),
+                depths=self.depth[last_nodes],
+                sets=np.concatenate([unused_set, self.sets]),
+            )
+        return self._packed_by_dtype[dtype]
+
+    def _branches(self, dtype: str) -> HostArray:
+        """[node]: BRANCH records. A leaf sends every row left, to itself, so that a walk need not test for leaves."""
+        nodes = self.nodes
+        thresholds = np.where(self.is_leaf, np.inf, nodes["threshold"])
+        missing_left = self.is_leaf | nodes["missing_left"]
+        set_number = np.where(nodes["categorical"], self.sets_before[1:], 0)  # Sets count from 1, and 0 means none.
+
+        branches = np.zeros(len(nodes), BRANCH[dtype])
+        branches["threshold"] = narrow_thresholds(thresholds, dtype)
+        branches["feature"] = np.where(self.is_leaf, 0, nodes["feature"])
+        branches["left"] = self.left
+        branches["rule"] = (set_number << 1) | missing_left
+        return branches
 
     def digest(self) -> bytes:
-        """A hash of what decides the scores."""
-        leaves = self.nodes["feature"] == LEAF
-        parts = [np.array([self.n_outputs, len(self.sizes)], "<i8"), self.intercept.astype("<f8")]
-        parts += [self.nodes["feature"], self.nodes["value"][leaves]]
-        parts += [self.nodes["threshold"][~leaves], self.nodes["missing_left"][~leaves]]
-        parts += [self.nodes["categorical"], self.sets]
+        """A hash of what decides the scores. Counts, hessian sums, gains and the values of splits do not."""
+        is_split = ~self.is_leaf
+        parts = [
+            np.array([self.n_outputs, self.n_trees], "<i8"),
+            self.intercept.astype("<f8"),
+            self.nodes["feature"],
+            self.nodes["value"][self.is_leaf],
+            self.nodes["threshold"][is_split],
+            self.nodes["missing_left"][is_split],
+            self.nodes["categorical"],
+            self.sets,
+        ]
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
 
     def check(self, is_categorical: HostArray) -> None:
-        """Raise unless this is a forest over such features, which any kernel may then walk unchecked."""
-        nodes, sizes = self.nodes, self.sizes
-        require((self.intercept.dtype, nodes.dtype, sizes.dtype, self.sets.dtype) == TABLE_TYPES, "array types")
-        require(self.intercept.ndim == nodes.ndim == sizes.ndim == 1 and self.n_outputs > 0, "array shapes")
-        require(len(sizes) % self.n_outputs == 0 and len(nodes) < 2**31, "number of trees")
-        require(((sizes > 0) & (sizes <= len(nodes))).all() and sizes.sum() == len(nodes), "tree sizes")
-        require(((nodes["feature"] >= LEAF) & (nodes["feature"] < len(is_categorical))).all(), "feature numbers")
-        splits, place = nodes["feature"] != LEAF, np.arange(len(nodes))
-        require((2 * np.bincount(self.tree_of_node[splits], minlength=len(sizes)) + 1 == sizes).all(), "tree shapes")
-        require((self.left > place)[splits].all(), "node order")
-        require((nodes["categorical"] == splits & is_categorical[nodes["feature"]]).all(), "categorical splits")
-        require(self.sets.shape == (self.sets_before[-1], SET_WORDS), "category sets")
-        require((nodes["missing_left"] <= 1).all() and not np.isnan(nodes["threshold"]).any(), "split rules")
-        require(np.isfinite(nodes["value"]).all() and np.isfinite(self.intercept).all(), "leaf values")
-        children = nodes["count"][self.left[splits]], nodes["count"][self.left[splits] + 1]
-        require((np.minimum(*children) > 0).all() and (sum(children) == nodes["count"][splits]).all(), "row counts")
+        """Raise ValueError unless this is a sound forest over features that are categorical where marked.
 
+        A kernel may then walk it without testing any index. Each check is safe to compute only once those before it
+        have passed, so their order matters.
+        """
+        self._check_arrays()
+        self._check_trees(n_features=len(is_categorical))
+        self._check_rules(is_categorical)
+        self._check_values()
 
-TABLE_TYPES = (np.dtype("f8"), TREE_NODE, np.dtype("i8"), np.dtype("u4"))
+    def _check_arrays(self) -> None:
+        has_right_types = all(array.dtype == TABLE_TYPES[name] for name, array in self.tables().items())
+        require(has_right_types, "array types")
+
+        are_one_dimensional = all(array.ndim == 1 for array in (self.intercept, self.nodes, self.sizes))
+        require(are_one_dimensional and self.n_outputs > 0, "array shapes")
+
+        n_nodes = len(self.nodes)
+        has_whole_rounds = self.n_trees % self.n_outputs == 0
+        require(has_whole_rounds and n_nodes < NODE_LIMIT, "number of trees")
+
+        # Without the upper bound, huge sizes could overflow to the right sum.
+        sizes_are_in_range = ((self.sizes > 0) & (self.sizes <= n_nodes)).all()
+        trees_fill_the_table = self.sizes.sum() == n_nodes
+        require(sizes_are_in_range and trees_fill_the_table, "tree sizes")
+
+    def _check_trees(self, n_features: int) -> None:
+        features = self.nodes["feature"]
+        features_exist = ((features >= LEAF) & (features < n_features)).all()
+        require(features_exist, "feature numbers")
+
+        splits = np.flatnonzero(~self.is_leaf)
+        n_splits_of_tree = np.bincount(self.tree_of_node[splits], minlength=self.n_trees)
+        splits_have_two_children = (2 * n_splits_of_tree + 1 == self.sizes).all()
+        require(splits_have_two_children, "tree shapes")
+
+        children_follow_parents = (self.left[splits] > splits).all()  # So every walk ends.
+        require(children_follow_parents, "node order")
+
+    def _check_rules(self, is_categorical: HostArray) -> None:
+        splits_on_categories = ~self.is_leaf & is_categorical[self.nodes["feature"]]
+        flags_match_features = (self.nodes["categorical"] == splits_on_categories).all()
+        require(flags_match_features, "categorical splits")
+
+        n_categorical_splits = self.sets_before[-1]
+        each_has_a_set = self.sets.shape == (n_categorical_splits, SET_WORDS)
+        require(each_has_a_set, "category sets")
+
+        missing_sides_are_flags = (self.nodes["missing_left"] <= 1).all()  # A higher bit would change the set's number.
+        thresholds_are_numbers = not np.isnan(self.nodes["threshold"]).any()
+        require(missing_sides_are_flags and thresholds_are_numbers, "split rules")
+
+    def _check_values(self) -> None:
+        values_are_finite = np.isfinite(self.nodes["value"]).all() and np.isfinite(self.intercept).all()
+        require(values_are_finite, "leaf values")
+
+        # Explanations weigh a child by its share of its parent's rows.
+        counts = self.nodes["count"]
+        splits = np.flatnonzero(~self.is_leaf)
+        left_counts = counts[self.left[splits]]
+        right_counts = counts[self.left[splits] + 1]
+        children_have_rows = (left_counts > 0).all() and (right_counts > 0).all()
+        children_add_up = (left_counts + right_counts == counts[splits]).all()
+        require(children_have_rows and children_add_up, "row counts")
 
 
 def require(condition: object, what: str) -> None:
+    """Check one part of a file that is being read. The caller starts the message with the file's name."""
     if not condition:
         raise ValueError(f"it has invalid {what}")

@@ -1,0 +1,76 @@
+"""Finding columns by their names or their positions.
+
+A table's `names` are a list with one for each column, or None if its columns have only positions.
+"""
+
+from collections.abc import Hashable, Sequence
+from numbers import Integral
+
+MAX_NAMES_OF_A_FAULT = 10  # An error message lists at most this many absent names, and as many unknown ones.
+MAX_EXPECTED_NAMES = 20
+
+
+def plain_names(names: Sequence[Hashable]) -> list[Hashable]:
+    """Names as a model remembers them. Any that is not text or an integer becomes text, so that JSON can hold it."""
+    return [name if isinstance(name, str | int) else str(name) for name in names]
+
+
+def column_name(names: Sequence[Hashable] | None, position: int) -> Hashable:
+    """What the user calls a column: its name, or else its position."""
+    if names is None:
+        return position
+    return names[position]
+
+
+def find_column(key: object, names: Sequence[Hashable] | None, n_columns: int) -> int:
+    """The position of the column that the user means. An integer is a position, and anything else is a name."""
+    if isinstance(key, Integral) and not isinstance(key, bool):
+        position = int(key)
+        if 0 <= position < n_columns:
+            return position
+    elif names is not None and isinstance(key, Hashable) and key in names:
+        return names.index(key)
+
+    advice = f"give a position from 0 to {n_columns - 1}"
+    if names:
+        advice += f" or a name such as {names[0]!r}"
+    raise ValueError(f"There is no column {key!r}: {advice}.")
+
+
+def align_columns(
+    expected_names: list[Hashable] | None, n_expected: int, given_names: list[Hashable] | None, n_given: int, owner: str
+) -> Sequence[int]:
+    """The position among the given columns of each expected one.
+
+    Columns are matched by name if both sides have names, and otherwise by position. An error message names `owner` as
+    the one who expects them.
+    """
+    if expected_names is not None and given_names is not None and given_names != expected_names:
+        position_of_name = {name: position for position, name in enumerate(plain_names(given_names))}
+        if position_of_name.keys() == set(expected_names):
+            return [position_of_name[name] for name in expected_names]
+        # A data frame that was made from an array has its positions as its names.
+        positions = list(range(n_expected))
+        both_have_real_names = expected_names != positions and given_names != positions
+        if both_have_real_names:
+            raise ValueError(describe_wrong_names(expected_names, list(position_of_name)))
+
+    if n_given != n_expected:
+        message = f"X has {n_given} features, but {owner} is expecting {n_expected} features as input."
+        if expected_names:
+            message += f" The columns are {expected_names[:MAX_EXPECTED_NAMES]}."
+        raise ValueError(message)
+    return range(n_expected)
+
+
+def describe_wrong_names(expected_names: Sequence[Hashable], given_names: Sequence[Hashable]) -> str:
+    expected = set(expected_names)
+    given = set(given_names)
+    absent_names = [name for name in expected_names if name not in given]
+    unknown_names = [name for name in given_names if name not in expected]
+    faults = []
+    if absent_names:
+        faults.append(f"lacks the columns {absent_names[:MAX_NAMES_OF_A_FAULT]}")
+    if unknown_names:
+        faults.append(f"has the unknown columns {unknown_names[:MAX_NAMES_OF_A_FAULT]}")
+    return f"The feature names should match those that were passed during fit: X {' and '.join(faults)}."
