@@ -1,4 +1,8 @@
-"""Monotone and interaction constraints, from columns as users name them to tables by feature."""
+"""Monotone and interaction constraints, from the user's columns to the tables that the kernels read by feature.
+
+Users give a column by its name or its position. A column may be encoded as several features, and each of them
+inherits the column's constraints.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,37 +13,57 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY
 from gpuboost.data.schema import Schema
 
+BITS_PER_WORD = 32
 
-def find(schema: Schema, key: Any, parameter: str) -> int:
+
+def find_column(schema: Schema, key: Any, parameter: str) -> int:
+    """The position of a column. If there is none, the error says which parameter asked for it."""
     try:
         return schema.find(key)
     except ValueError as error:
         raise ValueError(f"In {parameter}: {error}") from None
 
 
-def monotone_directions(given: Any, schema: Schema) -> HostArray:
-    """−1, 0 or 1 for each feature, from a list of them for all columns or a dict for some."""
-    directions = np.zeros(len(schema.kinds), np.int32)
-    if given is not None and not isinstance(given, Mapping) and len(given) != len(directions):
-        raise ValueError(f"monotonic_cst has {len(given)} entries for {len(directions)} columns.")
-    for key, direction in given.items() if isinstance(given, Mapping) else enumerate(() if given is None else given):
-        column = find(schema, key, "monotonic_cst")
-        if np.ndim(direction) or direction not in (-1, 0, 1):
+def list_directions(monotonic_cst: Any, n_columns: int) -> Iterable[tuple[Any, Any]]:
+    """Pairs of a column's name or position and its direction, from a list for all columns or a dict for some."""
+    if monotonic_cst is None:
+        return []
+    if isinstance(monotonic_cst, Mapping):
+        return monotonic_cst.items()
+    if len(monotonic_cst) != n_columns:
+        raise ValueError(f"monotonic_cst has {len(monotonic_cst)} entries for {n_columns} columns.")
+    return enumerate(monotonic_cst)
+
+
+def monotone_directions(monotonic_cst: Any, schema: Schema) -> HostArray:
+    """For each feature, 1 if the score may only rise with it, −1 if it may only fall, and else 0."""
+    n_columns = len(schema.kinds)
+    directions = np.zeros(n_columns, np.int32)
+    for key, direction in list_directions(monotonic_cst, n_columns):
+        column = find_column(schema, key, "monotonic_cst")
+        if np.ndim(direction) != 0 or direction not in (-1, 0, 1):
             raise ValueError(f"monotonic_cst must be -1, 0 or 1 for {schema.name_of(column)!r}, not {direction!r}.")
-        if direction and schema.kinds[column] == CATEGORY:
+        if direction != 0 and schema.kinds[column] == CATEGORY:
             raise ValueError(f"monotonic_cst cannot hold for {schema.name_of(column)!r}: categories have no order.")
         directions[column] = direction
     return directions[schema.sources]
 
 
-def interaction_sets_by_feature(given: Any, schema: Schema) -> HostArray:
-    """Each feature's groups as bits, [feature, word]. The columns that no group lists form one more."""
-    if given is None:
+def interaction_sets_by_feature(interaction_cst: Any, schema: Schema) -> HostArray:
+    """As uint32 [feature, word], a bit for each interaction set that has the feature. Without constraints, no words.
+
+    The columns that the user lists in no set form one more.
+    """
+    if interaction_cst is None:
         return np.zeros((len(schema.sources), 0), np.uint32)
-    members = np.zeros((len(schema.kinds), (len(given) // 32 + 1) * 32), bool)
-    for index, group in enumerate(given):
-        if isinstance(group, str) or not isinstance(group, Iterable):
-            raise ValueError(f"interaction_cst must be a list of groups of columns, but it has the entry {group!r}.")
-        members[[find(schema, key, "interaction_cst") for key in group], index] = True
-    members[:, len(given)] = ~members.any(axis=1)
-    return np.packbits(members[schema.sources], axis=1, bitorder="little").view("<u4")
+    n_listed_sets = len(interaction_cst)
+    n_words = n_listed_sets // BITS_PER_WORD + 1
+    is_member = np.zeros((len(schema.kinds), n_words * BITS_PER_WORD), bool)  # [column, set]
+    for index, keys in enumerate(interaction_cst):
+        if isinstance(keys, str) or not isinstance(keys, Iterable):
+            raise ValueError(f"interaction_cst must be a list of groups of columns, but it has the entry {keys!r}.")
+        columns = [find_column(schema, key, "interaction_cst") for key in keys]
+        is_member[columns, index] = True
+    is_unlisted = ~is_member.any(axis=1)
+    is_member[:, n_listed_sets] = is_unlisted
+    return np.packbits(is_member[schema.sources], axis=1, bitorder="little").view("<u4")

@@ -1,4 +1,10 @@
-"""The grower: trees grow in waves, each of which serves all open nodes."""
+"""The grower, which drives a workspace through the rounds, and the reading of the trees that it leaves.
+
+Trees grow in waves. A wave routes the rows of the nodes that were just expanded, builds the children's histograms,
+searches them for splits, and chooses the nodes to expand next. A step is a fixed number of waves, between the
+operations that start and finish trees. An operation with nothing to do does nothing, so the same step serves every
+stage of a fit: it is recorded once, and replayed without waiting for the device.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,7 +16,10 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.protocol import FinishedTrees, TrainingInputs, Workspace
 from gpuboost.model.forest import LEAF, TREE_NODE
 
+# From the scores as [output, row] to the training rows' gradients and hessians.
 Derivatives = Callable[[Array], tuple[Array, Array]]
+
+STEP_MARGIN = 1.1  # A few idle steps cost less than waiting for the device once more.
 
 
 def open_round(workspace: Workspace) -> None:
@@ -39,51 +48,80 @@ class Grower:
         self, workspace: Workspace, inputs: TrainingInputs, n_waves: int, derivatives: Derivatives | None
     ) -> None:
         """`derivatives` is for a loss whose gradients come from array code, which cannot be recorded."""
-        self.workspace, self.tree, self.n_outputs = workspace, inputs.first_tree, len(inputs.scores)
+        self.workspace = workspace
         self.derivatives = derivatives
-        if derivatives is None:
+        self.n_outputs = inputs.settings.n_outputs
+        self.next_tree = inputs.first_tree
+        # A round takes at least a step for each batch of trees that grow side by side. `grow` corrects this estimate.
+        self.steps_per_round: float = math.ceil(self.n_outputs / inputs.settings.n_tree_slots)
+
+        opens_own_rounds = derivatives is None
+        if opens_own_rounds:
             open_round(workspace)
         # A bound method here would make a cycle, and the device's memory would wait for the garbage collector.
-        step = partial(take_step, workspace, n_waves, opens_next_round=derivatives is None)
+        step = partial(take_step, workspace, n_waves, opens_next_round=opens_own_rounds)
         self.replay = workspace.record(step)
-        self.steps_per_round = float(-(-self.n_outputs // inputs.settings.n_tree_slots))  # at least; then as observed
 
     def grow(self, n_rounds: int) -> FinishedTrees:
-        """Queue the steps that these rounds should take, and only then look. Spare steps do nothing."""
-        first, stop, n_steps = self.tree, self.tree + n_rounds * self.n_outputs, 0
-        self.workspace.open_log(first, stop)
-        if self.derivatives is not None:  # one round at a time
-            self.workspace.write_derivatives(*self.derivatives(self.workspace.read_scores()))
+        """Queue the steps that these rounds should take, and only then wait to see whether they were enough.
+
+        With `derivatives`, `n_rounds` must be 1.
+        """
+        first_tree = self.next_tree
+        stop_tree = first_tree + n_rounds * self.n_outputs
+        self.workspace.open_log(first_tree, stop_tree)
+        if self.derivatives is not None:
+            gradients, hessians = self.derivatives(self.workspace.read_scores())
+            self.workspace.write_derivatives(gradients, hessians)
             open_round(self.workspace)
-        while self.tree < stop:
-            steps = math.ceil((stop - self.tree) / self.n_outputs * self.steps_per_round)
-            self.replay(steps)
-            self.tree, n_steps = self.workspace.next_tree(), n_steps + steps
-            if self.tree < stop:
-                self.steps_per_round = 1.1 * n_steps * self.n_outputs / max(self.tree - first, 1)
+
+        n_steps_taken = 0
+        while self.next_tree < stop_tree:
+            rounds_left = (stop_tree - self.next_tree) / self.n_outputs
+            n_steps = math.ceil(rounds_left * self.steps_per_round)
+            self.replay(n_steps)
+            n_steps_taken += n_steps
+            self.next_tree = self.workspace.next_tree()
+            if self.next_tree < stop_tree:
+                n_trees_grown = max(self.next_tree - first_tree, 1)
+                self.steps_per_round = STEP_MARGIN * n_steps_taken * self.n_outputs / n_trees_grown
         return self.workspace.read_log(n_rounds)
 
 
-def collect_trees(log: FinishedTrees, edges: HostArray) -> tuple[HostArray, HostArray, HostArray]:
-    """The logged trees' kept nodes in breadth-first order, each tree's size, and the category sets."""
-    tree, node = np.arange(len(log.nodes)), np.zeros(len(log.nodes), np.intp)
-    levels = []
+def list_breadth_first(logged_nodes: HostArray) -> tuple[HostArray, HostArray]:
+    """The nodes that pruning has kept, tree by tree and level by level, as two indices into [tree, node]."""
+    tree = np.arange(len(logged_nodes))
+    node = np.zeros(len(logged_nodes), np.intp)
+    levels = []  # Each has that level of all trees.
     while len(tree):
         levels.append((tree, node))
-        splits = log.nodes["is_split"][tree, node] != 0
-        tree, node = (np.repeat(tree[splits], 2), (log.nodes["left"][tree, node][splits, None] + [0, 1]).ravel())
+        is_split = logged_nodes["is_split"][tree, node] != 0
+        left_child = logged_nodes["left"][tree, node][is_split]
+        tree = np.repeat(tree[is_split], 2)
+        node = np.column_stack([left_child, left_child + 1]).ravel()
     tree, node = np.concatenate(levels, axis=1)
-    order = np.argsort(tree, kind="stable")
-    tree, node = tree[order], node[order]
+    by_tree = np.argsort(tree, kind="stable")
+    return tree[by_tree], node[by_tree]
 
-    nodes, kept = np.zeros(len(node), TREE_NODE), np.flatnonzero(log.nodes["is_split"][tree, node])
+
+def collect_trees(log: FinishedTrees, edges: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+    """The logged trees as a `Forest` holds them: its nodes, each tree's size, and the category sets.
+
+    `edges` is [feature, bin], and turns a split's bin into its threshold.
+    """
+    tree, node = list_breadth_first(log.nodes)
+    nodes = np.zeros(len(node), TREE_NODE)
+    nodes["feature"] = LEAF
     nodes["value"] = log.nodes["value"][tree, node]
     nodes["count"] = log.nodes["count"][tree, node]
     nodes["weight"] = log.nodes["sum_hessians"][tree, node]
-    split = log.splits[tree[kept], node[kept]]
-    nodes["feature"] = LEAF
-    nodes["feature"][kept], nodes["missing_left"][kept] = split["feature"], split["missing_left"]
-    nodes["categorical"][kept] = split["categorical"]
-    nodes["threshold"][kept] = np.where(split["categorical"], 0, edges[split["feature"], split["bin"]])
-    nodes["gain"][kept] = log.nodes["gain"][tree[kept], node[kept]]
-    return nodes, np.bincount(tree), split["left_bins"][split["categorical"] != 0]
+
+    inner = np.flatnonzero(log.nodes["is_split"][tree, node])
+    splits = log.splits[tree[inner], node[inner]]
+    is_categorical = splits["categorical"] != 0
+    nodes["feature"][inner] = splits["feature"]
+    nodes["missing_left"][inner] = splits["missing_left"]
+    nodes["categorical"][inner] = splits["categorical"]
+    nodes["threshold"][inner] = np.where(is_categorical, 0, edges[splits["feature"], splits["bin"]])
+    nodes["gain"][inner] = log.nodes["gain"][tree[inner], node[inner]]
+    return nodes, np.bincount(tree), splits["left_bins"][is_categorical]

@@ -1,9 +1,19 @@
-"""From a user's parameters to the settings and buffer sizes of a fit."""
+"""From a user's parameters to the settings and buffer sizes of a fit.
+
+The kernels allocate everything before the first round, so the plan has to bound three things:
+
+- The tree: its depth, its leaves, and the room for its nodes.
+- The wave: the nodes of a tree that are expanded together. Its width is the most that it may have.
+- The pool: a ring of histogram slots for each tree, in which node i has slot i % n_histogram_slots. While a node's
+  histogram is still there, only its smaller child is summed from rows, and the other is found by subtraction.
+
+The sizes of waves and pools decide speed and memory. They never change a tree.
+"""
 
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +24,29 @@ from gpuboost.engine.problem import Binning, Problem
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
 
-FEWEST_SLOTS = 48  # enough for six levels
-MOST_LOGGED_ROUNDS = 256
 # Sorting L levels by noise gains about (2/π)(L − 1) times what one split on noise does, so many levels would
 # win over real signal. With several classes the noise is misjudged, and a penalty was measured to do harm.
 CATEGORY_PENALTY = 0.5
-ROOM_FOR_SPECULATION = 4  # nodes for each one that a tree under a leaf budget keeps
-LARGEST_PENALTY = 1e100  # beyond any sum, and its square is finite
+LARGEST_PENALTY = 1e100  # It is beyond any sum, and its square is still finite.
+REFITS = {None: NO_REFIT, "quantile": QUANTILE_REFIT, "huber": HUBER_REFIT}
+LARGEST_INT32 = 2**31 - 1
+
+N_HASHES = 2**32
+POISSON_TERMS = 24  # At a rate of at most 1, the rest of the series is far too small to move a limit.
+MOST_DRAWS_OF_A_ROW = 12  # More have a probability below 1 / N_HASHES.
+
+DEEPEST_FULL_TREE = 31  # Such a tree already has more leaves than a fit can have rows.
+ROOM_FOR_SPECULATION = 4  # the nodes that there is room for, for each one that a tree under a leaf budget keeps
+
+FEATURES_PER_TILE = 32  # The CUDA kernels pad a histogram to a multiple of this many features.
+BYTES_PER_BIN = 3 * 8  # a count, a gradient and a hessian, as int64
+FEWEST_SLOTS = 4  # One node's children and their parents' wave need these, even beyond the pool's bytes.
+SLOTS_FOR_SIX_LEVELS = 48  # what a full tree of depth 6 needs, and may have however few the rows are
+MOST_SLOTS_PER_LEAF = 4  # twice the nodes of the finished tree
+
+DEEPEST_TREE_IN_ONE_STEP = 16
+WAVES_IN_A_PARTIAL_STEP = 8
+MOST_LOGGED_ROUNDS = 256
 
 
 @dataclass(frozen=True)
@@ -55,38 +81,74 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Plan:
+    """What the kernels and the grower are told of a fit. `TrainingInputs` describes the fields that it shares."""
+
     settings: Settings
     monotone: HostArray
     interaction_sets: HostArray
     keeps_parents: bool
     log_rounds: int
-    waves_per_step: int
+    waves_per_step: int  # the waves in the step that the grower records and replays
+
+
+class TreeBounds(NamedTuple):
+    """The largest tree that the parameters and the rows allow."""
+
+    max_depth: int
+    max_leaves: int
+    max_splits: int  # the leaf budget, in splits; 0 if there is none, or if the other bounds are tighter
+
+    @property
+    def has_leaf_budget(self) -> bool:
+        return self.max_splits > 0
+
+
+class BufferSizes(NamedTuple):
+    """`Settings` and `TrainingInputs` describe these."""
+
+    node_capacity: int
+    n_tree_slots: int
+    n_histogram_slots: int
+    wave_width: int
+    keeps_parents: bool
+
+
+def divide_rounding_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def draw_limits(subsample: float, bootstrap: bool) -> HostArray:
-    """The 32-bit hashes from which a row is drawn at least once, twice and so on."""
+    """The 32-bit hashes from which a row is drawn at least once, twice and so on. Empty if rows are not sampled."""
     rate = Fraction(subsample)
-    if bootstrap:  # Poisson counts, in rational arithmetic since a library's exp could move a limit
-        terms = np.cumsum([rate**count / math.factorial(count) for count in range(24)])
-        at_most = list(terms[:-1] / terms[-1])
+    if bootstrap:
+        # A row's draws follow a Poisson law. A library's exp could move a limit, so its series is summed in fractions.
+        series = np.cumsum([rate**count / math.factorial(count) for count in range(POISSON_TERMS)])
+        cumulative_probabilities = list(series[:MOST_DRAWS_OF_A_ROW] / series[-1])
+    elif rate < 1:
+        cumulative_probabilities = [1 - rate]
     else:
-        at_most = [1 - rate] if rate < 1 else []
-    return np.array([min(round(share * 2**32), 2**32 - 1) for share in at_most[:12]], np.int64)
+        cumulative_probabilities = []
+    limits = [min(round(probability * N_HASHES), N_HASHES - 1) for probability in cumulative_probabilities]
+    return np.array(limits, np.int64)
 
 
-def scaled(value: float, shift: int) -> float:
-    with np.errstate(over="ignore"):
-        return min(float(np.ldexp(float(value), shift)), LARGEST_PENALTY)
+def tree_bounds(parameters: Parameters, n_rows: int) -> TreeBounds:
+    most_draws = 2 * n_rows if parameters.bootstrap else n_rows
+    leaves_by_draws = max(most_draws // parameters.min_samples_leaf, 2)
+    leaves_by_rows = n_rows + 1  # A row's draws stay together. The 1 leaves room for a split even with one row.
+    max_leaves = min(leaves_by_draws, leaves_by_rows, 2**DEEPEST_FULL_TREE)
+    if parameters.max_depth is not None:
+        max_leaves = min(max_leaves, 2 ** min(parameters.max_depth, DEEPEST_FULL_TREE))
 
+    max_splits = 0
+    if parameters.max_leaf_nodes is not None and parameters.max_leaf_nodes < max_leaves:
+        max_leaves = parameters.max_leaf_nodes
+        max_splits = max_leaves - 1
 
-def tree_bounds(parameters: Parameters, n_rows: int) -> tuple[int, int, int]:
-    """The most levels and leaves that a tree can have, and its budget of splits if that can bind, else 0."""
-    by_rows = max(n_rows * (1 + parameters.bootstrap) // parameters.min_samples_leaf, 2)
-    leaves = min(by_rows, n_rows + 1, 2 ** min(parameters.max_depth or 31, 31))
-    budget = parameters.max_leaf_nodes
-    max_splits = budget - 1 if budget is not None and budget < leaves else 0
-    leaves = max_splits + 1 if max_splits else leaves
-    return min(parameters.max_depth or leaves, leaves - 1), leaves, max_splits
+    max_depth = max_leaves - 1  # In the deepest tree, each split has a leaf as one of its children.
+    if parameters.max_depth is not None:
+        max_depth = min(max_depth, parameters.max_depth)
+    return TreeBounds(max_depth, max_leaves, max_splits)
 
 
 def allows_large_trees(parameters: Parameters) -> bool:
@@ -94,80 +156,171 @@ def allows_large_trees(parameters: Parameters) -> bool:
 
     Kernels are compiled for the answer, so it does not depend on the rows at hand.
     """
-    _, leaves, max_splits = tree_bounds(parameters, MAX_ROWS)
-    return 2 * leaves * (ROOM_FOR_SPECULATION if max_splits else 1) > 2**16
+    bounds = tree_bounds(parameters, MAX_ROWS)
+    most_nodes = 2 * bounds.max_leaves
+    if bounds.has_leaf_budget:
+        most_nodes *= ROOM_FOR_SPECULATION
+    return most_nodes > 2**16
 
 
-def size_pool(limits: Limits, shape: tuple[int, int], n_outputs: int, slots: int) -> tuple[int, int]:
-    """The lanes and each one's slots, given the rows and columns of a tree and the slots that it could use."""
-    slot_bytes = -(-shape[1] // 32) * 32 * N_BINS * 24
-    available = max(limits.pool_bytes // slot_bytes, 4)
-    most_lanes = max(min(available // slots, limits.tree_slots), 1)
-    n_tree_slots = -(-n_outputs // -(-n_outputs // most_lanes))  # as few as need no more turns
-    return n_tree_slots, min(slots, available, max(shape[0] // limits.rows_per_slot, FEWEST_SLOTS))
+def count_node_capacity(bounds: TreeBounds, wave_width: int) -> int:
+    """The room for one tree's nodes: the root, and two for each expansion.
+
+    Under a leaf budget, only the first node of a wave is sure to be in the best-first tree. Expanding the others is
+    speculation, and needs room for nodes that pruning will drop.
+    """
+    n_expansions = bounds.max_leaves - 1
+    if bounds.has_leaf_budget and wave_width > 1:
+        n_expansions *= ROOM_FOR_SPECULATION
+    return 1 + 2 * n_expansions
 
 
-def make_plan(problem: Problem, parameters: Parameters) -> Plan:
-    # Communicator must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
-    limits = DISTRIBUTED_LIMITS if problem.communicator.size > 1 else problem.kernels.limits
-    n_outputs, all_rows = problem.loss.n_outputs, problem.communicator.total_count(problem.n_train)
-    depth, leaves, max_splits = tree_bounds(parameters, all_rows)
-    width = min(limits.speculation, max_splits) if max_splits else limits.wave_width
-    # Speculation gets room for three surplus expansions for each kept one. A wave of one needs none, since
-    # the first waiting node is always kept.
-    capacity = 1 + 2 * (leaves - 1) * (ROOM_FOR_SPECULATION if max_splits and width > 1 else 1)
-    full_levels = not max_splits and leaves == 2**depth and leaves // 2 <= width
-    tree_features = max(round(parameters.max_features_per_tree * problem.n_features), 1)
-    wanted = max(3 * leaves // 4, 2) if full_levels else min(capacity + 1, 4 * leaves)  # two levels, or all
-    n_tree_slots, n_histogram_slots = size_pool(limits, (all_rows, tree_features), n_outputs, wanted)
-    keeps_parents = n_histogram_slots == wanted and (full_levels or n_histogram_slots > capacity)
-    width = min(
-        width, n_histogram_slots // (2 if n_histogram_slots == wanted else 4)
-    )  # in a short pool, so that the newest parents stay
-    if full_levels and keeps_parents:
-        width = leaves // 2  # the last level needs no slots
+def count_useful_slots(bounds: TreeBounds, node_capacity: int, grows_by_levels: bool) -> int:
+    """The histogram slots that one tree would have if memory were free."""
+    if grows_by_levels:
+        # Only a level and its parents are needed at once. The leaves need no histograms, so the widest such pair is
+        # the two levels above them, with a half and a quarter as many nodes.
+        return max(3 * bounds.max_leaves // 4, 2)
+    slots_for_all_nodes = node_capacity + 1  # This is even, as children come in pairs.
+    return min(slots_for_all_nodes, MOST_SLOTS_PER_LEAF * bounds.max_leaves)
 
-    monotone = monotone_directions(parameters.monotonic_cst, problem.schema)
-    interaction_sets = interaction_sets_by_feature(parameters.interaction_cst, problem.schema)
+
+def count_affordable_slots(limits: Limits, n_tree_features: int) -> int:
+    """The histogram slots that fit in the pool's bytes, for all trees together."""
+    padded_features = divide_rounding_up(n_tree_features, FEATURES_PER_TILE) * FEATURES_PER_TILE
+    slot_bytes = padded_features * N_BINS * BYTES_PER_BIN
+    return max(limits.pool_bytes // slot_bytes, FEWEST_SLOTS)
+
+
+def count_tree_slots(limits: Limits, n_outputs: int, n_trees_in_pool: int) -> int:
+    """How many of a round's trees grow side by side, if the pool has all useful slots for `n_trees_in_pool` trees.
+
+    The trees are spread evenly over the fewest batches: 35 trees, at most 32 at once, need 18 tree slots and not 32.
+    """
+    most_tree_slots = max(min(n_trees_in_pool, limits.tree_slots), 1)
+    n_batches = divide_rounding_up(n_outputs, most_tree_slots)
+    return divide_rounding_up(n_outputs, n_batches)
+
+
+def size_buffers(bounds: TreeBounds, limits: Limits, n_rows: int, n_tree_features: int, n_outputs: int) -> BufferSizes:
+    """Size the pool for the waves that the kernel set would like, and then narrow the waves to suit that pool."""
+    widest_wave = min(limits.speculation, bounds.max_splits) if bounds.has_leaf_budget else limits.wave_width
+    node_capacity = count_node_capacity(bounds, widest_wave)
+
+    # If the depth alone bounds the tree and its last level of splits fits in a wave, each wave is one whole level.
+    last_level_splits = bounds.max_leaves // 2
+    is_bound_by_depth = not bounds.has_leaf_budget and bounds.max_leaves == 2**bounds.max_depth
+    grows_by_levels = is_bound_by_depth and last_level_splits <= widest_wave
+
+    useful_slots = count_useful_slots(bounds, node_capacity, grows_by_levels)
+    affordable_slots = count_affordable_slots(limits, n_tree_features)
+    # A node with few rows is summed again faster than its histogram is fetched from a large pool.
+    worthwhile_slots = max(n_rows // limits.rows_per_slot, SLOTS_FOR_SIX_LEVELS)
+    n_histogram_slots = min(useful_slots, affordable_slots, worthwhile_slots)
+    n_tree_slots = count_tree_slots(limits, n_outputs, affordable_slots // useful_slots)
+
+    if n_histogram_slots < useful_slots:
+        # The ring wraps. A wave's children take half of it, so that the last wave's, their likely parents, stay.
+        wave_width = min(widest_wave, n_histogram_slots // 4)
+        keeps_parents = False
+    elif grows_by_levels:
+        # The children of this widest wave are leaves, and take no slots.
+        wave_width = last_level_splits
+        keeps_parents = True
+    else:
+        # Each of a wave's children needs a slot of its own.
+        wave_width = min(widest_wave, n_histogram_slots // 2)
+        keeps_parents = n_histogram_slots > node_capacity
+    return BufferSizes(node_capacity, n_tree_slots, n_histogram_slots, wave_width, keeps_parents)
+
+
+def count_log_rounds(limits: Limits, n_outputs: int, node_capacity: int) -> int:
+    """The rounds whose trees can wait on the device before the host has to read them."""
+    round_bytes = n_outputs * node_capacity * (Node.struct.itemsize + Split.struct.itemsize)
+    return min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
+
+
+def count_waves_per_step(bounds: TreeBounds) -> int:
+    """A wave for each level if that is likely to finish a tree. Other trees take several shorter steps."""
+    if bounds.max_depth <= DEEPEST_TREE_IN_ONE_STEP and not bounds.has_leaf_budget:
+        return bounds.max_depth
+    return min(bounds.max_depth, WAVES_IN_A_PARTIAL_STEP)
+
+
+def scaled(value: float, shift: int) -> float:
+    """A penalty or a bound times 2**shift, kept finite."""
+    with np.errstate(over="ignore"):
+        return min(float(np.ldexp(float(value), shift)), LARGEST_PENALTY)
+
+
+def describe_data(settings: Settings, problem: Problem) -> None:
+    """Fill in what the data and the loss decide."""
+    settings.n_rows = len(problem.target)
+    settings.n_train = problem.n_train
+    settings.n_features = problem.n_features
+    settings.n_categorical = int(problem.categorical.sum())
+    settings.n_outputs = problem.loss.n_outputs
+    settings.n_targets = problem.loss.n_outputs if problem.target.ndim == 2 else 1
+    settings.constant_hessian = problem.loss.constant_hessian and problem.weight is None
+    settings.refit = REFITS[problem.loss.refits]
+
+
+def set_regularization(settings: Settings, problem: Problem, parameters: Parameters) -> None:
+    """Fill in the penalties and bounds, in the units of the problem's scaled targets and weights."""
     hessian_shift = problem.weight_shift + problem.loss.hessian_unit(problem.rows_of(0), problem.weight_shift)
-
-    settings = Settings.zeros()
+    max_step = math.inf if parameters.max_delta_step is None else parameters.max_delta_step
     settings.learning_rate = parameters.learning_rate
     settings.l2 = scaled(parameters.l2_regularization, hessian_shift)
     settings.l1 = scaled(parameters.l1_regularization, problem.gradient_shift)
     settings.min_gain = scaled(parameters.min_split_gain, problem.gain_shift)
     settings.min_child_weight = scaled(parameters.min_child_weight, hessian_shift)
-    settings.max_step = scaled(parameters.max_delta_step or math.inf, problem.target_shift)
+    settings.min_samples_leaf = min(parameters.min_samples_leaf, LARGEST_INT32)
+    settings.max_step = scaled(max_step, problem.target_shift)
     settings.category_smoothing = scaled(parameters.category_smoothing, 0)
-    settings.category_penalty = CATEGORY_PENALTY if n_outputs == 1 and parameters.category_smoothing else 0.0
+    if problem.loss.n_outputs == 1 and parameters.category_smoothing > 0:
+        settings.category_penalty = CATEGORY_PENALTY
+
+
+def set_sampling(settings: Settings, parameters: Parameters) -> None:
+    """Fill in how rows and features are drawn. `n_features` must be set."""
     settings.seed = parameters.random_state
-    settings.n_rows = len(problem.target)
-    settings.n_train = problem.n_train
-    settings.n_features = problem.n_features
-    settings.n_categorical = int(problem.categorical.sum())
-    settings.n_outputs = n_outputs
-    settings.tree_features = tree_features
-    settings.node_features = max(round(parameters.max_features * tree_features), 1)
     settings.n_draw_limits = len(draw_limits(parameters.subsample, parameters.bootstrap))
-    settings.max_depth = depth
-    settings.max_splits = max_splits
-    settings.min_samples_leaf = min(parameters.min_samples_leaf, 2**31 - 1)
-    settings.constant_hessian = problem.loss.constant_hessian and problem.weight is None
-    settings.n_targets = n_outputs if problem.target.ndim == 2 else 1
-    settings.refit = {None: NO_REFIT, "quantile": QUANTILE_REFIT, "huber": HUBER_REFIT}[problem.loss.refits]
+    settings.tree_features = max(round(parameters.max_features_per_tree * settings.n_features), 1)
+    settings.node_features = max(round(parameters.max_features * settings.tree_features), 1)
+
+
+def make_plan(problem: Problem, parameters: Parameters) -> Plan:
+    # Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
+    is_distributed = problem.communicator.size > 1
+    limits = DISTRIBUTED_LIMITS if is_distributed else problem.kernels.limits
+    n_rows_of_all_workers = problem.communicator.total_count(problem.n_train)
+
+    settings = Settings.zeros()
+    describe_data(settings, problem)
+    set_regularization(settings, problem, parameters)
+    set_sampling(settings, parameters)
+
+    monotone = monotone_directions(parameters.monotonic_cst, problem.schema)
+    interaction_sets = interaction_sets_by_feature(parameters.interaction_cst, problem.schema)
     settings.constrained = parameters.l1_regularization > 0 or bool(monotone.any())
     settings.interaction_words = interaction_sets.shape[1]
-    settings.n_tree_slots = n_tree_slots
-    settings.node_capacity = capacity
-    settings.wave_width = width
-    settings.n_histogram_slots = n_histogram_slots
-    round_bytes = n_outputs * capacity * (Node.struct.itemsize + Split.struct.itemsize)
-    log_rounds = min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
+
+    bounds = tree_bounds(parameters, n_rows_of_all_workers)
+    sizes = size_buffers(bounds, limits, n_rows_of_all_workers, settings.tree_features, settings.n_outputs)
+    settings.max_depth = bounds.max_depth
+    settings.max_splits = bounds.max_splits
+    settings.node_capacity = sizes.node_capacity
+    settings.n_tree_slots = sizes.n_tree_slots
+    settings.n_histogram_slots = sizes.n_histogram_slots
+    settings.wave_width = sizes.wave_width
+
     return Plan(
-        settings,
-        monotone,
-        interaction_sets,
-        keeps_parents and problem.communicator.size == 1,
-        log_rounds,
-        depth if depth <= 16 and not max_splits else min(depth, 8),
+        settings=settings,
+        monotone=monotone,
+        interaction_sets=interaction_sets,
+        # The kernels take this to mean that a wave sums at most half of their rows. But the child that is smaller over
+        # all workers may have most of one worker's rows.
+        keeps_parents=sizes.keeps_parents and not is_distributed,
+        log_rounds=count_log_rounds(limits, settings.n_outputs, sizes.node_capacity),
+        waves_per_step=count_waves_per_step(bounds),
     )
