@@ -1,15 +1,18 @@
-"""Gradient-boosted trees that give the same model, bit for bit, on a GPU and on a CPU."""
+"""Gradient-boosted trees that give the same model, bit for bit, on a GPU and on a CPU.
 
-import os
-from typing import Any
+The estimators follow scikit-learn. `gpuboost.losses` has the loss objects, `gpuboost.plot` the plots, and
+`gpuboost.dask` the distributed fit.
+"""
 
 from gpuboost import losses
 from gpuboost.estimators.classifier import BoostingClassifier
-from gpuboost.estimators.cross_validation import BoostingClassifierCV, BoostingRegressorCV
+from gpuboost.estimators.loading import load
 from gpuboost.estimators.ranker import BoostingRanker
 from gpuboost.estimators.regressor import BoostingRegressor
-from gpuboost.estimators.saving import load_estimator
+from gpuboost.estimators.search import BoostingClassifierCV, BoostingRegressorCV
 from gpuboost.estimators.survival import BoostingSurvival
+
+__version__ = "0.1.0"
 
 __all__ = [
     "BoostingClassifier",
@@ -18,12 +21,7 @@ __all__ = [
     "BoostingRegressor",
     "BoostingRegressorCV",
     "BoostingSurvival",
+    "__version__",
     "load",
     "losses",
 ]
-
-
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read a model that `save` wrote. A cut, altered or newer file raises ValueError."""
-    kinds = (BoostingRegressor, BoostingClassifier, BoostingRanker, BoostingSurvival)
-    return load_estimator({kind._task: kind for kind in kinds}, path)

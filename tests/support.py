@@ -68,7 +68,7 @@ def outcome(model, X):
     found = {name: getattr(model, name)(X).tobytes() for name in methods}
     found |= {
         "fingerprint": model.fingerprint_,
-        "trees": model._model.forest.nodes.tobytes(),
+        "trees": model.model_.forest.nodes.tobytes(),
         "rounds": model.n_estimators_,
     }
     found |= {(part, name): values.tobytes() for part, each in model.history_.items() for name, values in each.items()}

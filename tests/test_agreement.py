@@ -105,7 +105,7 @@ def test_more_classes_than_lanes():
 def test_trees_deeper_than_a_word_has_bits():
     X, y = np.arange(160.0)[:, None], np.arange(160) % 2 * (1 + np.arange(160) / 100)
     model = fit_everywhere(regressor(n_estimators=1, max_depth=None, min_samples_leaf=1, l2_regularization=0.0), X, y)
-    assert model._model.forest.depth.max() > 64
+    assert model.model_.forest.depth.max() > 64
 
 
 def test_more_nodes_in_a_wave_than_threads_in_a_block():
@@ -220,7 +220,7 @@ def test_memory_layouts(layout, kernel_set):
 def test_prediction_at_and_beside_thresholds(n_features, n_classes, dtypes, scale):
     X, y = make_data(200, n_features, n_classes, missing=0.1)
     model = model_for(n_classes, n_estimators=3).fit((X * scale).astype(dtypes[0]), y)
-    cuts = np.r_[model._model.forest.nodes["threshold"], np.nan, -np.inf, 0].astype(dtypes[1])
+    cuts = np.r_[model.model_.forest.nodes["threshold"], np.nan, -np.inf, 0].astype(dtypes[1])
     probes = np.random.default_rng(0).choice(
         np.r_[cuts, np.nextafter(cuts, np.inf), np.nextafter(cuts, -np.inf)], X.shape
     )

@@ -15,7 +15,9 @@ from sklearn.base import clone
 
 from gpuboost.communicator import Communicator
 from gpuboost.data import binning
-from gpuboost.estimators.sources import Inputs, Source
+from gpuboost.data.batches import Batch
+from gpuboost.data.sources import Source
+from gpuboost.estimators.sharding import fit_shard
 from tests.support import (
     KERNEL_SETS,
     assert_same_outcome,
@@ -153,9 +155,11 @@ def fit_on_threads(model, parts, owners):
         communicator, sources = ThreadCommunicator(rank, board, barrier), []
         for batches, suffix in zip(parts, ("", "_val"), strict=False):
             places = [place for place in range(len(batches)) if owners[place] == rank]
-            sources.append(Source([Inputs(*batches[place]) for place in places], suffix, communicator, places))
+            sources.append(Source([Batch(*batches[place]) for place in places], suffix, communicator, places))
         try:
-            return clone(model).set_params(**choice)._fit_sources(sources)
+            estimator = clone(model).set_params(**choice)
+            estimator.fit_result_ = fit_shard(estimator, sources)
+            return estimator
         except threading.BrokenBarrierError:
             return None
         except BaseException:

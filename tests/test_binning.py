@@ -2,14 +2,20 @@ import numpy as np
 import pytest
 
 from gpuboost.data import binning
+from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix
-from gpuboost.data.pieces import Pieces
+from gpuboost.data.targets import Targets
 from gpuboost.kernels import loading
 
 
 def edges_of(*columns, max_bins=255, dtype=np.float64):
     """Each column's edges, which all kernel sets must agree on."""
-    matrix, found = Pieces.whole(ArrayMatrix(np.column_stack(columns).astype(dtype))), []
+    matrix, found = (
+        Dataset.of_matrix(
+            ArrayMatrix(np.column_stack(columns).astype(dtype)), Targets(np.zeros(len(columns[0])), None)
+        ),
+        [],
+    )
     for kernels in (loading.numpy_kernels(), loading.numba_kernels(2), loading.cuda_kernels(0, 2)):
         with kernels.scope():
             found.append(binning.find_edges(matrix, np.zeros(len(columns), int), kernels, max_bins, seed=0).cuts)

@@ -26,7 +26,7 @@ def fit(parameters, loss, **constraints):
 @given(PARAMETERS, LOSSES, st.lists(st.sampled_from([1, -1, 0]), min_size=4, max_size=4), st.sampled_from([0, 0.5]))
 def test_predictions_are_monotone_for_every_input(parameters, loss, directions, l1):
     model, X = fit(parameters, loss, monotonic_cst=[*directions, 0], l1_regularization=l1)
-    grid = np.r_[-np.inf, np.unique(model._model.forest.nodes["threshold"]), np.inf]
+    grid = np.r_[-np.inf, np.unique(model.model_.forest.nodes["threshold"]), np.inf]
     for column in np.flatnonzero(directions):
         probes = np.repeat(X[:40], len(grid), axis=0)
         probes[:, column] = np.tile(grid, 40)

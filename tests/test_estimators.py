@@ -19,8 +19,9 @@ from gpuboost import (
     BoostingRegressorCV,
     BoostingSurvival,
 )
+from gpuboost.data.checks import as_float_column
 from gpuboost.engine import devices, plan
-from gpuboost.estimators.inputs import as_column, as_finite_floats
+from gpuboost.estimators.ranker import Ranking
 from gpuboost.kernels.arrays import to_host
 from tests.support import classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
 
@@ -28,15 +29,20 @@ QUICK = {"device": "cpu", "kernels": "tuned", "n_estimators": 15, "learning_rate
 WEIGHT_REASON = "min_samples_leaf, row sampling and bin edges count rows, so a weight of k is not k copies of a row"
 
 
-class RankerOfOneQuery(BoostingRanker):
-    """The checks know nothing of queries or grades."""
+class OneQuery(Ranking):
+    """scikit-learn's checks know nothing of queries or grades."""
 
-    def _read_target(self, inputs, n_rows, suffix):
-        grades = np.minimum(np.abs(as_finite_floats(as_column(inputs.target, "y", n_rows), "y")) // 1, 31)
-        return super()._read_target(inputs._replace(target=grades, companion=np.zeros(n_rows)), n_rows, suffix)
+    def read_target(self, batch, n_rows, suffix):
+        grades = np.minimum(np.abs(as_float_column(batch.target, "y", n_rows)) // 1, 31)
+        return super().read_target(batch._replace(target=grades, qid=np.zeros(n_rows)), n_rows, suffix)
 
-    def _weigh(self, parts):
+    def weigh(self, parts, objective):
         return parts
+
+
+class RankerOfOneQuery(BoostingRanker):
+    def _make_task(self):
+        return OneQuery()
 
 
 def expected_failures(estimator):

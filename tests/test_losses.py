@@ -107,7 +107,7 @@ def test_intercept_is_optimal(loss, with_offset):
     def mean_loss(intercept):
         return np.average(evaluate(loss, y, intercept + offset[:, None])[0], weights=weight)
 
-    best = model._model.forest.intercept
+    best = model.model_.forest.intercept
     assert all(mean_loss(best) < mean_loss(best + step) for step in np.r_[np.eye(len(best)), -np.eye(len(best))] * 0.03)
 
 

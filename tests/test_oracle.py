@@ -32,7 +32,7 @@ def assert_same_tree(X, y, weight, depth, leaves, min_leaf=1, l2=0, min_gain=0, 
             min_child_weight=min_weight,
         ).fit(X, y, sample_weight=weight)
         reached = model.apply(X)[:, 0]
-        assert model._model.forest.nodes["feature"].tolist() == [
+        assert model.model_.forest.nodes["feature"].tolist() == [
             -1 if feature is None else feature for _, feature in expected
         ]
         for node, (rows, feature) in enumerate(expected):

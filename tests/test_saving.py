@@ -122,7 +122,7 @@ def test_foreign_and_newer_files(saved):
     for content, message in [
         (b"", "not a gpuboost"),
         (pickle.dumps(1), "not a gpuboost"),
-        (data[:8] + struct.pack("<I", 2) + data[12:], "newer"),
+        (data[:8] + struct.pack("<I", container.VERSION + 1) + data[12:], "newer"),
     ]:
         saved.write_bytes(content)
         with pytest.raises(ValueError, match=message):
@@ -160,7 +160,7 @@ def test_forged_files_are_refused_or_safe(saved):
             header = json.dumps(spoil(json.loads(header), rng)).encode()
         else:
             arrays[rng.integers(3500)] = rng.choice([0, 1, 2, 7, 127, 255])
-        body = container.PREFIX.pack(container.MAGIC, 1, len(header)) + header + arrays
+        body = container.PREFIX.pack(container.MAGIC, container.VERSION, len(header)) + header + arrays
         saved.write_bytes(body + hashlib.sha256(body).digest())
         try:
             loaded = gpuboost.load(saved)

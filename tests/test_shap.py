@@ -72,14 +72,14 @@ def test_agrees_with_the_shapley_sum_on_categories():
     X, y = make_frame(3)
     X = X[["b", "c", "shop", "day"]]
     model = model_for(3, n_estimators=1, max_depth=5).fit(X, y)
-    assert len(model._model.schema.sources) == 6
+    assert len(model.model_.schema.sources) == 6
     expected = np.zeros((12, 4, 3))
     for (index, row), column, output in itertools.product(enumerate(model.encode(X[:12])), range(4), range(3)):
-        root = model._model.forest.starts[output]
+        root = model.model_.forest.starts[output]
         for size in range(4):
             for known in itertools.combinations(set(range(4)) - {column}, size):
-                change = expectation(model._model, root, row, {*known, column}) - expectation(
-                    model._model, root, row, known
+                change = expectation(model.model_, root, row, {*known, column}) - expectation(
+                    model.model_, root, row, known
                 )
                 expected[index, column, output] += change / 4 / math.comb(3, size)
     np.testing.assert_allclose(model.shap_values(X[:12]), expected, atol=1e-13)

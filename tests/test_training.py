@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 from gpuboost.engine import loop
-from gpuboost.estimators.inputs import hold_out
+from gpuboost.estimators.holdout import hold_out
 from gpuboost.exact.expression import run, trace
 from gpuboost.losses.base import ROW
 from gpuboost.losses.classification import Exponential

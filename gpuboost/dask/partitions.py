@@ -7,8 +7,8 @@ import dask
 import numpy as np
 from distributed import Client, Future
 
-from gpuboost.estimators.inputs import as_host_array
-from gpuboost.estimators.sources import Inputs
+from gpuboost.data.batches import Batch
+from gpuboost.data.checks import as_host_array
 
 
 def check_collection(collection: Any, name: str) -> None:
@@ -29,8 +29,8 @@ def row_partitions(collection: Any, name: str, like: Any) -> list[Any]:
     return list((collection.rechunk(chunks) if chunks else collection).to_delayed().ravel())
 
 
-def make_inputs(*parts: Any) -> Inputs:
-    return Inputs(*parts)
+def make_inputs(*parts: Any) -> Batch:
+    return Batch(*parts)
 
 
 def start_batches(client: Client, collections: Mapping[str, Any]) -> list[Future]:
@@ -44,7 +44,7 @@ def start_batches(client: Client, collections: Mapping[str, Any]) -> list[Future
     return client.compute([dask.delayed(make_inputs, pure=False)(*each) for each in zip(*columns, strict=True)])
 
 
-def count_rows(inputs: Inputs) -> int:
+def count_rows(inputs: Batch) -> int:
     """Those that a fit keeps."""
     n_rows = inputs.features.shape[0]
     return int(np.count_nonzero(as_host_array(inputs.weight) != 0)) if n_rows and inputs.weight is not None else n_rows

@@ -8,15 +8,15 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.dask.partitions import check_collection
-from gpuboost.estimators.parameters import one_of
-from gpuboost.estimators.sources import is_empty
+from gpuboost.data.batches import has_no_rows
+from gpuboost.estimators.rules import one_of
 from gpuboost.kernels.arrays import to_host
 
 METHODS = ("predict", "predict_proba", "decision_function", "apply", "shap_values")
 
 
 def predict_part(features: Any, offset: Any, estimator: Any, method: str, nothing: HostArray) -> HostArray:
-    if is_empty(features):
+    if has_no_rows(features):
         return nothing
     return to_host(getattr(estimator, method)(features, **{} if offset is None else {"offset": offset}))
 

@@ -13,13 +13,16 @@ from sklearn.base import clone
 from gpuboost.communicator import Communicator
 from gpuboost.dask import transport
 from gpuboost.dask.partitions import Share, share_out, start_batches
-from gpuboost.engine.checkpoint import Checkpoint, Journal, Progress
-from gpuboost.estimators.base import PointwiseBoosting
-from gpuboost.estimators.cross_validation import CrossValidation
-from gpuboost.estimators.parameters import draw_seed
-from gpuboost.estimators.sources import Inputs, Source, is_given
+from gpuboost.data.batches import Batch, is_validation_given
+from gpuboost.data.sources import Source
+from gpuboost.engine.checkpoint import Checkpoint, Checkpointer, FileCheckpointer
+from gpuboost.engine.result import FitResult
+from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.defaults import draw_seed
+from gpuboost.estimators.fitting import open_checkpointer
+from gpuboost.estimators.sharding import check_shardable, fit_shard
 
-Estimator = TypeVar("Estimator", bound=PointwiseBoosting)
+Estimator = TypeVar("Estimator", bound=BaseBoosting)
 
 POLL_SECONDS = 0.25
 MOST_FRUITLESS_ATTEMPTS = 3
@@ -31,19 +34,23 @@ def call_on_first(callbacks: Any, communicator: Communicator, done: int, values:
 
 
 def train(
-    estimator: Any, attempt: str, addresses: list[str], journal: Journal, places: list[list[int]], *batches: Inputs
-) -> dict[str, Any] | None:
+    estimator: Any,
+    attempt: str,
+    addresses: list[str],
+    checkpointer: Checkpointer,
+    places: list[list[int]],
+    *batches: Batch,
+) -> FitResult | None:
     """A worker's task. The first worker returns what the fit learnt."""
     secede()  # this task waits for its peers, and must not keep other tasks from running
     worker, estimator = get_worker(), clone(estimator)
     communicator = transport.DaskCommunicator(worker, attempt, addresses)
-    communicator.mailbox.journal = journal = Journal(journal.earlier, journal.name)
+    communicator.mailbox.checkpointer = checkpointer = Checkpointer(checkpointer.earlier, checkpointer.title)
     callbacks = [partial(call_on_first, estimator.callbacks, communicator)] if estimator.callbacks else []
     estimator.set_params(n_jobs=estimator.n_jobs or worker.state.nthreads, callbacks=callbacks)
     parts = [batches[: len(places[0])], batches[len(places[0]) :]]
     sources = [Source(*each) for each in zip(parts, ("", "_val"), [communicator] * 2, places, strict=False)]
-    estimator._fit_sources(sources, journal)
-    learnt = {name: value for name, value in vars(estimator).items() if name not in estimator.get_params()}
+    learnt = fit_shard(estimator, sources, checkpointer)
     return None if communicator.rank else learnt
 
 
@@ -62,21 +69,24 @@ def has_ended(client: Client, futures: Mapping[str, Future]) -> bool:
     return not is_whole or statuses == {"finished"} or not statuses <= {"finished", "pending"}
 
 
-def n_rounds(progress: Progress | None) -> int:
+def n_rounds(progress: Checkpoint | None) -> int:
     return -1 if progress is None else progress.rounds.forest.n_rounds
 
 
 def attempt_fit(
-    client: Client, estimator: Any, shares: Mapping[str, Share], n_parts: int, journal: Journal
-) -> dict[str, Any] | None:
-    """Return what was learnt, or None if a worker was lost. The journal then holds the rounds so far."""
+    client: Client, estimator: Any, shares: Mapping[str, Share], n_parts: int, checkpointer: Checkpointer
+) -> FitResult | None:
+    """Return what was learnt, or None if a worker was lost. The checkpointer then holds the rounds so far."""
     attempt, addresses, futures, learnt = uuid.uuid4().hex, list(shares), {}, None
-    earlier, is_saved = Journal(journal.earlier, journal.name), isinstance(journal, Checkpoint)
+    earlier, is_saved = (
+        Checkpointer(checkpointer.earlier, checkpointer.title),
+        isinstance(checkpointer, FileCheckpointer),
+    )
 
-    def keep(answers: list[Progress | None]) -> None:
-        journal.earlier = max([journal.earlier, *answers], key=n_rounds)
-        if isinstance(journal, Checkpoint) and n_rounds(journal.earlier) > n_rounds(earlier.earlier):
-            journal.write(journal.earlier)
+    def keep(answers: list[Checkpoint | None]) -> None:
+        checkpointer.earlier = max([checkpointer.earlier, *answers], key=n_rounds)
+        if isinstance(checkpointer, FileCheckpointer) and n_rounds(checkpointer.earlier) > n_rounds(earlier.earlier):
+            checkpointer.write(checkpointer.earlier)
 
     try:
         ask_workers(client, transport.open_mailbox, attempt, workers=addresses)
@@ -85,7 +95,7 @@ def attempt_fit(
             batches = [*share.training.values(), *share.validation.values()]
             futures[address] = client.submit(train, *arguments, *batches, workers=[address], pure=False)
         while not has_ended(client, futures):
-            if isinstance(journal, Checkpoint) and journal.is_due:
+            if isinstance(checkpointer, FileCheckpointer) and checkpointer.is_due:
                 keep(ask_workers(client, transport.read_progress, attempt, workers=addresses[:1]))
         for future in futures.values():
             if future.status == "error" and not isinstance(future.exception(), transport.Abandoned | KilledWorker):
@@ -116,22 +126,20 @@ def fit(
 
     The arguments are those of its own `fit`, and so is the fingerprint. The rows stay on their workers.
     """
-    if not isinstance(estimator, PointwiseBoosting) or isinstance(estimator, CrossValidation):
-        raise ValueError(f"{type(estimator).__name__} cannot be sharded: use BoostingRegressor or BoostingClassifier.")
-    estimator._check_shardable()
+    check_shardable(estimator)
     training = {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
     validation = {"X_val": X_val, "y_val": y_val, "sample_weight_val": sample_weight_val, "offset_val": offset_val}
-    parts = [training, validation] if is_given(Inputs(*validation.values())) else [training]
-    client, journal = client or default_client(), estimator._open_journal() or Journal()
+    parts = [training, validation] if is_validation_given(Batch(*validation.values())) else [training]
+    client, checkpointer = client or default_client(), open_checkpointer(estimator) or Checkpointer()
     remote = clone(estimator).set_params(random_state=draw_seed(estimator.random_state), checkpoint=None, verbose=False)
     batches, fruitless = [start_batches(client, part) for part in parts] + [[]], 0
     while fruitless < MOST_FRUITLESS_ATTEMPTS:
-        done, shares = n_rounds(journal.earlier), share_out(client, batches[0], batches[1])
-        learnt = None if shares is None else attempt_fit(client, remote, shares, len(parts), journal)
+        done, shares = n_rounds(checkpointer.earlier), share_out(client, batches[0], batches[1])
+        learnt = None if shares is None else attempt_fit(client, remote, shares, len(parts), checkpointer)
         if learnt is not None:
-            estimator.__dict__.update(learnt)
+            estimator.fit_result_ = learnt
             return estimator
-        fruitless = 0 if n_rounds(journal.earlier) > done else fruitless + 1
+        fruitless = 0 if n_rounds(checkpointer.earlier) > done else fruitless + 1
         time.sleep(2 * POLL_SECONDS * fruitless)  # for the scheduler to notice the loss
     raise RuntimeError(
         f"Workers were lost in {MOST_FRUITLESS_ATTEMPTS} attempts in a row without a finished round. "

@@ -11,7 +11,7 @@ from distributed.protocol import to_serialize
 
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
-from gpuboost.engine.checkpoint import Journal, Progress
+from gpuboost.engine.checkpoint import Checkpoint, Checkpointer
 
 WHOLE_BYTES = 1 << 16  # an array up to this size is sent whole to every peer, which takes one exchange, not two
 
@@ -24,7 +24,7 @@ class Mailbox:
     """One attempt's messages to one worker."""
 
     def __init__(self) -> None:
-        self.changed, self.is_closed, self.journal = threading.Condition(), False, Journal()
+        self.changed, self.is_closed, self.checkpointer = threading.Condition(), False, Checkpointer()
         self.messages: dict[tuple[int, int], Any] = {}
 
     def put(self, turn: int, sender: int, value: Any) -> None:
@@ -58,14 +58,14 @@ def open_mailbox(attempt: str, dask_worker: Any) -> None:
     dask_worker.handlers["gpuboost_deliver"] = deliver
 
 
-def read_progress(attempt: str, dask_worker: Any) -> Progress | None:
-    return mailboxes(dask_worker).get(attempt, Mailbox()).journal.progress()
+def read_progress(attempt: str, dask_worker: Any) -> Checkpoint | None:
+    return mailboxes(dask_worker).get(attempt, Mailbox()).checkpointer.latest()
 
 
-def close_mailbox(attempt: str, wants_progress: bool, dask_worker: Any) -> Progress | None:
+def close_mailbox(attempt: str, wants_progress: bool, dask_worker: Any) -> Checkpoint | None:
     mailbox = mailboxes(dask_worker).pop(attempt, Mailbox())
     mailbox.close()
-    return mailbox.journal.progress() if wants_progress else None
+    return mailbox.checkpointer.latest() if wants_progress else None
 
 
 class DaskCommunicator(Communicator):

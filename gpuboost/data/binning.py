@@ -7,8 +7,8 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix, RowSubset
-from gpuboost.data.pieces import Pieces
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Kernels, Matrix, SortedColumns, spans
@@ -54,25 +54,27 @@ def unite(parts: Sequence[dict[int, HostArray]], limit: int) -> dict[int, HostAr
     return {feature: values for feature, values in united.items() if len(values) <= limit}
 
 
-def find_edges(pieces: Pieces, level_counts: HostArray, kernels: Kernels, max_bins: int, seed: int) -> Edges:
+def find_edges(dataset: Dataset, level_counts: HostArray, kernels: Kernels, max_bins: int, seed: int) -> Edges:
     """A category, and a value of a column with at most `max_bins` over all rows, gets a bin of its own.
 
     The other columns get quantiles of a sample. This takes one pass.
     """
-    (n_rows, n_features), communicator = pieces.shape, pieces.communicator
+    (n_rows, n_features), communicator = (dataset.n_rows, dataset.n_features), dataset.communicator
     sample = sample_rows(communicator.total_count(n_rows), seed)
     n_sampled, sample = (
         len(sample),
-        sample if pieces.numbers is None else np.flatnonzero(np.isin(pieces.numbers, sample)),
+        sample if dataset.row_numbers is None else np.flatnonzero(np.isin(dataset.row_numbers, sample)),
     )
     known, samples = {feature: np.empty(0) for feature in np.flatnonzero(level_counts == 0).tolist()}, []
     needs_quantiles = level_counts == 0
-    for span, matrix in pieces.with_rows():
+    for span, matrix in dataset.matrices_with_rows():
         known = few_values(matrix, known, kernels, max_bins)
         rows = sample[slice(*np.searchsorted(sample, [span.start, span.stop]))] - span.start
         if len(rows):
             own = matrix if len(rows) == matrix.shape[0] else RowSubset(matrix, rows)
-            samples.append(ArrayMatrix(np.array(to_host(own.read(slice(0, len(rows)))))) if pieces.is_streamed else own)
+            samples.append(
+                ArrayMatrix(np.array(to_host(own.read(slice(0, len(rows)))))) if dataset.is_streamed else own
+            )
 
     edges = Edges(np.full((n_features, N_BINS), np.inf), np.full((n_features, N_LANDMARKS), np.nan))
     for feature in np.flatnonzero(level_counts).tolist():

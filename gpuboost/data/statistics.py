@@ -13,8 +13,8 @@ from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
+from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ALL
-from gpuboost.data.pieces import Pieces
 from gpuboost.exact.hashing import STATISTIC_FOLDS, combine, derive_key
 from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
 from gpuboost.kernels.protocol import Matrix
@@ -35,10 +35,10 @@ def sum_by_cell(cells: HostArray, values: HostArray, n_levels: int, communicator
     return np.ldexp(sums.astype(np.float64), -shift).reshape(N_FOLDS, n_levels + 1)
 
 
-def read_codes(pieces: Pieces, features: Sequence[int]) -> dict[int, HostArray]:
+def read_codes(dataset: Dataset, features: Sequence[int]) -> dict[int, HostArray]:
     """Those features' codes, with −1 for missing, in one pass."""
-    codes = {feature: np.empty(pieces.shape[0], np.int32) for feature in features}
-    for span, matrix in pieces.with_rows() if features else ():
+    codes = {feature: np.empty(dataset.n_rows, np.int32) for feature in features}
+    for span, matrix in dataset.matrices_with_rows() if features else ():
         for feature, own in codes.items():
             own[span] = np.nan_to_num(
                 to_host(matrix.read(slice(0, matrix.shape[0]), slice(feature, feature + 1)))[:, 0], nan=-1
@@ -107,10 +107,13 @@ def with_statistics(matrix: Matrix, tables: Mapping[int, HostArray], folds: Host
     return WithStatistics(matrix, tables, folds) if tables else matrix
 
 
-def pieces_with_statistics(pieces: Pieces, tables: Mapping[int, HostArray], folds: HostArray | None = None) -> Pieces:
+def dataset_with_statistics(
+    dataset: Dataset, tables: Mapping[int, HostArray], folds: HostArray | None = None
+) -> Dataset:
     def matrices() -> Iterator[Matrix]:
         return (
-            with_statistics(each, tables, None if folds is None else folds[span]) for span, each in pieces.with_rows()
+            with_statistics(each, tables, None if folds is None else folds[span])
+            for span, each in dataset.matrices_with_rows()
         )
 
-    return replace(pieces, open=matrices)
+    return replace(dataset, read_matrices=matrices)

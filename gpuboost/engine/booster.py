@@ -1,4 +1,4 @@
-"""One model in the making: it takes rounds from the grower and gives them the user's units."""
+"""One model in the making. It sets up a workspace, takes rounds from the grower, and gives them the user's units."""
 
 import math
 from collections.abc import Sequence
@@ -8,147 +8,204 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.targets import Targets
 from gpuboost.engine.grower import Grower, collect_trees
 from gpuboost.engine.metrics import MeanMetric, Metric, Scored, ScoreMetric
-from gpuboost.engine.plan import Parameters, allows_large_trees, draw_limits, make_plan
-from gpuboost.engine.problem import Problem
+from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.plan import Plan, allows_large_trees, draw_limits, make_plan
+from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.exact.expression import Program, trace, where
 from gpuboost.exact.sums import bucket_total
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.distributed import distribute
-from gpuboost.kernels.protocol import TrainingInputs
+from gpuboost.kernels.protocol import FinishedTrees, TrainingInputs
 from gpuboost.losses.base import ROW
 from gpuboost.losses.listwise import Arrangement, ListLoss
 from gpuboost.model.forest import Forest
 
 
 class Rounds(NamedTuple):
+    """Consecutive rounds of a fit."""
+
     forest: Forest
-    values: HostArray  # [round, training or validation, metric]
+    metrics: HostArray  # [round, part, metric], where a part is the training rows or the validation rows
 
 
-def trace_program(problem: Problem, metrics: Sequence[Metric]) -> Program:
-    gradient, hessian = problem.loss.row_derivatives(ROW)
-    results = [gradient, where(hessian < 0, 0, hessian)]  # NaN stays, and is reported
-    results += [metric.term(problem.loss, ROW) for metric in metrics if isinstance(metric, MeanMetric)]
-    is_weighed_here = problem.weight is not None and not isinstance(problem.loss, ListLoss)
-    return trace([result * ROW.weight for result in results] if is_weighed_here else results)
+def trace_row_program(data: TrainingData, metrics: Sequence[Metric]) -> Program:
+    """What the kernels compute for each row and output: the gradient, the hessian, and each mean metric's term."""
+    gradient, hessian = data.loss.row_derivatives(ROW)
+    results = [gradient, where(hessian < 0, 0, hessian)]  # This keeps a NaN, which then ends the fit with an error.
+    results += [metric.term(data.loss, ROW) for metric in metrics if isinstance(metric, MeanMetric)]
+    # A listwise loss has applied the weights itself.
+    if data.targets.weight is not None and not isinstance(data.loss, ListLoss):
+        results = [result * ROW.weight for result in results]
+    return trace(results)
 
 
-def training_derivatives(arrangement: Arrangement, n_train: int, scores: Array) -> tuple[Array, Array]:
+def listwise_derivatives(arrangement: Arrangement, n_train: int, scores: Array) -> tuple[Array, Array]:
+    """The training rows' gradients and hessians, from all rows' scores as [1, row]."""
     return arrangement.derivatives(scores[0, :n_train])
 
 
+def start_scores(data: TrainingData, forest: Forest) -> HostArray:
+    """All rows' scaled scores after a forest, as [output, row], or as [output, 1] if they are the same for all rows."""
+    scores = forest.intercept[None, :]
+    if forest.n_rounds or data.targets.offset is not None:
+        scores = np.repeat(scores, data.targets.n_rows, axis=0)
+    for part, dataset in enumerate(data.encoded_parts):
+        own_scores = scores[data.rows_of(part)]
+        if dataset.targets.offset is not None:
+            own_scores += dataset.targets.offset[:, None]
+        if forest.n_rounds == 0:
+            continue
+        # Prediction adds the trees in the order of training, so a fit that goes on from here gets the same bits.
+        for rows, matrix in dataset.matrices_with_rows():
+            own_scores[rows] = to_host(data.kernels.predict(matrix, forest.packed(matrix.dtype), own_scores[rows]))
+    return np.ldexp(scores.T, data.target_shift, order="C")
+
+
 class Booster:
+    """Adds rounds to a forest, and measures the metrics after each.
+
+    Attributes
+    ----------
+    start : Forest
+        The trees that were there before this fit, with the intercept.
+    has_diverged : bool
+        Whether a round had a gradient or a leaf that is not finite. No round from that one on is kept.
+    most_rounds : int
+        The most rounds that one call of `advance` may ask for.
+    """
+
     def __init__(
         self,
-        problem: Problem,
+        data: TrainingData,
         parameters: Parameters,
         metrics: Sequence[Metric],
         start: Forest | None = None,
-        earlier: Rounds | None = None,
+        resumed: Rounds | None = None,
     ) -> None:
-        """`start` is a model to add to. `earlier` is what this very fit had finished when it was cut off."""
-        self.problem, self.metrics, loss = problem, metrics, problem.loss
-        parts = [problem.rows_of(part) for part in range(len(problem.parts))]
-        program, coupling, plan = trace_program(problem, metrics), loss.coupling(ROW), make_plan(problem, parameters)
-        row_parameters = loss.row_parameters(parts[0], problem.target_shift)
-        if start is None:
-            intercept = np.zeros(loss.n_outputs) if parameters.init else loss.intercept(parts[0], row_parameters)
-            start = Forest.empty(np.ldexp(intercept, -problem.target_shift))
-        self.start, self.diverged = start, False
-        self.batches = [] if earlier is None else [earlier]
-        forest = self.result().forest
-        terms_per_row = loss.n_outputs if coupling is None else 1  # separate outputs are averaged
-        self.total_weights = [float(rows.total_weight) * terms_per_row for rows in parts]
-        self.arrangements: list[Any] = [
-            loss.arrange(rows, problem.kernels) if isinstance(loss, ListLoss) else None for rows in parts
-        ]
+        """`start` is a model to add to. `resumed` is what this very fit had finished when it was cut off."""
+        self.data = data
+        self.metrics = metrics
+        loss = data.loss
+        program = trace_row_program(data, metrics)
+        plan = make_plan(data, parameters)
+        loss_parameters = loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
+        self.start = self.plant_intercept(parameters, loss_parameters) if start is None else start
+        self.finished = [] if resumed is None else [resumed]
+        self.has_diverged = False
 
-        is_listwise = isinstance(loss, ListLoss)
-        n_targets = int(plan.settings.n_targets)
-        inputs = TrainingInputs(
+        targets_by_part = [data.targets_of(part) for part in range(len(data.parts))]
+        # Coupled outputs share one term of a metric. Separate outputs have a term each, and are averaged.
+        terms_per_row = loss.n_outputs if loss.coupling(ROW) is None else 1
+        self.total_weights = [float(targets.total_weight) * terms_per_row for targets in targets_by_part]
+        self.arrangements: list[Any] = [None] * len(data.parts)
+        derivatives = None
+        if isinstance(loss, ListLoss):
+            self.arrangements = [loss.arrange(targets, data.kernels) for targets in targets_by_part]
+            derivatives = partial(listwise_derivatives, self.arrangements[TRAIN], data.n_train)
+
+        inputs = self.training_inputs(parameters, plan, program, loss_parameters)
+        self.workspace = data.kernels.workspace(data.binned, inputs)
+        if inputs.is_distributed:
+            self.workspace = distribute(self.workspace, data.communicator, data.binned.layout, inputs.settings)
+        self.grower = Grower(self.workspace, inputs, plan.waves_per_step, derivatives)
+
+        has_score_metric = any(isinstance(metric, ScoreMetric) for metric in metrics)
+        needs_host_each_round = derivatives is not None or inputs.is_distributed or has_score_metric
+        self.most_rounds = 1 if needs_host_each_round else plan.log_rounds
+
+    def plant_intercept(self, parameters: Parameters, loss_parameters: HostArray) -> Forest:
+        """A forest without trees."""
+        data = self.data
+        if parameters.init == "zero":
+            return Forest.empty(np.zeros(data.loss.n_outputs))
+        scaled_intercept = data.loss.intercept(data.targets_of(TRAIN), loss_parameters)
+        return Forest.empty(np.ldexp(scaled_intercept, -data.target_shift))
+
+    def training_inputs(
+        self, parameters: Parameters, plan: Plan, program: Program, loss_parameters: HostArray
+    ) -> TrainingInputs:
+        data = self.data
+        forest = self.result().forest
+        coupling = data.loss.coupling(ROW)
+        target_by_column = np.atleast_2d(data.targets.target.T)[: plan.settings.n_targets]
+        return TrainingInputs(
             settings=plan.settings,
             monotone=plan.monotone,
             interaction_sets=plan.interaction_sets,
-            parameters=row_parameters,
-            target=np.ascontiguousarray(np.atleast_2d(problem.target.T)[:n_targets]),
-            weight=None if is_listwise else problem.weight,
-            scores=self.start_scores(forest),
+            parameters=loss_parameters,
+            target=np.ascontiguousarray(target_by_column),
+            weight=None if isinstance(data.loss, ListLoss) else data.targets.weight,
+            scores=start_scores(data, forest),
             program=program,
             coupling=None if coupling is None else trace([coupling]),
             draw_limits=draw_limits(parameters.subsample, parameters.bootstrap),
-            row_numbers=problem.pieces[0].numbers,
+            row_numbers=data.parts[TRAIN].row_numbers,
             keeps_parents=plan.keeps_parents,
             has_large_trees=allows_large_trees(parameters),
             first_tree=len(forest.sizes),
             log_rounds=plan.log_rounds,
         )
-        self.workspace = problem.kernels.workspace(problem.binned, inputs)
-        if inputs.is_distributed:
-            self.workspace = distribute(self.workspace, problem.communicator, problem.binned.layout, inputs.settings)
-        derivatives = partial(training_derivatives, self.arrangements[0], problem.n_train) if is_listwise else None
-        self.grower = Grower(self.workspace, inputs, plan.waves_per_step, derivatives)
-        waits_each_round = (
-            is_listwise or inputs.is_distributed or any(isinstance(metric, ScoreMetric) for metric in metrics)
-        )
-        self.most_rounds = 1 if waits_each_round else plan.log_rounds
-
-    def start_scores(self, forest: Forest) -> HostArray:
-        """Scaled, as [output, row] or [output, 1]. Prediction adds in training's order, so these are its bits."""
-        problem, scores = self.problem, forest.intercept[None, :]
-        if forest.n_rounds or problem.offset is not None:
-            scores = np.repeat(scores, len(problem.target), axis=0)
-            if problem.offset is not None:
-                scores += np.concatenate([part.offset for part in problem.parts if part.offset is not None])[:, None]
-            for part, pieces in enumerate(problem.pieces if forest.n_rounds else ()):
-                own = scores[problem.span_of(part)]
-                for rows, matrix in pieces.with_rows():
-                    own[rows] = to_host(problem.kernels.predict(matrix, forest.packed(matrix.dtype), own[rows]))
-        return np.ldexp(scores.T, problem.target_shift, order="C")
-
-    def measure(self, buckets: HostArray) -> HostArray:
-        """One round's metrics as [training or validation, metric]. Score metrics see the present scores."""
-        problem, buckets = self.problem, self.problem.communicator.allreduce(buckets)
-        values = np.empty((len(problem.parts), len(self.metrics)))
-        for part, dataset in enumerate(problem.parts):
-            sums = iter(buckets[part])
-            for index, metric in enumerate(self.metrics):
-                if isinstance(metric, MeanMetric):
-                    mean = bucket_total(next(sums)) / self.total_weights[part]
-                    values[part, index] = metric.finish(mean, problem.loss, problem.target_shift)
-                else:
-                    scores = self.workspace.read_scores()[:, problem.span_of(part)].T
-                    scores = scores * math.ldexp(1.0, -problem.target_shift)
-                    rows = Targets(dataset.target, problem.rows_of(part).weight)
-                    scored = Scored(problem.loss, scores, rows, self.arrangements[part], problem.kernels)
-                    values[part, index] = metric.compute(scored)
-        return values
-
-    def measure_start(self) -> HostArray:
-        return self.measure(self.workspace.read_log(0).buckets[0])
 
     def advance(self, n_rounds: int) -> HostArray:
-        """Add rounds and return their metrics. Fewer come back if the fit has diverged."""
-        problem, log = self.problem, self.grower.grow(n_rounds)
-        nodes, sizes, sets = collect_trees(log, problem.edges)
+        """Add rounds, and return their metrics as [round, part, metric]. Fewer come back if the fit has diverged."""
+        finished_trees = self.grower.grow(n_rounds)
+        forest = self.in_users_units(finished_trees)
+        failed_trees = forest.tree_of_node[~np.isfinite(forest.nodes["value"])]
+        if len(failed_trees):
+            self.has_diverged = True
+            n_rounds = int(failed_trees[0]) // forest.n_outputs
+
+        values = np.empty((n_rounds, len(self.data.parts), len(self.metrics)))
+        for index in range(n_rounds):
+            # The first sums are from before the first round.
+            values[index] = self.measure(finished_trees.buckets[index + 1])
+        self.finished.append(Rounds(forest.rounds(0, n_rounds), values))
+        return values
+
+    def in_users_units(self, finished_trees: FinishedTrees) -> Forest:
+        data = self.data
+        nodes, sizes, sets = collect_trees(finished_trees, data.binned.layout.edges)
         with np.errstate(over="ignore"):
-            nodes["value"] = np.ldexp(nodes["value"], -problem.target_shift)
-            nodes["weight"] = np.ldexp(nodes["weight"], -problem.weight_shift)
-            nodes["gain"] = np.ldexp(nodes["gain"], -problem.gain_shift)
-        forest = Forest(self.start.intercept, nodes, sizes, sets)
-        failed = forest.tree_of_node[~np.isfinite(nodes["value"])]
-        if len(failed):
-            self.diverged, n_rounds = True, int(failed[0]) // forest.n_outputs
-        values = np.array([self.measure(buckets) for buckets in log.buckets[1 : n_rounds + 1]])
-        self.batches.append(
-            Rounds(forest.rounds(0, n_rounds), values.reshape(n_rounds, len(problem.parts), len(self.metrics)))
-        )
-        return self.batches[-1].values
+            nodes["value"] = np.ldexp(nodes["value"], -data.target_shift)
+            nodes["weight"] = np.ldexp(nodes["weight"], -data.weight_shift)
+            nodes["gain"] = np.ldexp(nodes["gain"], -data.gain_shift)
+        return Forest(self.start.intercept, nodes, sizes, sets)
+
+    def measure_start(self) -> HostArray:
+        """The metrics before the first round of this fit, as [part, metric]."""
+        return self.measure(self.workspace.read_log(0).buckets[0])
+
+    def measure(self, own_buckets: HostArray) -> HostArray:
+        """One round's metrics as [part, metric], from the kernels' sums as [part, mean metric, bucket].
+
+        Score metrics see the present scores, which is why a fit with any of them advances one round at a time.
+        """
+        data = self.data
+        buckets = data.communicator.allreduce(own_buckets)
+        values = np.empty((len(data.parts), len(self.metrics)))
+        for part in range(len(data.parts)):
+            buckets_of_mean_metrics = iter(buckets[part])
+            for index, metric in enumerate(self.metrics):
+                if isinstance(metric, MeanMetric):
+                    mean = bucket_total(next(buckets_of_mean_metrics)) / self.total_weights[part]
+                    values[part, index] = metric.finish(mean, data.loss, data.target_shift)
+                else:
+                    values[part, index] = metric.compute(self.scored(part))
+        return values
+
+    def scored(self, part: int) -> Scored:
+        """A part's present scores and its targets, in the user's units."""
+        data = self.data
+        scaled_scores = self.workspace.read_scores()[:, data.rows_of(part)].T
+        scores = scaled_scores * math.ldexp(1.0, -data.target_shift)
+        targets = data.targets_of(part)._replace(target=data.parts[part].targets.target, offset=None)
+        return Scored(data.loss, scores, targets, self.arrangements[part], data.kernels)
 
     def result(self) -> Rounds:
-        """All trees so far, and the metrics of the rounds that this booster added."""
-        no_values = np.empty((0, len(self.problem.parts), len(self.metrics)))
-        forest = Forest.join([self.start, *(batch.forest for batch in self.batches)])
-        return Rounds(forest, np.concatenate([no_values, *(batch.values for batch in self.batches)]))
+        """All trees so far, and the metrics of the rounds that this fit has added."""
+        finished = list(self.finished)  # Another thread may ask while this one adds to the list.
+        forest = Forest.join([self.start, *(rounds.forest for rounds in finished)])
+        no_rounds = np.empty((0, len(self.data.parts), len(self.metrics)))
+        return Rounds(forest, np.concatenate([no_rounds, *(rounds.metrics for rounds in finished)]))

@@ -3,6 +3,8 @@
 import os
 import threading
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpuboost.array_types import Array
 from gpuboost.engine.self_check import Fault, Variant, check_gpu
@@ -16,8 +18,16 @@ FORKED = Fault("CUDA cannot be used in a child forked after its parent used it; 
 
 # Loading Numba takes about this long, so small jobs run on the portable kernels until they have cost as much.
 NUMBA_START_SECONDS = 1.0
-# A host batch goes to the GPU if the portable kernels would take this long, and so Numba's some milliseconds.
+# A host batch is predicted on the GPU if the portable kernels would take this long, and so Numba's some milliseconds.
 GPU_BATCH_SECONDS = 2.0
+
+
+class Placement(NamedTuple):
+    """The estimators' parameters that say where work runs."""
+
+    device: str
+    kernels: str
+    n_jobs: int | None
 
 
 class Process:
@@ -25,15 +35,17 @@ class Process:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.has_asked_driver = False
+        self.driver_version: int | None = None
+        self.is_forked_from_cuda = False
         self.gpu_faults: dict[int, Fault] = {}  # those that will not pass, by the GPU's number
         self.passed_checks: dict[int, set[Variant]] = {}
         self.reported_gpus: set[int] = set()
-        self.driver: int | None = None
-        self.asked_driver = self.forked = False
-        self.portable_seconds = 0.0
+        self.portable_seconds = 0.0  # the estimated time of all automatic work on the CPU so far
 
     def after_fork(self) -> None:
-        self.lock, self.forked = threading.RLock(), self.driver is not None
+        self.lock = threading.RLock()  # Another thread of the parent may have held it.
+        self.is_forked_from_cuda = self.driver_version is not None
 
 
 process = Process()
@@ -41,36 +53,45 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: process.after_fork())
 
 
-def check_once(index: int, variant: Variant | None, driver_version: int) -> Fault | None:
+def check_once(index: int, variants: Sequence[Variant], driver_version: int) -> Fault | None:
+    """Run the self-check for those variants that this GPU has not passed yet."""
     if index in process.gpu_faults:
         return process.gpu_faults[index]
     passed = process.passed_checks.setdefault(index, set())
-    if variant is None:
-        variant = next(iter(passed), Variant())
-    if variant in passed:
-        return None
-    fault = check_gpu(index, variant, driver_version)
-    if fault is None:
-        passed.add(variant)
-    elif not fault.may_pass:
-        process.gpu_faults[index] = fault
-    return fault
+    if not variants and not passed:
+        variants = [Variant()]
+    for variant in variants:
+        fault = None if variant in passed else check_gpu(index, variant, driver_version)
+        if fault is None:
+            passed.add(variant)
+            continue
+        if not fault.may_pass:
+            process.gpu_faults[index] = fault
+        return fault
+    return None
 
 
-def find_gpu(index: int | None, variant: Variant | None = None) -> tuple[int, Fault | None]:
-    """The GPU's number, and why it cannot be used, if so. Without a variant, a check of any will do."""
+def find_gpu(index: int | None, variants: Sequence[Variant] = ()) -> tuple[int, Fault | None]:
+    """The GPU's number, and why it cannot be used, if so.
+
+    Without an index it is the current GPU. Without variants, a check of any one will do.
+    """
     with process.lock:
-        if not process.asked_driver:
-            process.driver, process.asked_driver = cuda.driver_version(), True
-        if process.driver is None or process.forked:
-            return index or 0, FORKED if process.forked else NO_GPU
-        index = loading.current_gpu() if index is None else index
-        return index, check_once(index, variant, process.driver)
+        if not process.has_asked_driver:
+            process.driver_version = cuda.driver_version()
+            process.has_asked_driver = True
+        if process.is_forked_from_cuda:
+            return index or 0, FORKED
+        if process.driver_version is None:
+            return index or 0, NO_GPU
+        if index is None:
+            index = loading.current_gpu()
+        return index, check_once(index, variants, process.driver_version)
 
 
-def working_gpu(index: int | None, variant: Variant | None = None) -> int | None:
+def working_gpu(index: int | None, variants: Sequence[Variant] = ()) -> int | None:
     """The GPU's number if it works. Warns about one that is there but does not: once, unless the fault may pass."""
-    index, fault = find_gpu(index, variant)
+    index, fault = find_gpu(index, variants)
     if fault is None:
         return index
     if fault not in (NO_GPU, FORKED) and index not in process.reported_gpus:
@@ -80,52 +101,75 @@ def working_gpu(index: int | None, variant: Variant | None = None) -> int | None
     return None
 
 
-def cpu_kernels(kernels: str, n_jobs: int | None, portable_seconds: float) -> Kernels:
-    if kernels == "auto":
+def cpu_kernels(placement: Placement, portable_seconds: float) -> Kernels:
+    if placement.kernels == "auto":
         process.portable_seconds += portable_seconds
-        is_tiny = process.portable_seconds < NUMBA_START_SECONDS and not loading.numba_is_loaded()
-        if is_tiny or not loading.has_numba():
-            return loading.numpy_kernels(n_jobs)
-    return loading.numba_kernels(n_jobs)
+        is_numba_worth_loading = process.portable_seconds >= NUMBA_START_SECONDS or loading.numba_is_loaded()
+        if not (is_numba_worth_loading and loading.has_numba()):
+            return loading.numpy_kernels(placement.n_jobs)
+    return loading.numba_kernels(placement.n_jobs)
 
 
-def named_gpu(device: str, array: Array) -> int | None:
-    return int(device[5:]) if device.startswith("cuda:") else cuda_index(array)
+def named_gpu(device: str, data_like: Array) -> int | None:
+    """The GPU that `device` names, else the one that holds the data, else None."""
+    _, _, number = device.partition(":")
+    return int(number) if number else cuda_index(data_like)
+
+
+def require_gpu(device: str, data_like: Array, variants: Sequence[Variant]) -> int:
+    index, fault = find_gpu(named_gpu(device, data_like), variants)
+    if fault is not None:
+        raise RuntimeError(f"device={device!r} cannot be used: {fault.reason}.") from fault.cause
+    return index
+
+
+def portable_training_kernels(placement: Placement, data_like: Array) -> Kernels:
+    """They work in the data's own library if that is on the device asked for, and else in NumPy or CuPy."""
+    index = require_gpu(placement.device, data_like, ()) if placement.device.startswith("cuda") else None
+    if placement.device == "auto" or index == cuda_index(data_like):
+        return PortableKernels(data_like, placement.n_jobs)
+    if index is None:
+        return loading.numpy_kernels(placement.n_jobs)
+    return loading.cupy_kernels(index)
 
 
 def training_kernels(
-    device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float, variant: Variant
+    placement: Placement, data_like: Array, portable_seconds: float, variants: Sequence[Variant]
 ) -> Kernels:
-    """`array` is of the input's library and device; `portable_seconds` estimates the work."""
+    """`data_like` is of the features' library and device, and `portable_seconds` estimates the work."""
+    if placement.kernels == "portable":
+        return portable_training_kernels(placement, data_like)
     index = None
-    if device.startswith("cuda"):
-        index, fault = find_gpu(named_gpu(device, array), variant if kernels != "portable" else None)
-        if fault:
-            raise RuntimeError(f"device={device!r} cannot be used: {fault.reason}.") from fault.cause
-    if kernels == "portable":
-        if device == "auto" or index == cuda_index(array):
-            return PortableKernels(array, n_jobs)
-        return loading.numpy_kernels(n_jobs) if index is None else loading.cupy_kernels(index)
-    if device == "auto":
-        index = working_gpu(cuda_index(array), variant)
-    return cpu_kernels(kernels, n_jobs, portable_seconds) if index is None else loading.cuda_kernels(index, n_jobs)
+    if placement.device == "auto":
+        index = working_gpu(cuda_index(data_like), variants)
+    elif placement.device != "cpu":
+        index = require_gpu(placement.device, data_like, variants)
+    if index is None:
+        return cpu_kernels(placement, portable_seconds)
+    return loading.cuda_kernels(index, placement.n_jobs)
 
 
-def prediction_kernels(device: str, kernels: str, n_jobs: int | None, array: Array, portable_seconds: float) -> Kernels:
+def prediction_kernels(placement: Placement, data_like: Array, portable_seconds: float) -> Kernels:
     """Device input stays on its device. A missing GPU is no error here."""
-    if kernels == "portable":
-        return PortableKernels(array, n_jobs)
-    index = cuda_index(array)
+    if placement.kernels == "portable":
+        return PortableKernels(data_like, placement.n_jobs)
+    index = cuda_index(data_like)
     if index is not None:
         index = working_gpu(index)
-    elif device != "cpu" and portable_seconds > GPU_BATCH_SECONDS:
-        index = working_gpu(named_gpu(device, array))
-    return cpu_kernels(kernels, n_jobs, portable_seconds) if index is None else loading.cuda_kernels(index, n_jobs)
+    elif placement.device != "cpu" and portable_seconds > GPU_BATCH_SECONDS:
+        index = working_gpu(named_gpu(placement.device, data_like))
+    if index is None:
+        return cpu_kernels(placement, portable_seconds)
+    return loading.cuda_kernels(index, placement.n_jobs)
+
+
+# These two are rough estimates of what the portable kernels take on NumPy.
 
 
 def fit_seconds(n_rows: int, n_features: int, n_trees: int, depth: int, leaves: int) -> float:
-    """Roughly what the portable kernels take on NumPy."""
-    return n_trees * (min(depth, 20) * (5e-4 + 5e-9 * n_rows * (n_features + 10)) + 1e-5 * leaves * n_features)
+    seconds_per_level = 5e-4 + 5e-9 * n_rows * (n_features + 10)
+    search_seconds = 1e-5 * leaves * n_features
+    return n_trees * (min(depth, 20) * seconds_per_level + search_seconds)
 
 
 def prediction_seconds(n_rows: int, n_trees: int) -> float:

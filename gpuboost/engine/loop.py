@@ -1,124 +1,106 @@
-"""The boosting loop. It looks at the device a few times a second, to stop, report and hear Ctrl-C."""
+"""The boosting loop.
 
-import math
+Rounds run in batches, without the host in between. A few times a second the loop looks at their metrics, to stop early,
+to report progress and to hear Ctrl-C.
+"""
+
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 from tqdm import tqdm
 
 from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
-from gpuboost.engine.metrics import Metric
+from gpuboost.engine.monitor import PART_NAMES, Monitor
 
-PARTS = ("train", "validation")
-BATCH_SECONDS = 0.25
+BATCH_SECONDS = 0.25  # the time that a batch of rounds should take
+BATCH_GROWTH = 8  # A batch has at most this many times the rounds of the one before it.
 QUIET_SECONDS = 2.0  # before an automatic progress bar shows
 
-# Called with the number of rounds so far and that round's {part: {metric: value}}. True stops the fit.
-Callback = Callable[[int, dict[str, dict[str, float]]], bool | None]
+ShowRound = Callable[[HostArray], None]
 
 
-@dataclass
-class Monitor:
-    """Sees each round's metrics in order, so its decisions do not depend on how rounds are batched."""
+def mean_over_folds(values_by_fold: Sequence[HostArray]) -> HostArray:
+    """The mean of arrays whose first axis is the round, for the rounds that all have.
 
-    metrics: Sequence[Metric]
-    n_rounds: int  # the total to reach
-    patience: int | None = None  # None: no early stopping
-    callbacks: Sequence[Callback] = ()
-    verbose: bool | str = False
-    done: int = 0
-    best_round: int = 0
-    best_value: float = math.inf
-
-    @property
-    def horizon(self) -> int:
-        """The round at which the fit ends unless it improves."""
-        return self.n_rounds if self.patience is None else min(self.n_rounds, self.best_round + self.patience)
-
-    @property
-    def kept_rounds(self) -> int:
-        return self.done if self.patience is None else self.best_round
-
-    def consider(self, values: HostArray) -> None:
-        value = -values[-1, 0] if self.metrics[0].higher_is_better else values[-1, 0]
-        if math.isnan(value) and not self.best_round and self.patience is not None:
-            raise ValueError(
-                f"Early stopping cannot go by {self.metrics[0].name!r}: it is undefined on the validation rows. "
-                "Do they lack a class, or an event? Give more of them, or choose another metric."
-            )
-        if value < self.best_value or not self.best_round:
-            self.best_round, self.best_value = self.done, math.inf if math.isnan(value) else value
-
-    def catch_up(self, values: HostArray) -> None:
-        """Take in the rounds of a checkpoint, which callbacks have seen before."""
-        for each in values:
-            if self.done < self.horizon:
-                self.done += 1
-                self.consider(each)
-
-    def review(self, values: HostArray) -> None:
-        """Take in the next round's [part, metric]."""
-        self.done += 1
-        self.consider(values)
-        if self.callbacks:
-            names = [metric.name for metric in self.metrics]
-            report = {
-                part: dict(zip(names, row, strict=True)) for part, row in zip(PARTS, values.tolist(), strict=False)
-            }
-            if any([callback(self.done, report) for callback in self.callbacks]):  # noqa: C419 (all are called)
-                self.n_rounds = self.done
-
-
-def mean_over_folds(values: Sequence[HostArray]) -> HostArray:
-    """Added in order, for the rounds that all have. Folds where a metric is undefined do not count."""
-    parts = [each[: min(map(len, values))] for each in values]
+    The folds are added in order, and a fold in which a metric is undefined does not count.
+    """
+    n_rounds = min(len(values) for values in values_by_fold)
+    total = np.zeros_like(values_by_fold[0][:n_rounds])
+    n_defined = np.zeros(total.shape, np.int64)
+    for values in values_by_fold:
+        is_defined = ~np.isnan(values[:n_rounds])
+        total += np.where(is_defined, values[:n_rounds], 0)
+        n_defined += is_defined
     with np.errstate(invalid="ignore"):
-        return np.divide(
-            sum(np.where(np.isnan(each), 0, each) for each in parts), sum(~np.isnan(each) for each in parts)
-        )
+        return total / n_defined
 
 
-def review_rounds(rounds: HostArray, monitor: Monitor, bar: Any) -> None:
-    """Show the monitor, and any progress bar, the metrics of each round until the monitor is done."""
+def is_watched() -> bool:
+    """Whether this is a notebook or a terminal, as opposed to a log."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@contextmanager
+def progress_bar(monitor: Monitor) -> Iterator[ShowRound]:
+    """Gives a function to call with each round's metrics."""
+    is_automatic = monitor.verbose == "auto"
+    is_shown = is_watched() if is_automatic else monitor.verbose
+    if not is_shown:
+        yield lambda values: None
+        return
+
+    delay = QUIET_SECONDS if is_automatic else 0
+    with tqdm(total=monitor.n_rounds, initial=monitor.n_done, unit="round", delay=delay) as bar:
+
+        def show_round(values: HostArray) -> None:
+            last_part = PART_NAMES[len(values) - 1]
+            bar.set_postfix_str(f"{last_part} {monitor.metrics[0].name} {values[-1, 0]:.5g}", refresh=False)
+            bar.update()
+
+        yield show_round
+
+
+def review_rounds(rounds: HostArray, monitor: Monitor, show_round: ShowRound) -> None:
+    """Show the monitor each round's metrics. A batch may have run past the round at which it stops the fit."""
     for values in rounds:
-        if monitor.done >= monitor.horizon:
+        if not monitor.n_left:
             return
         monitor.review(values)
-        if bar is not None:
-            label = f"{PARTS[len(values) - 1]} {monitor.metrics[0].name}"
-            bar.set_postfix_str(f"{label} {values[-1, 0]:.5g}", refresh=False)
-            bar.update()
+        show_round(values)
+
+
+def next_batch_size(planned_rounds: int, seconds_per_round: float, boosters: Sequence[Booster]) -> int:
+    rounds_that_fit = int(BATCH_SECONDS / seconds_per_round)
+    most_rounds = min(booster.most_rounds for booster in boosters)
+    return max(min(rounds_that_fit, BATCH_GROWTH * planned_rounds, most_rounds), 1)
 
 
 def boost(boosters: Sequence[Booster], monitor: Monitor, after_batch: Callable[[], None] = lambda: None) -> None:
     """Advance one booster, or those of several folds in step, until the monitor is done."""
-    if monitor.done and not monitor.best_round and monitor.patience is not None:
-        monitor.consider(mean_over_folds([booster.measure_start()[None] for booster in boosters])[0])
-    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    is_shown = is_watched if monitor.verbose == "auto" else monitor.verbose
-    delay, bar, batch = QUIET_SECONDS if monitor.verbose == "auto" else 0, None, 1
-    try:
-        if is_shown:
-            bar = tqdm(total=monitor.n_rounds, initial=monitor.done, unit="round", delay=delay)
-        while monitor.done < monitor.horizon:
-            began, n_rounds = time.perf_counter(), min(batch, monitor.horizon - monitor.done)
+    is_warm_start = monitor.n_done > 0 and monitor.best_round == 0
+    if is_warm_start and monitor.stops_early:
+        # The model as it was is the one to beat.
+        (start_values,) = mean_over_folds([booster.measure_start()[None] for booster in boosters])
+        monitor.track_best(start_values)
+
+    kernels = boosters[0].data.kernels
+    batch_size = 1
+    with progress_bar(monitor) as show_round:
+        while monitor.n_left:
+            began = time.perf_counter()
+            n_rounds = min(batch_size, monitor.n_left)
             rounds = mean_over_folds([booster.advance(n_rounds) for booster in boosters])
-            with boosters[0].problem.kernels.paused() if monitor.callbacks else nullcontext():
-                review_rounds(rounds, monitor, bar)
-            if monitor.done < monitor.horizon and any(booster.diverged for booster in boosters):
+            with kernels.paused() if monitor.callbacks else nullcontext():
+                review_rounds(rounds, monitor, show_round)
+            if monitor.n_left and any(booster.has_diverged for booster in boosters):
                 raise ValueError(
-                    f"The fit diverged: a gradient or leaf in round {monitor.done + 1} is not finite. "
+                    f"The fit diverged: a gradient or leaf in round {monitor.n_done + 1} is not finite. "
                     "Lower learning_rate or max_delta_step."
                 )
             after_batch()
-            fitting = int(n_rounds * BATCH_SECONDS / max(time.perf_counter() - began, 1e-6))
-            batch = max(min(fitting, 8 * batch, *(booster.most_rounds for booster in boosters)), 1)
-    finally:
-        if bar is not None:
-            bar.close()
+            seconds = max(time.perf_counter() - began, 1e-6)
+            batch_size = next_batch_size(batch_size, seconds / n_rounds, boosters)

@@ -13,14 +13,15 @@ The sizes of waves and pools decide speed and memory. They never change a tree.
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.tables import MAX_ROWS
 from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
-from gpuboost.engine.problem import Binning, Problem
+from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
 
@@ -47,36 +48,6 @@ MOST_SLOTS_PER_LEAF = 4  # twice the nodes of the finished tree
 DEEPEST_TREE_IN_ONE_STEP = 16
 WAVES_IN_A_PARTIAL_STEP = 8
 MOST_LOGGED_ROUNDS = 256
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """Checked, with nothing left automatic."""
-
-    n_estimators: int = 100
-    learning_rate: float = 0.1
-    max_depth: int | None = 6
-    max_leaf_nodes: int | None = None
-    min_samples_leaf: int = 20
-    l2_regularization: float = 1.0
-    l1_regularization: float = 0.0
-    min_split_gain: float = 0.0
-    min_child_weight: float = 0.0
-    max_delta_step: float | None = None
-    subsample: float = 1.0
-    bootstrap: bool = False
-    max_features: float = 1.0
-    max_features_per_tree: float = 1.0
-    category_smoothing: float = 10.0
-    init: str | None = None
-    monotonic_cst: Any = None
-    interaction_cst: Any = None
-    max_bins: int = 255
-    random_state: int = 0
-
-    @property
-    def binning(self) -> Binning:
-        return Binning(self.max_bins, self.category_smoothing, self.random_state)
 
 
 @dataclass(frozen=True)
@@ -253,31 +224,31 @@ def scaled(value: float, shift: int) -> float:
         return min(float(np.ldexp(float(value), shift)), LARGEST_PENALTY)
 
 
-def describe_data(settings: Settings, problem: Problem) -> None:
+def describe_data(settings: Settings, data: TrainingData) -> None:
     """Fill in what the data and the loss decide."""
-    settings.n_rows = len(problem.target)
-    settings.n_train = problem.n_train
-    settings.n_features = problem.n_features
-    settings.n_categorical = int(problem.categorical.sum())
-    settings.n_outputs = problem.loss.n_outputs
-    settings.n_targets = problem.loss.n_outputs if problem.target.ndim == 2 else 1
-    settings.constant_hessian = problem.loss.constant_hessian and problem.weight is None
-    settings.refit = REFITS[problem.loss.refits]
+    settings.n_rows = data.targets.n_rows
+    settings.n_train = data.n_train
+    settings.n_features = data.n_features
+    settings.n_categorical = int(data.schema.categorical.sum())
+    settings.n_outputs = data.loss.n_outputs
+    settings.n_targets = data.loss.n_outputs if data.targets.target.ndim == 2 else 1
+    settings.constant_hessian = data.loss.constant_hessian and data.targets.weight is None
+    settings.refit = REFITS[data.loss.refits]
 
 
-def set_regularization(settings: Settings, problem: Problem, parameters: Parameters) -> None:
-    """Fill in the penalties and bounds, in the units of the problem's scaled targets and weights."""
-    hessian_shift = problem.weight_shift + problem.loss.hessian_unit(problem.rows_of(0), problem.weight_shift)
+def set_regularization(settings: Settings, data: TrainingData, parameters: Parameters) -> None:
+    """Fill in the penalties and bounds, in the units of the scaled targets and weights."""
+    hessian_shift = data.weight_shift + data.loss.hessian_unit(data.targets_of(TRAIN), data.weight_shift)
     max_step = math.inf if parameters.max_delta_step is None else parameters.max_delta_step
     settings.learning_rate = parameters.learning_rate
     settings.l2 = scaled(parameters.l2_regularization, hessian_shift)
-    settings.l1 = scaled(parameters.l1_regularization, problem.gradient_shift)
-    settings.min_gain = scaled(parameters.min_split_gain, problem.gain_shift)
+    settings.l1 = scaled(parameters.l1_regularization, data.gradient_shift)
+    settings.min_gain = scaled(parameters.min_split_gain, data.gain_shift)
     settings.min_child_weight = scaled(parameters.min_child_weight, hessian_shift)
     settings.min_samples_leaf = min(parameters.min_samples_leaf, LARGEST_INT32)
-    settings.max_step = scaled(max_step, problem.target_shift)
+    settings.max_step = scaled(max_step, data.target_shift)
     settings.category_smoothing = scaled(parameters.category_smoothing, 0)
-    if problem.loss.n_outputs == 1 and parameters.category_smoothing > 0:
+    if data.loss.n_outputs == 1 and parameters.category_smoothing > 0:
         settings.category_penalty = CATEGORY_PENALTY
 
 
@@ -289,19 +260,19 @@ def set_sampling(settings: Settings, parameters: Parameters) -> None:
     settings.node_features = max(round(parameters.max_features * settings.tree_features), 1)
 
 
-def make_plan(problem: Problem, parameters: Parameters) -> Plan:
+def make_plan(data: TrainingData, parameters: Parameters) -> Plan:
     # Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
-    is_distributed = problem.communicator.size > 1
-    limits = DISTRIBUTED_LIMITS if is_distributed else problem.kernels.limits
-    n_rows_of_all_workers = problem.communicator.total_count(problem.n_train)
+    is_distributed = data.communicator.size > 1
+    limits = DISTRIBUTED_LIMITS if is_distributed else data.kernels.limits
+    n_rows_of_all_workers = data.communicator.total_count(data.n_train)
 
     settings = Settings.zeros()
-    describe_data(settings, problem)
-    set_regularization(settings, problem, parameters)
+    describe_data(settings, data)
+    set_regularization(settings, data, parameters)
     set_sampling(settings, parameters)
 
-    monotone = monotone_directions(parameters.monotonic_cst, problem.schema)
-    interaction_sets = interaction_sets_by_feature(parameters.interaction_cst, problem.schema)
+    monotone = monotone_directions(parameters.monotonic_cst, data.schema)
+    interaction_sets = interaction_sets_by_feature(parameters.interaction_cst, data.schema)
     settings.constrained = parameters.l1_regularization > 0 or bool(monotone.any())
     settings.interaction_words = interaction_sets.shape[1]
 

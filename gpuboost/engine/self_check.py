@@ -8,13 +8,14 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, NUMBER
+from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix
-from gpuboost.data.pieces import Pieces
 from gpuboost.data.schema import Schema
+from gpuboost.data.targets import Targets
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import LOSS
-from gpuboost.engine.plan import Parameters
-from gpuboost.engine.problem import Binning, Dataset, Problem
+from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.training_data import Objective, TrainingData
 from gpuboost.exact.hashing import combine
 from gpuboost.kernels import cuda, loading
 from gpuboost.kernels.arrays import to_host
@@ -24,7 +25,28 @@ from gpuboost.losses.classification import Logistic
 from gpuboost.losses.regression import SquaredError
 
 N_ROWS = 600
-N_ROUNDS = 2
+PARAMETERS = Parameters(
+    n_estimators=2,
+    learning_rate=0.1,
+    max_depth=6,
+    max_leaf_nodes=6,
+    min_samples_leaf=20,
+    l2_regularization=1.0,
+    l1_regularization=0.0,
+    min_split_gain=0.0,
+    min_child_weight=0.0,
+    max_delta_step=None,
+    subsample=0.8,
+    bootstrap=False,
+    max_features=0.8,
+    max_features_per_tree=1.0,
+    category_smoothing=10.0,
+    init=None,
+    monotonic_cst=None,
+    interaction_cst=None,
+    max_bins=32,
+    random_state=0,
+)
 
 
 class Variant(NamedTuple):
@@ -70,19 +92,19 @@ def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
     """What a sampled fit and a prediction give."""
     features, target, schema = tiny_data()
     matrix = ArrayMatrix(features)
-    loss = SquaredError() if variant.constant_hessian else Logistic()
-    parameters = Parameters(max_leaf_nodes=6, subsample=0.8, max_features=0.8)
+    dataset = Dataset.of_matrix(matrix, Targets(target, weight=None))
+    objective = Objective("regression", SquaredError() if variant.constant_hessian else Logistic())
+    parameters = PARAMETERS
     if variant.constrained:
         parameters = replace(parameters, l1_regularization=0.5)
     if variant.has_large_trees:
         parameters = replace(parameters, max_depth=None, max_leaf_nodes=None, min_samples_leaf=N_ROWS // 10)
     with kernels.scope():
-        problem = Problem(kernels, loss, schema, [Dataset(Pieces.whole(matrix), target, None)], Binning(32, 10.0, 0))
-        booster = Booster(problem, parameters, [LOSS])
-        booster.advance(N_ROUNDS)
+        booster = Booster(TrainingData(kernels, objective, schema, [dataset], parameters.binning), parameters, [LOSS])
+        booster.advance(parameters.n_estimators)
         forest, metrics = booster.result()
         scores = to_host(kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
-        del problem, booster  # The scope can then give their memory back.
+        del booster  # The scope can then give its memory back.
     trees = forest.nodes.tobytes() + forest.sets.tobytes()
     return {"trees": trees, "metrics": metrics.tobytes(), "predictions": scores.tobytes()}
 

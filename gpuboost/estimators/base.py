@@ -1,279 +1,334 @@
-"""Fitting, as all estimators share it."""
+"""`BaseBoosting`: the one base of the estimators. It holds a `FitResult`, and gives its model the user's verbs."""
 
+import os
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, replace
-from functools import partial
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
+from sklearn.exceptions import NotFittedError
 
-from gpuboost.array_types import HostArray
-from gpuboost.communicator import Communicator
-from gpuboost.data.schema import Schema
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.batches import Batch, has_no_rows, is_validation_given, open_batches
+from gpuboost.data.checks import as_column, check_offset, check_weights
+from gpuboost.data.sources import VALIDATION, Source, StreamedSource
+from gpuboost.data.tables import read_table
 from gpuboost.engine import devices
-from gpuboost.engine.booster import Booster
-from gpuboost.engine.checkpoint import Checkpoint, Journal
-from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
-from gpuboost.engine.fitted import Fitted
-from gpuboost.engine.loop import PARTS, Monitor, boost
-from gpuboost.engine.metrics import Metric, Scored, ScoreMetric
-from gpuboost.engine.plan import Parameters, allows_large_trees, tree_bounds
-from gpuboost.engine.problem import Dataset, Problem
-from gpuboost.engine.self_check import Variant
-from gpuboost.estimators.defaults import resolve_parameters
-from gpuboost.estimators.fitted import FittedMethods
-from gpuboost.estimators.inputs import as_column, hold_out
-from gpuboost.estimators.parameters import Rule, check_parameters, one_of
-from gpuboost.estimators.rows import Rows, read_rows
-from gpuboost.estimators.sources import Inputs, Source, StreamedSource, is_given
-from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.protocol import Kernels
-from gpuboost.losses import Loss
-from gpuboost.losses.regression import NAMED_LOSSES
+from gpuboost.engine.result import FitResult, History
+from gpuboost.engine.training import TrainingInterrupt
+from gpuboost.estimators.fitting import check_parameters, fit_sources
+from gpuboost.estimators.parameters import BoostingParameters, placement_of
+from gpuboost.estimators.rules import integer
+from gpuboost.estimators.saving import save_estimator
+from gpuboost.estimators.task import Task
+from gpuboost.explain import coordinates, dependence, shapley, trees
+from gpuboost.kernels.arrays import flush, to_host
+from gpuboost.kernels.protocol import row_blocks
+from gpuboost.model.model import Finish, Model
+from gpuboost.model.rows import EncodedRows, squeeze
+
+ROUTING_HINT = "scikit-learn's searches pass it to `score` only with metadata routing and `set_score_request`."
+EXPLANATION_PASSES = 50  # SHAP, or a partial dependence, costs about as much as this many predictions.
+ENCODING_BLOCK_CELLS = 1 << 22
 
 
-class BaseBoosting(FittedMethods, ABC):
-    _task: ClassVar[str]  # in model files
-    _losses: ClassVar[tuple[str, ...]]
-    _known_metrics: ClassVar[Mapping[str, Metric]]
+def not_fitted(estimator: object) -> NotFittedError:
+    return NotFittedError(f"This {type(estimator).__name__} is not fitted yet. Call `fit` first.")
+
+
+class BaseBoosting(BoostingParameters, ABC):
+    """A fit sets `fit_result_` and nothing else. The other fitted attributes are views of it."""
+
+    fit_result_: FitResult
 
     @abstractmethod
-    def _make_loss(self) -> Loss: ...
+    def _make_task(self) -> Task:
+        """The kind of target, with this estimator's parameters that bear on it."""
 
-    def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
-        return as_column(inputs.target, f"y{suffix}", n_rows)
+    # Fitting
 
-    def _learn_target(self, values: HostArray, communicator: Communicator) -> None:
-        self._loss = self._make_loss()
+    def _fit(self, training: Batch, validation: Batch) -> Self:
+        sources = [Source([training])]
+        if is_validation_given(validation):
+            sources.append(Source([validation], VALIDATION))
+        return self._fit_sources(sources)
 
-    def _encode_target(self, values: HostArray, name: str) -> HostArray:
-        """The targets as numbers."""
-        return values
+    def _fit_batches(self, batches: Any, validation: Any) -> Self:
+        sources = [StreamedSource(batches)]
+        if validation is not None:
+            sources.append(StreamedSource(validation, VALIDATION))
+        return self._fit_sources(sources)
 
-    def _decode_target(self, target: HostArray) -> HostArray:
-        return target.copy()
-
-    def _weigh(self, parts: Sequence[Dataset]) -> Sequence[Dataset]:
-        """Training and validation data with their final weights."""
-        return parts
-
-    def _hold_out(self, target: HostArray, seed: int) -> HostArray:
-        return hold_out(target, self.validation_fraction, seed, keep_each_value=bool(self._class_labels()))
-
-    def _finish_model(self, booster: Booster) -> None:
-        """Add what depends on the final trees."""
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
-        return tags
-
-    def _fit(self, training: Inputs, validation: Inputs) -> Self:
-        return self._fit_sources([Source([training], ""), *[Source([validation], "_val")] * is_given(validation)])
-
-    def _fit_sources(self, sources: Sequence[Source], journal: Journal | None = None) -> Self:
-        """Training rows, and then any validation rows."""
-        with self._fitting():
-            journal = journal or self._open_journal()
-            start = self._model if self.warm_start and self.__sklearn_is_fitted__() else None
-            if start is not None:
-                self._continue_loss()
-            parts = [self._read_rows(source, learn=start is None and source is sources[0]) for source in sources]
-            schema = self._learn_schema(parts[0]) if start is None else start.schema
-            stops = bool(len(parts) > 1 if self.early_stopping is None else self.early_stopping)
-            shape = sources[0].communicator.total_count(len(parts[0].target)), len(schema.kinds)
-            parameters = self._resolve_parameters(schema, shape, stops)
-            if start is not None and self.n_estimators == "auto":
-                parameters = replace(parameters, n_estimators=max(parameters.n_estimators, start.forest.n_rounds))
-            kernels = self._training_kernels(shape, schema, parts[0], parameters)
-            with kernels.scope():
-                datasets = (rows.dataset(schema, kernels, type(self).__name__) for rows in parts)
-                self._fit_datasets(kernels, schema, list(datasets), parameters, stops, start, journal)
+    def _fit_sources(self, sources: Sequence[Source]) -> Self:
+        start = self.fit_result_ if self.warm_start and self.__sklearn_is_fitted__() else None
+        try:
+            self.fit_result_ = fit_sources(self, self._make_task(), sources, start)
+        except TrainingInterrupt as interrupt:
+            self.fit_result_ = interrupt.result
+            raise KeyboardInterrupt().with_traceback(interrupt.__traceback__) from None
         return self
 
-    def _open_journal(self) -> Journal | None:
-        if self.checkpoint is not None and self.warm_start:
-            raise ValueError("checkpoint and warm_start cannot be used together: each says where a fit starts.")
-        return None if self.checkpoint is None else Checkpoint(self.checkpoint)
+    # Fitted attributes. parameter_text.py describes them for the classes' docstrings.
 
-    def _continue_loss(self) -> None:
-        old, new = self._loss, self._make_loss()
-        is_per_target = self._has_several_targets()
-        if (new.name, new.link) != (old.name, old.link) or new.n_outputs != (1 if is_per_target else old.n_outputs):
-            raise ValueError(f"warm_start cannot change the loss or its outputs: the model has {old!r}.")
-        new.n_outputs, self._loss = old.n_outputs, new
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "fit_result_")
 
-    def _has_several_targets(self) -> bool:
-        return False
+    def _result(self) -> FitResult:
+        if not self.__sklearn_is_fitted__():
+            raise not_fitted(self)
+        return self.fit_result_
 
-    def _resolve_parameters(self, schema: Schema, shape: tuple[int, int], stops: bool) -> Parameters:
-        interaction_sets_by_feature(self.interaction_cst, schema)
-        if monotone_directions(self.monotonic_cst, schema).any() and len(self._class_labels()) > 2:
-            raise ValueError("monotonic_cst needs at most two classes: more probabilities cannot all rise together.")
-        return resolve_parameters(self, self._loss, shape, stops)
+    @property
+    def model_(self) -> Model:
+        """The fitted model itself."""
+        return self._result().model
 
-    def _loss_rule(self) -> Rule:
-        return one_of(*self._losses)
+    @property
+    def history_(self) -> History:
+        """Each metric's values for every round that was run, as {part: {metric: array}}."""
+        return self._result().history
 
-    @contextmanager
-    def _fitting(self) -> Iterator[None]:
-        """Check the parameters, and undo a fit that ends without a model."""
-        check_parameters(self, loss=self._loss_rule())
-        self._resolve_metrics()
-        before = dict(vars(self))
-        try:
-            yield
-        except BaseException as error:
-            if not isinstance(error, KeyboardInterrupt) or vars(self).get("_model") is before.get("_model"):
-                self.__dict__ = before
-            raise
+    @property
+    def parameters_(self) -> dict[str, Any]:
+        """The values that were used, with nothing left automatic."""
+        return self._result().parameters
 
-    def _read_rows(self, source: Source, learn: bool) -> Rows:
-        rows = read_rows(source, self._read_given_target, self.categorical_features if learn else None)
-        if learn:
-            self._learn_target(rows.target, source.communicator)
-        self._refuse_shared_offset(rows.offset)
-        self._had_offset = rows.offset is not None
-        return replace(rows, target=self._encode_target(rows.target, f"y{source.suffix}"))
+    @property
+    def device_(self) -> str:
+        """Where the model was trained."""
+        return self._result().device
 
-    def _read_given_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
-        if inputs.target is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        return self._read_target(inputs, n_rows, suffix)
+    @property
+    def kernels_(self) -> str:
+        """The kernel set that trained the model."""
+        return self._result().kernels
 
-    def _learn_schema(self, rows: Rows) -> Schema:
-        assert rows.survey is not None
-        return rows.survey.schema(self._loss.n_outputs)
+    @property
+    def n_estimators_(self) -> int:
+        """The rounds that were kept."""
+        return self.model_.forest.n_rounds
 
-    def _call_metric(self, function: Callable[..., float], scored: Scored) -> float:
-        predictions = to_host(self._predictions(scored.scores))
-        is_binary = len(self._class_labels()) == 2
-        target = self._decode_target(scored.rows.target)
-        with scored.kernels.paused():
-            return float(function(target, predictions[:, 1] if is_binary else predictions))
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns."""
+        return len(self.model_.schema.kinds)
 
-    def _find_metric(self, name: Any) -> Metric:
-        if not isinstance(name, str) or name not in self._known_metrics:
-            raise ValueError(f"metrics must be among {list(self._known_metrics)} or functions, not {name!r}.")
-        return self._known_metrics[name]
+    @property
+    def feature_names_in_(self) -> HostArray:
+        """The columns' names, if all of them are text."""
+        names = self.model_.schema.names
+        if names is None or not all(isinstance(name, str) for name in names):
+            raise AttributeError("The model was fitted without text column names.")
+        return np.array(names, object)
 
-    def _resolve_metrics(self) -> list[Metric]:
-        metrics: dict[str, Metric] = {}
-        for each in self.metrics:
-            if callable(each):
-                name = getattr(each, "__name__", type(each).__name__)
-                name = f"{name}_{len(metrics)}" if name in metrics or name in self._known_metrics else name
-                metrics[name] = ScoreMetric(name, partial(self._call_metric, each))
-            else:
-                metrics[str(each)] = self._find_metric(each)
-        return list(metrics.values())
+    @property
+    def fingerprint_(self) -> str:
+        """The model's hexadecimal SHA-256, which is the same on every device."""
+        return self.model_.fingerprint
 
-    def _training_kernels(
-        self, shape: tuple[int, int], schema: Schema, rows: Rows, parameters: Parameters, n_fits: int = 1
-    ) -> Kernels:
-        depth, leaves, _ = tree_bounds(parameters, shape[0])
-        seconds = devices.fit_seconds(*shape, n_fits * parameters.n_estimators * self._loss.n_outputs, depth, leaves)
-        is_monotone = bool(monotone_directions(parameters.monotonic_cst, schema).any())
-        variant = Variant(
-            constant_hessian=self._loss.constant_hessian and rows.weight is None,
-            constrained=is_monotone or parameters.l1_regularization > 0,
-            has_large_trees=allows_large_trees(parameters),
-        )
-        return devices.training_kernels(self.device, self.kernels, self.n_jobs, rows.like, seconds, variant)
+    @property
+    def feature_importances_(self) -> HostArray:
+        """Each column's share of the gain of all splits."""
+        return trees.feature_importances(self.model_)
 
-    def _monitor(self, parameters: Parameters, stops: bool, done: int = 0) -> Monitor:
-        if parameters.n_estimators < done:
-            raise ValueError(f"With warm_start, n_estimators is the total: it must be at least the {done} rounds done.")
-        patience = self.n_iter_no_change if stops else None
-        return Monitor(self._resolve_metrics(), parameters.n_estimators, patience, self.callbacks, self.verbose, done)
+    @property
+    def expected_value_(self) -> HostArray | float:
+        """The training rows' mean raw score, for each output."""
+        return shapley.expected_value(self.model_.forest)
 
-    def _fit_datasets(
-        self,
-        kernels: Kernels,
-        schema: Schema,
-        parts: Sequence[Dataset],
-        parameters: Parameters,
-        stops: bool,
-        start: Fitted | None = None,
-        journal: Journal | None = None,
-    ) -> None:
-        monitor = self._monitor(parameters, stops, 0 if start is None else start.forest.n_rounds)
-        if stops and len(parts) == 1:
-            whole, pieces = parts[0], parts[0].pieces
-            is_held = self._hold_out(pieces.in_order(whole.target), parameters.random_state)
-            is_held = is_held if pieces.numbers is None else is_held[pieces.numbers]
-            parts = [whole.take(np.flatnonzero(~is_held)), whole.take(np.flatnonzero(is_held))]
-        statistics = None if start is None else start.statistics
-        kernels.reserve([sum(len(part.target) for part in parts)], len(schema.sources), self._loss.n_outputs)
-        problem = Problem(kernels, self._loss, schema, self._weigh(parts), parameters.binning, statistics)
-        settings = [self._class_labels(), [metric.name for metric in monitor.metrics], monitor.patience]
-        earlier = None if journal is None else journal.resume(problem, parameters, settings, len(monitor.metrics))
-        booster = Booster(problem, parameters, monitor.metrics, None if start is None else start.forest, earlier)
-        monitor.catch_up(booster.result().values)
-        journal = journal or Journal()
-        try:
-            boost([booster], monitor, lambda: journal.note(booster, monitor.done))
-        finally:
-            self._keep(booster, monitor, schema, parameters)
-            journal.note(booster, monitor.done, is_last=True)
+    # Prediction
 
-    def _keep(self, booster: Booster, monitor: Monitor, schema: Schema, parameters: Parameters) -> None:
-        (forest, values), problem, n_old = booster.result(), booster.problem, booster.start.n_rounds
-        old = self.history_ if n_old else {}
-        self.history_ = {part: {} for part in PARTS[: values.shape[1]]}
-        for part_index, (part, curves) in enumerate(self.history_.items()):
-            for index, metric in enumerate(monitor.metrics):
-                earlier = old.get(part, {}).get(metric.name, np.full(n_old, np.nan))[:n_old]
-                curves[metric.name] = np.concatenate([earlier, values[: monitor.done - n_old, part_index, index]])
-        self.device_, self.kernels_, self.parameters_ = problem.kernels.device, problem.kernels.name, asdict(parameters)
-        kept = forest.rounds(0, max(monitor.kept_rounds, n_old))
-        self._model = Fitted(kept, schema, problem.statistics, problem.landmarks)
-        self._remember_loss_parameters()
-        self._finish_model(booster)
+    def _encode_rows(self, features: Any, n_passes: int = 1) -> EncodedRows:
+        """The rows with a kernel set that suits so many passes through the trees."""
+        model = self.model_
+        table = read_table(features, "X")
+        seconds = n_passes * devices.prediction_seconds(table.shape[0], len(model.forest.sizes))
+        kernels = devices.prediction_kernels(placement_of(self), table.data_like, seconds)
+        return model.encode(table, kernels, type(self).__name__)
 
+    def _predict(self, features: Any, finish: Finish, offset: Any = None, n_estimators: int | None = None) -> Array:
+        model = self.model_
+        if n_estimators is not None:
+            integer(0, model.forest.n_rounds).check("n_estimators", n_estimators)
+            model = model.first_rounds(n_estimators)
+        rows = self._encode_rows(features)
+        return model.predict(rows, finish, check_offset(offset, "offset", rows.matrix.shape[0]))
 
-class PointwiseBoosting(BaseBoosting):
-    """An estimator whose loss is a sum over rows."""
+    def _staged_predict(self, features: Any, finish: Finish, offset: Any) -> Iterator[Array]:
+        rows = self._encode_rows(features)
+        return self.model_.staged_predict(rows, finish, check_offset(offset, "offset", rows.matrix.shape[0]))
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        *,
-        offset: Any = None,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        offset_val: Any = None,
-    ) -> Self:
-        """Fit to `X` and `y`. With `X_val` and `y_val`, also track their metrics and by default stop early.
+    def _score(self, metric: Callable[..., float], predicted: Array, y: Any, sample_weight: Any, offset: Any) -> float:
+        if self.model_.has_offset and offset is None:
+            message = f"The model was fitted with an offset, but is scored without one. {ROUTING_HINT}"
+            warnings.warn(message, stacklevel=3)
+        n_rows = predicted.shape[0]
+        weight = check_weights(sample_weight, "sample_weight", n_rows)
+        target = as_column(y, "y", n_rows, may_be_matrix=True)
+        return metric(target, to_host(predicted), sample_weight=weight)
 
-        `offset` is added to each row's raw score: with a log link, pass the logarithm of the exposure.
-        After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
+    def predict_batches(self, batches: Any, method: str = "predict") -> Iterator[Array]:
+        """Apply a method to rows that come in batches.
+
+        Parameters
+        ----------
+        batches : iterable, or function that returns one
+            Each item is an `X`. Those without rows are passed over.
+        method : str, default="predict"
+            The name of one of this estimator's methods, such as "predict_proba".
+
+        Yields
+        ------
+        array
+            The method's result for each batch.
         """
-        return self._fit(Inputs(X, y, sample_weight, offset), Inputs(X_val, y_val, sample_weight_val, offset_val))
+        function = getattr(self, method)
+        return (function(features) for features in open_batches(batches) if not has_no_rows(features))
 
-    def fit_batches(self, batches: Any, *, validation: Any = None) -> Self:
-        """Fit to rows that come in batches, with the fingerprint of one `fit` to all of them.
+    # Reading the model
 
-        `batches` and `validation` are lists, or functions that return an iterator, of (X, y),
-        (X, y, sample_weight), or dicts with those keys and "offset". They are read several times, and must
-        give the same rows each time. Only the bins and a few numbers for each row are kept.
+    def apply(self, X: Any) -> Array:
+        """Find the leaf that each row reaches in each tree.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+
+        Returns
+        -------
+        array of int32, of shape (n_rows, n_trees)
+            The leaves as `tree_table` numbers nodes, in the library and on the device of `X`.
         """
-        validations = [] if validation is None else [StreamedSource(validation, "_val")]
-        return self._fit_sources([StreamedSource(batches, ""), *validations])
+        return self.model_.leaves(self._encode_rows(X))
 
-    def _check_shardable(self) -> None:
-        """Refuse by name what needs all rows in one place."""
-        check_parameters(self, loss=self._loss_rule())
-        loss = NAMED_LOSSES.get(self.loss) if isinstance(self.loss, str) else self.loss
-        if loss is not None and loss.refits:
-            raise ValueError(f"The {loss.name} loss cannot be sharded: its leaves need a quantile of all their rows.")
-        for metric in self._resolve_metrics():
-            if isinstance(metric, ScoreMetric):
-                raise ValueError(f"The metric {metric.name!r} cannot be sharded: it needs all scores in one place.")
-        if self.warm_start:
-            raise ValueError("warm_start cannot be used in a sharded fit. To go on after a break, use checkpoint.")
+    def partial_dependence(self, feature_or_pair: Any, grid: Any = None, X: Any = None) -> dependence.PartialDependence:
+        """Compute the mean raw score with a column, or a pair, set to each value of a grid.
+
+        Parameters
+        ----------
+        feature_or_pair : str, int or a pair of them
+            The column's name or position.
+        grid : array-like or a pair of them, optional
+            The values to set. By default they are the labels, or typical training values.
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns), optional
+            The rows to take the exact mean over. Without them the mean comes from walking the trees, which assumes
+            that the other columns are independent of these.
+
+        Returns
+        -------
+        PartialDependence
+            It has `feature`, `grid` and `values`.
+        """
+        rows = None if X is None else self._encode_rows(X, EXPLANATION_PASSES)
+        return dependence.partial_dependence(self.model_, feature_or_pair, grid, rows)
+
+    def coordinate_functions(self) -> coordinates.CoordinateFunctions:
+        """Take a model without interactions apart into a step function for each column.
+
+        Returns
+        -------
+        CoordinateFunctions
+            The `intercept` and, by column, the functions. Together they sum to the raw score.
+        """
+        return coordinates.coordinate_functions(self.model_)
+
+    def tree_table(self) -> dict[str, HostArray]:
+        """List the nodes of all trees.
+
+        Returns
+        -------
+        dict of ndarray
+            Columns with an entry for each node, which any data frame library accepts.
+        """
+        return trees.tree_table(self.model_)
+
+    def shap_values(self, X: Any) -> Array:
+        """Compute exact path-dependent TreeSHAP values.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+
+        Returns
+        -------
+        array of shape (n_rows, n_columns) or (n_rows, n_columns, n_outputs)
+            With `expected_value_`, a row's values sum to its raw score without any offset.
+        """
+        rows = self._encode_rows(X, EXPLANATION_PASSES)
+        with rows.kernels.active():
+            return rows.deliver(squeeze(shapley.shap_values(self.model_, rows)))
+
+    def explain(self, X: Any) -> Any:
+        """Compute the SHAP values for the shap library's plots. This needs the `shap` extra.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+
+        Returns
+        -------
+        shap.Explanation
+            The values, with the rows' labels and dates for display.
+        """
+        from gpuboost.explain.for_shap import explanation
+
+        return explanation(self.model_, read_table(X, "X"), to_host(self.shap_values(X)))
+
+    # Export
+
+    def encode(self, X: Any) -> HostArray:
+        """Give rows the form that the exports read.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+
+        Returns
+        -------
+        ndarray of float64, of shape (n_rows, n_features)
+            Labels are numbers, dates are seconds, and missing values and unseen labels are NaN.
+        """
+        matrix = self._encode_rows(X, n_passes=0).matrix
+        blocks = [flush(to_host(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], ENCODING_BLOCK_CELLS)]
+        return np.concatenate(blocks, dtype=np.float64)
+
+    def to_onnx(self) -> Any:
+        """Export the model to ONNX. This needs the `onnx` extra.
+
+        Returns
+        -------
+        onnx.ModelProto
+            A graph from the input "X", as `encode` gives it, to "prediction" and the raw "score".
+        """
+        from gpuboost.export.to_onnx import to_onnx
+
+        return to_onnx(self.model_)
+
+    def to_treelite(self) -> Any:
+        """Export the model to Treelite. This needs the `treelite` extra.
+
+        Returns
+        -------
+        treelite.Model
+            It reads what `encode` gives.
+        """
+        from gpuboost.export.to_treelite import to_treelite
+
+        return to_treelite(self.model_)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model in a format that holds no code. `gpuboost.load` reads it, in every later release too.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file is written beside it and then renamed, so the path never holds half a file.
+        """
+        result = self._result()
+        check_parameters(self, self._make_task())  # With a wrong value the file would not load.
+        save_estimator(self, result, path)

@@ -1,113 +1,289 @@
 """Boosting for class labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
-from array_api_compat import array_namespace
-from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
-from gpuboost.data.targets import Targets
-from gpuboost.engine.fitted import squeeze
+from gpuboost.data.batches import Batch
+from gpuboost.data.dataset import Dataset
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS
-from gpuboost.engine.problem import Dataset
-from gpuboost.estimators.base import PointwiseBoosting
+from gpuboost.engine.training_data import Objective
+from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.holdout import hold_out
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
-from gpuboost.exact.reductions import first_largest
-from gpuboost.kernels.arrays import convert_like, device_of, to_host
-from gpuboost.losses.classification import ClassLoss, Exponential, Logistic, Softmax
+from gpuboost.estimators.parameter_text import Text, documented
+from gpuboost.estimators.rules import one_of
+from gpuboost.estimators.sklearn_bases import ClassifierMixin
+from gpuboost.estimators.task import Task
+from gpuboost.losses.classification import Exponential, Logistic, Softmax
+from gpuboost.model.model import Model
+from gpuboost.model.rows import squeeze
+
+LOSS_TEXT = Text(
+    '"log_loss" or "exponential"', "The log loss gives logistic or softmax probabilities. The other is AdaBoost's."
+)
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    loss: str
+    class_weight: Mapping[Any, float] | str | None
+
+    name = "classification"
+    loss_rule = one_of("log_loss", "exponential")
+    named_metrics = CLASSIFICATION_METRICS
+
+    def objective_for(self, classes: HostArray) -> Objective:
+        is_exponential = self.loss == "exponential"
+        if len(classes) == 2:
+            return Objective(self.name, Exponential() if is_exponential else Logistic(), classes)
+        if is_exponential:
+            raise ValueError(f"loss='exponential' needs two classes, but y has {len(classes)}.")
+        return Objective(self.name, Softmax(len(classes)), classes)
+
+    def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
+        labels_by_worker = communicator.allgather(distinct_labels(target, "y"))
+        return self.objective_for(find_classes(np.concatenate(labels_by_worker)))
+
+    def continue_objective(self, model: Model) -> Objective:
+        assert model.classes is not None
+        return self.objective_for(model.classes)
+
+    def encode_target(self, target: HostArray, objective: Objective, name: str) -> HostArray:
+        assert objective.classes is not None
+        return encode_labels(target, objective.classes, name)
+
+    def weigh(self, parts: Sequence[Dataset], objective: Objective) -> Sequence[Dataset]:
+        if self.class_weight is None:
+            return parts
+        assert objective.classes is not None
+        factor_of_class = weigh_classes(self.class_weight, objective.classes, parts[0].targets)
+        weighted_parts = []
+        for part in parts:
+            weight = factor_of_class[part.targets.target]
+            if part.targets.weight is not None:
+                weight *= part.targets.weight
+            weighted_parts.append(part.with_weight(weight))
+        return weighted_parts
+
+    def hold_out(self, target: HostArray, fraction: float, seed: int) -> HostArray:
+        return hold_out(target, fraction, seed, keep_each_value=True)
 
 
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
-    if y.dtype == object and y.ndim == 1 and not isinstance(y[0], str):  # scikit-learn refuses such labels
+    # scikit-learn refuses labels that are objects other than text.
+    if y.dtype == object and y.ndim == 1 and not isinstance(y[0], str):
         return float(np.average(y == predicted, weights=sample_weight))
     return accuracy_score(y, predicted, sample_weight=sample_weight)
 
 
+@documented(loss=LOSS_TEXT)
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingClassifier(ClassifierMixin, PointwiseBoosting):
+class BoostingClassifier(ClassifierMixin, BaseBoosting):
     """Gradient-boosted classification trees, equal bit for bit on every device.
 
-    Two classes grow one tree a round; more grow one for each class. Parameters are keyword-only, and
-    described in docs/parameters.md.
+    Two classes grow one tree a round. More grow one for each class.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Attributes
+    ----------
+    {attributes}
 
     Examples
     --------
     >>> from sklearn.datasets import load_iris
+    >>> from gpuboost import BoostingClassifier
     >>> X, y = load_iris(return_X_y=True)
-    >>> BoostingClassifier(n_estimators=20).fit(X, y).predict_proba(X).shape
+    >>> model = BoostingClassifier(n_estimators=20).fit(X, y)
+    >>> model.predict_proba(X).shape
     (150, 3)
     """
 
     loss: str = "log_loss"
     class_weight: Mapping[Any, float] | str | None = None
 
-    _task = "classification"
-    _losses = ("log_loss", "exponential")
-    _known_metrics = CLASSIFICATION_METRICS
+    def _make_task(self) -> Task:
+        return Classification(self.loss, self.class_weight)
 
-    def _make_loss(self) -> ClassLoss:
-        if len(self.classes_) == 2:
-            return Exponential() if self.loss == "exponential" else Logistic()
-        if self.loss == "exponential":
-            raise ValueError(f"loss='exponential' needs two classes, but y has {len(self.classes_)}.")
-        return Softmax(len(self.classes_))
+    @property
+    def classes_(self) -> HostArray:
+        """The labels, sorted."""
+        classes = self.model_.classes
+        assert classes is not None
+        return classes
 
-    def _learn_target(self, values: HostArray, communicator: Communicator) -> None:
-        self.classes_ = find_classes(np.concatenate(communicator.allgather(distinct_labels(values, "y"))))
-        super()._learn_target(values, communicator)
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        offset_val: Any = None,
+    ) -> Self:
+        """Grow the trees.
 
-    def _encode_target(self, values: HostArray, name: str) -> HostArray:
-        return encode_labels(values, self.classes_, name)
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features. Text, categories, dates and missing values are taken as they are.
+        y : array-like of shape (n_rows,)
+            The class labels.
+        sample_weight : array-like of shape (n_rows,), optional
+            Each row's weight, which must not be negative.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score. It needs two classes.
+        X_val, y_val, sample_weight_val, offset_val : optional
+            The same for validation rows. Their metrics are tracked, and by default the fit stops early by them.
 
-    def _weigh(self, parts: Sequence[Dataset]) -> Sequence[Dataset]:
-        if self.class_weight is None:
-            return parts
-        rows = Targets(parts[0].target, parts[0].weight, communicator=parts[0].pieces.communicator)
-        factors = weigh_classes(self.class_weight, self.classes_, rows)
-        weights = [factors[part.target.astype(np.intp)] * (1 if part.weight is None else part.weight) for part in parts]
-        return [replace(part, weight=weight) for part, weight in zip(parts, weights, strict=True)]
+        Returns
+        -------
+        self
+            After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
+        """
+        return self._fit(Batch(X, y, sample_weight, offset), Batch(X_val, y_val, sample_weight_val, offset_val))
 
-    def _decode_target(self, target: HostArray) -> HostArray:
-        return self.classes_[target]
+    def fit_batches(self, batches: Any, *, validation: Any = None) -> Self:
+        """Grow the trees from rows that come in batches. The model is that of one `fit` to all of them.
 
-    def _class_labels(self) -> list[Any]:
-        return self.classes_.tolist()
+        Only the bins and a few numbers for each row are kept in memory.
 
-    def _likeliest(self, scores: Array) -> Array:
-        xp = array_namespace(scores)
-        return xp.astype(scores[:, 0] > 0, xp.int64) if scores.shape[1] == 1 else first_largest(scores)
+        Parameters
+        ----------
+        batches : list, or function that returns an iterator
+            Each batch is (X, y), (X, y, sample_weight), or a dict with those keys and "offset". They are read several
+            times, and must give the same rows each time.
+        validation : list, or function that returns an iterator, optional
+            The same for validation rows.
 
-    def _labels(self, codes: Array) -> Array:
-        if self.classes_.dtype.kind in "biuf":
-            with device_of(codes):
-                return array_namespace(codes).take(convert_like(self.classes_, codes), codes)
-        return self.classes_[to_host(codes)]
+        Returns
+        -------
+        self
+            After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
+        """
+        return self._fit_batches(batches, validation)
 
     def decision_function(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
-        """Raw scores: one for each row with two classes, else [row, class]."""
-        return self._scores(X, n_estimators, squeeze, offset)
+        """Compute the raw scores.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+        n_estimators : int, optional
+            Use only so many of the first rounds.
+
+        Returns
+        -------
+        array of float64, of shape (n_rows,) for two classes, and else (n_rows, n_classes)
+            For two classes under the log loss, a score is the log-odds of the second.
+        """
+        return self._predict(X, squeeze, offset, n_estimators)
 
     def predict_proba(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
-        """Float64 probabilities as [row, class], in the order of `classes_`."""
-        return self._scores(X, n_estimators, self._predictions, offset)
+        """Predict each class's probability.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+        n_estimators : int, optional
+            Use only so many of the first rounds.
+
+        Returns
+        -------
+        array of float64, of shape (n_rows, n_classes)
+            In the order of `classes_`, and in the library and on the device of `X` if that is an array.
+        """
+        return self._predict(X, self.model_.predictions, offset, n_estimators)
 
     def predict(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
-        """The likeliest labels: numbers in the library and on the device of `X`, others in NumPy."""
-        return self._labels(self._scores(X, n_estimators, self._likeliest, offset))
+        """Predict the likeliest class.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+        n_estimators : int, optional
+            Use only so many of the first rounds.
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            The labels: numbers in the library and on the device of `X`, and others in NumPy.
+        """
+        model = self.model_
+        return model.labels_of(self._predict(X, model.likeliest_classes, offset, n_estimators))
 
     def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
-        """The labels after each round."""
-        return map(self._labels, self._staged_scores(X, self._likeliest, offset))
+        """Predict the likeliest class after each round.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+
+        Yields
+        ------
+        array of shape (n_rows,)
+            What `predict` gives with one round, with two, and so on.
+        """
+        model = self.model_
+        return map(model.labels_of, self._staged_predict(X, model.likeliest_classes, offset))
 
     def staged_predict_proba(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
-        """The probabilities after each round."""
-        return self._staged_scores(X, self._predictions, offset)
+        """Predict each class's probability after each round.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+
+        Yields
+        ------
+        array of float64, of shape (n_rows, n_classes)
+            What `predict_proba` gives with one round, with two, and so on.
+        """
+        return self._staged_predict(X, self.model_.predictions, offset)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The share of rows predicted right."""
+        """Compute the accuracy.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        y : array-like of shape (n_rows,)
+            The class labels.
+        sample_weight : array-like of shape (n_rows,), optional
+            Each row's weight, which must not be negative.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+
+        Returns
+        -------
+        float
+            The weighted share of the rows that are predicted right.
+        """
         return self._score(accuracy, self.predict(X, offset=offset), y, sample_weight, offset)

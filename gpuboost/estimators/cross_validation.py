@@ -1,217 +1,229 @@
-"""Choosing the number of rounds and other parameters by cross-validation."""
+"""Choosing the rounds and other parameters by cross-validation, and refitting the best on all rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.model_selection import GroupKFold, ParameterGrid, check_cv
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.batches import Batch
+from gpuboost.data.checks import as_column, check_offset
+from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset, on_device
-from gpuboost.data.pieces import Pieces
-from gpuboost.data.schema import Schema
+from gpuboost.data.sources import Source
 from gpuboost.data.statistics import with_statistics
-from gpuboost.engine.booster import Booster
-from gpuboost.engine.fitted import Opened, squeeze
-from gpuboost.engine.loop import boost, mean_over_folds
-from gpuboost.engine.plan import Parameters
-from gpuboost.engine.problem import Binning, Dataset, Problem
-from gpuboost.estimators.base import BaseBoosting
-from gpuboost.estimators.classifier import BoostingClassifier
-from gpuboost.estimators.defaults import default_grid, resolve_parameters
-from gpuboost.estimators.inputs import as_column, check_offset, stratified_order
-from gpuboost.estimators.parameters import check_parameters
-from gpuboost.estimators.regressor import BoostingRegressor
-from gpuboost.estimators.rows import Rows
-from gpuboost.estimators.sources import Inputs, Source
+from gpuboost.engine.loop import mean_over_folds
+from gpuboost.engine.parameters import Binning, Parameters
+from gpuboost.engine.result import FitResult
+from gpuboost.engine.training import train, train_folds
+from gpuboost.engine.training_data import TrainingData
+from gpuboost.estimators.defaults import default_grid, draw_seed
+from gpuboost.estimators.fitting import Fit, check_parameters
+from gpuboost.estimators.holdout import stratified_order
+from gpuboost.estimators.parameters import BoostingParameters
+from gpuboost.estimators.task import Task
 from gpuboost.kernels.arrays import cuda_index, to_host
 from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.model.rows import EncodedRows, squeeze
 
-SEARCHABLE = [each.name for each in fields(Parameters)]
+SEARCHABLE = [field.name for field in fields(Parameters)]
 
 
 class Curve(NamedTuple):
-    """One candidate's deciding metric on the held-out rows, for each round."""
+    """One candidate's deciding metric on the held-out rows.
+
+    Attributes
+    ----------
+    params : dict
+        The candidate's entry of the grid.
+    metric : str
+        The metric's name.
+    mean : ndarray of shape (n_rounds,)
+        Its mean over the folds after each round.
+    folds : ndarray of shape (n_folds, n_rounds)
+        Its value in each fold.
+    best_round : int
+        The round with the best mean, counted from 1.
+    """
 
     params: dict[str, Any]
     metric: str
-    mean: HostArray  # [round]
-    folds: HostArray  # [fold, round]
-    best_round: int  # counted from 1
+    mean: HostArray
+    folds: HostArray
+    best_round: int
+
+
+class Candidate(NamedTuple):
+    changes: dict[str, Any]  # its entry of the grid
+    parameters: Parameters
 
 
 class Fold(NamedTuple):
-    parts: list[Dataset]  # training and held out, without rows of weight zero
-    held: HostArray  # as rows of the input
+    """Rows as the user numbers them, with those whose weight is zero."""
+
+    training_rows: HostArray
+    held_rows: HostArray
 
 
 class Trial(NamedTuple):
+    """A candidate that has been trained on all folds."""
+
+    candidate: Candidate
     curve: Curve
-    value: float  # lower is better
-    parameters: Parameters
-    estimators: list[Any]
+    best_value: float  # lower is better
+    fold_results: list[FitResult]
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class CrossValidation(BaseBoosting):
-    param_grid: Any = None
-    cv: Any = 5
+@dataclass(frozen=True)
+class SearchResult:
+    curves: list[Curve]  # in the order of the grid
+    best_params: dict[str, Any]
+    fold_results: list[FitResult]  # of the best candidate
+    out_of_fold: HostArray
+    refitted: FitResult
 
-    _plain: ClassVar[Any]
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None) -> Self:
-        """Try each candidate on each fold, and refit the best on all rows."""
-        with self._fitting():
-            if self.warm_start or self.checkpoint is not None:
-                raise ValueError("Cross-validation cannot use warm_start or checkpoint, which are for one fit.")
-            rows = self._read_rows(Source([Inputs(X, y, sample_weight, offset)], ""), learn=True)
-            schema, table = self._learn_schema(rows), rows.source.tables[0]
-            shape = len(rows.target), table.shape[1]
-            own = resolve_parameters(self, self._loss, shape, stops=True)
-            candidates = list(self._candidates(schema, shape, own.random_state))
-            splits = list(self._split(rows, y, groups, own.random_state))
-            kernels = self._training_kernels(shape, schema, rows, own, len(candidates) * len(splits))
-            with kernels.scope():
-                self._search(kernels, schema, rows, candidates, splits, check_offset(offset, "offset", table.shape[0]))
-        return self
+class CrossValidation:
+    """One search. The features go to the device once, and each fold is binned once for each binning in the grid."""
 
-    def fit_batches(self, batches: Any, *, validation: Any = None) -> Self:
-        raise ValueError("Cross-validation needs all rows at once. Fit an ordinary estimator with validation batches.")
+    def __init__(self, search: BoostingParameters, task: Task, batch: Batch) -> None:
+        self.search = search
+        self.batch = batch
+        self.source = Source([batch])
+        self.fit = Fit(search, task, [self.source])
+        (self.table,) = self.source.tables
+        self.n_given_rows = self.table.shape[0]
+        (self.kept_rows,) = self.source.kept_rows
+        self.seed = draw_seed(search.random_state)
 
-    def _copy(self, **changes: Any) -> Any:
-        """An ordinary estimator with this one's parameters, and what it has learnt of the targets."""
-        estimator = self._plain(**{each.name: getattr(self, each.name) for each in fields(self._plain)} | changes)
-        vars(estimator).update({name: vars(self)[name] for name in ("_loss", "classes_") if name in vars(self)})
-        return estimator
-
-    def _candidates(
-        self, schema: Schema, shape: tuple[int, int], seed: int
-    ) -> Iterator[tuple[dict[str, Any], Parameters]]:
-        for changes in ParameterGrid(default_grid(self, shape[0]) if self.param_grid is None else self.param_grid):
-            if not set(changes) <= set(SEARCHABLE):
-                raise ValueError(f"param_grid cannot vary {sorted(set(changes) - set(SEARCHABLE))}, only {SEARCHABLE}.")
-            estimator = self._copy(**{"random_state": seed} | changes)
-            check_parameters(estimator)
-            yield changes, estimator._resolve_parameters(schema, shape, stops=True)
-
-    def _split(self, rows: Rows, y: Any, groups: Any, seed: int) -> Iterator[tuple[HostArray, HostArray]]:
-        n_rows = rows.source.tables[0].shape[0]
-        if isinstance(self.cv, Integral) and groups is None:
-            if not 2 <= int(self.cv) <= len(rows.target):
-                raise ValueError(f"cv must be from 2 to n_samples={len(rows.target)}, not {self.cv}.")
-            order, fold = stratified_order(rows.target, seed), np.arange(n_rows) % int(self.cv)
-            fold[order if rows.kept[0] is None else rows.kept[0][order]] = np.arange(len(order)) % int(self.cv)
-            return ((np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(self.cv))
-        splitter = GroupKFold(self.cv) if isinstance(self.cv, Integral) else check_cv(self.cv)
-        groups = None if groups is None else as_column(groups, "groups", n_rows)
-        return splitter.split(np.empty((n_rows, 0)), as_column(y, "y", n_rows, may_be_matrix=True), groups)
-
-    def _make_fold(self, rows: Rows, whole: Dataset, split: Sequence[HostArray]) -> Fold:
-        numbers = np.arange(rows.source.tables[0].shape[0])
-        parts = [numbers[each if cuda_index(each) is None else to_host(each)] for each in split]
-        held = parts[1]
-        if rows.kept[0] is not None:
-            parts = [np.searchsorted(rows.kept[0], part[np.isin(part, rows.kept[0])]) for part in parts]
-        if not all(map(len, parts)):
-            raise ValueError("A fold of cv has no training rows, or no held-out rows, whose weight is above zero.")
-        return Fold(list(self._weigh([whole.take(part) for part in parts])), held)
-
-    def _search(
-        self,
-        kernels: Kernels,
-        schema: Schema,
-        rows: Rows,
-        candidates: Sequence[tuple[dict[str, Any], Parameters]],
-        splits: Sequence[Sequence[HostArray]],
-        offset: HostArray | None,
-    ) -> None:
-        if not candidates or not splits:
+    def run(self, param_grid: Any, cv: Any, groups: Any) -> SearchResult:
+        candidates = self.list_candidates(param_grid)
+        folds = self.make_folds(cv, groups)
+        if not candidates or not folds:
             raise ValueError("param_grid must have a candidate, and cv a fold.")
-        matrix = on_device(schema.matrix(rows.source.tables[0], kernels, type(self).__name__), kernels)
-        kept = matrix if rows.kept[0] is None else RowSubset(matrix, rows.kept[0])
-        whole = Dataset(Pieces.whole(kept), rows.target, rows.weight, rows.offset)
-        folds = [self._make_fold(rows, whole, split) for split in splits]
-        row_counts = [sum(len(part.target) for part in fold.parts) for fold in folds]
-        kernels.reserve(row_counts, len(schema.sources), self._loss.n_outputs)
+        kernels = self.fit.choose_kernels([candidate.parameters for candidate in candidates], len(folds))
+        with kernels.scope():
+            return self.run_on_device(kernels, candidates, folds)
+
+    def list_candidates(self, param_grid: Any) -> list[Candidate]:
+        grid = default_grid(self.search, self.fit.n_rows) if param_grid is None else param_grid
+        candidates = []
+        for changes in ParameterGrid(grid):
+            unknown = sorted(set(changes) - set(SEARCHABLE))
+            if unknown:
+                raise ValueError(f"param_grid cannot vary {unknown}, only {SEARCHABLE}.")
+            changed = replace(self.search, **{"random_state": self.seed} | changes)
+            check_parameters(changed, self.fit.task)
+            candidates.append(Candidate(changes, self.fit.resolve_parameters(changed, stops_early=True)))
+        return candidates
+
+    def make_folds(self, cv: Any, groups: Any) -> list[Fold]:
+        if isinstance(cv, Integral) and groups is None:
+            return self.stratified_folds(int(cv))
+        splitter = GroupKFold(cv) if isinstance(cv, Integral) else check_cv(cv)
+        no_features = np.empty((self.n_given_rows, 0))
+        target = as_column(self.batch.target, "y", self.n_given_rows, may_be_matrix=True)
+        if groups is not None:
+            groups = as_column(groups, "groups", self.n_given_rows)
+        splits = splitter.split(no_features, target, groups)
+        return [Fold(self.as_row_numbers(training), self.as_row_numbers(held)) for training, held in splits]
+
+    def as_row_numbers(self, selection: Any) -> HostArray:
+        """From whatever NumPy takes as an index: positions, negative ones too, or flags."""
+        on_host = selection if cuda_index(selection) is None else to_host(selection)
+        return np.arange(self.n_given_rows)[on_host]
+
+    def stratified_folds(self, n_folds: int) -> list[Fold]:
+        n_kept = self.fit.n_rows
+        if not 2 <= n_folds <= n_kept:
+            raise ValueError(f"cv must be from 2 to n_samples={n_kept}, not {n_folds}.")
+        order = stratified_order(self.fit.targets[0].target, self.seed)
+        rows_in_order = order if self.kept_rows is None else self.kept_rows[order]
+        # Rows of weight zero get a fold too, so that they get an out-of-fold prediction.
+        fold_of_row = np.arange(self.n_given_rows) % n_folds
+        fold_of_row[rows_in_order] = np.arange(n_kept) % n_folds
+        return [
+            Fold(np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold)) for fold in range(n_folds)
+        ]
+
+    def take_kept(self, whole: Dataset, rows: HostArray) -> Dataset:
+        """Those of the user's rows whose weight is above zero, from the dataset of all such rows."""
+        if self.kept_rows is not None:
+            rows = np.searchsorted(self.kept_rows, rows[np.isin(rows, self.kept_rows)])
+        if not len(rows):
+            raise ValueError("A fold of cv has no training rows, or no held-out rows, whose weight is above zero.")
+        return whole.take(rows)
+
+    def run_on_device(self, kernels: Kernels, candidates: Sequence[Candidate], folds: Sequence[Fold]) -> SearchResult:
+        fit = self.fit
+        matrix = on_device(fit.schema.matrix(self.table, kernels, fit.owner), kernels)
+        kept_matrix = matrix if self.kept_rows is None else RowSubset(matrix, self.kept_rows)
+        whole = Dataset.of_matrix(kept_matrix, fit.targets[0])
+        parts_by_fold = [[self.take_kept(whole, rows) for rows in fold] for fold in folds]
+        fit.reserve(kernels, parts_by_fold)
+
         curves: dict[int, Curve] = {}
         best: Trial | None = None
-        binnings: dict[Binning, list[int]] = {}
-        for index, (_, parameters) in enumerate(candidates):
-            binnings.setdefault(parameters.binning, []).append(index)
-        for binning, indices in binnings.items():
-            problems = [Problem(kernels, self._loss, schema, fold.parts, binning) for fold in folds]
-            for index in indices:
-                trial = self._try(problems, schema, *candidates[index])
-                curves[index], best = trial.curve, trial if best is None or trial.value < best.value else best
-            del problems
+        for numbers in group_by_binning(candidates):
+            first = candidates[numbers[0]].parameters
+            data_by_fold = [fit.prepare(kernels, parts, first) for parts in parts_by_fold]
+            for number in numbers:
+                trial = self.try_candidate(candidates[number], data_by_fold)
+                curves[number] = trial.curve
+                if best is None or trial.best_value < best.best_value:
+                    best = trial
+            del data_by_fold  # The next binning needs the room.
         assert best is not None
 
-        self.cv_curves_ = [curves[index] for index in range(len(candidates))]
-        self.best_params_ = best.curve.params | {"n_estimators": best.curve.best_round}
-        self.best_params_["learning_rate"] = best.parameters.learning_rate  # "auto" would depend on n_estimators
-        self.fold_estimators_ = best.estimators
-        self.oof_prediction_ = self._predict_out_of_fold(kernels, matrix, folds, offset)
-        self.best_estimator_ = self._copy(**{"random_state": best.parameters.random_state} | self.best_params_)
-        self.best_estimator_.set_params(early_stopping=False, callbacks=())
-        parameters = replace(best.parameters, n_estimators=best.curve.best_round)
-        self.best_estimator_._fit_datasets(kernels, schema, [whole], parameters, stops=False)
-        for name in ("history_", "parameters_", "device_", "kernels_", "_model"):
-            setattr(self, name, getattr(self.best_estimator_, name))
+        parameters = replace(best.candidate.parameters, n_estimators=best.curve.best_round)
+        # The rate is among the chosen values because "auto" would mean another rate beside a given n_estimators.
+        chosen = {"n_estimators": parameters.n_estimators, "learning_rate": parameters.learning_rate}
+        out_of_fold = self.predict_out_of_fold(kernels, matrix, folds, best.fold_results)
+        monitor = replace(fit.make_monitor(parameters, stops_early=False), callbacks=())
+        return SearchResult(
+            curves=[curves[number] for number in range(len(candidates))],
+            best_params=best.candidate.changes | chosen,
+            fold_results=best.fold_results,
+            out_of_fold=out_of_fold,
+            refitted=train(fit.prepare(kernels, [whole], parameters), parameters, monitor),
+        )
 
-    def _try(
-        self, problems: Sequence[Problem], schema: Schema, changes: dict[str, Any], parameters: Parameters
-    ) -> Trial:
+    def try_candidate(self, candidate: Candidate, data_by_fold: Sequence[TrainingData]) -> Trial:
         """The folds advance in step, and stop together when their mean has stopped improving."""
-        monitor = self._monitor(parameters, stops=self.early_stopping is None or bool(self.early_stopping))
-        boosters = [Booster(problem, parameters, monitor.metrics) for problem in problems]
-        boost(boosters, monitor)
-        monitor.patience = monitor.patience or 0  # keep the best round, even if all were run
-        chosen = changes | {"n_estimators": monitor.best_round, "learning_rate": parameters.learning_rate}
-        estimators = [self._copy(**chosen) for _ in boosters]
-        for estimator, booster in zip(estimators, boosters, strict=True):
-            estimator._keep(booster, monitor, schema, replace(parameters, n_estimators=monitor.best_round))
-        name = monitor.metrics[0].name
-        folds = [estimator.history_["validation"][name] for estimator in estimators]
-        curve = Curve(changes, name, mean_over_folds(folds), np.array(folds), monitor.best_round)
-        return Trial(curve, monitor.best_value, parameters, estimators)
+        stops_early = self.search.early_stopping is None or bool(self.search.early_stopping)
+        monitor = self.fit.make_monitor(candidate.parameters, stops_early)
+        results = train_folds(data_by_fold, candidate.parameters, monitor)
+        metric = monitor.metrics[0].name
+        values = [result.history["validation"][metric] for result in results]
+        curve = Curve(candidate.changes, metric, mean_over_folds(values), np.array(values), monitor.best_round)
+        return Trial(candidate, curve, monitor.best_value, results)
 
-    def _predict_out_of_fold(self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], offset: Any) -> HostArray:
-        """The mean over the folds that hold a row out; NaN if none does."""
-        width = len(self._class_labels()) or self._loss.n_outputs
-        sums, counts = np.zeros((matrix.shape[0], width)), np.zeros((matrix.shape[0], 1))
-        for estimator, fold in zip(self.fold_estimators_, folds, strict=True):
-            model = estimator._model
-            rows = Opened(kernels, with_statistics(RowSubset(matrix, fold.held), model.statistics), to_host)
-            scores = rows.add_trees(
-                model.forest, estimator._start_scores(rows, None if offset is None else offset[fold.held])
-            )
-            sums[fold.held] += to_host(estimator._loss.prediction_link().predictions(scores))
-            counts[fold.held] += 1
+    def predict_out_of_fold(
+        self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], results: Sequence[FitResult]
+    ) -> HostArray:
+        """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does."""
+        objective = self.fit.objective
+        width = objective.loss.n_outputs if objective.classes is None else len(objective.classes)
+        sums = np.zeros((self.n_given_rows, width))
+        counts = np.zeros((self.n_given_rows, 1))
+        offset = check_offset(self.batch.offset, "offset", self.n_given_rows)
+        for fold, result in zip(folds, results, strict=True):
+            model = result.model
+            held = with_statistics(RowSubset(matrix, fold.held_rows), model.statistics)
+            start = model.start_scores(None if offset is None else offset[fold.held_rows])
+            scores = EncodedRows(kernels, held, result_like=sums).add_trees(model.forest, start)
+            sums[fold.held_rows] += to_host(model.link.predictions(scores))
+            counts[fold.held_rows] += 1
         with np.errstate(invalid="ignore"):
             return squeeze(sums / counts)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class BoostingRegressorCV(CrossValidation, BoostingRegressor):  # type: ignore[misc]
-    """A `BoostingRegressor` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
-
-    `n_estimators` is the most rounds to try. `cv` is a number of folds or any scikit-learn splitter.
-    """
-
-    loss: Any = "squared_error"
-
-    _plain = BoostingRegressor
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class BoostingClassifierCV(CrossValidation, BoostingClassifier):  # type: ignore[misc]
-    """A `BoostingClassifier` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
-
-    `n_estimators` is the most rounds to try. `cv` is a number of folds or any scikit-learn splitter.
-    """
-
-    loss: str = "log_loss"
-
-    _plain = BoostingClassifier
+def group_by_binning(candidates: Sequence[Candidate]) -> Iterable[list[int]]:
+    """The candidates' numbers, in groups that can share their binned folds."""
+    numbers_by_binning: dict[Binning, list[int]] = {}
+    for number, candidate in enumerate(candidates):
+        numbers_by_binning.setdefault(candidate.parameters.binning, []).append(number)
+    return numbers_by_binning.values()

@@ -1,36 +1,111 @@
-"""Boosting for ranking."""
+"""Boosting for ranking. A target is [row, 2]: the grade of relevance, and the number of the query."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.communicator import Communicator
+from gpuboost.data.batches import Batch
+from gpuboost.data.checks import as_column, as_float_column
+from gpuboost.data.dataset import Dataset
 from gpuboost.data.targets import Targets
 from gpuboost.engine.metrics import Metric, ndcg_metric
-from gpuboost.engine.problem import Dataset
+from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
-from gpuboost.estimators.inputs import as_column, as_finite_floats, hold_out
+from gpuboost.estimators.holdout import hold_out
 from gpuboost.estimators.labels import distinct_labels
-from gpuboost.estimators.sources import Inputs
+from gpuboost.estimators.parameter_text import Text, documented
+from gpuboost.estimators.rules import one_of
+from gpuboost.estimators.task import Task
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
-from gpuboost.losses import Loss
 from gpuboost.losses.ranking import HIGHEST_RELEVANCE, LambdaRank, Rankings
+from gpuboost.model.model import Model
 
 
+def queries_of(target: HostArray) -> HostArray:
+    return target[:, 1]
+
+
+class Ranking(Task):
+    name = "ranking"
+    loss_rule = one_of("lambdarank")
+    named_metrics: ClassVar[Mapping[str, Metric]] = {"ndcg": ndcg_metric(None), "ndcg@10": ndcg_metric(10)}
+
+    def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
+        relevance = as_float_column(batch.target, f"y{suffix}", n_rows)
+        if not np.isin(relevance, np.arange(HIGHEST_RELEVANCE + 1)).all():
+            raise ValueError(f"y{suffix} must be whole grades of relevance from 0 to {HIGHEST_RELEVANCE}.")
+        if batch.qid is None:
+            raise ValueError(f"Ranking needs qid{suffix}, the query of each row.")
+        qid = as_column(batch.qid, f"qid{suffix}", n_rows)
+        query_numbers = np.searchsorted(distinct_labels(qid, f"qid{suffix}"), qid)
+        return np.column_stack([relevance, query_numbers])
+
+    def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
+        return Objective(self.name, LambdaRank())
+
+    def continue_objective(self, model: Model) -> Objective:
+        return Objective(self.name, LambdaRank())
+
+    def weigh(self, parts: Sequence[Dataset], objective: Objective) -> Sequence[Dataset]:
+        """The weights stay, but each query must have only one."""
+        for part in parts:
+            weight = part.targets.weight
+            if weight is None:
+                continue
+            _, first_rows, query = np.unique(queries_of(part.targets.target), return_index=True, return_inverse=True)
+            weight_of_query = weight[first_rows]
+            if (weight != weight_of_query[query]).any():
+                raise ValueError("sample_weight must be the same for all rows of a query.")
+        return parts
+
+    def hold_out(self, target: HostArray, fraction: float, seed: int) -> HostArray:
+        """Whole queries are held out."""
+        queries, query = np.unique(queries_of(target), return_inverse=True)
+        is_query_held = hold_out(np.zeros(len(queries)), fraction, seed, keep_each_value=False)
+        return is_query_held[query]
+
+    def find_metric(self, name: Any) -> Metric:
+        with_cutoff = re.fullmatch(r"ndcg@([1-9][0-9]{0,8})", str(name))
+        return ndcg_metric(int(with_cutoff[1])) if with_cutoff else super().find_metric(name)
+
+
+@documented(loss=Text('"lambdarank"', "Each pair of a query's rows pulls by what swapping them would change in NDCG."))
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingRanker(BaseBoosting):
-    """LambdaMART: scores that order the rows of each query by relevance. docs/losses.md has an example."""
+    """LambdaMART: boosted trees whose scores order the rows of each query by relevance.
+
+    Its metrics are "ndcg", and "ndcg@10" with any cutoff.
+
+    Parameters
+    ----------
+    {parameters}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpuboost import BoostingRanker
+    >>> X = np.random.default_rng(0).normal(size=(200, 3))
+    >>> grade, query = np.digitize(X[:, 0], [0, 1]), np.arange(200) // 20
+    >>> ranker = BoostingRanker(n_estimators=20).fit(X, grade, qid=query)
+    >>> ranker.score(X, grade, qid=query) > 0.95
+    True
+    """
 
     loss: str = "lambdarank"
     metrics: Sequence[Any] = ("ndcg@10",)
 
-    _task = "ranking"
-    _losses = ("lambdarank",)
-    _known_metrics = {"ndcg": ndcg_metric(None), "ndcg@10": ndcg_metric(10)}  # noqa: RUF012
+    def _make_task(self) -> Task:
+        return Ranking()
 
     def fit(
         self,
@@ -44,42 +119,64 @@ class BoostingRanker(BaseBoosting):
         sample_weight_val: Any = None,
         qid_val: Any = None,
     ) -> Self:
-        """`y` is the relevance, from 0 to 31, and `qid` each row's query, in any order. A query has one weight."""
-        return self._fit(Inputs(X, y, sample_weight, None, qid), Inputs(X_val, y_val, sample_weight_val, None, qid_val))
+        """Grow the trees.
 
-    def _make_loss(self) -> Loss:
-        return LambdaRank()
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features. Text, categories, dates and missing values are taken as they are.
+        y : array-like of shape (n_rows,)
+            Each row's relevance, as a whole grade from 0 to 31.
+        sample_weight : array-like of shape (n_rows,), optional
+            Each row's weight, which must be the same for all rows of a query.
+        qid : array-like of shape (n_rows,)
+            Each row's query. A query's rows may be anywhere.
+        X_val, y_val, sample_weight_val, qid_val : optional
+            The same for validation rows. Their metrics are tracked, and by default the fit stops early by them.
 
-    def _find_metric(self, name: Any) -> Metric:
-        match = re.fullmatch(r"ndcg@([1-9][0-9]{0,8})", str(name))
-        return ndcg_metric(int(match[1])) if match else super()._find_metric(name)
-
-    def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
-        relevance = as_finite_floats(as_column(inputs.target, f"y{suffix}", n_rows), f"y{suffix}")
-        if not np.isin(relevance, np.arange(HIGHEST_RELEVANCE + 1)).all():
-            raise ValueError(f"y{suffix} must be whole grades of relevance from 0 to {HIGHEST_RELEVANCE}.")
-        if inputs.companion is None:
-            raise ValueError(f"Ranking needs qid{suffix}, the query of each row.")
-        qid = as_column(inputs.companion, f"qid{suffix}", n_rows)
-        return np.column_stack([relevance, np.searchsorted(distinct_labels(qid, f"qid{suffix}"), qid)])
-
-    def _weigh(self, parts: Sequence[Dataset]) -> Sequence[Dataset]:
-        for part in parts:
-            _, firsts, query = np.unique(part.target[:, 1], return_index=True, return_inverse=True)
-            if part.weight is not None and (part.weight != part.weight[firsts][query]).any():
-                raise ValueError("sample_weight must be the same for all rows of a query.")
-        return parts
-
-    def _hold_out(self, target: HostArray, seed: int) -> HostArray:
-        queries, query = np.unique(target[:, 1], return_inverse=True)
-        return hold_out(np.zeros(len(queries)), self.validation_fraction, seed, keep_each_value=False)[query]
+        Returns
+        -------
+        self
+            After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
+        """
+        return self._fit(Batch(X, y, sample_weight, qid=qid), Batch(X_val, y_val, sample_weight_val, qid=qid_val))
 
     def predict(self, X: Any, *, n_estimators: int | None = None) -> Array:
-        """Scores: the higher, the earlier a row belongs in its query's list."""
-        return self._scores(X, n_estimators, self._predictions)
+        """Compute the ranking scores.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        n_estimators : int, optional
+            Use only so many of the first rounds.
+
+        Returns
+        -------
+        array of float64, of shape (n_rows,)
+            The higher its score, the earlier a row belongs in its query's list.
+        """
+        return self._predict(X, self.model_.predictions, n_estimators=n_estimators)
 
     def score(self, X: Any, y: Any, *, qid: Any = None, k: int | None = 10) -> float:
-        """The mean NDCG of the queries' first `k` rows."""
+        """Compute the normalised discounted cumulative gain.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        y : array-like of shape (n_rows,)
+            Each row's relevance, as a whole grade from 0 to 31.
+        qid : array-like of shape (n_rows,)
+            Each row's query. A query's rows may be anywhere.
+        k : int or None, default=10
+            Only so many of each query's first rows count.
+
+        Returns
+        -------
+        float
+            The mean over the queries.
+        """
         scores = to_host(self.predict(X))
-        target = self._read_target(Inputs(X, y, companion=qid), len(scores), "")
+        target = self._make_task().read_target(Batch(X, y, qid=qid), len(scores), "")
         return Rankings(Targets(target, None), numpy_kernels()).ndcg(scores, k)

@@ -1,100 +1,233 @@
 """Boosting for numeric targets."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
+from gpuboost.data.batches import Batch
+from gpuboost.data.checks import as_column, as_finite_floats
 from gpuboost.engine.metrics import REGRESSION_METRICS
-from gpuboost.estimators.base import PointwiseBoosting
-from gpuboost.estimators.inputs import as_column, as_finite_floats
+from gpuboost.engine.training_data import Objective
+from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import MAX_CLASSES
-from gpuboost.estimators.parameters import Rule, one_of
-from gpuboost.estimators.sources import Inputs
+from gpuboost.estimators.parameter_text import Text, documented
+from gpuboost.estimators.rules import Rule, one_of
+from gpuboost.estimators.sklearn_bases import RegressorMixin
+from gpuboost.estimators.task import Task
 from gpuboost.losses import Loss, Quantile
 from gpuboost.losses.links import LINKS
 from gpuboost.losses.regression import NAMED_LOSSES
+from gpuboost.model.model import Model
+
+LOSS_OBJECT = Rule("a gpuboost.losses.Loss object", lambda value: isinstance(value, Loss))
+LOSS_TEXT = Text(
+    "str or gpuboost.losses.Loss",
+    'One of "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma" and "tweedie", or a loss '
+    "object.",
+)
 
 
+@dataclass(frozen=True)
+class Regression(Task):
+    loss: str | Loss
+    quantile: float | Sequence[float] | None
+
+    name = "regression"
+    loss_rule = one_of(*NAMED_LOSSES) | LOSS_OBJECT
+    named_metrics = REGRESSION_METRICS
+
+    def make_loss(self) -> Loss:
+        """The loss for a single target. It has several outputs only for several quantiles."""
+        if (self.quantile is not None) != (self.loss == "quantile"):
+            raise ValueError("loss='quantile' and quantile, a number between 0 and 1 or a list of such, go together.")
+        if self.quantile is not None:
+            return Quantile(self.quantile)
+        loss = NAMED_LOSSES[self.loss]() if isinstance(self.loss, str) else self.loss
+        one_of(*LINKS).check(f"The link of {loss.name}", loss.link)
+        return loss
+
+    def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
+        return as_column(batch.target, f"y{suffix}", n_rows, may_be_matrix=True)
+
+    def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
+        loss = self.make_loss()
+        if target.ndim == 2:
+            if loss.n_outputs > 1:
+                raise ValueError(f"Several quantiles need a single target, but y has {target.shape[1]} columns.")
+            loss = loss.for_targets(target.shape[1])
+        if loss.n_outputs > MAX_CLASSES:
+            raise ValueError(f"The model would have {loss.n_outputs:,} outputs, and the limit is {MAX_CLASSES:,}.")
+        return Objective(self.name, loss)
+
+    def continue_objective(self, model: Model) -> Objective:
+        loss = self.make_loss()
+        has_several_targets = model.n_outputs > 1 and not model.link.sorts_outputs
+        if has_several_targets and loss.n_outputs == 1:
+            loss = loss.for_targets(model.n_outputs)
+        return Objective(self.name, loss)
+
+    def encode_target(self, target: HostArray, objective: Objective, name: str) -> HostArray:
+        loss = objective.loss
+        has_several_targets = loss.n_outputs > 1 and not loss.prediction_link().sorts_outputs
+        expected_shape = (len(target), loss.n_outputs) if has_several_targets else (len(target),)
+        if target.shape != expected_shape:
+            raise ValueError(f"{name} has shape {target.shape}, but the model needs {expected_shape}.")
+        floats = as_finite_floats(target, name)
+        loss.check_target(floats, name)
+        return floats
+
+
+@documented(loss=LOSS_TEXT)
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingRegressor(RegressorMixin, PointwiseBoosting):
+class BoostingRegressor(RegressorMixin, BaseBoosting):
     """Gradient-boosted regression trees, equal bit for bit on every device.
 
-    Parameters are keyword-only, and described in docs/parameters.md.
+    Parameters
+    ----------
+    {parameters}
+
+    Attributes
+    ----------
+    {attributes}
 
     Examples
     --------
     >>> from sklearn.datasets import load_diabetes
+    >>> from gpuboost import BoostingRegressor
     >>> X, y = load_diabetes(return_X_y=True)
-    >>> BoostingRegressor(n_estimators=20).fit(X, y).predict(X).shape
+    >>> model = BoostingRegressor(n_estimators=20).fit(X, y)
+    >>> model.predict(X).shape
     (442,)
     """
 
     loss: str | Loss = "squared_error"
     quantile: float | Sequence[float] | None = None
 
-    _task = "regression"
-    _losses = tuple(NAMED_LOSSES)
-    _known_metrics = REGRESSION_METRICS
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _loss_rule(self) -> Rule:
-        return super()._loss_rule() | Rule("a gpuboost.losses.Loss object", lambda value: isinstance(value, Loss))
+    def _make_task(self) -> Task:
+        return Regression(self.loss, self.quantile)
 
-    def _make_loss(self) -> Loss:
-        if (self.quantile is not None) != (self.loss == "quantile"):
-            raise ValueError("loss='quantile' and quantile, a number between 0 and 1 or a list of such, go together.")
-        if self.quantile is not None:
-            return Quantile(self.quantile)
-        loss = NAMED_LOSSES[self.loss]() if isinstance(self.loss, str) else copy.copy(self.loss)
-        one_of(*LINKS).check(f"The link of {loss.name}", loss.link)
-        return loss
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        offset_val: Any = None,
+    ) -> Self:
+        """Grow the trees.
 
-    def _has_several_targets(self) -> bool:
-        return self._loss.n_outputs > 1 and np.size(getattr(self._loss, "quantile", 0)) == 1
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features. Text, categories, dates and missing values are taken as they are.
+        y : array-like of shape (n_rows,) or (n_rows, n_targets)
+            The targets. Each column gets its own trees.
+        sample_weight : array-like of shape (n_rows,), optional
+            Each row's weight, which must not be negative.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score. Under a log link, pass the logarithm of the exposure.
+        X_val, y_val, sample_weight_val, offset_val : optional
+            The same for validation rows. Their metrics are tracked, and by default the fit stops early by them.
 
-    def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
-        return as_column(inputs.target, f"y{suffix}", n_rows, may_be_matrix=True)
+        Returns
+        -------
+        self
+            After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
+        """
+        return self._fit(Batch(X, y, sample_weight, offset), Batch(X_val, y_val, sample_weight_val, offset_val))
 
-    def _learn_target(self, values: HostArray, communicator: Communicator) -> None:
-        super()._learn_target(values, communicator)
-        if values.ndim == 2 and self._loss.n_outputs > 1:
-            raise ValueError(f"Several quantiles need a single target, but y has {values.shape[1]} columns.")
-        if values.ndim == 2:
-            self._loss = self._loss.for_targets(values.shape[1])
-        if self._loss.n_outputs > MAX_CLASSES:
-            raise ValueError(
-                f"The model would have {self._loss.n_outputs:,} outputs, and the limit is {MAX_CLASSES:,}."
-            )
+    def fit_batches(self, batches: Any, *, validation: Any = None) -> Self:
+        """Grow the trees from rows that come in batches. The model is that of one `fit` to all of them.
 
-    def _encode_target(self, values: HostArray, name: str) -> HostArray:
-        expected = (self._loss.n_outputs,) if self._has_several_targets() else ()
-        if values.shape[1:] != expected:
-            raise ValueError(f"{name} has shape {values.shape}, but the model needs {(len(values), *expected)}.")
-        target = as_finite_floats(values, name)
-        self._loss.check_target(target, name)
-        return target
+        Only the bins and a few numbers for each row are kept in memory.
+
+        Parameters
+        ----------
+        batches : list, or function that returns an iterator
+            Each batch is (X, y), (X, y, sample_weight), or a dict with those keys and "offset". They are read several
+            times, and must give the same rows each time.
+        validation : list, or function that returns an iterator, optional
+            The same for validation rows.
+
+        Returns
+        -------
+        self
+            After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
+        """
+        return self._fit_batches(batches, validation)
 
     def predict(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
-        """Float64 predictions in the library and on the device of `X`, from all rounds or the first few."""
-        return self._scores(X, n_estimators, self._predictions, offset)
+        """Predict the targets.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+        n_estimators : int, optional
+            Use only so many of the first rounds.
+
+        Returns
+        -------
+        array of float64, of shape (n_rows,) or (n_rows, n_outputs)
+            It is in the library and on the device of `X` if that is an array, and else in NumPy.
+        """
+        return self._predict(X, self.model_.predictions, offset, n_estimators)
 
     def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
-        """The predictions after each round."""
-        return self._staged_scores(X, self._predictions, offset)
+        """Predict the targets after each round.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+
+        Yields
+        ------
+        array of float64
+            What `predict` gives with one round, with two, and so on.
+        """
+        return self._staged_predict(X, self.model_.predictions, offset)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The coefficient of determination, R². With several quantiles, that of the one nearest the median."""
-        predicted, levels = self.predict(X, offset=offset), np.atleast_1d(getattr(self._loss, "quantile", 0.5))
-        predicted = predicted[:, int(np.abs(levels - 0.5).argmin())] if len(levels) > 1 else predicted
+        """Compute the coefficient of determination, R².
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        y : array-like of shape (n_rows,) or (n_rows, n_targets)
+            The targets.
+        sample_weight : array-like of shape (n_rows,), optional
+            Each row's weight, which must not be negative.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+
+        Returns
+        -------
+        float
+            With several quantiles, it is that of the one nearest the median.
+        """
+        predicted = self.predict(X, offset=offset)
+        levels = np.array(self.model_.quantiles)
+        if len(levels) > 1:
+            nearest_to_median = int(np.abs(levels - 0.5).argmin())
+            predicted = predicted[:, nearest_to_median]
         return self._score(r2_score, predicted, y, sample_weight, offset)

@@ -1,44 +1,92 @@
-"""Boosting for the time until an event."""
+"""Boosting for the time until an event. A target is [row, 2]: the time, and 1 for an event or 0 for censoring."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.communicator import Communicator
+from gpuboost.data.batches import Batch
+from gpuboost.data.checks import as_finite_floats, as_float_column, as_host_array
 from gpuboost.data.targets import Targets
-from gpuboost.engine.booster import Booster
 from gpuboost.engine.metrics import SURVIVAL_METRICS
-from gpuboost.estimators.base import BaseBoosting
-from gpuboost.estimators.fitted import ROUTING_HINT
-from gpuboost.estimators.inputs import as_column, as_finite_floats, as_host_array, hold_out
-from gpuboost.estimators.sources import Inputs
-from gpuboost.exact.expression import Value
-from gpuboost.exact.functions import exp
-from gpuboost.kernels.arrays import convert_like, to_host
+from gpuboost.engine.training_data import Objective
+from gpuboost.estimators.base import ROUTING_HINT, BaseBoosting
+from gpuboost.estimators.holdout import hold_out
+from gpuboost.estimators.parameter_text import Text, documented
+from gpuboost.estimators.rules import one_of
+from gpuboost.estimators.task import Task
+from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
-from gpuboost.losses import Loss
-from gpuboost.losses.links import apply
 from gpuboost.losses.survival import Cox, RiskSets
+from gpuboost.model.model import Model
 
 
-def survival_from_log_hazard(log_hazard: Value) -> Value:
-    return exp(-exp(log_hazard))
+class Survival(Task):
+    name = "survival"
+    loss_rule = one_of("cox")
+    named_metrics = SURVIVAL_METRICS
+
+    def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
+        time = as_float_column(batch.target, f"time{suffix}", n_rows)
+        event = np.ones(n_rows) if batch.event is None else as_float_column(batch.event, f"event{suffix}", n_rows)
+        if not np.isin(event, (0, 1)).all() or not event.any():
+            raise ValueError(
+                f"event{suffix} must be 1 or True for an event and 0 or False otherwise, with at least one event."
+            )
+        return np.column_stack([time, event]).astype(np.float64)
+
+    def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
+        return Objective(self.name, Cox())
+
+    def continue_objective(self, model: Model) -> Objective:
+        return Objective(self.name, Cox())
+
+    def hold_out(self, target: HostArray, fraction: float, seed: int) -> HostArray:
+        """The held-out rows have the same share of events as the others."""
+        _, event = target.T
+        return hold_out(event, fraction, seed, keep_each_value=True)
 
 
+@documented(loss=Text('"cox"', "Cox's partial likelihood, with Breslow's treatment of ties."))
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingSurvival(BaseBoosting):
-    """Cox's proportional hazards with boosted trees. docs/losses.md has an example."""
+    """Cox's proportional hazards, with boosted trees for the logarithm of the relative hazard.
+
+    Its metrics are "loss" and "concordance".
+
+    Parameters
+    ----------
+    {parameters}
+
+    Attributes
+    ----------
+    {attributes}
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpuboost import BoostingSurvival
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 3))
+    >>> time, event = rng.exponential(np.exp(-X[:, 0])), rng.random(200) < 0.7
+    >>> model = BoostingSurvival(n_estimators=20).fit(X, time, event=event)
+    >>> model.predict_survival_function(X, times=[0.5, 1, 2]).shape
+    (200, 3)
+    """
 
     loss: str = "cox"
-    metrics: Sequence[Any] = ("loss",)
 
-    _task = "survival"
-    _losses = ("cox",)
-    _known_metrics = SURVIVAL_METRICS
-    _had_censoring = False
+    def _make_task(self) -> Task:
+        return Survival()
+
+    @property
+    def event_times_(self) -> HostArray:
+        """The distinct times of the training events."""
+        event_times, _ = self.model_.baseline
+        return event_times.copy()
 
     def fit(
         self,
@@ -52,66 +100,88 @@ class BoostingSurvival(BaseBoosting):
         sample_weight_val: Any = None,
         event_val: Any = None,
     ) -> Self:
-        """`event` is true where the event was seen at `time`, and false where the row was censored then.
+        """Grow the trees, and estimate the baseline hazard.
 
-        Without `event`, no row is censored.
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features. Text, categories, dates and missing values are taken as they are.
+        time : array-like of shape (n_rows,)
+            The time of each row's event, or of its censoring.
+        sample_weight : array-like of shape (n_rows,), optional
+            Each row's weight, which must not be negative.
+        event : array-like of shape (n_rows,), optional
+            True where the event was seen at `time`, and False where the row was censored then. By default no
+            row is censored.
+        X_val, time_val, sample_weight_val, event_val : optional
+            The same for validation rows. Their metrics are tracked, and by default the fit stops early by them.
+
+        Returns
+        -------
+        self
+            After an error the estimator is as it was before. After Ctrl-C it holds the finished rounds.
         """
         if event is not None and X_val is not None and event_val is None:
             raise ValueError("With event, validation data needs event_val.")
-        validation = Inputs(X_val, time_val, sample_weight_val, None, event_val)
-        return self._fit(Inputs(X, time, sample_weight, None, event), validation)
-
-    def _make_loss(self) -> Loss:
-        return Cox()
-
-    def _read_target(self, inputs: Inputs, n_rows: int, suffix: str) -> HostArray:
-        time = as_finite_floats(as_column(inputs.target, f"time{suffix}", n_rows), f"time{suffix}")
-        event = np.ones(n_rows) if inputs.companion is None else as_column(inputs.companion, f"event{suffix}", n_rows)
-        event = as_finite_floats(event, f"event{suffix}")
-        if not np.isin(event, (0, 1)).all() or not event.any():
-            raise ValueError(
-                f"event{suffix} must be 1 or True for an event and 0 or False otherwise, with at least one event."
-            )
-        return np.column_stack([time, event]).astype(np.float64)
-
-    def _hold_out(self, target: HostArray, seed: int) -> HostArray:
-        return hold_out(target[:, 1], self.validation_fraction, seed, keep_each_value=True)
-
-    def _finish_model(self, booster: Booster) -> None:
-        problem, forest = booster.problem, self._model.forest
-        (matrix,) = problem.pieces[0]
-        scores = to_host(problem.kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
-        baseline = RiskSets(problem.rows_of(0), numpy_kernels()).baseline(scores[:, 0])
-        self._model = replace(self._model, baseline=np.array(baseline))
-        self._had_censoring = not problem.target[:, 1].all()
-
-    @property
-    def event_times_(self) -> HostArray:
-        """The distinct times of the training events."""
-        return self._fitted().baseline[0].copy()
+        training = Batch(X, time, sample_weight, event=event)
+        validation = Batch(X_val, time_val, sample_weight_val, event=event_val)
+        return self._fit(training, validation)
 
     def predict(self, X: Any, *, n_estimators: int | None = None) -> Array:
-        """Risk scores: the logarithm of each row's hazard relative to the baseline."""
-        return self._scores(X, n_estimators, self._predictions)
+        """Compute the risk scores.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        n_estimators : int, optional
+            Use only so many of the first rounds.
+
+        Returns
+        -------
+        array of float64, of shape (n_rows,)
+            The logarithm of each row's hazard relative to the baseline.
+        """
+        return self._predict(X, self.model_.predictions, n_estimators=n_estimators)
 
     def predict_survival_function(self, X: Any, times: Any = None) -> Array:
-        """The probability of no event up to each of `times`, by default `event_times_`, as [row, time]."""
-        event_times, log_hazard = self._fitted().baseline
-        times = event_times if times is None else as_finite_floats(as_host_array(times).reshape(-1), "times")
-        n_passed = np.searchsorted(event_times, times, side="right")
+        """Predict the probability that no event has happened up to each of some times.
 
-        def curves(scores: Array) -> Array:
-            values = apply(
-                survival_from_log_hazard, scores + convert_like(np.append(0.0, log_hazard)[n_passed], scores)
-            )
-            return array_namespace(scores).where(convert_like(n_passed == 0, scores), 1.0, values)
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        times : array-like of shape (n_times,), optional
+            By default they are `event_times_`.
 
-        return self._scores(X, None, curves)
+        Returns
+        -------
+        array of float64, of shape (n_rows, n_times)
+            It is in the library and on the device of `X` if that is an array, and else in NumPy.
+        """
+        times = self.event_times_ if times is None else as_finite_floats(as_host_array(times).reshape(-1), "times")
+        return self._predict(X, partial(self.model_.survival_curves, times=times))
 
     def score(self, X: Any, time: Any, *, event: Any = None) -> float:
-        """Harrell's concordance index."""
-        if self._had_censoring and event is None:
+        """Compute Harrell's concordance index.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        time : array-like of shape (n_rows,)
+            The time of each row's event, or of its censoring.
+        event : array-like of shape (n_rows,), optional
+            True where the event was seen at `time`, and False where the row was censored then. It is needed
+            if the model was fitted to censored rows.
+
+        Returns
+        -------
+        float
+            Of the pairs of rows whose first event is known, the share in which that row has the higher risk.
+        """
+        if self.model_.has_censoring and event is None:
             raise ValueError(f"The model was fitted to censored rows, so `score` needs `event`. {ROUTING_HINT}")
         scores = to_host(self.predict(X))
-        target = self._read_target(Inputs(X, time, companion=event), len(scores), "")
+        target = self._make_task().read_target(Batch(X, time, event=event), len(scores), "")
         return RiskSets(Targets(target, None), numpy_kernels()).concordance(scores)

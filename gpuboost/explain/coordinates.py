@@ -8,10 +8,11 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, in_user_units
-from gpuboost.engine.fitted import Fitted, squeeze
 from gpuboost.explain.dependence import Points, default_grid, encode_points, traverse
 from gpuboost.explain.shapley import expected_value
 from gpuboost.model.forest import LEAF
+from gpuboost.model.model import Model
+from gpuboost.model.rows import squeeze
 
 
 class StepFunction:
@@ -22,9 +23,9 @@ class StepFunction:
     each value is a vector.
     """
 
-    def __init__(self, model: Fitted, column: int) -> None:
+    def __init__(self, model: Model, column: int) -> None:
         """`model` has only the splits on this column."""
-        self._model, self._column, self.feature = model, column, model.schema.name_of(column)
+        self.model_, self._column, self.feature = model, column, model.schema.name_of(column)
         self._mean = traverse(model.forest, [])
         self.thresholds: HostArray | None = None
         self.categories: HostArray | None = None
@@ -39,10 +40,10 @@ class StepFunction:
         self.missing = self([None])[0]
 
     def _evaluate(self, points: Points) -> HostArray:
-        return squeeze(traverse(self._model.forest, [points]) - self._mean)
+        return squeeze(traverse(self.model_.forest, [points]) - self._mean)
 
     def __call__(self, values: Any) -> HostArray:
-        return self._evaluate(encode_points(self._model, self._column, values))
+        return self._evaluate(encode_points(self.model_, self._column, values))
 
     def __repr__(self) -> str:
         return f"StepFunction({self.feature!r}, {len(self.values)} values)"
@@ -56,7 +57,7 @@ class CoordinateFunctions:
     functions: Sequence[StepFunction]
 
     def __getitem__(self, feature: Hashable) -> StepFunction:
-        return self.functions[self.functions[0]._model.schema.find(feature)]
+        return self.functions[self.functions[0].model_.schema.find(feature)]
 
     def __iter__(self) -> Iterator[StepFunction]:
         return iter(self.functions)
@@ -68,7 +69,7 @@ class CoordinateFunctions:
         return f"CoordinateFunctions(intercept={self.intercept}, {len(self)} functions)"
 
 
-def coordinate_functions(model: Fitted) -> CoordinateFunctions:
+def coordinate_functions(model: Model) -> CoordinateFunctions:
     forest = model.forest
     splits = forest.nodes["feature"] != LEAF
     column = np.where(splits, model.schema.sources[forest.nodes["feature"]], LEAF)

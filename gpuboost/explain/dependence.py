@@ -10,12 +10,13 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, DATE, ZONED_DATE, in_user_units
 from gpuboost.data.tables import as_array, read_column
-from gpuboost.engine.fitted import Fitted, Opened, squeeze
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.protocol import spans
 from gpuboost.kernels.records import MISSING_LEFT
 from gpuboost.model.forest import LEAF, Forest
+from gpuboost.model.model import Model
+from gpuboost.model.rows import EncodedRows, squeeze
 
 Points = dict[int, HostArray]  # a column's grid as the values of each feature made from it
 
@@ -30,7 +31,7 @@ class PartialDependence:
     values: HostArray
 
 
-def default_grid(model: Fitted, column: int) -> HostArray:
+def default_grid(model: Model, column: int) -> HostArray:
     """A categorical column's labels, or else typical training values."""
     if model.schema.kinds[column] == CATEGORY:
         return np.array(model.schema.labels[column], object)
@@ -44,7 +45,7 @@ def on_host(grid: Any) -> Any:
     return grid if array is None else to_host(array)
 
 
-def encode_points(model: Fitted, column: int, values: Any) -> Points:
+def encode_points(model: Model, column: int, values: Any) -> Points:
     schema = model.schema
     read = read_column(schema.name_of(column), values)
     if schema.kinds[column] == ZONED_DATE and read.kind == DATE:  # NumPy has no zones; these are UTC
@@ -112,7 +113,7 @@ def add_leaves(total: HostArray, amounts: HostArray, reached: Sequence[HostArray
         add_leaves(row, amounts[is_reached & ~everywhere], [reached[1][is_reached & ~everywhere]])
 
 
-def average(forest: Forest, axes: Sequence[Points], rows: Opened) -> HostArray:
+def average(forest: Forest, axes: Sequence[Points], rows: EncodedRows) -> HostArray:
     """The exact mean over rows, as [*grid, output]. The trees are changed for each point, not the data."""
     trees = forest.packed(rows.matrix.dtype)
     branches, splits = (
@@ -133,7 +134,7 @@ def average(forest: Forest, axes: Sequence[Points], rows: Opened) -> HostArray:
     return means
 
 
-def partial_dependence(model: Fitted, features: Any, grid: Any, rows: Opened | None) -> PartialDependence:
+def partial_dependence(model: Model, features: Any, grid: Any, rows: EncodedRows | None) -> PartialDependence:
     is_pair = isinstance(features, tuple | list)
     columns = [model.schema.find(each) for each in (features if is_pair else [features])]
     if is_pair and (len(columns) != 2 or columns[0] == columns[1]):

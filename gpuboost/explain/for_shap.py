@@ -9,10 +9,10 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.columns import in_user_units
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import Table
-from gpuboost.engine.fitted import Fitted
 from gpuboost.explain.shapley import expected_value
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
+from gpuboost.model.model import Model
 
 
 def plain(text: Any) -> str:
@@ -33,7 +33,7 @@ def in_words(schema: Schema, data: HostArray) -> HostArray:
     return shown
 
 
-def explanation(model: Fitted, table: Table, values: HostArray, classes: list[Any]) -> Any:
+def explanation(model: Model, table: Table, values: HostArray) -> Any:
     schema, n_columns = model.schema, len(model.schema.kinds)
     matrix = schema.matrix(table, numpy_kernels(), "the model")
     data = to_host(matrix.read(slice(0, table.shape[0]), slice(0, n_columns))).astype(np.float64)
@@ -43,5 +43,5 @@ def explanation(model: Fitted, table: Table, values: HostArray, classes: list[An
         data=data,
         display_data=None if schema.is_numeric else in_words(schema, data),
         feature_names=list(map(plain, schema.titles)),
-        output_names=list(map(plain, classes)) if len(classes) > 2 else None,
+        output_names=list(map(plain, model.class_labels)) if len(model.class_labels) > 2 else None,
     )

@@ -17,11 +17,12 @@ from functools import cache
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.engine.fitted import Fitted, Opened
 from gpuboost.explain.dependence import traverse
 from gpuboost.kernels.protocol import Walk, spans
 from gpuboost.kernels.records import N_POINTS, Edge
 from gpuboost.model.forest import LEAF, Forest
+from gpuboost.model.model import Model
+from gpuboost.model.rows import EncodedRows
 
 NODES_AT_ONCE = 1 << 17
 
@@ -90,7 +91,7 @@ def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[
         yield Walk(edges, factors, credits, forest.starts - np.arange(len(forest.starts)))
 
 
-def shap_values(model: Fitted, rows: Opened) -> Array:
+def shap_values(model: Model, rows: EncodedRows) -> Array:
     """As [row, column, output]."""
     forest, sources = model.forest, model.schema.sources
     parts = spans(forest.n_rounds, forest.n_rounds * NODES_AT_ONCE // max(len(forest.nodes), 1))

@@ -5,18 +5,18 @@ import math
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.engine.fitted import Fitted
 from gpuboost.kernels.records import unpack_sets
 from gpuboost.model.forest import LEAF
+from gpuboost.model.model import Model
 
 
-def feature_importances(model: Fitted) -> HostArray:
+def feature_importances(model: Model) -> HostArray:
     splits = model.forest.nodes[model.forest.nodes["feature"] != LEAF]
     gains = np.bincount(model.schema.sources[splits["feature"]], splits["gain"], len(model.schema.kinds))
     return gains / (math.fsum(gains) or 1.0)
 
 
-def tree_table(model: Fitted) -> dict[str, HostArray]:
+def tree_table(model: Model) -> dict[str, HostArray]:
     forest, schema = model.forest, model.schema
     nodes, tree = forest.nodes, forest.tree_of_node
     is_split, is_categorical = nodes["feature"] != LEAF, nodes["categorical"] != 0

@@ -5,16 +5,15 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from gpuboost.engine.fitted import Fitted
 from gpuboost.export import category_rules, describe_inputs, describe_link
-from gpuboost.losses import Loss, Quantile
 from gpuboost.model.forest import LEAF
+from gpuboost.model.model import Model
 
 AT_MOST, MEMBER = 0, 6  # node modes
 IR_VERSION = 10  # the first with these operator sets, so that older runtimes can load the file
 
 
-def tree_ensemble(model: Fitted) -> Any:
+def tree_ensemble(model: Model) -> Any:
     forest, rules = model.forest, category_rules(model)
     nodes = forest.nodes
     is_leaf = nodes["feature"] == LEAF
@@ -47,18 +46,18 @@ def tree_ensemble(model: Fitted) -> Any:
     )
 
 
-def to_onnx(model: Fitted, loss: Loss, classes: list[Any]) -> ModelProto:
-    (link, factor), n_outputs = describe_link(loss), model.forest.n_outputs
-    constants, width = {"intercept": model.forest.intercept}, len(classes) or n_outputs
+def to_onnx(model: Model) -> ModelProto:
+    (link, factor), n_outputs = describe_link(model.link, model.n_outputs), model.forest.n_outputs
+    constants, width = {"intercept": model.forest.intercept}, len(model.class_labels) or n_outputs
     steps = [tree_ensemble(model), helper.make_node("Add", ["sums", "intercept"], ["score"])]
     # The operator's own post_transform is ignored by some runtimes, so the link is spelt out.
     if link == "sigmoid":
-        constants["factor"] = np.array([-factor, factor] if classes else [factor])
+        constants["factor"] = np.array([-factor, factor] if model.class_labels else [factor])
         steps += [
             helper.make_node("Mul", ["score", "factor"], ["logit"]),
             helper.make_node("Sigmoid", ["logit"], ["prediction"]),
         ]
-    elif isinstance(loss, Quantile) and np.size(loss.quantile) > 1:
+    elif model.link.sorts_outputs:
         constants["all"] = np.array([n_outputs], np.int64)
         steps.append(helper.make_node("TopK", ["score", "all"], ["prediction", "order"], largest=0))
     else:
@@ -76,5 +75,5 @@ def to_onnx(model: Fitted, loss: Loss, classes: list[Any]) -> ModelProto:
     graph = helper.make_graph(steps, "gpuboost", inputs, outputs, tensors)
     operator_sets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.onnx.ml", 5)]
     exported = helper.make_model(graph, opset_imports=operator_sets, ir_version=IR_VERSION, producer_name="gpuboost")
-    helper.set_model_props(exported, {"gpuboost": describe_inputs(model, classes)})
+    helper.set_model_props(exported, {"gpuboost": describe_inputs(model)})
     return exported

@@ -1,24 +1,21 @@
 """A Treelite model with float64 thresholds and leaves."""
 
-from typing import Any
-
 import numpy as np
-from treelite import Model
+import treelite
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
-from gpuboost.engine.fitted import Fitted
 from gpuboost.export import category_rules, describe_inputs, describe_link
-from gpuboost.losses import Loss, Quantile
 from gpuboost.model.forest import LEAF
+from gpuboost.model.model import Model
 
 
-def start_model(model: Fitted, loss: Loss, classes: list[Any]) -> ModelBuilder:
-    forest, (link, factor) = model.forest, describe_link(loss)
+def start_model(model: Model) -> ModelBuilder:
+    forest, (link, factor) = model.forest, describe_link(model.link, model.n_outputs)
     outputs, zeros = (np.arange(len(forest.sizes)) % forest.n_outputs).tolist(), [0] * len(forest.sizes)
-    if len(classes) > 2:
-        task, n_classes, annotation = "kMultiClf", [len(classes)], TreeAnnotation(len(zeros), zeros, outputs)
+    if len(model.class_labels) > 2:
+        task, n_classes, annotation = "kMultiClf", [len(model.class_labels)], TreeAnnotation(len(zeros), zeros, outputs)
     else:
-        task, n_classes = "kBinaryClf" if classes else "kRegressor", [1] * forest.n_outputs
+        task, n_classes = "kBinaryClf" if model.class_labels else "kRegressor", [1] * forest.n_outputs
         annotation = TreeAnnotation(len(zeros), outputs, zeros)
     return ModelBuilder(
         threshold_type="float64",
@@ -27,14 +24,14 @@ def start_model(model: Fitted, loss: Loss, classes: list[Any]) -> ModelBuilder:
         tree_annotation=annotation,
         postprocessor=PostProcessorFunc(name=link, sigmoid_alpha=factor),
         base_scores=forest.intercept.tolist(),
-        attributes={"gpuboost": describe_inputs(model, classes)},
+        attributes={"gpuboost": describe_inputs(model)},
     )
 
 
-def to_treelite(model: Fitted, loss: Loss, classes: list[Any]) -> Model:
-    if isinstance(loss, Quantile) and np.size(loss.quantile) > 1:
+def to_treelite(model: Model) -> treelite.Model:
+    if model.link.sorts_outputs:
         raise ValueError("Treelite cannot sort several quantiles, so they could cross. Use to_onnx, or one quantile.")
-    forest, builder, rules = model.forest, start_model(model, loss, classes), category_rules(model)
+    forest, builder, rules = model.forest, start_model(model), category_rules(model)
     columns = [forest.nodes[name].tolist() for name in ("feature", "threshold", "missing_left", "value", "count")]
     for node, (feature, threshold, missing_left, value, count) in enumerate(zip(*columns, strict=True)):
         root = int(forest.starts[forest.tree_of_node[node]])

@@ -1,1 +1,1 @@
-"""The fitted trees, as host data."""
+"""A fitted model as host data: its trees, all else that decides a prediction, and its file."""

@@ -1,4 +1,7 @@
-"""The file that holds a model: a JSON header and raw arrays, under a checksum. docs/saving.md has the layout."""
+"""The layout of model files and checkpoints: a JSON header and raw arrays, under a checksum.
+
+docs/saving.md describes it byte by byte.
+"""
 
 import hashlib
 import json
@@ -6,9 +9,8 @@ import math
 import os
 import secrets
 import struct
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,58 +18,90 @@ from gpuboost.array_types import HostArray
 from gpuboost.model.forest import TREE_NODE
 
 MAGIC = b"GPUBOOST"
-VERSION = 1
-PREFIX = struct.Struct("<8sIQ")  # magic, version, header length
+VERSION = 2
+PREFIX = struct.Struct("<8sIQ")  # the magic, the version, and the header's length
 DIGEST_BYTES = 32
 TYPES = {"node": TREE_NODE} | {name: np.dtype(f"<{name}") for name in ("f8", "f4", "i8", "u4")}
+TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
-def write(path: str | os.PathLike[str], content: Mapping[str, Any], arrays: Mapping[str, HostArray]) -> None:
-    """Write beside the target and rename, so that the path never holds half a file."""
+class Contents(NamedTuple):
+    header: dict[str, Any]
+    arrays: dict[str, HostArray]
+    version: int = VERSION
+
+
+def encode(contents: Contents) -> bytes:
     listed = [
-        {"name": name, "type": next(key for key, each in TYPES.items() if each == array.dtype), "shape": array.shape}
-        for name, array in arrays.items()
+        {"name": name, "type": TYPE_NAMES[array.dtype], "shape": array.shape} for name, array in contents.arrays.items()
     ]
-    header = json.dumps({**content, "arrays": listed}).encode()
-    body = b"".join([PREFIX.pack(MAGIC, VERSION, len(header)), header, *(each.tobytes() for each in arrays.values())])
+    header = json.dumps(contents.header | {"arrays": listed}).encode()
+    parts = [PREFIX.pack(MAGIC, contents.version, len(header)), header]
+    parts += [array.tobytes() for array in contents.arrays.values()]
+    body = b"".join(parts)
+    return body + hashlib.sha256(body).digest()
+
+
+def check_magic(start: bytes) -> None:
+    if not start.startswith(MAGIC):
+        raise ValueError("it is not a gpuboost model file")
+
+
+def decode(data: bytes) -> Contents:
+    """A ValueError's text says what is wrong with "it", so that the caller can name the file in front."""
+    check_magic(data)
+    if len(data) < PREFIX.size + DIGEST_BYTES:
+        raise ValueError("it is cut short")
+    _, version, header_length = PREFIX.unpack_from(data)
+    if version > VERSION:
+        raise ValueError(f"its format {version} is newer than this gpuboost's {VERSION}; upgrade gpuboost")
+    body = memoryview(data)[:-DIGEST_BYTES]
+    if hashlib.sha256(body).digest() != data[-DIGEST_BYTES:]:
+        raise ValueError("its checksum is wrong, so it was cut short or altered")
+
+    header_end = PREFIX.size + header_length
+    header = json.loads(bytes(body[PREFIX.size : header_end]))
+    arrays = decode_arrays(header.pop("arrays"), body[header_end:])
+    return Contents(header, arrays, version)
+
+
+def decode_arrays(listed: list[dict[str, Any]], data: memoryview) -> dict[str, HostArray]:
+    arrays = {}
+    start = 0
+    for entry in listed:
+        dtype = TYPES[entry["type"]]
+        shape = entry["shape"]
+        if not all(type(length) is int and length >= 0 for length in shape):
+            raise ValueError(f"the array {entry['name']!r} has the shape {shape}")
+        stop = start + math.prod(shape) * dtype.itemsize
+        arrays[entry["name"]] = np.frombuffer(data[start:stop], dtype).reshape(shape).copy()
+        start = stop
+    if start != len(data):
+        raise ValueError("its arrays do not fill it")
+    return arrays
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    """Write beside the target and then rename, so that the path never holds half a file."""
+    data = encode(contents)
     target = Path(path).resolve()
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    unfinished = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("xb") as file:
-            file.writelines([body, hashlib.sha256(body).digest()])
+        with unfinished.open("xb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if target.is_file():
-            partial.chmod(target.stat().st_mode)
-        partial.replace(target)
+            unfinished.chmod(target.stat().st_mode)
+        unfinished.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, HostArray]]:
+def read(path: str | os.PathLike[str]) -> Contents:
     with open(path, "rb") as file:
-        prefix = file.read(PREFIX.size)
-        if not prefix.startswith(MAGIC):
-            raise ValueError("it is not a gpuboost model file")
-        data = memoryview(prefix + file.read())
-    if len(data) < PREFIX.size + DIGEST_BYTES:
-        raise ValueError("it is cut short")
-    _, version, length = PREFIX.unpack(prefix)
-    if version > VERSION:
-        raise ValueError(f"its format {version} is newer than this gpuboost's {VERSION}; upgrade gpuboost")
-    body = data[:-DIGEST_BYTES]
-    if hashlib.sha256(body).digest() != data[-DIGEST_BYTES:]:
-        raise ValueError("its checksum is wrong, so it was cut short or altered")
-    content, offset, arrays = json.loads(bytes(body[PREFIX.size :][:length])), PREFIX.size + length, {}
-    for entry in content.pop("arrays"):
-        dtype, shape = TYPES[entry["type"]], entry["shape"]
-        if not all(type(each) is int and each >= 0 for each in shape):
-            raise ValueError(f"the array {entry['name']!r} has the shape {shape}")
-        size = math.prod(shape) * dtype.itemsize
-        arrays[entry["name"]] = np.frombuffer(body[offset : offset + size], dtype).reshape(shape).copy()
-        offset += size
-    if offset != len(body):
-        raise ValueError("its arrays do not fill it")
-    return content, arrays
+        start = file.read(len(MAGIC))
+        check_magic(start)  # A file of another kind may be huge, so it is refused before it is read.
+        return decode(start + file.read())

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from gpuboost.array_types import HostArray
-from gpuboost.estimators.parameters import one_of
+from gpuboost.estimators.rules import one_of
 from gpuboost.plot.canvas import axes_or_new, text
 
 

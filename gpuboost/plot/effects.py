@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from gpuboost.array_types import HostArray
-from gpuboost.estimators.parameters import integer
+from gpuboost.estimators.rules import integer
 from gpuboost.explain.coordinates import StepFunction
 from gpuboost.explain.dependence import default_grid
 from gpuboost.plot.canvas import axes_or_new, check_output, feature_text, output_names, text
@@ -26,7 +26,7 @@ def importance(model: Any, top: int = 20, *, ax: Axes | None = None) -> Axes:
     ax = axes_or_new(ax, height=1 + 0.36 * len(order))
     bars = ax.barh(range(len(order)), 100 * shares[order])
     ax.bar_label(bars, fmt="%.1f", padding=3, fontsize="small")
-    ax.set_yticks(range(len(order)), [feature_text(model._model.schema.name_of(each), 36) for each in order])
+    ax.set_yticks(range(len(order)), [feature_text(model.model_.schema.name_of(each), 36) for each in order])
     ax.set_xlabel("share of the loss reduction (%)")
     ax.margins(x=0.1, y=0.02)
     return ax
@@ -80,8 +80,8 @@ def partial_dependence(
     ax: Axes | None = None,
 ) -> Axes:
     """A curve for one column, or a map for a pair. With several classes, a map needs `output`."""
-    result, schema = model.partial_dependence(feature_or_pair, grid, X), model._model.schema
-    n_outputs = model._model.forest.n_outputs
+    result, schema = model.partial_dependence(feature_or_pair, grid, X), model.model_.schema
+    n_outputs = model.model_.forest.n_outputs
     is_pair = isinstance(feature_or_pair, tuple | list)
     are_labels = [schema.find(each) in schema.labels for each in (feature_or_pair if is_pair else [feature_or_pair])]
     values = result.values
@@ -107,7 +107,7 @@ def draw_steps(ax: Axes, model: Any, column: int, function: StepFunction) -> Non
     if function.categories is not None:
         draw_effect(ax, model, function.feature, function.categories, function.values, is_categorical=True)
         return
-    points = np.union1d(default_grid(model._model, column), np.asarray(function.thresholds))
+    points = np.union1d(default_grid(model.model_, column), np.asarray(function.thresholds))
     points = points[np.isfinite(points)]
     points = np.append(points, points[-1] + (points[-1] - points[0]) / 50)  # so that the last step shows
     draw_effect(ax, model, function.feature, points, function(points), is_categorical=False, drawstyle="steps-pre")
@@ -128,6 +128,6 @@ def coordinate_functions(model: Any, features: Sequence[Any] | None = None, *, a
     if len(panels) < len(features):
         raise ValueError(f"ax has {len(panels)} axes for {len(features)} features.")
     for panel, feature in zip(panels, features, strict=False):
-        draw_steps(panel, model, model._model.schema.find(feature), functions[feature])
+        draw_steps(panel, model, model.model_.schema.find(feature), functions[feature])
         panel.set_ylabel("part of the raw score")
     return panels

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import in_user_units
-from gpuboost.estimators.parameters import integer
+from gpuboost.estimators.rules import integer
 from gpuboost.explain.trees import tree_table
 from gpuboost.plot.canvas import axes_or_new, text
 
@@ -25,17 +25,17 @@ def question(model: Any, table: dict[str, HostArray], node: int) -> str:
         return f"{name}\nis present"
     if table["on_statistic"][node]:
         return f"{name}\nstatistic ≤ {threshold:.4g}"
-    value = in_user_units(model._model.schema.kinds[table["feature"][node]], np.array(threshold))
+    value = in_user_units(model.model_.schema.kinds[table["feature"][node]], np.array(threshold))
     return f"{name}\n≤ {value:.6g}" if value.dtype.kind == "f" else f"{name}\n≤ {value.item()}"
 
 
 def tree(model: Any, index: int = 0, *, max_depth: int = 4, ax: Axes | None = None) -> Axes:
     """The tree that `tree_table` numbers `index`, down to `max_depth`."""
-    forest = model._fitted().forest
+    forest = model.model_.forest
     integer(0, len(forest.sizes) - 1).check("index", index)
     integer(1).check("max_depth", max_depth)
     number, output = divmod(index, forest.n_outputs)
-    table = tree_table(replace(model._model, forest=forest.rounds(number, number + 1)))
+    table = tree_table(replace(model.model_, forest=forest.rounds(number, number + 1)))
     table = {name: values[table["tree"] == output] for name, values in table.items()}
     depth, heights = table["depth"], {}
     ends: list[int] = []

@@ -1,0 +1,42 @@
+"""The parameters that decide a model, as the engine takes them: checked, and with nothing left automatic."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Binning(NamedTuple):
+    """The parameters that the bins depend on. Fits that agree in these can share their `TrainingData`."""
+
+    max_bins: int
+    category_smoothing: float
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameters:
+    """Each means what the estimators' parameter of that name does. The defaults are the estimators' alone."""
+
+    n_estimators: int
+    learning_rate: float
+    max_depth: int | None
+    max_leaf_nodes: int | None
+    min_samples_leaf: int
+    l2_regularization: float
+    l1_regularization: float
+    min_split_gain: float
+    min_child_weight: float
+    max_delta_step: float | None
+    subsample: float
+    bootstrap: bool
+    max_features: float
+    max_features_per_tree: float
+    category_smoothing: float
+    init: str | None
+    monotonic_cst: Any
+    interaction_cst: Any
+    max_bins: int
+    random_state: int
+
+    @property
+    def binning(self) -> Binning:
+        return Binning(self.max_bins, self.category_smoothing, self.random_state)

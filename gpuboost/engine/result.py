@@ -1,0 +1,23 @@
+"""What training returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpuboost.array_types import HostArray
+from gpuboost.model.model import Model
+
+History = dict[str, dict[str, HostArray]]  # {part: {metric: [round]}}
+
+
+@dataclass(frozen=True, eq=False)
+class FitResult:
+    """A model, and the record of the fit that made it.
+
+    Pickles of estimators name this class, so it keeps its name and module, and a new field needs a default.
+    """
+
+    model: Model
+    history: History  # of every round that was run, also those that early stopping dropped
+    parameters: dict[str, Any]  # the fields of `Parameters`
+    device: str
+    kernels: str  # the kernel set's name

@@ -1,0 +1,198 @@
+"""Data made ready for boosting: the features binned, and the targets and weights scaled."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+from gpuboost.data.binning import find_edges
+from gpuboost.data.dataset import Dataset
+from gpuboost.data.schema import Schema
+from gpuboost.data.statistics import dataset_with_statistics, fold_of, learn_statistics, read_codes
+from gpuboost.data.targets import Targets
+from gpuboost.engine.parameters import Binning
+from gpuboost.engine.scaling import (
+    choose_target_shift,
+    refuse_outliers,
+    rough_median,
+    scale_weights,
+    shift_of_statistics,
+)
+from gpuboost.kernels.binned import BinLayout
+from gpuboost.kernels.protocol import Kernels
+from gpuboost.losses import Loss
+
+TRAIN = 0  # the numbers of the parts
+VALIDATION = 1
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is to be learnt."""
+
+    task: str  # as `Model.task`
+    loss: Loss
+    classes: HostArray | None = None  # A classifier's targets are positions in these.
+
+    @property
+    def class_labels(self) -> list[Any]:
+        return [] if self.classes is None else self.classes.tolist()
+
+
+class TrainingData:
+    """The training rows, and after them any validation rows. Many fits can share this.
+
+    Attributes
+    ----------
+    parts : list of Dataset
+        The training data, and then any validation data, as they were given.
+    encoded_parts : list of Dataset
+        The same, with target statistics in place of the labels of columns that have many.
+    targets : Targets
+        Those of all parts. The target and the offset are multiplied by 2**target_shift, and the weight is float32 and
+        multiplied by 2**weight_shift.
+    binned : BinnedMatrix
+        The features of all parts, on the kernel set's device.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        objective: Objective,
+        schema: Schema,
+        parts: Sequence[Dataset],
+        binning: Binning,
+        earlier_statistics: Mapping[int, HostArray] | None = None,
+    ) -> None:
+        """`earlier_statistics` are those of the model that a warm start adds to."""
+        self.kernels = kernels
+        self.objective = objective
+        self.loss = objective.loss
+        self.schema = schema
+        self.parts = parts
+        self.communicator = parts[TRAIN].communicator
+        self.n_train = parts[TRAIN].n_rows
+        self.n_features = parts[TRAIN].n_features
+
+        self.target_shift = 0
+        self.weight_shift = 0
+        self.targets = self.join_targets()
+        if self.loss.degree:
+            self.scale_target()
+
+        self.statistics: Mapping[int, HostArray] = {}
+        self.encoded_parts = list(parts)
+        if schema.statistic_features:
+            self.encode_many_labels(binning, earlier_statistics)
+
+        label_counts = np.where(schema.categorical, schema.level_counts, 0)
+        training = self.encoded_parts[TRAIN]
+        edges, self.landmarks = find_edges(training, label_counts, kernels, binning.max_bins, binning.seed)
+        matrices = chain.from_iterable(part.read_matrices() for part in self.encoded_parts)
+        layout = BinLayout(edges, schema.categorical)
+        self.binned = kernels.bin(matrices, layout, self.targets.n_rows, training.is_streamed)
+
+    def rows_of(self, part: int) -> slice:
+        return slice(0, self.n_train) if part == TRAIN else slice(self.n_train, self.targets.n_rows)
+
+    def targets_of(self, part: int) -> Targets:
+        """One part's scaled targets."""
+        return self.targets.take(self.rows_of(part))
+
+    @property
+    def gradient_shift(self) -> int:
+        """The power of two by which weighted gradients are larger than in the user's units."""
+        return self.weight_shift + (self.loss.degree - 1) * self.target_shift
+
+    @property
+    def gain_shift(self) -> int:
+        """The same for gains, which are squared gradients over hessians."""
+        return 2 * self.gradient_shift - self.weight_shift
+
+    def join_targets(self) -> Targets:
+        """All parts' targets in new arrays, with the weights scaled."""
+        given = [part.targets for part in self.parts]
+        target = np.concatenate([targets.target for targets in given], dtype=np.float64)
+
+        offsets = [targets.offset for targets in given if targets.offset is not None]
+        if 0 < len(offsets) < len(given):
+            raise ValueError("With validation data, give both offset and offset_val, or neither.")
+        offset = np.concatenate(offsets, dtype=np.float64) if offsets else None
+
+        weight = None
+        if any(targets.weight is not None for targets in given):
+            # Each part has its own scale, since the validation weights enter only means over their own part.
+            weights, shifts = zip(*map(scale_weights, given), strict=True)
+            refuse_outliers(weights[TRAIN].astype(np.float64), "sample_weight", self.communicator)
+            weight = np.concatenate(weights)
+            self.weight_shift = shifts[TRAIN]
+        return Targets(target, weight, offset, self.communicator)
+
+    def scale_target(self) -> None:
+        """For a loss under which the scores scale with the target."""
+        self.target_shift = choose_target_shift(self.targets_of(TRAIN))
+        factor = math.ldexp(1.0, self.target_shift)
+        for values in (self.targets.target, self.targets.offset):
+            if values is not None:
+                with np.errstate(over="ignore"):  # A validation target may overflow. Its loss is then infinite.
+                    values *= factor
+        # Losses that refit their leaves have bounded gradients, and so can bear outliers.
+        if not self.loss.refits:
+            self.refuse_target_outliers()
+
+    def refuse_target_outliers(self) -> None:
+        training = self.targets_of(TRAIN)
+        for column in np.atleast_2d(training.target.T):
+            deviations = column - rough_median(column, self.parts[TRAIN])
+            np.abs(deviations, out=deviations)
+            if training.weight is not None:
+                deviations *= training.weight
+            refuse_outliers(deviations, "y", self.communicator)
+
+    def encode_many_labels(self, binning: Binning, earlier_statistics: Mapping[int, HostArray] | None) -> None:
+        """Put target statistics in place of the codes of the columns that have too many labels for a bin each."""
+        training = self.parts[TRAIN]
+        folds = fold_of(training.numbers_of(slice(0, self.n_train)), binning.seed)
+        tables_by_fold = self.learn_statistics(folds, binning.category_smoothing)
+        # The last row of each table comes from all folds. It serves every row that is not a training row.
+        self.statistics = {feature: table[-1].copy() for feature, table in tables_by_fold.items()}
+
+        if earlier_statistics and not are_same_tables(earlier_statistics, self.statistics):
+            # A warm start has other rows than the first fit had, and the old trees' thresholds need the old values.
+            self.statistics = earlier_statistics
+            self.encoded_parts = [dataset_with_statistics(part, self.statistics) for part in self.parts]
+            return
+        self.encoded_parts = [dataset_with_statistics(training, tables_by_fold, folds.astype(np.uint8))]
+        self.encoded_parts += [dataset_with_statistics(part, self.statistics) for part in self.parts[VALIDATION:]]
+
+    def learn_statistics(self, folds: HostArray, smoothing: float) -> dict[int, HostArray]:
+        """For each feature that needs them, its labels' statistics as [fold left out, label]."""
+        schema = self.schema
+        training = self.parts[TRAIN]
+        targets = self.targets_of(TRAIN)
+        weight = np.ones(self.n_train) if targets.weight is None else targets.weight.astype(np.float64)
+        columns = sorted(set(schema.sources[schema.statistic_features].tolist()))
+        codes_by_column = read_codes(training, columns)
+
+        tables = {}
+        for feature in schema.statistic_features:
+            column = schema.sources[feature]
+            # With several outputs a column has several features, and each is for another output.
+            n_earlier_copies = int(np.count_nonzero(schema.sources[:feature] == column))
+            target = self.loss.statistic_target(targets, n_earlier_copies)
+            centred = target - rough_median(target, training)
+            centred = np.ldexp(
+                centred, shift_of_statistics(self.communicator.max_magnitude(centred), self.target_shift)
+            )
+            n_labels = schema.level_counts[feature]
+            codes = codes_by_column[column]
+            tables[feature] = learn_statistics(codes, folds, n_labels, centred, weight, smoothing, self.communicator)
+        return tables
+
+
+def are_same_tables(first: Mapping[int, HostArray], second: Mapping[int, HostArray]) -> bool:
+    return all(first[feature].tobytes() == table.tobytes() for feature, table in second.items())

@@ -1,0 +1,55 @@
+"""Reading an estimator from its file."""
+
+import os
+from typing import Any
+
+from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.classifier import BoostingClassifier, Classification
+from gpuboost.estimators.fitting import check_parameters
+from gpuboost.estimators.ranker import BoostingRanker, Ranking
+from gpuboost.estimators.regressor import BoostingRegressor, Regression
+from gpuboost.estimators.saving import restore_parameters, restore_result
+from gpuboost.estimators.survival import BoostingSurvival, Survival
+from gpuboost.model import container
+
+ESTIMATOR_OF_TASK: dict[str, type[BaseBoosting]] = {
+    Regression.name: BoostingRegressor,
+    Classification.name: BoostingClassifier,
+    Ranking.name: BoostingRanker,
+    Survival.name: BoostingSurvival,
+}
+
+
+def restore_estimator(contents: container.Contents) -> BaseBoosting:
+    result = restore_result(contents)
+    estimator = ESTIMATOR_OF_TASK[result.model.task](**restore_parameters(contents))
+    check_parameters(estimator, estimator._make_task())
+    estimator.fit_result_ = result
+    return estimator
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read a model that `save` wrote, in this release or an earlier one.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The file.
+
+    Returns
+    -------
+    BoostingRegressor, BoostingClassifier, BoostingRanker or BoostingSurvival
+        A fitted estimator, which predicts the same bytes as the one that was saved.
+
+    Raises
+    ------
+    ValueError
+        If the file is cut short, altered, of a newer format, or no model file.
+    """
+    path = os.fspath(path)
+    try:
+        return restore_estimator(container.read(path))
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path!r}: {error}.") from error
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"Cannot load {path!r}: its header is malformed ({type(error).__name__}: {error}).") from error

@@ -1,0 +1,186 @@
+"""What each parameter and each fitted attribute means, written once.
+
+The estimators' docstrings are assembled from this, and so are `help()` and a notebook's display. A test holds the
+tables in docs/parameters.md to it.
+"""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple, TypeVar
+
+Class = TypeVar("Class", bound=type[Any])
+
+LINE_WIDTH = 88
+INDENT = "    "
+
+
+class Text(NamedTuple):
+    allowed: str  # the types, or the values
+    meaning: str
+
+
+PARAMETER_TEXT = {
+    "loss": Text("str", "What the fit minimises. Each estimator has its own choices."),
+    "quantile": Text("float, list of float or None", 'The level, or the rising levels, of `loss="quantile"`.'),
+    "class_weight": Text(
+        '"balanced", dict or None',
+        'A factor above 0 on the weights of each class, by label. `"balanced"` gives all classes one total weight. '
+        "It weighs validation rows too.",
+    ),
+    "n_estimators": Text(
+        'int or "auto"',
+        "The rounds. A round grows one tree for each output, or for each class if there are over two. "
+        '`"auto"` goes by the number of rows and the learning rate, and is 10,000 with early stopping.',
+    ),
+    "learning_rate": Text(
+        'float or "auto"',
+        'The factor on every leaf. `"auto"` rises with the number of rows, and is 0.1 if you give `n_estimators`.',
+    ),
+    "init": Text('"zero" or None', '`None` starts from the best constant, and `"zero"` from 0.'),
+    "max_depth": Text(
+        'int, None or "auto"',
+        'The levels of splits. `"auto"` is 6, or 8 from 100,000 rows, or no limit with `max_leaf_nodes`.',
+    ),
+    "max_leaf_nodes": Text("int or None", "A budget of leaves, spent best first. It and `max_depth` both bind."),
+    "min_samples_leaf": Text(
+        'int or "auto"', 'The fewest rows in a leaf, whatever their weights. `"auto"` is 5, and less under 100 rows.'
+    ),
+    "max_bins": Text("int", "The bins for a numeric column, from 2 to 255."),
+    "l2_regularization": Text('float or "auto"', 'Added to a leaf\'s hessian sum. It may be 0, and `"auto"` is 1.'),
+    "l1_regularization": Text("float", "Taken off the magnitude of a leaf's gradient sum."),
+    "min_split_gain": Text(
+        "float", "A split must gain more than this. For squared error the gain is the fall in the sum of squares."
+    ),
+    "min_child_weight": Text("float", "The least hessian sum of a child."),
+    "max_delta_step": Text(
+        'float, None or "auto"',
+        'The largest leaf step before shrinkage. `"auto"` bounds it under a log or logit link, for ranking and for '
+        "survival.",
+    ),
+    "subsample": Text(
+        'float or "auto"', 'Each row\'s chance to be drawn for a round. `"auto"` is 0.8, or 1 with `bootstrap`.'
+    ),
+    "bootstrap": Text(
+        "bool", "Draw with replacement: a row counts a Poisson number of times, whose mean is `subsample`."
+    ),
+    "max_features": Text(
+        'float or "auto"',
+        'The fraction of the tree\'s columns that is tried at each node. It must be a float. `"auto"` is 0.4, but at '
+        "least four columns.",
+    ),
+    "max_features_per_tree": Text(
+        "float", "The fraction of the columns that is drawn for a round. All trees of the round share them."
+    ),
+    "categorical_features": Text(
+        'list or "from_dtype"',
+        "Positions, names or flags of columns to treat as labels, besides those of a text or categorical type.",
+    ),
+    "category_smoothing": Text("float", "The rows of prior for each label, which shrink what is learnt of rare ones."),
+    "monotonic_cst": Text(
+        "list, dict or None",
+        "-1, 0 or 1 for all columns, or a dict by name or position. The raw score then only falls, is free, or only "
+        "rises with that column.",
+    ),
+    "interaction_cst": Text(
+        "list of lists or None",
+        "Sets of columns. All splits on a path are within one set, and the columns that no set lists form one more.",
+    ),
+    "early_stopping": Text(
+        "bool or None",
+        "`None` stops early if there is validation data, `True` holds rows out if there is none, and `False` never "
+        "stops.",
+    ),
+    "n_iter_no_change": Text("int", "The rounds without improvement after which the fit stops early."),
+    "validation_fraction": Text("float", "The share of the rows that `early_stopping=True` holds out."),
+    "metrics": Text(
+        "list of str or callable",
+        "What `history_` records. The first decides early stopping. A function takes `(y, prediction)`, and lower is "
+        "better.",
+    ),
+    "warm_start": Text("bool", "Add rounds to the fitted model, up to a total of `n_estimators`."),
+    "callbacks": Text(
+        "list of callable",
+        "Each is called for every round with `(n_rounds, {part: {metric: value}})`. If one returns `True`, the fit "
+        "stops.",
+    ),
+    "checkpoint": Text(
+        "path or None", "A file that keeps the finished rounds, so that the same fit resumes there after a break."
+    ),
+    "device": Text(
+        '"auto", "cpu", "cuda" or "cuda:<number>"', '`"auto"` trains on a GPU if one works. The model is the same.'
+    ),
+    "kernels": Text(
+        '"auto", "tuned" or "portable"',
+        '`"tuned"` is always Numba or CUDA. `"portable"` is standard array calls, in the input\'s library. The model '
+        "is the same.",
+    ),
+    "n_jobs": Text(
+        "int or None",
+        "The threads. `None` is the physical cores open to the process, within `OMP_NUM_THREADS`, and -1 is all cores.",
+    ),
+    "random_state": Text("int, RandomState or None", "A seed below 2**32. `None` draws a fresh one."),
+    "verbose": Text('bool or "auto"', '`"auto"` shows a progress bar after two seconds, in terminals and notebooks.'),
+    "param_grid": Text(
+        "dict, list of dict or None",
+        "The candidates, as for `GridSearchCV`, over the parameters in `parameters_`. `None` is depths 3, 6 and 9, and "
+        "under 10,000 rows also L2 of 0.1, 3 and 20 with leaves of any size.",
+    ),
+    "cv": Text(
+        "int or splitter",
+        "A splitter, or a number of shuffled, stratified folds. With `fit(..., groups=...)`, a number means "
+        "`GroupKFold`.",
+    ),
+}
+
+ATTRIBUTE_TEXT = {
+    "fingerprint_": Text(
+        "str", "The SHA-256 of the trees, the loss, the classes and the columns' kinds and labels, on any device."
+    ),
+    "parameters_": Text("dict", "The values that were used, with nothing left automatic."),
+    "n_estimators_": Text("int", "The rounds that were kept."),
+    "history_": Text("dict", '`{"train": {metric: array}, "validation": {...}}`, for every round that was run.'),
+    "device_": Text("str", "Where the model was trained."),
+    "kernels_": Text("str", 'The kernel set that trained it: `"portable"`, `"numba"` or `"cuda"`.'),
+    "feature_importances_": Text("ndarray of shape (n_columns,)", "Each column's share of the gain of all splits."),
+    "expected_value_": Text("float or ndarray", "The training rows' mean raw score, from which SHAP values count."),
+    "n_features_in_": Text("int", "The number of columns."),
+    "feature_names_in_": Text("ndarray of shape (n_columns,)", "The columns' names, if all of them are text."),
+    "classes_": Text("ndarray of shape (n_classes,)", "The labels, sorted."),
+    "event_times_": Text("ndarray of shape (n_times,)", "The distinct times of the training events."),
+    "model_": Text("Model", "The fitted model itself, which never changes. Its members may change between releases."),
+}
+
+
+def entry(heading: str, meaning: str) -> str:
+    """One entry of a numpydoc section."""
+    return f"{heading}\n{textwrap.fill(meaning, LINE_WIDTH, initial_indent=INDENT, subsequent_indent=INDENT)}"
+
+
+def format_default(value: Any) -> str:
+    return repr(value).replace("'", '"')
+
+
+def documented(**own_text: Text) -> Callable[[Class], Class]:
+    """Fill in `{parameters}` and `{attributes}` in an estimator's docstring. `own_text` replaces the shared text."""
+
+    def fill_in(estimator: Class) -> Class:
+        texts: Mapping[str, Text] = PARAMETER_TEXT | own_text
+        defaults = {field.name: field.default for field in fields(estimator)}
+        parameters = [
+            entry(f"{name} : {text.allowed}, default={format_default(defaults[name])}", text.meaning)
+            for name, text in texts.items()
+            if name in defaults
+        ]
+        attributes = [
+            entry(f"{name} : {text.allowed}", text.meaning)
+            for name, text in ATTRIBUTE_TEXT.items()
+            if hasattr(estimator, name)
+        ]
+        template = inspect.cleandoc(estimator.__doc__ or "")
+        template = template.replace("{parameters}", "\n".join(parameters))
+        estimator.__doc__ = template.replace("{attributes}", "\n".join(attributes))
+        return estimator
+
+    return fill_in

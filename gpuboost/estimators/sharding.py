@@ -1,0 +1,39 @@
+"""What a distributed fit needs of an estimator: whether it can be sharded, and one worker's part of the fit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpuboost.data.sources import Source
+from gpuboost.engine.checkpoint import Checkpointer
+from gpuboost.engine.metrics import ScoreMetric
+from gpuboost.engine.result import FitResult
+from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.classifier import BoostingClassifier
+from gpuboost.estimators.fitting import check_parameters, fit_sources
+from gpuboost.estimators.regressor import BoostingRegressor
+from gpuboost.estimators.task import name_of_function
+from gpuboost.losses.regression import NAMED_LOSSES
+
+
+def check_shardable(estimator: Any) -> None:
+    """Refuse, by name, whatever needs all rows in one place."""
+    if not isinstance(estimator, BoostingRegressor | BoostingClassifier):
+        raise ValueError(f"{type(estimator).__name__} cannot be sharded: use BoostingRegressor or BoostingClassifier.")
+    task = estimator._make_task()
+    check_parameters(estimator, task)
+    loss = NAMED_LOSSES.get(estimator.loss) if isinstance(estimator.loss, str) else estimator.loss
+    if loss is not None and loss.refits:
+        raise ValueError(f"The {loss.name} loss cannot be sharded: its leaves need a quantile of all their rows.")
+    for metric in estimator.metrics:
+        if callable(metric) or isinstance(task.find_metric(metric), ScoreMetric):
+            name = name_of_function(metric) if callable(metric) else metric
+            raise ValueError(f"The metric {name!r} cannot be sharded: it needs all scores in one place.")
+    if estimator.warm_start:
+        raise ValueError("warm_start cannot be used in a sharded fit. To go on after a break, use checkpoint.")
+
+
+def fit_shard(
+    estimator: BaseBoosting, sources: Sequence[Source], checkpointer: Checkpointer | None = None
+) -> FitResult:
+    """Every worker calls this with its own partitions, and all get the same result."""
+    return fit_sources(estimator, estimator._make_task(), sources, checkpointer=checkpointer)

@@ -1,0 +1,58 @@
+"""The headers of older file formats, brought up to the current one.
+
+This describes files that exist, so it spells out what their losses meant and does not ask today's loss classes.
+"""
+
+from typing import Any
+
+from gpuboost.model.container import Contents
+
+FORMAT_1_LOG_LOSSES = ("poisson", "gamma", "tweedie")
+
+
+def current_header(contents: Contents) -> dict[str, Any]:
+    return header_from_format_1(contents.header) if contents.version == 1 else contents.header
+
+
+def read_format_1_loss(parameters: dict[str, Any]) -> tuple[str, str, Any]:
+    """The loss's name, its link's name, and its quantile level or levels, which may be None."""
+    loss = parameters["loss"]
+    quantile = parameters.get("quantile")
+    if isinstance(loss, str):
+        name = loss
+    else:
+        described = dict(loss["pairs"])
+        name = described["name"]
+        if "link" in described:  # It was the user's own loss.
+            return name, described["link"], None
+        quantile = dict(described["arguments"]["pairs"]).get("quantile")
+    return name, "log" if name in FORMAT_1_LOG_LOSSES else "identity", quantile
+
+
+def header_from_format_1(header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 left the link to be derived from the estimator's parameters."""
+    loss_name, link_name, quantile = read_format_1_loss(header["parameters"])
+    if quantile is None:
+        quantiles = []
+    elif isinstance(quantile, list):
+        quantiles = quantile
+    else:
+        quantiles = [quantile]
+
+    is_classifier = header["task"] == "classification"
+    link = {
+        "name": "logit" if is_classifier else link_name,
+        "gives_classes": is_classifier,
+        "score_factor": 2.0 if is_classifier and loss_name == "exponential" else 1.0,
+        "sorts_outputs": len(quantiles) > 1,
+    }
+    # Format 1 recorded neither of the last two. To ask for `event` in vain does less harm than to ignore censoring.
+    has_censoring = header["task"] == "survival"
+    added = {
+        "loss": loss_name,
+        "link": link,
+        "quantiles": quantiles,
+        "has_offset": False,
+        "has_censoring": has_censoring,
+    }
+    return header | added

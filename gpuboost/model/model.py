@@ -1,0 +1,223 @@
+"""`Model`: all that decides a prediction, and what the model was fitted with.
+
+Training returns one. Estimators, explanations, exports, plots and files hold or take that object alone.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.schema import Schema
+from gpuboost.data.statistics import with_statistics
+from gpuboost.data.tables import Table
+from gpuboost.exact.expression import Value
+from gpuboost.exact.functions import exp
+from gpuboost.exact.reductions import first_largest
+from gpuboost.kernels.arrays import convert_like, device_of, to_host
+from gpuboost.kernels.protocol import Kernels
+from gpuboost.losses.links import Link, apply
+from gpuboost.model import container, migrations, sections
+from gpuboost.model.container import Contents
+from gpuboost.model.forest import Forest, require
+from gpuboost.model.rows import EncodedRows, squeeze
+
+# Turns raw scores as [row, output] into a result, on their device.
+Finish = Callable[[Array], Array]
+
+
+def survival_from_log_hazard(log_cumulative_hazard: Value) -> Value:
+    return exp(-exp(log_cumulative_hazard))
+
+
+def refuse_shared_offset(offset: HostArray | None, n_classes: int) -> None:
+    if offset is not None and n_classes > 2:
+        raise ValueError("offset needs at most two classes: added to the scores of all, it would change nothing.")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model:
+    """A fitted model. It never changes, holds no code, and lives on the host."""
+
+    task: str  # "regression", "classification", "ranking" or "survival"
+    forest: Forest
+    schema: Schema
+    statistics: Mapping[int, HostArray]  # by feature: the target statistic of each of its many labels
+    landmarks: HostArray  # [feature, value]: typical values in training, filled up with NaN, for grids and plots
+    loss_name: str
+    link: Link
+    classes: HostArray | None = None
+    quantiles: tuple[float, ...] = ()  # the levels, under the quantile loss
+    # Of a survival model, as [2, time]: the event times, and the logarithm of the cumulative hazard at each.
+    baseline: HostArray = field(default_factory=lambda: np.empty((2, 0)))
+    has_offset: bool = False  # It was fitted with an offset, so a score without one means little.
+    has_censoring: bool = False
+
+    def __post_init__(self) -> None:
+        for array in (*self.arrays().values(), self.classes):
+            if array is not None:
+                array.flags.writeable = False
+
+    @property
+    def n_outputs(self) -> int:
+        return self.forest.n_outputs
+
+    @property
+    def class_labels(self) -> list[Any]:
+        """The classes as Python values; empty unless the model is a classifier."""
+        return [] if self.classes is None else self.classes.tolist()
+
+    @property
+    def fingerprint(self) -> str:
+        """The hexadecimal SHA-256 of the trees, the loss's name and link, the classes and the columns' encoding."""
+        description = [self.loss_name, self.link.name, self.class_labels, self.schema.kinds, self.schema.labels]
+        digest = hashlib.sha256(self.forest.digest())
+        digest.update(json.dumps(description, default=str).encode())
+        for table in self.statistics.values():
+            digest.update(table.astype("<f4").tobytes())
+        digest.update(self.baseline.astype("<f8").tobytes())
+        return digest.hexdigest()
+
+    def first_rounds(self, n_rounds: int) -> "Model":
+        return replace(self, forest=self.forest.rounds(0, n_rounds))
+
+    # Prediction
+
+    def encode(self, table: Table, kernels: Kernels, owner: str = "the model") -> EncodedRows:
+        """A table's rows as this model's features. `owner` names the estimator in errors."""
+        matrix = with_statistics(self.schema.matrix(table, kernels, owner), self.statistics)
+        return EncodedRows(kernels, matrix, table.result_like)
+
+    def start_scores(self, offset: HostArray | None) -> HostArray:
+        """The raw scores before the first tree, as [row, output], or as [1, output] without an offset."""
+        intercept = self.forest.intercept[None, :]
+        if offset is None:
+            return intercept
+        refuse_shared_offset(offset, len(self.class_labels))
+        return intercept + offset[:, None]
+
+    def predict(self, rows: EncodedRows, finish: Finish, offset: HostArray | None = None) -> Array:
+        """`finish` of the rows' raw scores, in the user's library and on the user's device."""
+        start = self.start_scores(offset)
+        with rows.kernels.active():
+            scores = rows.add_trees(self.forest, start)
+            return rows.deliver(finish(scores))
+
+    def staged_predict(self, rows: EncodedRows, finish: Finish, offset: HostArray | None = None) -> Iterator[Array]:
+        """The same after each round."""
+        scores = self.start_scores(offset)
+        for round_number in range(self.forest.n_rounds):
+            with rows.kernels.active():
+                scores = rows.add_trees(self.forest.rounds(round_number, round_number + 1), scores)
+                # `finish` may return its argument, which the user must be free to change.
+                own_copy = array_namespace(scores).asarray(scores, copy=True)
+                result = rows.deliver(finish(own_copy))
+            yield result
+
+    def leaves(self, rows: EncodedRows) -> Array:
+        """The number, within its tree, of the leaf that each row reaches: int32 [row, tree]."""
+        forest = self.forest
+        # This is a prediction in which each tree has an output of its own, and each leaf's value is its number.
+        node_numbers = np.arange(len(forest.nodes), dtype=np.float64) - forest.starts[forest.tree_of_node]
+        numbered_trees = forest.packed(rows.matrix.dtype)._replace(values=node_numbers)
+        with rows.kernels.active():
+            numbers = rows.kernels.predict(rows.matrix, numbered_trees, np.zeros((1, len(forest.sizes))))
+            xp = array_namespace(numbers)
+            return rows.deliver(xp.astype(numbers, xp.int32))
+
+    # What `finish` can be
+
+    def predictions(self, scores: Array) -> Array:
+        """Values or probabilities, as [row] or as [row, output or class]."""
+        return squeeze(self.link.predictions(scores))
+
+    def likeliest_classes(self, scores: Array) -> Array:
+        """Each row's class number."""
+        if scores.shape[1] > 1:
+            return first_largest(scores)
+        xp = array_namespace(scores)
+        return xp.astype(scores[:, 0] > 0, xp.int64)
+
+    def survival_curves(self, scores: Array, times: HostArray) -> Array:
+        """The probability of no event up to each time, as [row, time]."""
+        event_times, log_cumulative_hazard = self.baseline
+        n_events_passed = np.searchsorted(event_times, times, side="right")
+        is_before_first_event = n_events_passed == 0
+        # The zero in front only stands in for the times before the first event, whose result is replaced.
+        at_times = np.append(0.0, log_cumulative_hazard)[n_events_passed]
+        curves = apply(survival_from_log_hazard, scores + convert_like(at_times, scores))
+        return array_namespace(scores).where(convert_like(is_before_first_event, scores), 1.0, curves)
+
+    def labels_of(self, class_numbers: Array) -> Array:
+        """Numeric labels stay in the numbers' library and on their device. Others can only be in NumPy."""
+        assert self.classes is not None
+        if self.classes.dtype.kind not in "biuf":
+            return self.classes[to_host(class_numbers)]
+        with device_of(class_numbers):
+            return array_namespace(class_numbers).take(convert_like(self.classes, class_numbers), class_numbers)
+
+    # The file
+
+    def arrays(self) -> dict[str, HostArray]:
+        """By their names in a file."""
+        arrays = self.forest.tables() | {"landmarks": self.landmarks, "baseline": self.baseline}
+        return arrays | {f"statistics/{feature}": table for feature, table in self.statistics.items()}
+
+    def to_contents(self) -> Contents:
+        header = {
+            "task": self.task,
+            "loss": self.loss_name,
+            "link": asdict(self.link),
+            "classes": sections.describe_classes(self.classes),
+            "quantiles": self.quantiles,
+            "has_offset": self.has_offset,
+            "has_censoring": self.has_censoring,
+        }
+        return Contents(header | sections.describe_schema(self.schema), self.arrays())
+
+    @classmethod
+    def from_contents(cls, contents: Contents) -> "Model":
+        """From a file of any format. Everything is checked, since kernels follow the trees' indices without looking."""
+        header = migrations.current_header(contents)
+        schema = sections.restore_schema(header)
+        forest = Forest.from_tables(contents.arrays)
+        forest.check(schema.categorical)
+        link = sections.restore_link(header["link"])
+        classes = sections.restore_classes(header["classes"])
+        quantiles = tuple(map(float, header["quantiles"]))
+        require(link.gives_classes == (classes is not None) == (header["task"] == "classification"), "classes")
+        if classes is not None:
+            require(forest.n_outputs == (1 if len(classes) == 2 else len(classes)), "number of outputs")
+        require(len(quantiles) < 2 or len(quantiles) == forest.n_outputs, "number of outputs")
+        return cls(
+            task=str(header["task"]),
+            forest=forest,
+            schema=schema,
+            statistics=sections.restore_statistics(contents.arrays, schema),
+            landmarks=sections.restore_landmarks(contents.arrays, schema),
+            loss_name=str(header["loss"]),
+            link=link,
+            classes=classes,
+            quantiles=quantiles,
+            baseline=sections.restore_baseline(contents.arrays),
+            has_offset=bool(header["has_offset"]),
+            has_censoring=bool(header["has_censoring"]),
+        )
+
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[bytes, HostArray | None]]:
+        """A pickle holds the model in its file format, so that later releases can open it."""
+        if self.classes is None or sections.can_describe_classes(self.classes):
+            return unpickle_model, (container.encode(self.to_contents()), None)
+        with_class_numbers = replace(self, classes=np.arange(len(self.classes)))
+        return unpickle_model, (container.encode(with_class_numbers.to_contents()), self.classes)
+
+
+def unpickle_model(file: bytes, classes: HostArray | None) -> Model:
+    """`classes` are labels that a file cannot hold. Pickles name this function, so it must keep its name and module."""
+    model = Model.from_contents(container.decode(file))
+    return model if classes is None else replace(model, classes=classes)
