@@ -1,50 +1,62 @@
-"""Metrics that are exact sums, and so equal on every device."""
+"""The metrics of a fit's history. They are built from exact sums, and so are equal on every device.
+
+A `MeanMetric` is a weighted mean of a term for each row. The term is traced into the loss's program, and the gradient
+kernel sums it in passing. A `ScoreMetric` needs all scores at once, so the host waits for the device each round.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.targets import Targets
-from gpuboost.exact.expression import Value
 from gpuboost.exact.sums import fixed_point_sum, integer_weights
+from gpuboost.exact.values import Value
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses.base import Loss, Row
 from gpuboost.losses.classification import ClassLoss
+from gpuboost.losses.listwise import Arrangement
+from gpuboost.losses.ranking import Rankings
+from gpuboost.losses.survival import RiskSets
 
 
 @dataclass(frozen=True)
 class MeanMetric:
-    """A weighted mean over rows, which the gradient kernel sums in passing."""
+    """A weighted mean over rows, or its square root."""
 
     name: str
-    term: Callable[[Loss, Row], Value]
-    degree: int | None  # of the target's unit, where the target is scaled; None: the loss's own
-    root: bool = False
+    term: Callable[[Loss, Row], Value]  # one row's float32 term, before its weight
+    degree: int | None  # Doubling targets and scores multiplies the metric by 2**degree. None takes the loss's degree.
+    takes_root: bool = False
     higher_is_better: bool = False
 
     def finish(self, mean: float, loss: Loss, target_shift: int) -> float:
+        """The metric in the user's units, from the terms' mean on targets that were multiplied by 2**target_shift."""
         degree = loss.degree if self.degree is None else self.degree
+        scaled_metric = math.sqrt(mean) if self.takes_root else mean
         with np.errstate(over="ignore"):
-            return float(np.ldexp(math.sqrt(mean) if self.root else mean, -degree * target_shift))
+            return float(np.ldexp(scaled_metric, -degree * target_shift))
 
 
 class Scored(NamedTuple):
+    """The training or the validation rows with their present scores: all that a `ScoreMetric` may read."""
+
     loss: Loss
-    scores: Array  # [row, output]
+    scores: Array  # [row, output], in the user's units
     rows: Targets
-    arrangement: Any  # of a listwise loss
-    kernels: Kernels  # on whose device the scores are
+    arrangement: Arrangement | None  # what a listwise loss has prepared for these rows
+    kernels: Kernels  # The scores are on its device.
 
 
 @dataclass(frozen=True)
 class ScoreMetric:
-    """A function of all scores. It costs a wait each round."""
+    """A function of all scores."""
 
     name: str
     compute: Callable[[Scored], float]
@@ -54,55 +66,95 @@ class ScoreMetric:
 Metric = MeanMetric | ScoreMetric
 
 
-def area_under_curve(scores: Array, positive: HostArray, weight: HostArray | None) -> float:
-    """The chance that a positive row outscores a negative one, ties counting half."""
-    xp = array_namespace(scores)
-    units = np.ones(len(positive), np.int64) if weight is None else integer_weights(weight)
-    negatives, positives = units * ~positive, (units * positive).astype(np.float64)
-    pairs = 2 * int(negatives.sum()) * int(positives.sum())
-    if not pairs:
-        return math.nan
-    order = xp.argsort(scores, stable=False)
-    ordered = xp.take(scores, order)
-    running = xp.cumulative_sum(xp.take(convert_like(negatives, scores), order), include_initial=True)
-    below, up_to = (xp.take(running, xp.searchsorted(ordered, ordered, side=side)) for side in ("left", "right"))
-    wins = xp.astype(below + up_to, xp.float64) * xp.take(convert_like(positives, scores), order)
-    return float(fixed_point_sum(wins) / pairs)
+def loss_term(loss: Loss, row: Row) -> Value:
+    return loss.row_value(row)
 
 
-def mean_area_under_curve(scored: Scored) -> float:
-    """With several classes, the mean over the classes present of each against the rest."""
-    target, weight, *_ = scored.rows
-    if scored.loss.n_outputs == 1:
-        return area_under_curve(scored.scores[:, 0], target == 1, weight)
-    probabilities = scored.loss.prediction_link().predictions(scored.scores)
-    areas = [area_under_curve(probabilities[:, int(each)], target == each, weight) for each in np.unique(target)]
-    return math.fsum(areas) / len(areas)
-
-
-def error(loss: Loss, row: Row) -> Value:
+def prediction_error(loss: Loss, row: Row) -> Value:
     return (loss.row_prediction(row) - row.target).astype("float32")
 
 
+def squared_error_term(loss: Loss, row: Row) -> Value:
+    return prediction_error(loss, row) ** 2
+
+
+def absolute_error_term(loss: Loss, row: Row) -> Value:
+    return abs(prediction_error(loss, row))
+
+
+def accuracy_term(loss: Loss, row: Row) -> Value:
+    assert isinstance(loss, ClassLoss)
+    return loss.is_correct(row)
+
+
+def area_under_curve(scores: Array, is_positive: HostArray, weight: HostArray | None) -> float:
+    """The chance that a positive row outscores a negative one, ties counting half. All arrays are [row].
+
+    A pair counts as the product of its rows' weights. Without both kinds of row, the result is NaN.
+    """
+    xp = array_namespace(scores)
+    whole_weight = np.ones(len(is_positive), np.int64) if weight is None else integer_weights(weight)
+    negative_weight = whole_weight * ~is_positive
+    positive_weight = (whole_weight * is_positive).astype(np.float64)
+    all_pairs = int(negative_weight.sum()) * int(positive_weight.sum())
+    if all_pairs == 0:
+        return math.nan
+
+    order = xp.argsort(scores, stable=False)
+    sorted_scores = xp.take(scores, order)
+    negatives_before = xp.cumulative_sum(xp.take(convert_like(negative_weight, scores), order), include_initial=True)
+    negatives_below = xp.take(negatives_before, xp.searchsorted(sorted_scores, sorted_scores, side="left"))
+    negatives_up_to = xp.take(negatives_before, xp.searchsorted(sorted_scores, sorted_scores, side="right"))
+    # A lower negative row is in both sums and a tied one in only the second, so together they count half wins.
+    half_wins = xp.astype(negatives_below + negatives_up_to, xp.float64)
+    half_wins = half_wins * xp.take(convert_like(positive_weight, scores), order)
+    return float(fixed_point_sum(half_wins) / (2 * all_pairs))
+
+
+def mean_area_under_curve(scored: Scored) -> float:
+    """The ROC AUC. With several classes, the mean over the classes present of each against the rest."""
+    target = scored.rows.target
+    weight = scored.rows.weight
+    if scored.loss.n_outputs == 1:
+        return area_under_curve(scored.scores[:, 0], target == 1, weight)
+    probabilities = scored.loss.prediction_link().predictions(scored.scores)
+    areas = [area_under_curve(probabilities[:, int(code)], target == code, weight) for code in np.unique(target)]
+    return math.fsum(areas) / len(areas)
+
+
+def cox_loss(scored: Scored) -> float:
+    assert isinstance(scored.arrangement, RiskSets)
+    return scored.arrangement.loss(scored.scores[:, 0])
+
+
+def concordance_index(scored: Scored) -> float:
+    assert isinstance(scored.arrangement, RiskSets)
+    return scored.arrangement.concordance(scored.scores[:, 0])
+
+
+def mean_ndcg(scored: Scored, cutoff: int | None) -> float:
+    assert isinstance(scored.arrangement, Rankings)
+    return scored.arrangement.ndcg(scored.scores[:, 0], cutoff)
+
+
 def ndcg_metric(cutoff: int | None) -> Metric:
-    name = f"ndcg@{cutoff}" if cutoff else "ndcg"
-    return ScoreMetric(name, lambda each: each.arrangement.ndcg(each.scores[:, 0], cutoff), higher_is_better=True)
+    """The NDCG of each query's first `cutoff` rows, or of all of them."""
+    name = "ndcg" if cutoff is None else f"ndcg@{cutoff}"
+    return ScoreMetric(name, partial(mean_ndcg, cutoff=cutoff), higher_is_better=True)
 
 
-LOSS = MeanMetric("loss", lambda loss, row: loss.row_value(row), degree=None)
+LOSS = MeanMetric("loss", loss_term, degree=None)
 REGRESSION_METRICS: dict[str, Metric] = {
     "loss": LOSS,
-    "rmse": MeanMetric("rmse", lambda loss, row: error(loss, row) ** 2, degree=1, root=True),
-    "mae": MeanMetric("mae", lambda loss, row: abs(error(loss, row)), degree=1),
-}
-SURVIVAL_METRICS: dict[str, Metric] = {
-    "loss": ScoreMetric("loss", lambda each: each.arrangement.loss(each.scores[:, 0])),
-    "concordance": ScoreMetric("concordance", lambda each: each.arrangement.concordance(each.scores[:, 0]), True),
+    "rmse": MeanMetric("rmse", squared_error_term, degree=1, takes_root=True),
+    "mae": MeanMetric("mae", absolute_error_term, degree=1),
 }
 CLASSIFICATION_METRICS: dict[str, Metric] = {
     "loss": LOSS,
-    "accuracy": MeanMetric(
-        "accuracy", lambda loss, row: cast(ClassLoss, loss).is_correct(row), degree=0, higher_is_better=True
-    ),
+    "accuracy": MeanMetric("accuracy", accuracy_term, degree=0, higher_is_better=True),
     "auc": ScoreMetric("auc", mean_area_under_curve, higher_is_better=True),
+}
+SURVIVAL_METRICS: dict[str, Metric] = {
+    "loss": ScoreMetric("loss", cox_loss),
+    "concordance": ScoreMetric("concordance", concordance_index, higher_is_better=True),
 }

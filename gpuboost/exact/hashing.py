@@ -1,44 +1,64 @@
 """Randomness as a 32-bit hash of (seed, purpose, round, row or node path, feature).
 
-Every product stays below 2**63, so the same text runs on Python integers, on int64 arrays and in Numba.
+A generator's draws depend on the order in which they are asked for. A hash does not, so any thread, device or worker
+can work out any draw on its own: `combine(derive_key(seed, ROW_SAMPLE, round), row)` is a row's draw in a round.
+
+Every product stays below 2**63, and nothing branches on a value. So the same text runs on Python integers, on int64
+arrays and in Numba. The CUDA source has a twin of each function under the same name.
 """
 
 from gpuboost.array_types import Array
 
-MASK = 0xFFFFFFFF
+MASK = 0xFFFFFFFF  # the low 32 bits
 SHUFFLE_STEPS = 8
 
-# Purposes.
-BIN_SAMPLE = 1
-ROW_SAMPLE = 2
-TREE_COLUMNS = 3
-NODE_COLUMNS = 4
-HOLD_OUT = 5
-STATISTIC_FOLDS = 6
+# The purposes of random draws. Each has its own number, so that one seed gives them unrelated keys.
+BIN_SAMPLE = 1  # the rows from which bin edges are found
+ROW_SAMPLE = 2  # the rows of a round
+TREE_COLUMNS = 3  # the features of a round's trees
+NODE_COLUMNS = 4  # the features of a node
+HOLD_OUT = 5  # the rows set aside for early stopping
+STATISTIC_FOLDS = 6  # the folds of target statistics
 
 
 def mix(x: Array) -> Array:
+    """Scramble a 32-bit number, so that each of its bits affects all bits of the result.
+
+    A multiplication spreads bits upwards, and a shifted xor spreads them downwards. The multipliers are odd, so every
+    step can be undone, and no two inputs give the same result.
+    """
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & MASK
     x = ((x ^ (x >> 15)) * 0x735A2D97) & MASK
     return x ^ (x >> 15)
 
 
 def combine(key: Array, value: Array) -> Array:
-    return mix(mix((value + 0x9E3779B9) & MASK) ^ key)
+    """The 32-bit hash of a whole number under a 32-bit key. It can serve as a key in turn."""
+    # `mix` leaves zero as it is, and zero is a common value. The offset is 2**32 over the golden ratio.
+    offset_value = (value + 0x9E3779B9) & MASK
+    return mix(mix(offset_value) ^ key)
 
 
 def derive_key(seed: int, purpose: int, number: int) -> int:
-    return combine(combine(mix(seed), purpose), number)
+    """The key for one purpose's draws. `number` tells its occasions apart, such as the rounds."""
+    purpose_key = combine(mix(seed), purpose)
+    return combine(purpose_key, number)
 
 
 def shuffle(key: Array, index: Array, size: int) -> Array:
-    """Where a keyed permutation of range(size) sends `index` (the swap-or-not shuffle).
+    """Where a keyed permutation of range(size) sends `index`.
 
     `shuffle(...) < k` picks exactly k items, and each item is decided without looking at the others.
+
+    This is the swap-or-not shuffle. Each step pairs the indices that add up to a random number, modulo `size`, and
+    tosses a coin for each pair to say whether its two swap.
     """
     for step in range(SHUFFLE_STEPS):
         step_key = combine(key, step)
         partner = (step_key % size + size - index) % size
-        swap = combine(step_key, index + partner + abs(index - partner)) & 1
-        index = index + swap * (partner - index)
+        # Both of a pair must see the same coin, so it is a hash of twice the larger one.
+        pair = index + partner + abs(index - partner)
+        coin = combine(step_key, pair) & 1
+        index = index + coin * (partner - index)
+    # An index that lost every toss is still where it began. A random rotation removes that bias.
     return (index + key % size) % size

@@ -22,7 +22,7 @@ def any_true(mask: Array) -> bool:
 
 
 def first_largest(values: Array) -> Array:
-    """For values as [row, column] without NaN, the first column that has each row's largest."""
+    """The argmax of each row of values as [row, column], without NaN. Ties go to the first column."""
     xp = array_namespace(values)
     if not is_cupy_array(values):
         return xp.argmax(values, axis=1)

@@ -1,8 +1,12 @@
-"""Losses to pass as `loss`, and the makings of your own. Each is written once, and every kernel set runs it."""
+"""Losses to pass as a regressor's `loss`, and the makings of your own.
 
-from gpuboost.exact.expression import where
+`SquaredError`, `AbsoluteError`, `Huber`, `Quantile`, `Poisson`, `Gamma` and `Tweedie` are built in. For another,
+subclass `Loss`, and write its formulas with Python's operators and `exp`, `log`, `sqrt`, `where`, `minimum` and
+`maximum` from here. Each loss is written once, and every kernel set runs it.
+"""
+
 from gpuboost.losses.base import Loss
-from gpuboost.losses.operations import exp, log, maximum, minimum, sqrt
+from gpuboost.losses.operations import exp, log, maximum, minimum, sqrt, where
 from gpuboost.losses.regression import AbsoluteError, Gamma, Huber, Poisson, Quantile, SquaredError, Tweedie
 
 __all__ = [

@@ -1,23 +1,43 @@
-"""What a loss provides."""
+"""What a loss provides.
+
+A loss has two kinds of method. Those that take a `Row` are formulas: they are called on traced values, and what they
+compute is compiled into the kernels. Those that take `Targets` run on the host before the first round, and find such
+things as the intercept.
+
+A user's loss writes only `value` and `derivatives`, in float64. A built-in loss overrides `row_value` and
+`row_derivatives` instead, which lets it work in float32, read a parameter, or couple several outputs.
+"""
 
 import copy
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
-from gpuboost.exact.expression import Value, inexact, lift, run_in_blocks, trace, variable
 from gpuboost.exact.functions import log
+from gpuboost.exact.interpreter import run_in_blocks
+from gpuboost.exact.program import trace
+from gpuboost.exact.values import Value, as_value, inexact_error, variable
 from gpuboost.kernels.protocol import ROW_INPUTS
 from gpuboost.losses.links import INVERSE_LINKS, Link, apply
 
-LARGEST_STEP = 2.0  # in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.
+# The default bound on a leaf in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.
+LARGEST_LOG_ODDS_STEP = 2.0
+
+# A mean is clipped to this range before its logarithm is taken.
+SMALLEST_MEAN = 1e-300
+LARGEST_MEAN = 1e300
+SMALLEST_PROBABILITY = 1e-12  # It stands in for a probability of zero, whose log-odds are infinite.
+
+MAX_NEWTON_ITERATIONS = 100
+NEWTON_TOLERANCE = 1e-7  # about the precision of the float32 derivatives
 
 
 class Row(NamedTuple):
-    """One output of one row; `ROW_INPUTS` explains the fields. The engine applies the weight."""
+    """One output of one row, as traced values; `ROW_INPUTS` explains the fields. The engine applies the weight."""
 
     score: Value
     target: Value
@@ -35,67 +55,148 @@ ROW = Row(**{name: variable(name, dtype) for name, dtype in ROW_INPUTS.items()})
 
 
 class Loss:
-    """Subclass this for a pointwise loss of your own, and write `value` and `derivatives`.
+    """The base of all losses. For a pointwise loss of your own, subclass it and write `value` and `derivatives`.
 
-    Both are called once, on traced float64 numbers, and what they compute is compiled into the kernels.
-    `link` says what a score is: the prediction itself ("identity"), its "log" or its "logit".
+    Neither method is called on your data. Both are called on traced float64 values, which stand for one row's target
+    and score and record what is done with them, and that record is compiled into the CPU and CUDA kernels.
+
+    They may use ``+ - * /``, ``abs``, whole powers, comparisons, ``&``, ``|``, and `exp`, `log`, `sqrt`, `where`,
+    `minimum` and `maximum` from `gpuboost.losses`. Anything else could round differently on another device, and
+    raises a TypeError that names it.
+
+    Attributes
+    ----------
+    link : {"identity", "log", "logit"}, default="identity"
+        What a raw score is: the prediction itself, its logarithm, or its log-odds. Set it in your class. `value` and
+        `derivatives` see the raw score, and `predict` returns ``score``, ``exp(score)`` or ``1 / (1 + exp(-score))``.
+
+    Notes
+    -----
+    A saved model keeps your loss's name and link, and predicts without your code. A pickle needs the class.
+
+    The built-in losses have their own float32 formulas, and neither have nor call `value` and `derivatives`. So derive
+    yours from this class, and not from one of them.
+
+    Examples
+    --------
+    >>> from gpuboost import BoostingRegressor, losses
+    >>> class PseudoHuber(losses.Loss):
+    ...     def value(self, y, score):
+    ...         return losses.sqrt(1 + (score - y) ** 2) - 1
+    ...
+    ...     def derivatives(self, y, score):
+    ...         root = losses.sqrt(1 + (score - y) ** 2)
+    ...         return (score - y) / root, 1 / root**3
+    >>> X = [[0]] * 50 + [[1]] * 50
+    >>> y = [1.0] * 50 + [2.0] * 50
+    >>> model = BoostingRegressor(loss=PseudoHuber(), n_estimators=100).fit(X, y)
+    >>> model.predict([[0], [1]]).round(1)
+    array([1., 2.])
     """
 
     link = "identity"
+
+    # The engine reads these four. A user's loss leaves them as they are.
+
+    # The scores of a row, and so the trees of a round.
     n_outputs = 1
+    # Every hessian is 1, so without weights a count of rows serves as their sum.
     constant_hessian = False
-    degree = 0  # if above 0: doubling the targets doubles the scores, and multiplies the loss by 2**degree
-    refits: str | None = None  # leaves become their residuals' "quantile", or its "huber" correction
+    # If above 0, the loss is homogeneous of this degree: doubling targets and scores multiplies it by 2**degree, and
+    # its gradient by 2**(degree − 1). The engine may then multiply the targets by a power of two that suits float32,
+    # and undo that exactly in the leaves and metrics. With 0, it leaves the targets in the user's units.
+    degree = 0
+    # What replaces the Newton step in a finished tree's leaves: a "quantile" of their residuals, or for "huber" their
+    # median with Friedman's correction.
+    refits: str | None = None
 
     def value(self, y: Value, score: Value) -> Value:
-        """The loss of one row."""
+        """The loss of one row. Its weighted mean is the metric "loss", which early stopping watches by default.
+
+        Parameters
+        ----------
+        y : traced value
+            The row's target.
+        score : traced value
+            The row's raw score, with any offset added. `link` says how it relates to the prediction.
+
+        Returns
+        -------
+        traced value
+            The loss, without the row's sample weight. It is rounded to float32.
+        """
         raise NotImplementedError(f"{self.name} needs a method value(self, y, score).")
 
     def derivatives(self, y: Value, score: Value) -> tuple[Value | float, Value | float]:
-        """Its first and second derivative by the score."""
+        """The first and second derivative of one row's loss with respect to its raw score.
+
+        The trees are fitted to these. Both are rounded to float32, and then multiplied by the row's sample weight.
+
+        Parameters
+        ----------
+        y : traced value
+            The row's target.
+        score : traced value
+            The row's raw score, with any offset added.
+
+        Returns
+        -------
+        gradient : traced value or float
+            The first derivative. If it is not finite, the fit ends with an error.
+        hessian : traced value or float
+            The second derivative. A negative one counts as zero. For plain gradient steps, return 1.
+        """
         raise NotImplementedError(f"{self.name} needs a method derivatives(self, y, score).")
 
     def check_target(self, y: HostArray, name: str) -> None:
-        """Raise ValueError if the targets are outside the loss's range."""
+        """Refuse targets that are outside the loss's range. Unless you override this, any finite target passes.
 
-    # The engine calls what follows. Built-in losses override it to work in float32, or on several outputs.
+        This method is not traced, so it may use all of NumPy.
+
+        Parameters
+        ----------
+        y : ndarray of shape (n_rows,) or (n_rows, n_targets)
+            The training or the validation targets.
+        name : str
+            The argument that they were passed as, such as "y" or "y_val", for use in the message.
+
+        Raises
+        ------
+        ValueError
+            If the loss cannot take these targets.
+        """
 
     @property
     def name(self) -> str:
+        """What messages and model files call this loss."""
         return type(self).__name__
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({arguments})"
+
+    # The formulas that the engine traces.
 
     def row_value(self, row: Row) -> Value:
         """The loss as float32."""
-        return narrow(self.value(row.target, row.score))
+        return to_float32(self.value(row.target, row.score))
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
         """The gradient and hessian as float32, up to a factor that they share."""
         gradient, hessian = self.derivatives(row.target, row.score)
-        return narrow(gradient), narrow(hessian)
+        return to_float32(gradient), to_float32(hessian)
+
+    def row_prediction(self, row: Row) -> Value:
+        """The prediction as float64, for metrics that compare it with the target."""
+        if self.link == "identity":
+            return row.score
+        return INVERSE_LINKS[self.link](row.score)
 
     def coupling(self, row: Row) -> Value | None:
-        """The term whose sum over outputs is `row.sum_exp`, if the outputs depend on each other."""
+        """The term whose sum over a row's outputs is `row.sum_exp`, or None if the outputs are independent."""
         return None
 
-    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
-        """Each output's `row.parameter`. As a constant in the formula, each new value would be compiled."""
-        return np.zeros(self.n_outputs)
-
-    def hessian_unit(self, rows: Targets, weight_shift: int) -> int:
-        """The power of two that `l2_regularization` and `min_child_weight` count in."""
-        return 0
-
-    def step_bound(self, learning_rate: float) -> float | None:
-        """What `max_delta_step="auto"` stands for."""
-        # Under a log link, a leaf with r times its expected total has the Newton step r − 1, where log r is right.
-        return {"identity": None, "log": 1.0, "logit": LARGEST_STEP / learning_rate}[self.link]
-
-    def prediction_link(self) -> Link:
-        """What a model that is fitted with this loss does with its scores."""
-        return Link(self.link)
+    # What the engine asks before the first round.
 
     def for_targets(self, n_targets: int) -> Self:
         """A copy that has an output for each column of a 2-D target. No other code changes `n_outputs`."""
@@ -103,49 +204,148 @@ class Loss:
         widened.n_outputs = n_targets
         return widened
 
-    def row_prediction(self, row: Row) -> Value:
-        return row.score if self.link == "identity" else INVERSE_LINKS[self.link](row.score)
+    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
+        """The value of `row.parameter` for each output, given targets that were multiplied by 2**target_shift.
 
-    def statistic_target(self, rows: Targets, copy: int) -> HostArray:
-        """What a many-level column's labels are given the mean of, for each copy of the column."""
-        return rows.target if rows.target.ndim == 1 else rows.target[:, copy]
+        A number such as a quantile's level travels this way because, as a constant in the formula, each new value
+        of it would compile the kernels again.
+        """
+        return np.zeros(self.n_outputs)
+
+    def hessian_unit(self, rows: Targets, weight_shift: int) -> int:
+        """The exponent k for which `l2_regularization` and `min_child_weight` count in units of 2**k.
+
+        Both are compared with sums of hessians, and their usual values suppose that a row's hessian is not far below
+        1. A loss whose hessians shrink with the unit of y returns a negative k where they are tiny, since the penalty
+        would otherwise flatten every leaf. The weights in `rows` were multiplied by 2**weight_shift.
+        """
+        return 0
+
+    def step_bound(self, learning_rate: float) -> float | None:
+        """What `max_delta_step="auto"` stands for: the largest leaf value before shrinkage, or None for no bound."""
+        bound_by_link = {
+            "identity": None,
+            # Under Poisson's loss, a leaf with r times its expected total has the Newton step r − 1, though the best
+            # step is log r. So a large step overshoots badly.
+            "log": 1.0,
+            "logit": LARGEST_LOG_ODDS_STEP / learning_rate,
+        }
+        return bound_by_link[self.link]
+
+    def prediction_link(self) -> Link:
+        """What a model that is fitted with this loss does with its scores."""
+        return Link(self.link)
+
+    def statistic_target(self, rows: Targets, copy_index: int) -> HostArray:
+        """The values, as [row], whose mean stands in for each label of a column with too many labels for its bins.
+
+        With several outputs such a column becomes several features, and `copy_index` says which of them is meant.
+        """
+        if rows.target.ndim == 1:
+            return rows.target
+        return rows.target[:, copy_index]
 
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
-        """The best constant scores."""
-        columns = np.broadcast_to(rows.target.T, (self.n_outputs, len(rows.target)))
-        return np.array(
-            [self.best_constant(rows._replace(target=y), each) for y, each in zip(columns, parameters, strict=True)]
-        )
+        """The constant scores with the least loss, as [output]. `parameters` is from `row_parameters`."""
+        # Either each output has its own column of targets, or all share one, as several quantiles do.
+        target_by_output = np.broadcast_to(rows.target.T, (self.n_outputs, rows.n_rows))
+        constants = []
+        for target, parameter in zip(target_by_output, parameters, strict=True):
+            constants.append(self.best_constant(rows._replace(target=target), parameter))
+        return np.array(constants)
 
     def first_guess(self, rows: Targets) -> float:
-        guess = np.array([rows.mean(rows.target)])
-        if self.link != "identity":
-            odds = guess if self.link == "log" else guess / np.maximum(1 - guess, 1e-12)
-            guess = apply(log, np.clip(odds, 1e-300, 1e300))
-        return float(guess[0]) - (0 if rows.offset is None else rows.mean(rows.offset))
+        """Where `best_constant` starts: the score that predicts the mean target, less the mean offset."""
+        mean = rows.mean(rows.target)
+        if self.link == "identity":
+            score = mean
+        elif self.link == "log":
+            score = clipped_log(mean)
+        else:
+            odds = mean / max(1 - mean, SMALLEST_PROBABILITY)
+            score = clipped_log(odds)
+        if rows.offset is None:
+            return score
+        return score - rows.mean(rows.offset)
 
     def best_constant(self, rows: Targets, parameter: float) -> float:
-        """Newton's method on exact sums, kept within a bracket."""
-        program, low, high = trace(self.row_derivatives(ROW)), -math.inf, math.inf
-        score, offset = self.first_guess(rows), np.zeros(1) if rows.offset is None else rows.offset
-        reach = 1.0 if self.link != "identity" else rows.communicator.max_magnitude(rows.target - score) or 1.0
-        for _ in range(100):
+        """The constant score with the least loss, for one output, whose targets are [row].
+
+        It is the score at which the mean gradient is zero, and `find_minimum` searches for it. The means are exact
+        sums, so every worker takes the same steps. A loss that has a closed form overrides this.
+        """
+        program = trace(self.row_derivatives(ROW))
+        offset = np.zeros(1) if rows.offset is None else rows.offset
+
+        def mean_derivatives(score: float) -> tuple[float, float]:
             inputs = {"score": score + offset, "target": rows.target, "parameter": np.array([parameter])}
-            derivatives = [np.broadcast_to(each, rows.target.shape) for each in run_in_blocks(program, inputs)]
-            if not all(np.isfinite(each).all() for each in derivatives):
+            gradients, hessians = run_in_blocks(program, inputs)
+            # A derivative that does not depend on the target, such as a constant hessian, is a single number.
+            gradients = np.broadcast_to(gradients, rows.target.shape)
+            hessians = np.broadcast_to(hessians, rows.target.shape)
+            if not (np.isfinite(gradients).all() and np.isfinite(hessians).all()):
                 raise ValueError(f"The derivatives of {self.name} are not finite at the score {score:.6g}.")
-            gradient, hessian = (rows.mean(each.astype(np.float64)) for each in derivatives)
-            low, high = (low, score) if gradient > 0 else (score, high)
-            step = -gradient / hessian if abs(gradient) < hessian * reach else -math.copysign(reach, gradient)
-            if gradient == 0 or min(abs(step), high - low) <= 1e-7 * min(reach, 1 + abs(score)):
-                break
-            score, reach = score + step if low < score + step < high else (low + high) / 2, max(reach, 2 * abs(step))
-        return score
+            return rows.mean(gradients.astype(np.float64)), rows.mean(hessians.astype(np.float64))
+
+        start = self.first_guess(rows)
+        # A step of 1 is a fair one in logarithms or log-odds. Other scores have the targets' unit, whatever that is.
+        max_step = 1.0
+        if self.link == "identity":
+            farthest_target = rows.communicator.max_magnitude(rows.target - start)
+            if farthest_target != 0:
+                max_step = farthest_target
+        return find_minimum(mean_derivatives, start, max_step)
 
 
-def narrow(result: Value | float) -> Value:
-    """A user's formula as float32. Within it that type is refused, since GPUs flush its subnormals."""
-    value = lift(result, "float64")
+def find_minimum(derivatives_at: Callable[[float], tuple[float, float]], start: float, max_step: float) -> float:
+    """The score at which a convex function is least, by Newton's method with two safeguards.
+
+    Newton's step, −gradient / hessian, is far too long where the function is nearly straight, as a robust loss is far
+    from the targets. So:
+
+    - No step is longer than `max_step`. That bound grows to twice the longest step so far, so that even a distant
+      minimum is soon reached.
+    - Each gradient's sign says on which side the minimum lies, which narrows a bracket around it. A step that would
+      leave the bracket goes to its middle instead, so the search cannot swing back and forth for ever.
+    """
+    score = start
+    low = -math.inf
+    high = math.inf
+    for _ in range(MAX_NEWTON_ITERATIONS):
+        gradient, hessian = derivatives_at(score)
+        if gradient == 0:
+            break
+        if gradient > 0:
+            high = score
+        else:
+            low = score
+
+        # Written as a product, this test also fails for a hessian that is zero or negative.
+        is_newton_step_short = abs(gradient) < hessian * max_step
+        step = -gradient / hessian if is_newton_step_short else -math.copysign(max_step, gradient)
+
+        # The tolerance is relative to the score, but shrinks with `max_step` for targets that lie close together.
+        tolerance = NEWTON_TOLERANCE * min(max_step, 1 + abs(score))
+        if abs(step) <= tolerance or high - low <= tolerance:
+            break
+
+        if low < score + step < high:
+            score += step
+        else:
+            score = (low + high) / 2
+        max_step = max(max_step, 2 * abs(step))
+    return score
+
+
+def clipped_log(number: float) -> float:
+    """The logarithm by the traced `log`, which is the same on every machine, of a number that may be zero."""
+    clipped = np.clip([number], SMALLEST_MEAN, LARGEST_MEAN)
+    return float(apply(log, clipped)[0])
+
+
+def to_float32(result: Value | float) -> Value:
+    """The result of a user's formula as float32. Within the formula that type is refused: GPUs flush its subnormals."""
+    value = as_value(result, "float64")
     if any(step.dtype == "float32" for step in trace([value]).steps):
-        raise inexact("astype('float32')")
+        raise inexact_error("astype('float32')")
     return value.astype("float32")

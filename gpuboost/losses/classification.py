@@ -1,4 +1,7 @@
-"""Losses whose targets are class numbers."""
+"""Losses for classification. A row's target is the number of its class, from 0, as a float.
+
+Two classes have one output, whose score speaks for class 1. More classes have an output each.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -6,61 +9,86 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
-from gpuboost.exact.expression import Value, where
 from gpuboost.exact.functions import exp, log, log1p
 from gpuboost.exact.sums import fixed_point_sum
-from gpuboost.losses.base import Loss, Row
+from gpuboost.exact.values import Value, where
+from gpuboost.losses.base import SMALLEST_PROBABILITY, Loss, Row
 from gpuboost.losses.links import Link, apply, sigmoid_pair
 
-RAREST_CLASS = 1e-12  # the share given to a class without rows
+
+def count_classes(codes: HostArray, n_classes: int) -> HostArray:
+    """The number of rows in each class."""
+    if n_classes == 2:  # This is much faster than `bincount`.
+        n_positive = np.count_nonzero(codes)
+        return np.array([len(codes) - n_positive, n_positive])
+    return np.bincount(codes, minlength=n_classes)
 
 
 def class_weights(rows: Targets, n_classes: int) -> HostArray:
-    """Each class's exact total weight."""
+    """Each class's total sample weight over all workers, as float64 [class]. It does not depend on the rows' order."""
+    communicator = rows.communicator
     codes = rows.target.astype(np.uint16)
-    n_positive = np.count_nonzero(codes)
-    counts = np.array([len(codes) - n_positive, n_positive]) if n_classes == 2 else np.bincount(codes, None, n_classes)
+    counts = count_classes(codes, n_classes)
     if rows.weight is None:
-        return rows.communicator.allreduce(counts).astype(np.float64)
-    parts = np.split(rows.weight[np.argsort(codes, kind="stable")].astype(np.float64), np.cumsum(counts)[:-1])
-    heaviest = np.max(rows.communicator.allgather([part.max(initial=0) for part in parts]), axis=0)
-    totals = rows.communicator.allgather([fixed_point_sum(*each) for each in zip(parts, heaviest, strict=True)])
-    return np.array([float(sum(each)) for each in zip(*totals, strict=True)])
+        return communicator.allreduce(counts).astype(np.float64)
+
+    sorted_weights = rows.weight[np.argsort(codes, kind="stable")].astype(np.float64)
+    weights_by_class = np.split(sorted_weights, np.cumsum(counts)[:-1])
+    # This is `Communicator.exact_sum` for all classes at once, in two exchanges rather than two for each class.
+    own_maxima = [weights.max(initial=0) for weights in weights_by_class]
+    maxima = np.max(communicator.allgather(own_maxima), axis=0)
+    own_sums = [fixed_point_sum(weights, largest) for weights, largest in zip(weights_by_class, maxima, strict=True)]
+    sums_by_worker = communicator.allgather(own_sums)
+    sums_by_class = zip(*sums_by_worker, strict=True)
+    return np.array([float(sum(sums)) for sums in sums_by_class])
 
 
 def log_priors(rows: Targets, n_classes: int) -> HostArray:
-    return apply(log, np.maximum(class_weights(rows, n_classes) / float(rows.total_weight), RAREST_CLASS))
+    """The logarithm of each class's share of the weight. It is finite even for a class without rows."""
+    shares = class_weights(rows, n_classes) / float(rows.total_weight)
+    return apply(log, np.maximum(shares, SMALLEST_PROBABILITY))
 
 
 class ClassLoss(Loss, ABC):
-    """Its predictions are probabilities as [row, class]."""
+    """A loss whose predictions are probabilities, as [row, class]."""
 
     link = "logit"
 
     @abstractmethod
     def is_correct(self, row: Row) -> Value:
-        """1 for a row whose class has the highest score, in one of its outputs; else 0."""
+        """The float32 term of the accuracy. Over a row's outputs it adds up to 1 if its class is predicted, else 0."""
 
 
 class Logistic(ClassLoss):
+    """The log loss for two classes. The score is the log-odds of class 1.
+
+    With p = 1 / (1 + exp(−score)), the loss is −log(p) for y = 1 and −log(1 − p) for y = 0. The gradient is p − y, and
+    the hessian is p (1 − p).
+    """
+
     name = "log_loss"
     log_odds_per_score = 1.0
 
     def margin(self, row: Row) -> Value:
+        """The score in favour of the row's own class, as float32."""
         return where(row.target > 0, row.score, -row.score).astype("float32")
 
     def row_value(self, row: Row) -> Value:
+        # This is log(1 + exp(−margin)), in a form whose `exp` cannot overflow.
         margin = self.margin(row)
         return log1p(exp(-abs(margin))) + where(margin < 0, -margin, 0)
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
-        miss, hit = sigmoid_pair(self.margin(row))
-        return where(row.target > 0, -miss, miss), miss * hit
+        other_probability, own_probability = sigmoid_pair(self.margin(row))
+        gradient = where(row.target > 0, -other_probability, other_probability)
+        hessian = other_probability * own_probability
+        return gradient, hessian
 
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
-        if rows.offset is not None:
+        if rows.offset is not None:  # There is no closed form then.
             return super().intercept(rows, parameters)
-        return np.diff(log_priors(rows, 2)) / self.log_odds_per_score
+        log_odds = np.diff(log_priors(rows, 2))
+        return log_odds / self.log_odds_per_score
 
     def is_correct(self, row: Row) -> Value:
         return where(row.score > 0, row.target, 1 - row.target).astype("float32")
@@ -70,7 +98,11 @@ class Logistic(ClassLoss):
 
 
 class Exponential(Logistic):
-    """AdaBoost's loss. A row's hessian is its AdaBoost weight, and the score is half the log-odds."""
+    """AdaBoost's loss, for two classes. The score is half the log-odds of class 1.
+
+    With s = 1 for y = 1 and s = −1 for y = 0, the loss is exp(−s × score). The gradient is −s times the loss, and the
+    hessian is the loss itself, which is the weight that AdaBoost gives the row.
+    """
 
     name = "exponential"
     log_odds_per_score = 2.0
@@ -79,38 +111,56 @@ class Exponential(Logistic):
         return exp(-self.margin(row))
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
-        weight = self.row_value(row)
-        return where(row.target > 0, -weight, weight), weight
+        loss = self.row_value(row)
+        gradient = where(row.target > 0, -loss, loss)
+        return gradient, loss
 
 
 class Softmax(ClassLoss):
+    """The log loss for K classes, each with an output of its own.
+
+    With p[k] = exp(score[k]) / sum(exp(score)), the loss is −log(p[y]). The gradient of output k is p[k] − 1 for the
+    row's own class and p[k] for the others. Its hessian is p[k] (1 − p[k]) × K / (K − 1). The last factor is
+    Friedman's: it shortens the steps, because all K trees step at once though only K − 1 directions are free.
+    """
+
     name = "log_loss"
 
     def __init__(self, n_classes: int) -> None:
         self.n_outputs = n_classes
 
+    def shifted_score(self, row: Row) -> Value:
+        """The score less the row's highest, as float32. The shift leaves p as it is, and `exp` cannot overflow."""
+        return (row.score - row.max_score).astype("float32")
+
     def coupling(self, row: Row) -> Value:
-        return exp((row.score - row.max_score).astype("float32"))
+        return exp(self.shifted_score(row))
 
     def row_value(self, row: Row) -> Value:
-        return where(row.target == row.output, log(row.sum_exp) - (row.score - row.max_score).astype("float32"), 0)
+        # The terms of all outputs are added up, so only that of the row's own class carries the loss.
+        is_own_class = row.target == row.output
+        return where(is_own_class, log(row.sum_exp) - self.shifted_score(row), 0)
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        is_own_class = row.target == row.output
         probability = self.coupling(row) / row.sum_exp
-        # Friedman's factor: all K trees step at once, though only K − 1 directions are free.
-        hessian = probability * (1 - probability) * (self.n_outputs / (self.n_outputs - 1))
-        return where(row.target == row.output, probability - 1, probability), hessian
+        friedman_factor = self.n_outputs / (self.n_outputs - 1)
+        gradient = where(is_own_class, probability - 1, probability)
+        hessian = probability * (1 - probability) * friedman_factor
+        return gradient, hessian
 
-    def statistic_target(self, rows: Targets, copy: int) -> HostArray:
-        """The classes, from the heaviest down."""
-        heaviest = np.argsort(-class_weights(rows, self.n_outputs), kind="stable")
-        return (rows.target == heaviest[copy]).astype(np.float64)
+    def statistic_target(self, rows: Targets, copy_index: int) -> HostArray:
+        """1 for the rows of one class, and 0 for the rest. The copies take the classes from the heaviest down."""
+        heaviest_first = np.argsort(-class_weights(rows, self.n_outputs), kind="stable")
+        return (rows.target == heaviest_first[copy_index]).astype(np.float64)
 
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
         return log_priors(rows, self.n_outputs)
 
     def is_correct(self, row: Row) -> Value:
-        return where((row.target == row.output) & (row.argmax == row.output), 1, 0).astype("float32")
+        is_own_class = row.target == row.output
+        is_predicted_class = row.argmax == row.output
+        return where(is_own_class & is_predicted_class, 1, 0).astype("float32")
 
     def prediction_link(self) -> Link:
         return Link(self.link, gives_classes=True)

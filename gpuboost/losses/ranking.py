@@ -1,69 +1,171 @@
-"""LambdaMART, and the normalised discounted cumulative gain that it climbs."""
+"""LambdaMART, and the normalised discounted cumulative gain (NDCG) that it climbs.
+
+A query's rows are put in order of falling score. The row at position p, counted from 0, adds its gain times that
+position's discount to the query's DCG:
+
+    gain = 2**relevance − 1        discount = 1 / log2(p + 2)
+
+The NDCG is the DCG over the ideal DCG, which the order of falling relevance would give. So it is a sum of gains, each
+times the "NDCG weight" of its position: the discount over the ideal DCG.
+
+The tables here list all queries' positions end to end, and a place is an index into that list. For a query of three
+rows and one of two:
+
+    place      0  1  2  3  4
+    query      0  0  0  1  1
+    position   0  1  2  0  1        starts = [0, 3, 5]
+
+The scores decide which row stands at a place. The place's query, discount and NDCG weight never change, so they are
+computed once.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.array_types import Array
+from gpuboost.array_types import Array, HostArray
 from gpuboost.data.targets import Targets
-from gpuboost.exact.expression import trace, variable
 from gpuboost.exact.functions import LOG2_E, log
+from gpuboost.exact.program import Program, trace
 from gpuboost.exact.sums import fixed_point_sum
+from gpuboost.exact.values import variable
 from gpuboost.kernels.protocol import PAIR_INPUTS, PAIR_SCALE, Kernels, Queries
 from gpuboost.losses.links import apply, sigmoid_pair
 from gpuboost.losses.listwise import ListLoss
 
-TOP_RANKS = 30  # a pair counts if one of its rows is ranked within these
+TRUNCATION_LEVEL = 30  # A pair counts only if one of its rows is within this many positions of the top.
 HIGHEST_RELEVANCE = 31
 
-# A pair's pull and curvature.
-_PAIR = {name: variable(name, dtype) for name, dtype in PAIR_INPUTS.items()}
-_WRONG, _RIGHT = sigmoid_pair(_PAIR["score_difference"].astype("float32"))
-_PULL = _WRONG * (_PAIR["ndcg_change"] * PAIR_SCALE).astype("float32")
-PAIR_PROGRAM = trace([_PULL.round(), (_PULL * _RIGHT).round()])
+
+def trace_pair_program() -> Program:
+    """The program for one pair's lambda and hessian, which `LambdaRank` defines.
+
+    Both are multiplied by PAIR_SCALE and rounded, so that the kernels can add a row's pairs in any order.
+    """
+    pair = {name: variable(name, dtype) for name, dtype in PAIR_INPUTS.items()}
+    wrong_order_probability, right_order_probability = sigmoid_pair(pair["score_difference"].astype("float32"))
+    scaled_ndcg_change = (pair["ndcg_change"] * PAIR_SCALE).astype("float32")
+    pair_lambda = wrong_order_probability * scaled_ndcg_change
+    pair_hessian = pair_lambda * right_order_probability
+    return trace([pair_lambda.round(), pair_hessian.round()])
+
+
+PAIR_PROGRAM = trace_pair_program()
+
+
+class NdcgTables(NamedTuple):
+    """All that the mean NDCG at one cutoff needs besides the scores."""
+
+    gain_factor: Array  # [place], on the device: the NDCG weight times the query's sample weight
+    weight_without_gain: float  # the sample weight of the queries that have no relevant row
+    total_weight: float  # the sample weight of all queries
 
 
 class Rankings:
-    """Rows grouped by query. A place is a position in that order."""
+    """Rows grouped by query, with the tables from which their derivatives and their NDCG are computed.
+
+    Attributes
+    ----------
+    starts : [query + 1]
+        Each query's first place, and then the number of places.
+    query, position, discount, weight : [place]
+        The place's query, its position in that query, that position's discount, and the query's sample weight.
+    ideal_gain : [place]
+        The gain that stands there when each query is in order of falling relevance.
+    row_scale : [row], on the device
+        What turns a row's sums over its pairs into its derivatives: its sample weight over PAIR_SCALE.
+    queries : Queries
+        What the kernels read, on the device.
+    """
 
     def __init__(self, rows: Targets, kernels: Kernels) -> None:
-        relevance, (_, query, sizes) = rows.target[:, 0], np.unique(rows.target[:, 1], False, True, True)
-        order, self.kernels = np.argsort(query, kind="stable"), kernels
-        self.starts, self.query = np.cumulative_sum(sizes, include_initial=True), query[order]
-        self.rank = np.arange(len(order)) - self.starts[self.query]
-        self.discount = 1 / (apply(log, np.arange(sizes.max()) + 2.0) * LOG2_E)[self.rank]
+        self.kernels = kernels
+        relevance = rows.target[:, 0]
         gain = np.ldexp(1.0, relevance.astype(np.int32)) - 1
-        self.ideal_gain = gain[np.lexsort((-gain, query))]
-        self.weight = np.ones(len(order)) if rows.weight is None else rows.weight.astype(np.float64)[order]
-        self.metric_tables: dict[int | None, tuple[Array, float, float]] = {}
-        self.row_weight = kernels.load(self.weight[np.argsort(order)] / PAIR_SCALE)
-        worth = self.discount * self.worth(TOP_RANKS)[self.starts[self.query]]  # below the top ranks too
-        tables = {"rows": order, "query": self.query, "starts": self.starts, "gain": gain, "worth": worth}
-        self.queries = Queries(**{name: kernels.load(table) for name, table in tables.items()}, top_ranks=TOP_RANKS)
+        weight = np.ones(rows.n_rows) if rows.weight is None else rows.weight.astype(np.float64)
+        _, query_of_row, query_sizes = np.unique(rows.target[:, 1], return_inverse=True, return_counts=True)
+        rows_by_query = np.argsort(query_of_row, kind="stable")
+        rows_in_ideal_order = np.lexsort((-gain, query_of_row))
+        discount_by_position = 1 / (apply(log, np.arange(query_sizes.max()) + 2.0) * LOG2_E)
 
-    def worth(self, cutoff: int | None) -> Array:
-        """By place: what a unit of gain there adds to its query's NDCG. Zero in a query without any gain."""
-        discount = self.discount if cutoff is None else np.where(self.rank < cutoff, self.discount, 0)
-        ideal = np.bincount(self.query, self.ideal_gain * discount)[self.query]  # which adds in order
-        return np.divide(discount, ideal, out=np.zeros(len(ideal)), where=ideal > 0)
+        self.starts = np.cumulative_sum(query_sizes, include_initial=True)
+        self.query = query_of_row[rows_by_query]
+        first_place = self.starts[self.query]
+        self.position = np.arange(rows.n_rows) - first_place
+        self.discount = discount_by_position[self.position]
+        self.ideal_gain = gain[rows_in_ideal_order]
+        self.weight = weight[rows_by_query]
+        self.row_scale = kernels.load(weight / PAIR_SCALE)
+        self.tables_by_cutoff: dict[int | None, NdcgTables] = {}
+
+        # For pairs, the ideal DCG stops at the truncation level but the discounts go on below it. The first position's
+        # discount is 1, so its NDCG weight is one over that ideal DCG.
+        inverse_ideal_dcg = self.ndcg_weights(TRUNCATION_LEVEL)[first_place]
+        self.queries = Queries(
+            rows=kernels.load(rows_by_query),
+            query=kernels.load(self.query),
+            starts=kernels.load(self.starts),
+            gain=kernels.load(gain),
+            worth=kernels.load(self.discount * inverse_ideal_dcg),
+            top_ranks=TRUNCATION_LEVEL,
+        )
+
+    def ndcg_weights(self, cutoff: int | None) -> HostArray:
+        """What a unit of gain at each place adds to its query's NDCG, as [place].
+
+        It is zero from position `cutoff` on, and throughout a query that has no relevant row.
+        """
+        discount = self.discount
+        if cutoff is not None:
+            discount = np.where(self.position < cutoff, discount, 0)
+        # `bincount` adds in the order of the places, so this float sum is the same on every machine.
+        ideal_dcg_by_query = np.bincount(self.query, weights=self.ideal_gain * discount)
+        ideal_dcg = ideal_dcg_by_query[self.query]
+        return np.divide(discount, ideal_dcg, out=np.zeros(len(ideal_dcg)), where=ideal_dcg > 0)
 
     def derivatives(self, scores: Array) -> tuple[Array, Array]:
-        xp, ranked = array_namespace(scores), self.kernels.rank_rows(scores, self.queries)
-        sums = self.kernels.sum_pairs(scores, ranked, self.queries, PAIR_PROGRAM)
-        return xp.astype(sums[0, :], xp.float64) * self.row_weight, xp.astype(sums[1, :], xp.float64) * self.row_weight
+        """The gradients and hessians, with the sample weights applied. All three arrays are float64 [row]."""
+        xp = array_namespace(scores)
+        ranked_rows = self.kernels.rank_rows(scores, self.queries)
+        pair_sums = self.kernels.sum_pairs(scores, ranked_rows, self.queries, PAIR_PROGRAM)
+        gradients = xp.astype(pair_sums[0, :], xp.float64) * self.row_scale
+        hessians = xp.astype(pair_sums[1, :], xp.float64) * self.row_scale
+        return gradients, hessians
 
     def ndcg(self, scores: Array, cutoff: int | None) -> float:
-        """The weighted mean over queries. Ties go by row, and a query without a relevant row counts as 1."""
-        if cutoff not in self.metric_tables:
-            worth, weights = self.worth(cutoff), self.weight[self.starts[:-1]]
-            idle = float(fixed_point_sum(weights * (worth[self.starts[:-1]] == 0)))
-            self.metric_tables[cutoff] = self.kernels.load(worth * self.weight), idle, float(fixed_point_sum(weights))
-        worth, idle, total = self.metric_tables[cutoff]
-        gains = array_namespace(scores).take(self.queries.gain, self.kernels.rank_rows(scores, self.queries))
-        return (float(fixed_point_sum(gains * worth)) + idle) / total
+        """The weighted mean over the queries of the NDCG of their first `cutoff` rows, for scores as [row].
+
+        Tied rows stand in the order of their numbers. A query without a relevant row counts as 1.
+        """
+        if cutoff not in self.tables_by_cutoff:
+            self.tables_by_cutoff[cutoff] = self.make_ndcg_tables(cutoff)
+        tables = self.tables_by_cutoff[cutoff]
+        xp = array_namespace(scores)
+        gain_by_place = xp.take(self.queries.gain, self.kernels.rank_rows(scores, self.queries))
+        weighted_ndcg_sum = float(fixed_point_sum(gain_by_place * tables.gain_factor))
+        return (weighted_ndcg_sum + tables.weight_without_gain) / tables.total_weight
+
+    def make_ndcg_tables(self, cutoff: int | None) -> NdcgTables:
+        ndcg_weight = self.ndcg_weights(cutoff)
+        first_places = self.starts[:-1]
+        query_weight = self.weight[first_places]
+        has_no_gain = ndcg_weight[first_places] == 0
+        return NdcgTables(
+            gain_factor=self.kernels.load(ndcg_weight * self.weight),
+            weight_without_gain=float(fixed_point_sum(np.where(has_no_gain, query_weight, 0.0))),
+            total_weight=float(fixed_point_sum(query_weight)),
+        )
 
 
 class LambdaRank(ListLoss):
-    """Targets are (relevance, query number)."""
+    """LambdaMART's objective. The target's columns are the relevance and the number of the query.
+
+    Take two rows i and j of one query, of which i is the more relevant. Let d be the change in the query's NDCG if they
+    swapped positions, as a magnitude, and let p = 1 / (1 + exp(score[i] − score[j])) be the modelled probability of the
+    wrong order. The pair's loss is −d log(1 − p), with d held fixed. So the pair takes lambda = d p from the gradient
+    of i, adds it to that of j, and adds d p (1 − p) to both hessians.
+    """
 
     name = "lambdarank"
 
