@@ -26,17 +26,17 @@ def test_every_operation_writes_the_same(case, monkeypatch):
 MISTAKES = {
     "bin": ("binning", "step - 1] < value", "step] < value", "bins"),
     "draw_samples": ("sampling", "hash >= draw_limits[count]", "hash >= draw_limits[count] / 2", "draws"),
-    "compute_gradients": ("gradients", "make_float2(results[0],", "make_float2(-results[0],", "gradients"),
+    "compute_gradients": ("gradients", "make_float2(gradient,", "make_float2(-gradient,", "gradients"),
     "build_histograms": (
         "histogram",
-        "atomicAdd(cells + cell[k], 1u)",
-        "atomicAdd(cells + cell[k], 2u)",
+        "atomicAdd(cells + targets[index], 1u)",
+        "atomicAdd(cells + targets[index], 2u)",
         "histogram of node 0",
     ),
     "search_splits": (
         "search",
-        "2ll * best.left.count >= total.count",
-        "2ll * best.left.count < total.count",
+        "best.missing_left = missing_goes_left(",
+        "best.missing_left = !missing_goes_left(",
         "candidates.missing_left",
     ),
     "update_scores": ("routing", "scores[row] +=", "scores[row] -=", "scores"),

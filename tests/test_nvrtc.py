@@ -1,4 +1,4 @@
-"""NVIDIA's compiler accepts every kernel, and fuses no multiply with an add. This needs no GPU."""
+"""NVIDIA's compiler accepts every kernel, spills no register, and fuses no multiply with an add. This needs no GPU."""
 
 import re
 from importlib.resources import files
@@ -10,7 +10,7 @@ from cupy_backends.cuda.libs import nvrtc
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, MeanMetric
 from gpuboost.exact.expression import trace
 from gpuboost.exact.functions import exp, log
-from gpuboost.kernels.cuda.source import OPTIONS, assemble
+from gpuboost.kernels.cuda.source import HELPERS, OPTIONS, assemble
 from gpuboost.kernels.records import BRANCH
 from gpuboost.losses.base import ROW
 from gpuboost.losses.classification import Exponential, Logistic, Softmax
@@ -18,43 +18,56 @@ from gpuboost.losses.ranking import PAIR_PROGRAM
 from gpuboost.losses.regression import NAMED_LOSSES
 from tests.test_losses import EveryOperation
 
+TURING = 75
+HOPPER = 90
+
+FUSABLE_OPERATION = r"\b(?:mul|add|sub)(?:\.ftz)?\.f(?:32|64)"  # Without a rounding mode, ptxas may fuse it later.
+FUSED_OPERATION = r"\b(?:fma|mad)\.[\w.]*f(?:32|64)"
+APPROXIMATION = r"\.approx|div\.full"
+INEXACT = re.compile("|".join([FUSABLE_OPERATION, FUSED_OPERATION, APPROXIMATION]))
+
 
 def loss_variant(loss, metrics):
+    """The variant of gradients.cu for a loss on weighted rows, with all metrics that are a mean over rows."""
     terms = [metric.term(loss, ROW) for metric in metrics.values() if isinstance(metric, MeanMetric)]
+    results = [*loss.row_derivatives(ROW), *terms]
     coupling = loss.coupling(ROW)
+    is_coupled = coupling is not None
+    if not is_coupled:
+        coupling = log(exp(ROW.score)).astype("float32")  # The file needs some function of this name.
     return {
         "N_METRICS": len(terms),
         "WEIGHTED": True,
-        "COUPLED": coupling is not None,
-        "evaluate": trace([each * ROW.weight for each in (*loss.row_derivatives(ROW), *terms)]),
-        "couple": trace([log(exp(ROW.score)).astype("float32") if coupling is None else coupling]),
+        "COUPLED": is_coupled,
+        "evaluate": trace([result * ROW.weight for result in results]),
+        "couple": trace([coupling]),
     }
 
 
-SEARCHES = [{"CHANNELS": channels, "CONSTRAINED": flag} for channels in (2, 3) for flag in (0, 1)]
-BRANCHES = [{"Feature": np.dtype(name), "Branch": branch} for name, branch in BRANCH.items()]
+SEARCHES = [{"CHANNELS": channels, "CONSTRAINED": constrained} for channels in (2, 3) for constrained in (0, 1)]
+BRANCHES = [{"Feature": np.dtype(precision), "Branch": branch} for precision, branch in BRANCH.items()]
+REGRESSIONS = [loss_variant(loss(), REGRESSION_METRICS) for loss in (*NAMED_LOSSES.values(), EveryOperation)]
+CLASSIFICATIONS = [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logistic(), Exponential(), Softmax(5))]
+# For each file of kernels, the variants to compile.
 VARIANTS = {
-    "binning": [{"Feature": np.dtype(name)} for name in BRANCH],
+    "binning": [{"Feature": np.dtype(precision)} for precision in BRANCH],
     "gather": [{}],
     "prediction": BRANCHES,
-    "shap": [each | {"MAX_DEPTH": 8} for each in BRANCHES],
+    "shap": [variant | {"MAX_DEPTH": 8} for variant in BRANCHES],
     "sampling": [{}],
     "tree_builder": [{}],
-    "routing": [{"NodeId": np.dtype(name)} for name in ("u2", "u4")],
+    "routing": [{"NodeId": np.dtype(np.uint16)}, {"NodeId": np.dtype(np.uint32)}],
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],
     "search": SEARCHES,
     "subsets": SEARCHES,
-    "refit": [{"NodeId": np.dtype("u2")}],
+    "refit": [{"NodeId": np.dtype(np.uint16)}],
     "pairs": [{"evaluate": PAIR_PROGRAM}],
-    "gradients": [loss_variant(loss(), REGRESSION_METRICS) for loss in (*NAMED_LOSSES.values(), EveryOperation)]
-    + [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logistic(), Exponential(), Softmax(5))],
+    "gradients": REGRESSIONS + CLASSIFICATIONS,
 }
-# Without a rounding mode, ptxas is free to fuse a multiply or an add later.
-FUSED = re.compile(r"\b(?:fma|mad)\.[\w.]*f(?:32|64)|\b(?:mul|add|sub)(?:\.ftz)?\.f(?:32|64)|\.approx|div\.full")
 
 
 def compile_source(source, architecture, options=OPTIONS):
-    """The PTX, and what ptxas reports. CuPy adds the flush to zero."""
+    """The PTX, and what ptxas reports. Subnormals are flushed to zero, because CuPy always asks for that."""
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*options, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"])
@@ -66,20 +79,26 @@ def compile_source(source, architecture, options=OPTIONS):
 
 
 def test_every_file_is_listed():
+    """A file that has no variant here, and is no helper of one that has, would escape the other tests."""
     found = {path.name for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")}
-    assert found == {f"{name}.cu" for name in [*VARIANTS, "common", "split_rules", "descent", "branch"]}
+    compiled = set(VARIANTS)
+    for file in VARIANTS:
+        compiled.update(HELPERS[file])
+    assert found == {f"{name}.cu" for name in compiled}
 
 
-@pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.parametrize("architecture", [TURING, HOPPER])
 @pytest.mark.parametrize("file", VARIANTS)
 def test_compiles_unfused_and_without_spills(file, architecture):
     for variant in VARIANTS[file]:
         ptx, report = compile_source(assemble(file, variant), architecture)
+        spilled_bytes = re.findall(r"(\d+) bytes spill", report)
         assert ".entry" in ptx
-        assert FUSED.findall(ptx) == []
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+        assert INEXACT.findall(ptx) == []
+        assert set(spilled_bytes) == {"0"}
 
 
 def test_fusing_would_be_noticed():
-    ptx, _ = compile_source(assemble("gradients", VARIANTS["gradients"][-1]), 90, options=["--std=c++17"])
-    assert FUSED.search(ptx)
+    source = assemble("gradients", CLASSIFICATIONS[-1])
+    ptx, _ = compile_source(source, HOPPER, options=["--std=c++17"])
+    assert INEXACT.search(ptx)

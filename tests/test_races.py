@@ -57,8 +57,8 @@ MISTAKES = {
     ),
     "plain cursor": (
         "routing",
-        "taken[index] = atomicAdd(cursors + index, taken[index]);",
-        "taken[index] = (cursors[index] += taken[index]) - taken[index];",
+        "block_counts[task] = atomicAdd(cursors + task, block_counts[task]);",
+        "block_counts[task] = (cursors[task] += block_counts[task]) - block_counts[task];",
         r"route_rows: the load at routing\.cu:\d+ races with the store at routing\.cu:\d+ by another block",
     ),
     "plain load beside atomics": (

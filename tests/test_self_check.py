@@ -48,7 +48,7 @@ def test_fault_of_the_graph_alone_is_told_apart(monkeypatch):
 
 
 def test_exception_comes_with_its_traceback_and_no_advice():
-    with changed_kernel("search", "constexpr int RUN = 16;", "constexpr int RUN = sixteen;"):
+    with changed_kernel("search", "constexpr int RUN_BINS = 16;", "constexpr int RUN_BINS = sixteen;"):
         warning, error = fail_both_ways('identifier "sixteen" is undefined')
     assert "Traceback (most recent call last)" in warning
     assert "in load_kernels" in warning

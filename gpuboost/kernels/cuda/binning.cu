@@ -1,6 +1,8 @@
-// Features to bins. `Feature` is float or double; blocks of features are row-major.
+// From features to bins: finding a feature's distinct values, readying it for sorting, and binning it.
+//
+// The variant sets `Feature`, which is float or double. A parameter called `block` is a part of the matrix of features.
 
-constexpr u64 NO_VALUE = ~0ull;  // a NaN, which is never stored
+constexpr u64 NO_VALUE = ~0ull;  // in a free slot of a hash table. These are the bits of a NaN, which is never stored.
 
 // Other blocks may be updating the cell, and CUDA's memory model lets only a volatile load overlap with their atomics.
 template <class Cell>
@@ -8,67 +10,115 @@ __device__ inline Cell load_during_atomics(const Cell* cell) {
   return *(const volatile Cell*)cell;
 }
 
-// arrays.py's `flush`: a negative zero and a float32 subnormal become zero.
+// The twin of `flush` in kernels/arrays.py: a negative zero and a float32 subnormal become zero.
 __device__ inline Feature flush(Feature value) {
-  const bool is_zero = sizeof(Feature) == 4 ? fabsf(value) < 0x1p-126f : value == 0;
+  constexpr bool IS_FLOAT32 = sizeof(Feature) == sizeof(float);
+  constexpr float SMALLEST_NORMAL = 0x1p-126f;
+  const bool is_zero = IS_FLOAT32 ? fabsf(value) < SMALLEST_NORMAL : value == 0;
   return is_zero ? 0 : value;
 }
 
-// Collects each listed column's values, as the bits of doubles, in a hash table of DISTINCT_SLOTS.
-// A column is left alone once it has more than `limit`.
-extern "C" __global__ void collect_distinct(const Feature* block, int n_rows, int n_features, const int* listed,
-                                            int n_listed, int limit, u64* tables, int* counts) {
-  for (i64 cell = thread_in_grid(); cell < (i64)n_rows * n_listed; cell += threads_in_grid()) {
-    const int column = cell % n_listed;
-    if (load_during_atomics(counts + column) > limit) continue;
-    const Feature value = block[cell / n_listed * n_features + listed[column]];
-    if (value != value) continue;
-    const u64 key = __double_as_longlong(flush(value));
-    u64* table = tables + (i64)column * DISTINCT_SLOTS;
-    const u32 home = combine(key >> 32, key);
+// Puts a key into a hash table of DISTINCT_SLOTS, by linear probing, and counts it if it is new.
+__device__ inline void insert_key(u64* table, int* count, u64 key) {
+  const u32 high_half = key >> 32;
+  const u32 low_half = key;
+  const u32 home = combine(high_half, low_half);
 #pragma unroll 1
-    for (int probe = 0; probe < DISTINCT_SLOTS; ++probe) {
-      u64* slot = table + (home + probe) % DISTINCT_SLOTS;
-      u64 found = load_during_atomics(slot);  // A slot never changes once set, so at worst this is a stale NO_VALUE.
-      if (found == NO_VALUE) found = atomicCAS(slot, NO_VALUE, key);
-      if (found == NO_VALUE) atomicAdd(counts + column, 1);
-      if (found == NO_VALUE || found == key) break;
-    }
+  for (int probe = 0; probe < DISTINCT_SLOTS; ++probe) {
+    u64* slot = table + (home + probe) % DISTINCT_SLOTS;
+    u64 found = load_during_atomics(slot);  // A slot never changes once set, so at worst this is a stale NO_VALUE.
+    if (found == NO_VALUE) found = atomicCAS(slot, NO_VALUE, key);
+    const bool is_new = found == NO_VALUE;
+    if (is_new) atomicAdd(count, 1);
+    if (is_new || found == key) break;
   }
 }
 
-// Readies `columns`, which is [column][row], for sorting: a missing value is counted, and becomes infinity.
-extern "C" __global__ void prepare_sort(Feature* columns, int n_columns, int n_rows, int* n_missing) {
+// Collects the distinct values of each listed feature, besides NaN. A feature is left alone once it has more than
+// `limit`.
+//
+// The grid has any number of blocks. A thread takes one listed feature of one row at a time.
+extern "C" __global__ void collect_distinct(
+    const Feature* block,  // [row][feature]
+    int n_rows,
+    int n_features,
+    const int* listed,     // [n_listed]: the features to look at
+    int n_listed,
+    int limit,
+    u64* tables,           // [n_listed][DISTINCT_SLOTS]: the values, as the bits of doubles
+    int* counts            // [n_listed]
+) {
+  for (i64 cell = thread_in_grid(); cell < (i64)n_rows * n_listed; cell += threads_in_grid()) {
+    const int index = cell % n_listed;
+    if (load_during_atomics(counts + index) > limit) continue;
+    const i64 row = cell / n_listed;
+    const Feature value = block[row * n_features + listed[index]];
+    if (is_nan(value)) continue;
+    insert_key(tables + (i64)index * DISTINCT_SLOTS, counts + index, __double_as_longlong(flush(value)));
+  }
+}
+
+// Readies columns for sorting, in place: a missing value is counted, and becomes infinity so that it comes last.
+//
+// The grid has any number of blocks. A thread takes one value at a time.
+extern "C" __global__ void prepare_sort(
+    Feature* columns,  // [column][row]
+    int n_columns,
+    int n_rows,
+    int* n_missing     // [column]
+) {
   for (i64 cell = thread_in_grid(); cell < (i64)n_columns * n_rows; cell += threads_in_grid()) {
     const Feature value = columns[cell];
-    const bool is_missing = value != value;
+    const bool is_missing = is_nan(value);
     if (is_missing) atomicAdd(n_missing + cell / n_rows, 1);
-    columns[cell] = is_missing ? __int_as_float(0x7f800000) : flush(value);
+    columns[cell] = is_missing ? infinity() : flush(value);
   }
 }
 
-// Patches of TILE rows by TILE features turn in shared memory, so that reads and writes are both contiguous
-// and a warp searches one feature's edges. A block keeps to a strip of features while it can.
-extern "C" __global__ void bin_block(const Feature* __restrict__ block, int n_rows, int n_features,
-                                     const Feature* __restrict__ edges, i64 first_row, i64 column_length,
-                                     u8* __restrict__ by_column) {
-  __shared__ Feature patch[TILE][TILE + 1];
-  const int place = threadIdx.x % WARP, warp = threadIdx.x / WARP, n_warps = blockDim.x / WARP;
-  const i64 patches_down = (n_rows + TILE - 1) / TILE, n_patches = patches_down * ((n_features + TILE - 1) / TILE);
+// A value's bin is the number of its feature's N_BINS rising `edges` that are below it, found by binary search.
+__device__ __forceinline__ int find_bin(const Feature* edges, Feature value) {
+  int n_below = 0;
+  for (int step = N_BINS / 2; step > 0; step /= 2) {
+    n_below += edges[n_below + step - 1] < value ? step : 0;
+  }
+  return is_nan(value) ? MISSING_BIN : n_below;
+}
+
+// Bins a block of rows.
+//
+// The grid has any number of blocks, and each takes one patch of TILE rows by TILE features at a time. A warp reads a
+// row of the patch into shared memory, and then bins and writes a feature of it. So reads and writes are both
+// contiguous, and a warp searches one feature's edges. Patches are numbered down the rows first, so that a block keeps
+// to the same edges while it can.
+extern "C" __global__ void bin_block(
+    const Feature* __restrict__ block,  // [row][feature]
+    int n_rows,
+    int n_features,
+    const Feature* __restrict__ edges,  // [feature][N_BINS]
+    i64 first_row,                      // where these rows begin in `by_column`
+    i64 column_length,
+    u8* __restrict__ by_column          // [feature][column_length]
+) {
+  __shared__ Feature patch[TILE][TILE + 1];  // [row][feature]. The padding spreads a feature over all banks.
+  const int lane = lane_in_warp();
+  const int warp = warp_in_block();
+  const int n_warps = warps_in_block();
+  const i64 patches_down = divide_rounding_up(n_rows, TILE);
+  const i64 n_patches = patches_down * divide_rounding_up(n_features, TILE);
   for (i64 index = blockIdx.x; index < n_patches; index += gridDim.x) {
-    const int top = index % patches_down * TILE, left = index / patches_down * TILE;
-    __syncthreads();
+    const int top = index % patches_down * TILE;
+    const int left = index / patches_down * TILE;
+    __syncthreads();  // The previous patch may still be in use.
 #pragma unroll 1
-    for (int row = warp; row < TILE && top + row < n_rows; row += n_warps)
-      if (left + place < n_features) patch[row][place] = block[(i64)(top + row) * n_features + left + place];
+    for (int down = warp; down < TILE && top + down < n_rows; down += n_warps) {
+      if (left + lane < n_features) patch[down][lane] = block[(i64)(top + down) * n_features + left + lane];
+    }
     __syncthreads();
-    if (top + place >= n_rows) continue;
-    for (int column = warp; column < TILE && left + column < n_features; column += n_warps) {
-      const Feature value = patch[place][column];
-      const Feature* own_edges = edges + (i64)(left + column) * N_BINS;
-      int below = 0;
-      for (int step = N_BINS / 2; step; step /= 2) below += own_edges[below + step - 1] < value ? step : 0;
-      by_column[(left + column) * column_length + first_row + top + place] = value != value ? MISSING_BIN : below;
+    if (top + lane >= n_rows) continue;
+    for (int across = warp; across < TILE && left + across < n_features; across += n_warps) {
+      const int feature = left + across;
+      const int bin = find_bin(edges + (i64)feature * N_BINS, patch[lane][across]);
+      by_column[feature * column_length + first_row + top + lane] = bin;
     }
   }
 }

@@ -1,113 +1,85 @@
-// Put before every other file, after the constants and structs that source.py generates from records.py.
-// Blocks are whole warps. Where a grid has a second axis, it is the lane (tree) or the output.
+// Threads, bits and a scan: what any kernel may use. source.py puts this file before every other, and before it the
+// constants and structs of declarations.py.
 //
-// These files hold only ASCII, because CuPy writes them to disk in the locale's encoding. Loops that are short or
-// seldom run have `#pragma unroll 1`, because unrolling them would add to the wait before a user's first fit.
+// All of these files keep to three rules:
+// - A block is a whole number of warps. A lane is a thread of a warp.
+// - They hold only ASCII, because CuPy writes them to disk in the locale's encoding.
+// - Loops that are short or seldom run have `#pragma unroll 1`, because unrolling them would add to the wait before a
+//   user's first fit.
 
-constexpr int WARP = 32;
-constexpr u32 ALL_THREADS = 0xffffffffu;
+constexpr int WARP_SIZE = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
 
-// A node's histogram is [tile][channel][bin][feature of the tile]. Channels: count, gradient, hessian.
-constexpr int PLANE = N_BINS * TILE;
+__device__ inline int lane_in_warp() { return threadIdx.x % WARP_SIZE; }
 
-__device__ inline int count_tiles(const Settings& settings) { return (settings.tree_features + TILE - 1) / TILE; }
+__device__ inline int warp_in_block() { return threadIdx.x / WARP_SIZE; }
 
-__device__ inline int count_channels(const Settings& settings) { return settings.constant_hessian ? 2 : 3; }
+__device__ inline int warps_in_block() { return blockDim.x / WARP_SIZE; }
 
-// A node gets a candidate split from each tile and from each categorical feature.
-__device__ inline int count_candidates(const Settings& settings) {
-  return count_tiles(settings) + settings.n_categorical;
-}
-
-__device__ inline bool beats(double rank, int feature, double other_rank, int other_feature) {
-  return rank > other_rank || (rank == other_rank && feature < other_feature);
-}
-
-__device__ inline bool has_member(const u32* set, int member) { return set[member / 32] >> member % 32 & 1; }
-
-__device__ inline i64 histogram_offset(const Settings& settings, int lane, int node, int tile) {
-  const i64 slot = (i64)lane * settings.n_histogram_slots + node % settings.n_histogram_slots;
-  return (slot * count_tiles(settings) + tile) * count_channels(settings) * PLANE;
-}
-
-// Where a lane's tree begins in the logs of nodes and splits.
-__device__ inline i64 log_offset(const Settings& settings, const LoopState* loop_state, int lane) {
-  return (loop_state->tree + lane - loop_state->first_tree) * settings.node_capacity;
-}
-
-__device__ inline int output_of(const Settings& settings, const LoopState* loop_state, int lane) {
-  return (int)(loop_state->tree % settings.n_outputs) + lane;
-}
-
-__device__ inline i64 target_offset(const Settings& settings, int output) {
-  return settings.n_targets > 1 ? (i64)output * settings.n_rows : 0;
-}
-
+// These two count along the grid's first axis only.
 __device__ inline i64 thread_in_grid() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 
 __device__ inline i64 threads_in_grid() { return (i64)gridDim.x * blockDim.x; }
 
-__device__ inline int sibling(int node) { return ((node - 1) ^ 1) + 1; }
-
-// tree_builder.py
-
-__device__ inline double newton_step(double gradient, double weight, double l1) {
-  return (0.0 - (gradient - fmin(fmax(gradient, -l1), l1))) / weight;
+template <class Dividend, class Divisor>
+__device__ inline auto divide_rounding_up(Dividend dividend, Divisor divisor) {
+  return (dividend + divisor - 1) / divisor;
 }
 
-__device__ inline double clip(double step, const Node& node) {
-  const double raised = node.lower > step ? node.lower : step;  // fmax could turn 0 into -0
-  return node.upper < raised ? node.upper : raised;
+// A set of bins has a bit for each bin, in SET_WORDS words.
+__device__ inline bool has_member(const u32* set, int member) { return (set[member / 32] >> (member % 32)) & 1; }
+
+// Several threads may add to a set at once, as long as each adds another member.
+__device__ inline void add_member(u32* set, int member) { atomicAdd(&set[member / 32], 1u << (member % 32)); }
+
+// The layout of IEEE 754 floats.
+constexpr int FLOAT_FRACTION_BITS = 23;
+constexpr int FLOAT_BIAS = 127;
+constexpr int DOUBLE_FRACTION_BITS = 52;
+constexpr int DOUBLE_BIAS = 1023;
+
+template <class Float>
+__device__ inline bool is_nan(Float value) {
+  return value != value;
 }
 
-__device__ inline void bound_children(const Node& parent, Node& left, Node& right, int direction) {
-  const double middle = 0.5 * clip(left.value, parent) + 0.5 * clip(right.value, parent);
-  left.lower = direction < 0 ? middle : parent.lower;
-  right.lower = direction > 0 ? middle : parent.lower;
-  left.upper = direction > 0 ? middle : parent.upper;
-  right.upper = direction < 0 ? middle : parent.upper;
+__device__ inline double quiet_nan() { return __longlong_as_double(0x7ff8000000000000ll); }
+
+__device__ inline float infinity() { return __int_as_float(0x7f800000); }
+
+// A normal value's magnitude is at least 2^(field - FLOAT_BIAS), and less than twice that.
+__device__ inline u32 exponent_field(float value) {
+  return (__float_as_uint(value) >> FLOAT_FRACTION_BITS) % N_EXPONENTS;
 }
 
-// The sum of `value` over the block's lower threads; `total` gets the sum over all. Every thread must call it.
-__device__ inline int block_scan(int value, int& total) {
-  __shared__ int warp_totals[WARP];
-  const int place = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+__device__ inline double power_of_two(int exponent) {
+  return __longlong_as_double((i64)(DOUBLE_BIAS + exponent) << DOUBLE_FRACTION_BITS);
+}
+
+struct Scan {
+  int before;  // the sum over the block's lower threads
+  int total;   // the sum over all of its threads
+};
+
+// Sums a value over the block. With a value of 0 or 1, `before` numbers the threads that have a 1, which is how
+// kernels pack items into a list in order. Every thread of the block must call it.
+__device__ inline Scan scan_block(int value) {
+  __shared__ int warp_totals[WARP_SIZE];
+  const int lane = lane_in_warp();
+  const int warp = warp_in_block();
   int running = value;
-  for (int distance = 1; distance < WARP; distance *= 2) {
-    const int lower = __shfl_up_sync(ALL_THREADS, running, distance);
-    if (place >= distance) running += lower;
+  for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+    const int from_below = __shfl_up_sync(ALL_LANES, running, distance);
+    if (lane >= distance) running += from_below;
   }
-  __syncthreads();  // the previous call may still be reading
-  if (place == WARP - 1) warp_totals[warp] = running;
+  __syncthreads();  // The previous call may still be reading `warp_totals`.
+  if (lane == WARP_SIZE - 1) warp_totals[warp] = running;
   __syncthreads();
-  total = 0;
+  int total = 0;
 #pragma unroll 1
-  for (int other = 0; other < blockDim.x / WARP; ++other) {
+  for (int other = 0; other < warps_in_block(); ++other) {
     if (other == warp) running += total;
     total += warp_totals[other];
   }
-  return running - value;
-}
-
-// exact/hashing.py
-
-__device__ inline u32 mix(u32 x) {
-  x = (x ^ (x >> 16)) * 0x21f0aaadu;
-  x = (x ^ (x >> 15)) * 0x735a2d97u;
-  return x ^ (x >> 15);
-}
-
-__device__ inline u32 combine(u32 key, u32 value) { return mix(mix(value + 0x9e3779b9u) ^ key); }
-
-__device__ inline u32 derive_key(u32 seed, u32 purpose, u32 number) {
-  return combine(combine(mix(seed), purpose), number);
-}
-
-__device__ inline u32 shuffle(u32 key, u32 index, u32 size) {
-#pragma unroll 1
-  for (int step = 0; step < SHUFFLE_STEPS; ++step) {
-    const u32 step_key = combine(key, step), partner = (step_key % size + size - index) % size;
-    if (combine(step_key, 2 * max(index, partner)) & 1) index = partner;
-  }
-  return (index + key % size) % size;
+  return {running - value, total};
 }

@@ -1,14 +1,25 @@
-// Steps down a growing tree. Each row holds the number of its node as a `NodeId`, of 16 or 32 bits.
+// Steps down a growing tree, for the kernels that visit rows.
+//
+// The variant sets `NodeId`, the type of 16 or 32 bits in which each row holds the number of its node.
 
 __device__ inline int child_of(const Route& route, const Split& split, int bin) {
-  if (route.categorical) return route.left + !has_member(split.left_bins, bin);
-  return route.left + (bin == MISSING_BIN ? !route.missing_left : bin > route.bin);
+  const int side = bin_goes_left(route, split, bin) ? 0 : 1;
+  return route.left + side;
 }
 
-// A row's node in a finished tree: the last step is left until then, since no histogram needs it.
+// `by_column` is [feature][row].
+__device__ inline int bin_of(const Settings& settings, const u8* by_column, int feature, i64 row) {
+  return by_column[(i64)feature * settings.n_rows + row];
+}
+
+// A row's node in a finished tree. Routing moves rows only as far as histograms need them, which may leave one step.
+// `routes`, `splits` and `node_of_row` are the tree's own.
 __device__ inline int last_node(const Settings& settings, const Route* routes, const Split* splits, const u8* by_column,
                                 const NodeId* node_of_row, i64 row) {
-  const int node = routes[0].moves ? node_of_row[row] : 0;
+  // Until rows leave the root, `node_of_row` still holds the nodes of an earlier tree.
+  const int node = routes[ROOT].moves_rows ? node_of_row[row] : ROOT;
   const Route route = routes[node];
-  return route.left ? child_of(route, splits[node], by_column[(i64)route.feature * settings.n_rows + row]) : node;
+  const bool is_expanded = route.left != 0;
+  if (!is_expanded) return node;
+  return child_of(route, splits[node], bin_of(settings, by_column, route.feature, row));
 }

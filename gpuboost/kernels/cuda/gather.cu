@@ -1,17 +1,27 @@
-// Copies rows of a matrix with any strides into a contiguous one.
-//
-// CuPy could do this, but it compiles a kernel for each new layout, and this one serves them all. A cell is
-// `cell_words` words of 32 bits, and the strides count such words. Null `rows` stands for 0, 1, 2 and so on.
+// Copying rows of a matrix with any strides into a contiguous one. CuPy could do this, but it compiles a kernel for
+// each new layout, and this one serves them all.
 
-extern "C" __global__ void gather_rows(const u32* __restrict__ source, i64 row_stride, i64 column_stride,
-                                       int cell_words, const i64* __restrict__ rows, i64 n_rows, i64 n_columns,
-                                       u32* __restrict__ target) {
+// A cell is `cell_words` words of 32 bits, and the strides count such words.
+//
+// The grid has any number of blocks. A thread takes one cell of the target at a time.
+extern "C" __global__ void gather_rows(
+    const u32* __restrict__ source,
+    i64 row_stride,
+    i64 column_stride,
+    int cell_words,
+    const i64* __restrict__ rows,  // [n_rows]: the source's rows to copy. Null stands for 0, 1, 2 and so on.
+    i64 n_rows,
+    i64 n_columns,
+    u32* __restrict__ target       // [n_rows][n_columns][cell_words]
+) {
   for (i64 cell = thread_in_grid(); cell < n_rows * n_columns; cell += threads_in_grid()) {
-    const i64 place = cell / n_columns;
+    const i64 target_row = cell / n_columns;
     const i64 column = cell % n_columns;
-    const i64 row = rows ? rows[place] : place;
-    const u32* words = source + row * row_stride + column * column_stride;
+    const i64 source_row = rows ? rows[target_row] : target_row;
+    const u32* words = source + source_row * row_stride + column * column_stride;
 #pragma unroll 1
-    for (int word = 0; word < cell_words; ++word) target[cell * cell_words + word] = words[word];
+    for (int word = 0; word < cell_words; ++word) {
+      target[cell * cell_words + word] = words[word];
+    }
   }
 }

@@ -1,94 +1,178 @@
-// A round's gradients and metric sums. source.py generates `Row`, and from the loss's programs
-// `evaluate(row, results)` and `couple(row, results)`; and it sets N_METRICS, WEIGHTED and COUPLED.
+// A round's gradients and hessians, their counts by exponent, and the sums of the metrics so far.
+//
+// The variant gives the loss's two programs as functions of a `Row`. `evaluate` writes the gradient, the hessian and a
+// term of each of N_METRICS metrics, and `couple` writes a term of `sum_exp`. WEIGHTED says that rows have weights, and
+// COUPLED that the loss reads all of a row's outputs.
 
-// For a loss whose outputs depend on each other: each row's peak, top and total.
-extern "C" __global__ void couple_outputs(const Settings settings, const LoopState* loop_state,
-                                          const double* __restrict__ scores, Coupling* __restrict__ couplings) {
+constexpr int GRADIENT_RESULT = 0;
+constexpr int HESSIAN_RESULT = 1;
+constexpr int FIRST_METRIC_RESULT = 2;
+
+constexpr int TRAINING = 0;
+constexpr int VALIDATION = 1;
+
+constexpr int N_METRIC_SUMS = N_METRICS * N_BUCKETS;
+// Most terms fall in two or three buckets. So that their atomics seldom collide, a block has a copy of each bucket for
+// each lane of half a warp.
+constexpr int BUCKET_COPIES = 16;
+
+// For a loss that couples its outputs, finds what it reads of all of a row's scores.
+//
+// The grid has any number of blocks. A thread takes one row at a time.
+extern "C" __global__ void couple_outputs(
+    const Settings settings,
+    const LoopState* loop_state,
+    const double* __restrict__ scores,  // [output][row]
+    Coupling* __restrict__ couplings    // [row]
+) {
   if (!COUPLED || !loop_state->new_round) return;
-  for (i64 index = thread_in_grid(); index < settings.n_rows; index += threads_in_grid()) {
-    Coupling coupling = {scores[index], 0, 0.f};
+  for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid()) {
+    Coupling coupling = {};
+    coupling.max_score = scores[row];
     for (int output = 1; output < settings.n_outputs; ++output) {
-      const double score = scores[(i64)output * settings.n_rows + index];
-      if (score > coupling.max_score) coupling = {score, output, 0.f};
+      const double score = scores[(i64)output * settings.n_rows + row];
+      if (score > coupling.max_score) {
+        coupling.max_score = score;
+        coupling.argmax = output;
+      }
     }
-    Row row = {};
-    row.max_score = coupling.max_score;
+    Row inputs = {};
+    inputs.max_score = coupling.max_score;
     for (int output = 0; output < settings.n_outputs; ++output) {
-      float term[1];
-      row.score = scores[(i64)output * settings.n_rows + index];
-      couple(row, term);
-      coupling.sum_exp += term[0];
+      float term;
+      inputs.score = scores[(i64)output * settings.n_rows + row];
+      couple(inputs, &term);
+      coupling.sum_exp += term;
     }
-    couplings[index] = coupling;
+    couplings[row] = coupling;
   }
 }
 
-// Most terms fall in two or three buckets, so each bucket has a copy for each thread of half a warp.
-constexpr int COPIES = 16;
-constexpr int N_SUMS = N_METRICS * N_BUCKETS;
+// What `evaluate` may read of one row and one output, apart from given derivatives. The compiler drops the loads of
+// what it does not read.
+__device__ __forceinline__ Row read_inputs(const Settings& settings, int output, i64 row, const double* scores,
+                                           const double* target, const float* weight, const Coupling* couplings,
+                                           const double* parameters) {
+  Row inputs = {};
+  inputs.score = scores[(i64)output * settings.n_rows + row];
+  inputs.target = target[target_offset(settings, output) + row];
+  inputs.parameter = parameters[output];
+  inputs.output = output;
+  if (WEIGHTED) inputs.weight = weight[row];
+  if (COUPLED) {
+    const Coupling coupling = couplings[row];
+    inputs.max_score = coupling.max_score;
+    inputs.argmax = coupling.argmax;
+    inputs.sum_exp = coupling.sum_exp;
+  }
+  return inputs;
+}
 
-// The grid's second axis is the output.
-extern "C" __global__ void compute_gradients(const Settings settings, const LoopState* loop_state,
-                                             const double* __restrict__ scores, const double* __restrict__ target,
-                                             const float* __restrict__ weight, const Coupling* __restrict__ couplings,
-                                             const u8* __restrict__ draws, float2* __restrict__ derivatives,
-                                             const double* __restrict__ parameters, u32* exponents, u64* buckets) {
-  __shared__ u32 seen[2 * 256];
-  __shared__ u64 sums[N_SUMS * COPIES + 1];
+// Terms are summed exactly, as exact/sums.py describes: a term's sign and the top five bits of its exponent name its
+// bucket, and the other three bits shift its significand. `block_sums` is [metric][bucket][copy].
+__device__ __forceinline__ void add_metric_term(u64* block_sums, int metric, float term) {
+  constexpr u32 LEADING_ONE = 1u << FLOAT_FRACTION_BITS;
+  constexpr int SHIFT_BITS = 3;
+  const u32 bits = __float_as_uint(term);
+  const u32 significand = (bits % LEADING_ONE) | LEADING_ONE;
+  const u64 shifted = significand << (exponent_field(term) % (1 << SHIFT_BITS));
+  const u32 bucket = bits >> (FLOAT_FRACTION_BITS + SHIFT_BITS);
+  const u32 copy = threadIdx.x % BUCKET_COPIES;
+  if (bits != 0) atomicAdd(&block_sums[(metric * N_BUCKETS + bucket) * BUCKET_COPIES + copy], shifted);
+}
+
+// Adds all copies of the block's sums to `buckets`, which is [metric][bucket].
+__device__ __forceinline__ void flush_metric_sums(const u64* block_sums, u64* buckets) {
+  for (int bucket = threadIdx.x; bucket < N_METRIC_SUMS; bucket += blockDim.x) {
+    u64 sum = 0;
+    for (int turn = 0; turn < BUCKET_COPIES; ++turn) {
+      const int copy = (turn + bucket) % BUCKET_COPIES;  // Neighbouring threads read different banks.
+      sum += block_sums[bucket * BUCKET_COPIES + copy];
+    }
+    if (sum != 0) atomicAdd(&buckets[bucket], sum);
+  }
+}
+
+// `block_counts` is [gradient or hessian][exponent field]. A row counts once for each draw.
+__device__ __forceinline__ void count_exponents(u32* block_counts, const Settings& settings, float gradient,
+                                                float hessian, int n_draws) {
+#pragma unroll 1
+  for (; n_draws != 0; --n_draws) {
+    atomicAdd(&block_counts[exponent_field(gradient)], 1u);
+    if (!settings.constant_hessian) atomicAdd(&block_counts[N_EXPONENTS + exponent_field(hessian)], 1u);
+  }
+}
+
+__device__ __forceinline__ void flush_exponent_counts(const u32* block_counts, u32* exponent_counts) {
+#pragma unroll 1
+  for (int index = threadIdx.x; index < 2 * N_EXPONENTS; index += blockDim.x) {
+    if (block_counts[index] != 0) atomicAdd(&exponent_counts[index], block_counts[index]);
+  }
+}
+
+template <class Cell>
+__device__ __forceinline__ void clear_shared(Cell* cells, int n_cells) {
+#pragma unroll 1
+  for (int cell = threadIdx.x; cell < n_cells; cell += blockDim.x) {
+    cells[cell] = 0;
+  }
+}
+
+// At the start of a round, computes the training rows' derivatives and counts their exponents, and sums the metrics
+// of the training rows and then of the validation rows.
+//
+// The grid is (any number of blocks, outputs). A thread takes one row at a time, and a block gathers its counts and
+// sums in shared memory.
+extern "C" __global__ void compute_gradients(
+    const Settings settings,
+    const LoopState* loop_state,
+    const double* __restrict__ scores,       // [output][row]
+    const double* __restrict__ target,       // [output][row], or [row]
+    const float* __restrict__ weight,        // [row], or null unless WEIGHTED
+    const Coupling* __restrict__ couplings,  // [row], or null unless COUPLED
+    const u8* __restrict__ draws,            // [training row], or null without row sampling
+    float2* __restrict__ derivatives,        // [output][training row]: the gradient and the hessian
+    const double* __restrict__ parameters,   // [output]
+    u32* exponent_counts,                    // [output][gradient or hessian][exponent field]
+    u64* buckets                             // [logged round][training or validation][metric][bucket]
+) {
+  __shared__ u32 block_counts[2 * N_EXPONENTS];
+  __shared__ u64 block_sums[N_METRIC_SUMS * BUCKET_COPIES + 1];  // There may be no metric, but no array may be empty.
   if (!loop_state->new_round) return;
   const int output = blockIdx.y;
   const i64 logged_round = (loop_state->tree - loop_state->first_tree) / settings.n_outputs;
-#pragma unroll 1
-  for (int field = threadIdx.x; field < 2 * 256; field += blockDim.x) seen[field] = 0;
+  const int last_part = settings.n_rows > settings.n_train ? VALIDATION : TRAINING;
+  derivatives += (i64)output * settings.n_train;
+  clear_shared(block_counts, 2 * N_EXPONENTS);
 
-  for (int part = 0; part < (settings.n_rows > settings.n_train ? 2 : 1); ++part) {  // training, validation
-#pragma unroll 1
-    for (int place = threadIdx.x; place < N_SUMS * COPIES; place += blockDim.x) sums[place] = 0;
+  for (int part = TRAINING; part <= last_part; ++part) {
+    clear_shared(block_sums, N_METRIC_SUMS * BUCKET_COPIES);
     __syncthreads();
-    const i64 start = part ? settings.n_train : 0, stop = part ? settings.n_rows : settings.n_train;
-    for (i64 index = start + thread_in_grid(); index < stop; index += threads_in_grid()) {
-      Row row = {};
-      row.score = scores[(i64)output * settings.n_rows + index];
-      row.target = target[target_offset(settings, output) + index];
-      row.parameter = parameters[output];
-      row.output = output;
-      if (WEIGHTED) row.weight = weight[index];
-      if (COUPLED) {
-        const Coupling coupling = couplings[index];
-        row.max_score = coupling.max_score;
-        row.argmax = coupling.argmax;
-        row.sum_exp = coupling.sum_exp;
+    const bool is_training = part == TRAINING;
+    const i64 start = is_training ? 0 : settings.n_train;
+    const i64 stop = is_training ? settings.n_train : settings.n_rows;
+    for (i64 row = start + thread_in_grid(); row < stop; row += threads_in_grid()) {
+      Row inputs = read_inputs(settings, output, row, scores, target, weight, couplings, parameters);
+      if (is_training) {  // A loss that computes its derivatives from many rows has written them here.
+        const float2 given = derivatives[row];
+        inputs.gradient = given.x;
+        inputs.hessian = given.y;
       }
-      if (!part) {  // Only a program that is given its derivatives reads these, and for others the load is dropped.
-        const float2 given = derivatives[(i64)output * settings.n_train + index];
-        row.gradient = given.x;
-        row.hessian = given.y;
-      }
-      float results[2 + N_METRICS];
-      evaluate(row, results);
+      float results[FIRST_METRIC_RESULT + N_METRICS];
+      evaluate(inputs, results);
 #pragma unroll
       for (int metric = 0; metric < N_METRICS; ++metric) {
-        const u32 bits = __float_as_uint(results[2 + metric]);
-        const u64 term = ((bits & 0x7fffff) | 0x800000) << (bits >> 23 & 7);
-        if (bits) atomicAdd(&sums[(metric * N_BUCKETS + (bits >> 26)) * COPIES + threadIdx.x % COPIES], term);
+        add_metric_term(block_sums, metric, results[FIRST_METRIC_RESULT + metric]);
       }
-      if (part) continue;
-      derivatives[(i64)output * settings.n_train + index] = make_float2(results[0], results[1]);
-#pragma unroll 1
-      for (int copy = settings.n_draw_limits ? draws[index] : 1; copy; --copy) {
-        atomicAdd(&seen[__float_as_uint(results[0]) >> 23 & 255], 1u);
-        if (!settings.constant_hessian) atomicAdd(&seen[256 + (__float_as_uint(results[1]) >> 23 & 255)], 1u);
-      }
+      if (!is_training) continue;
+      const float gradient = results[GRADIENT_RESULT];
+      const float hessian = results[HESSIAN_RESULT];
+      derivatives[row] = make_float2(gradient, hessian);
+      count_exponents(block_counts, settings, gradient, hessian, count_draws(settings, draws, row));
     }
     __syncthreads();
-    for (int place = threadIdx.x; place < N_SUMS; place += blockDim.x) {
-      u64 sum = 0;
-      for (int copy = 0; copy < COPIES; ++copy) sum += sums[place * COPIES + (copy + place) % COPIES];
-      if (sum) atomicAdd(&buckets[(logged_round * 2 + part) * N_SUMS + place], sum);
-    }
+    flush_metric_sums(block_sums, buckets + (logged_round * 2 + part) * N_METRIC_SUMS);
     __syncthreads();
   }
-#pragma unroll 1
-  for (int field = threadIdx.x; field < 2 * 256; field += blockDim.x)
-    if (seen[field]) atomicAdd(&exponents[output * 2 * 256 + field], seen[field]);
+  flush_exponent_counts(block_counts, exponent_counts + output * 2 * N_EXPONENTS);
 }

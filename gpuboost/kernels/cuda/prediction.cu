@@ -1,31 +1,65 @@
-// Prediction. A thread walks all trees for one row.
+// Prediction from fitted trees.
+//
+// The variant sets `Feature`, which is float or double, and the `Branch` of that precision from records.py.
 
-// With `staged`, the block first copies its rows to shared memory as [feature][thread], padded by one.
-extern "C" __global__ void add_trees(const Feature* __restrict__ block, int n_rows, int n_features, int staged,
-                                     const Branch* __restrict__ branches, const double* __restrict__ values,
-                                     const int* __restrict__ roots, int n_trees, int n_outputs,
-                                     const u32* __restrict__ sets, double* __restrict__ scores) {
+// Copies the block's rows to `stage`, which is [feature][thread] with `pitch` entries for each feature. Global memory
+// is then read once and contiguously, and not once for each node.
+__device__ __forceinline__ void stage_rows(const Feature* rows, int n_rows, int n_features, int pitch, Feature* stage) {
+  for (int cell = threadIdx.x; cell < n_rows * n_features; cell += blockDim.x) {
+    const int row = cell / n_features;
+    const int feature = cell % n_features;
+    stage[feature * pitch + row] = rows[cell];
+  }
+}
+
+// The leaf that a row reaches from `node`. `value_of` gives the row's value of a feature.
+template <class Reader>
+__device__ __forceinline__ int find_leaf(const Branch* branches, const u32* sets, int node, Reader value_of) {
+  Branch branch = branches[node];
+  while (branch.left != node) {  // A leaf is its own left child.
+    const int side = value_goes_left(branch, sets, value_of(branch.feature)) ? 0 : 1;
+    node = branch.left + side;
+    branch = branches[node];
+  }
+  return node;
+}
+
+// Adds the trees to the scores, in their order. Tree t adds to output t % n_outputs.
+//
+// The grid has a thread for each row, which walks all the trees. If `staged`, the launch gives a block shared memory
+// for n_features * (blockDim.x + 1) values.
+extern "C" __global__ void add_trees(
+    const Feature* __restrict__ block,    // [row][feature]
+    int n_rows,
+    int n_features,
+    int staged,
+    const Branch* __restrict__ branches,  // [node]
+    const double* __restrict__ values,    // [node]
+    const int* __restrict__ roots,        // [tree]
+    int n_trees,
+    int n_outputs,
+    const u32* __restrict__ sets,         // [category set][word]
+    double* __restrict__ scores           // [row][output]
+) {
   extern __shared__ u64 shared_memory[];
   Feature* stage = (Feature*)shared_memory;
-  const i64 first_row = (i64)blockIdx.x * blockDim.x, row = first_row + threadIdx.x;
-  const int pitch = blockDim.x + 1;
+  const int pitch = blockDim.x + 1;  // The padding spreads a row over all banks.
+  const i64 first_row = (i64)blockIdx.x * blockDim.x;
+  const i64 row = first_row + threadIdx.x;
   if (staged) {
-    const int n_cells = (int)min((i64)blockDim.x, n_rows - first_row) * n_features;
-    for (int cell = threadIdx.x; cell < n_cells; cell += blockDim.x)
-      stage[cell % n_features * pitch + cell / n_features] = block[first_row * n_features + cell];
+    const int n_own_rows = min((i64)blockDim.x, n_rows - first_row);
+    stage_rows(block + first_row * n_features, n_own_rows, n_features, pitch, stage);
     __syncthreads();
   }
   if (row >= n_rows) return;
+
+  auto value_of = [&](int feature) {
+    return staged ? stage[feature * pitch + threadIdx.x] : block[row * n_features + feature];
+  };
   for (int output = 0; output < n_outputs; ++output) {
     double score = scores[row * n_outputs + output];
     for (int tree = output; tree < n_trees; tree += n_outputs) {
-      int node = roots[tree];
-      for (Branch branch = branches[node]; branch.left != node; branch = branches[node]) {
-        const Feature value =
-            staged ? stage[branch.feature * pitch + threadIdx.x] : block[row * n_features + branch.feature];
-        node = branch.left + goes_right(branch, sets, value);
-      }
-      score += values[node];
+      score += values[find_leaf(branches, sets, roots[tree], value_of)];
     }
     scores[row * n_outputs + output] = score;
   }

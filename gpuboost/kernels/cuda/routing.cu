@@ -1,96 +1,185 @@
-// Rows never move: routing changes their node numbers, and lists those that a histogram needs.
+// Sending rows down a growing tree, and adding a finished tree to their scores.
+//
+// Rows never move in memory. Routing changes the node number that each holds, and lists those that a histogram needs.
 
-constexpr int ROWS_PER_THREAD = 8;
+// These and NO_TASK are told by their sign, which takes fewer instructions than a comparison with each.
+constexpr int NO_NODE = -1;  // of a row past the last
+constexpr int STAYS = -1;    // in place of the bin of a row that does not move
 
-// The histogram kernel only adds, and this launch comes before it in every wave.
-__device__ void clear_histograms(const Settings& settings, int lane, const Task* tasks, int n_tasks, u64* pool) {
-  const int n_planes = count_tiles(settings) * count_channels(settings);
+// The rows that a thread routes together. Each stage of routing is a loop over them whose loads are independent, so
+// the thread has all of those under way at once.
+struct RowBatch {
+  u32 first_row;
+  int node[ROWS_PER_THREAD];
+  int bin[ROWS_PER_THREAD];    // for the feature of the node's split
+  int task[ROWS_PER_THREAD];   // that of the child
+  int place[ROWS_PER_THREAD];  // among the block's rows of that task
+
+  __device__ u32 row(int index) const { return first_row + index * blockDim.x; }
+};
+
+// The histogram kernel only adds, and routing comes before it in every wave. A block clears one plane at a time.
+__device__ void clear_histograms(const Settings& settings, int tree_slot, const Task* tasks, int n_tasks, u64* pool) {
+  const int planes_per_task = count_tiles(settings) * count_channels(settings);
 #pragma unroll 1
-  for (i64 index = blockIdx.x; index < (i64)n_tasks * n_planes; index += gridDim.x) {
-    u64* plane = pool + histogram_offset(settings, lane, tasks[index / n_planes].node, 0) + index % n_planes * PLANE;
+  for (i64 index = blockIdx.x; index < (i64)n_tasks * planes_per_task; index += gridDim.x) {
+    const int node = tasks[index / planes_per_task].node;
+    u64* histogram = pool + histogram_offset(settings, tree_slot, node, /* tile */ 0);
+    u64* plane = histogram + index % planes_per_task * PLANE_CELLS;
 #pragma unroll 1
-    for (int cell = threadIdx.x; cell < PLANE; cell += blockDim.x) plane[cell] = 0;
+    for (int cell = threadIdx.x; cell < PLANE_CELLS; cell += blockDim.x) {
+      plane[cell] = 0;
+    }
   }
 }
 
-// Moves rows one level down and lists each task's rows, once for each draw. Integer sums do not depend on
-// the order of a list, so one pass of atomics does the work of a stable partition.
-// A shard first runs it with `only_count`, to learn from the cursors how long its own lists are.
-extern "C" __global__ void __launch_bounds__(256, 3)
-route_rows(const Settings settings, const LoopState* loop_state, const TreeState* tree_state, const Task* tasks,
-           const Route* __restrict__ routes, const Split* __restrict__ splits,
-           const u8* __restrict__ by_column, const u8* __restrict__ draws, NodeId* __restrict__ node_of_row,
-           int* cursors, int* __restrict__ row_lists, i64 list_length, int only_count, u64* pool) {
-  __shared__ int taken[2 * MAX_WAVE_WIDTH];
-  const int lane = blockIdx.y, n_tasks = tree_state[lane].n_tasks;
+// While rows are `at_root`, `node_of_row` still holds the nodes of an earlier tree.
+__device__ __forceinline__ void load_nodes(RowBatch& batch, const Settings& settings, const NodeId* node_of_row,
+                                           bool at_root) {
+#pragma unroll
+  for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+    const u32 row = batch.row(index);
+    if (row >= settings.n_rows) {
+      batch.node[index] = NO_NODE;
+    } else {
+      batch.node[index] = at_root ? ROOT : node_of_row[row];
+    }
+  }
+}
+
+__device__ __forceinline__ void load_bins(RowBatch& batch, const Settings& settings, const Route* routes,
+                                          const u8* by_column) {
+#pragma unroll
+  for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+    const int node = batch.node[index];
+    const bool moves = node >= 0 && routes[node].moves_rows;
+    batch.bin[index] = moves ? bin_of(settings, by_column, routes[node].feature, batch.row(index)) : STAYS;
+  }
+}
+
+// Moves the rows to their children. A training row whose child is a task takes a place in `block_counts` for each draw.
+__device__ __forceinline__ void move_to_children(RowBatch& batch, const Settings& settings, const Route* routes,
+                                                 const Split* splits, const u8* draws, bool only_count,
+                                                 NodeId* node_of_row, int* block_counts) {
+#pragma unroll
+  for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+    const u32 row = batch.row(index);
+    const int node = batch.node[index];
+    batch.task[index] = NO_TASK;
+    const bool stays = batch.bin[index] < 0;
+    if (stays) continue;
+    const int child = child_of(routes[node], splits[node], batch.bin[index]);
+    if (!only_count) node_of_row[row] = child;
+    const bool is_validation_row = row >= settings.n_train;
+    if (is_validation_row) continue;
+    const int task = routes[child].task;
+    batch.task[index] = task;
+    if (task >= 0) batch.place[index] = atomicAdd(&block_counts[task], count_draws(settings, draws, row));
+  }
+}
+
+// Takes room in the list for the block's rows of each task. Each count is replaced by where that room starts.
+__device__ __forceinline__ void reserve_room(int* block_counts, int n_tasks, int* cursors) {
+#pragma unroll 1
+  for (int task = threadIdx.x; task < n_tasks; task += blockDim.x) {
+    if (block_counts[task] != 0) block_counts[task] = atomicAdd(cursors + task, block_counts[task]);
+  }
+}
+
+__device__ __forceinline__ void list_rows(const RowBatch& batch, const Settings& settings, const u8* draws,
+                                          const int* block_starts, int* row_list) {
+#pragma unroll
+  for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+    const int task = batch.task[index];
+    if (task < 0) continue;
+    const u32 row = batch.row(index);
+#pragma unroll 1
+    for (int copy = count_draws(settings, draws, row); copy != 0; --copy) {
+      row_list[block_starts[task] + batch.place[index] + copy - 1] = row;
+    }
+  }
+}
+
+// Clears the tasks' histograms, moves the rows of the expanded nodes one level down, and lists each task's rows, once
+// for each draw. Integer sums do not depend on the order of a list, so atomics do the work of a stable partition.
+//
+// The grid is (any number of blocks, tree slots). A block takes ROWS_PER_THREAD rows for each thread at a time.
+// A worker of a distributed fit first runs it with `only_count`, to learn from the cursors how many rows it has itself.
+extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
+    const Settings settings,
+    const LoopState* loop_state,
+    const TreeState* tree_states,      // [tree slot]
+    const Task* tasks,                 // [tree slot][task]
+    const Route* __restrict__ routes,  // [tree slot][node]
+    const Split* __restrict__ splits,  // [logged tree][node]
+    const u8* __restrict__ by_column,  // [feature][row]
+    const u8* __restrict__ draws,      // [training row], or null without row sampling
+    NodeId* __restrict__ node_of_row,  // [tree slot][row]
+    int* cursors,                      // [tree slot][task]: where the task's next row goes in the list
+    int* __restrict__ row_lists,       // [tree slot][list_length]
+    i64 list_length,
+    int only_count,
+    u64* pool                          // the histograms, as in layout.cu
+) {
+  __shared__ int block_counts[2 * MAX_WAVE_WIDTH];  // [task]
+  const int tree_slot = blockIdx.y;
+  const TreeState& tree_state = tree_states[tree_slot];
+  const int n_tasks = tree_state.n_tasks;
   if (n_tasks == 0) return;
-  clear_histograms(settings, lane, tasks + lane * 2 * settings.wave_width, n_tasks, pool);
-  if (tree_state[lane].first_new == 0) return;
-  const bool from_root = tree_state[lane].first_new == 1;
-  routes += (i64)lane * settings.node_capacity;
-  node_of_row += (i64)lane * settings.n_rows;
-  splits += log_offset(settings, loop_state, lane);
-  cursors += lane * 2 * settings.wave_width;
-  row_lists += lane * list_length;
+  clear_histograms(settings, tree_slot, tasks + wave_offset(settings, tree_slot), n_tasks, pool);
+  if (tree_state.first_new == ROOT) return;  // The root has all drawn rows.
+
+  const bool at_root = tree_state.first_new == ROOT + 1;
+  routes += node_offset(settings, tree_slot);
+  node_of_row += (i64)tree_slot * settings.n_rows;
+  splits += log_offset(settings, loop_state, tree_slot);
+  cursors += wave_offset(settings, tree_slot);
+  row_lists += tree_slot * list_length;
 
   const u32 block_rows = blockDim.x * ROWS_PER_THREAD;
   for (u32 first = blockIdx.x * block_rows; first < settings.n_rows; first += gridDim.x * block_rows) {
-    __syncthreads();
+    __syncthreads();  // The previous turn may still be reading `block_counts`.
 #pragma unroll 1
-    for (int task = threadIdx.x; task < n_tasks; task += blockDim.x) taken[task] = 0;
-    __syncthreads();
-    // Each loop's loads are independent, so a thread has all of them under way at once.
-    int node[ROWS_PER_THREAD], bin[ROWS_PER_THREAD], task[ROWS_PER_THREAD], place[ROWS_PER_THREAD];
-    const u32 own_first = first + threadIdx.x;
-#pragma unroll
-    for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      const u32 row = own_first + k * blockDim.x;
-      node[k] = row >= settings.n_rows ? -1 : from_root ? 0 : node_of_row[row];
-    }
-#pragma unroll
-    for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      const bool moves = node[k] >= 0 && routes[node[k]].moves;
-      bin[k] = moves ? by_column[(i64)routes[node[k]].feature * settings.n_rows + (own_first + k * blockDim.x)] : -1;
-    }
-#pragma unroll
-    for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      const u32 row = own_first + k * blockDim.x;
-      task[k] = -1;
-      if (bin[k] < 0) continue;
-      const int child = child_of(routes[node[k]], splits[node[k]], bin[k]);
-      if (!only_count) node_of_row[row] = child;
-      if (row >= settings.n_train) continue;
-      task[k] = routes[child].task;
-      if (task[k] >= 0) place[k] = atomicAdd(&taken[task[k]], settings.n_draw_limits ? draws[row] : 1);
+    for (int task = threadIdx.x; task < n_tasks; task += blockDim.x) {
+      block_counts[task] = 0;
     }
     __syncthreads();
-#pragma unroll 1
-    for (int index = threadIdx.x; index < n_tasks; index += blockDim.x)
-      if (taken[index]) taken[index] = atomicAdd(cursors + index, taken[index]);
+    RowBatch batch;
+    batch.first_row = first + threadIdx.x;
+    load_nodes(batch, settings, node_of_row, at_root);
+    load_bins(batch, settings, routes, by_column);
+    move_to_children(batch, settings, routes, splits, draws, only_count, node_of_row, block_counts);
     __syncthreads();
-#pragma unroll
-    for (int k = 0; k < ROWS_PER_THREAD; ++k) {
-      if (task[k] < 0 || only_count) continue;
-      const u32 row = own_first + k * blockDim.x;
-#pragma unroll 1
-      for (int copy = settings.n_draw_limits ? draws[row] : 1; copy--;)
-        row_lists[taken[task[k]] + place[k] + copy] = row;
-    }
+    reserve_room(block_counts, n_tasks, cursors);
+    __syncthreads();
+    if (!only_count) list_rows(batch, settings, draws, block_counts, row_lists);
   }
 }
 
-extern "C" __global__ void update_scores(const Settings settings, const LoopState* loop_state, const TreeState* tree_state,
-                                         const Route* __restrict__ routes, const Node* __restrict__ nodes,
-                                         const Split* __restrict__ splits, const u8* __restrict__ by_column,
-                                         const NodeId* __restrict__ node_of_row, double* __restrict__ scores) {
-  const int lane = blockIdx.y;
-  if (tree_state[lane].status != GROWN) return;
-  routes += (i64)lane * settings.node_capacity;
-  nodes += log_offset(settings, loop_state, lane);
-  splits += log_offset(settings, loop_state, lane);
-  node_of_row += (i64)lane * settings.n_rows;
-  scores += (i64)output_of(settings, loop_state, lane) * settings.n_rows;
+// Adds the leaves of each grown tree to their rows' scores.
+//
+// The grid is (any number of blocks, tree slots). A thread takes one row at a time.
+extern "C" __global__ void update_scores(
+    const Settings settings,
+    const LoopState* loop_state,
+    const TreeState* tree_states,            // [tree slot]
+    const Route* __restrict__ routes,        // [tree slot][node]
+    const Node* __restrict__ nodes,          // [logged tree][node]
+    const Split* __restrict__ splits,        // [logged tree][node]
+    const u8* __restrict__ by_column,        // [feature][row]
+    const NodeId* __restrict__ node_of_row,  // [tree slot][row]
+    double* __restrict__ scores              // [output][row]
+) {
+  const int tree_slot = blockIdx.y;
+  if (tree_states[tree_slot].status != GROWN) return;
+  routes += node_offset(settings, tree_slot);
+  nodes += log_offset(settings, loop_state, tree_slot);
+  splits += log_offset(settings, loop_state, tree_slot);
+  node_of_row += (i64)tree_slot * settings.n_rows;
+  scores += (i64)output_of(settings, loop_state, tree_slot) * settings.n_rows;
 #pragma unroll 4
-  for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid())
-    scores[row] += nodes[last_node(settings, routes, splits, by_column, node_of_row, row)].value;
+  for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid()) {
+    const int node = last_node(settings, routes, splits, by_column, node_of_row, row);
+    scores[row] += nodes[node].value;
+  }
 }

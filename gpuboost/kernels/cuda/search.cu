@@ -1,132 +1,233 @@
-// Sibling subtraction and the search for thresholds; portable/search.py has the definition.
-// A block takes one tile of one node. A warp's threads are the features, and each warp owns RUN bins.
+// The search for each new node's best threshold, and on the way the subtraction that gives a node its histogram from
+// its parent's and its sibling's. portable/search.py has the definition.
+//
+// A feature's bins are cut into runs, and a thread has one run of one feature. It reads the run twice: first to sum
+// it, so that each thread learns what lies left of its run, and then to score a threshold after each bin.
 
-constexpr int RUN = 16;
-// Bins loaded at once. Registers cannot hold a run, so the search reloads it from cache.
-constexpr int BATCH = CONSTRAINED ? 4 : 8;
-constexpr int N_RUNS = N_BINS / RUN;
-static_assert(N_RUNS * WARP == SEARCH_THREADS, "one warp for each run of bins");
+constexpr int RUN_BINS = 16;
+constexpr int N_RUNS = N_BINS / RUN_BINS;
+static_assert(N_RUNS * WARP_SIZE == SEARCH_THREADS, "Each run has one warp.");
+// The bins that are loaded at once. Registers cannot hold a whole run, so the second reading is from the cache.
+constexpr int BATCH_BINS = CONSTRAINED ? 4 : 8;
 
-__device__ inline void store_cell(i64* cell, const Sums& sums) {
-  cell[0] = sums.count;
-  cell[PLANE] = sums.gradient;
-  if (CHANNELS == 3) cell[2 * PLANE] = sums.hessian;
-}
+// A thread's run in the pool. Each pointer is to the run's first cell in one histogram.
+struct Run {
+  i64* own;
+  const i64* source;      // the node's own histogram, or its parent's
+  const i64* subtracted;  // null, or the sibling's
+};
 
-// BATCH bins of `whole`, less those of `built` unless that is null.
-__device__ __forceinline__ void load_batch(const i64* whole, const i64* built, int first, Sums* cells) {
-#pragma unroll
-  for (int k = 0; k < BATCH; ++k) cells[k] = load_cell(whole + (first + k) * TILE);
-  if (!built) return;
-#pragma unroll
-  for (int k = 0; k < BATCH; ++k) cells[k] = cells[k] - load_cell(built + (first + k) * TILE);
-}
-
-// A Split's fields that a threshold needs, to spare registers.
-struct Cut {
+// The fields of a Split that a threshold needs. A whole Split would cost registers.
+struct Threshold {
   double split_score;
   Sums left;
   int feature;
-  u8 bin, missing_left;
+  u8 bin;
+  u8 missing_left;
 };
 
-// The best of all threads' splits, in thread 0. Warps own rising bins, so the lower warp wins a tie.
-__device__ inline Cut best_of_block(const Cut& own) {
-  __shared__ Cut of_warp[N_RUNS];
-  double rank = own.split_score;
-  int feature = own.feature, winner = threadIdx.x;
-  for (int distance = WARP / 2; distance; distance /= 2) {
-    const double other_rank = __shfl_down_sync(ALL_THREADS, rank, distance);
-    const int other_feature = __shfl_down_sync(ALL_THREADS, feature, distance);
-    const int other_winner = __shfl_down_sync(ALL_THREADS, winner, distance);
-    if (beats(other_rank, other_feature, rank, feature)) {
-      rank = other_rank;
+__device__ __forceinline__ Run locate_run(const Settings& settings, int tree_slot, const Node* nodes, int node,
+                                          int tile, i64* pool) {
+  const int first_cell = warp_in_block() * RUN_BINS * TILE + lane_in_warp();
+  Run run;
+  run.own = pool + histogram_offset(settings, tree_slot, node, tile) + first_cell;
+  run.source = run.own;
+  run.subtracted = nullptr;
+  if (nodes[node].histogram_source == BY_SUBTRACTION) {
+    run.source = pool + histogram_offset(settings, tree_slot, nodes[node].parent, tile) + first_cell;
+    run.subtracted = pool + histogram_offset(settings, tree_slot, sibling(node), tile) + first_cell;
+  }
+  return run;
+}
+
+// Fills `batch` with the node's sums in BATCH_BINS bins, from the run's bin `first` on.
+__device__ __forceinline__ void load_batch(const Run& run, int first, Sums* batch) {
+#pragma unroll
+  for (int index = 0; index < BATCH_BINS; ++index) {
+    batch[index] = load_cell(run.source + (first + index) * TILE);
+  }
+  if (!run.subtracted) return;
+#pragma unroll
+  for (int index = 0; index < BATCH_BINS; ++index) {
+    batch[index] = batch[index] - load_cell(run.subtracted + (first + index) * TILE);
+  }
+}
+
+// The first reading. `last_bin` receives the sums of the run's last bin, and a histogram that comes by subtraction is
+// written to the pool if it `is_read_later`.
+__device__ __forceinline__ Sums sum_run(const Run& run, bool is_read_later, Sums& last_bin) {
+  Sums batch[BATCH_BINS];
+  Sums total = {0, 0, 0};
+#pragma unroll 1
+  for (int first = 0; first < RUN_BINS; first += BATCH_BINS) {
+    load_batch(run, first, batch);
+#pragma unroll
+    for (int index = 0; index < BATCH_BINS; ++index) {
+      total = total + batch[index];
+      if (run.subtracted && is_read_later) store_cell(run.own + (first + index) * TILE, batch[index]);
+    }
+  }
+  last_bin = batch[BATCH_BINS - 1];
+  return total;
+}
+
+// What a thread knows of its feature after the first reading.
+struct FeatureSums {
+  Sums before_run;
+  Sums total;
+  const Sums& missing;  // It stays in shared memory, to spare registers.
+};
+
+// Sums all runs of the tile, and shares the sums among the warps. Every thread of the block must call it.
+__device__ __forceinline__ FeatureSums sum_feature(const Run& run, bool is_read_later) {
+  __shared__ Sums run_sums[N_RUNS][TILE];
+  __shared__ Sums missing_sums[TILE];
+  const int lane = lane_in_warp();
+  const int warp = warp_in_block();
+  Sums last_bin;
+  const Sums run_sum = sum_run(run, is_read_later, last_bin);
+  __syncthreads();  // The block's previous item may still be reading the shared sums.
+  run_sums[warp][lane] = run_sum;
+  if (warp == MISSING_BIN / RUN_BINS) missing_sums[lane] = last_bin;
+  __syncthreads();
+  Sums before_run = run_sum;
+  Sums total = {0, 0, 0};
+  for (int other = 0; other < N_RUNS; ++other) {
+    if (other == warp) before_run = total;
+    total = total + run_sums[other][lane];
+  }
+  return {before_run, total, missing_sums[lane]};
+}
+
+// The second reading, which improves `best`. Only a higher score replaces it, so of equal ones the lowest bin wins, and
+// then missing values on the right.
+__device__ __forceinline__ void search_run(const Run& run, const FeatureSums& sums, const SplitRules& rules,
+                                           Threshold& best) {
+  Sums batch[BATCH_BINS];
+  Sums up_to_bin = sums.before_run;
+#pragma unroll 1
+  for (int first = 0; first < RUN_BINS; first += BATCH_BINS) {
+    load_batch(run, first, batch);
+#pragma unroll
+    for (int index = 0; index < BATCH_BINS; ++index) {
+      const int bin = warp_in_block() * RUN_BINS + first + index;
+      if (batch[index].count == 0 || bin == MISSING_BIN) continue;
+      up_to_bin = up_to_bin + batch[index];
+      const int n_sides_for_missing = sums.missing.count > 0 ? 2 : 1;
+#pragma unroll 1
+      for (int missing_left = 0; missing_left < n_sides_for_missing; ++missing_left) {
+        const Sums left = missing_left ? up_to_bin + sums.missing : up_to_bin;
+        const double score = split_score<CONSTRAINED>(left, sums.total, rules, best.split_score);
+        if (score > best.split_score) best = {score, left, best.feature, (u8)bin, (u8)missing_left};
+      }
+    }
+  }
+}
+
+// Decides the way of values that training never brought to the node.
+__device__ __forceinline__ void place_unseen_values(const FeatureSums& sums, Threshold& best) {
+  const bool only_missing_go_right = !best.missing_left && best.left.count + sums.missing.count == sums.total.count;
+  if (only_missing_go_right) best.bin = LAST_VALUE_BIN;  // A larger value stays with the other values.
+  if (sums.missing.count == 0) best.missing_left = missing_goes_left(best.left.count, sums.total.count);
+}
+
+// The number of the warp's thread that has its best threshold.
+__device__ inline int winner_of_warp(const Threshold& own) {
+  double score = own.split_score;
+  int feature = own.feature;
+  int winner = threadIdx.x;
+  for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
+    const double other_score = __shfl_down_sync(ALL_LANES, score, distance);
+    const int other_feature = __shfl_down_sync(ALL_LANES, feature, distance);
+    const int other_winner = __shfl_down_sync(ALL_LANES, winner, distance);
+    if (is_better_split(other_score, other_feature, score, feature)) {
+      score = other_score;
       feature = other_feature;
       winner = other_winner;
     }
   }
-  if (threadIdx.x == __shfl_sync(ALL_THREADS, winner, 0)) of_warp[threadIdx.x / WARP] = own;
-  __syncthreads();
-  int best = 0;
-  if (threadIdx.x == 0)
-#pragma unroll 1
-    for (int warp = 1; warp < N_RUNS; ++warp)
-      if (beats(of_warp[warp].split_score, of_warp[warp].feature, of_warp[best].split_score, of_warp[best].feature)) best = warp;
-  return of_warp[best];
+  return __shfl_sync(ALL_LANES, winner, 0);
 }
 
-extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1)
-search_splits(const Settings settings, const LoopState* loop_state, const TreeState* tree_state, const int* columns,
-              const bool* categorical, const int* monotone, const u32* interaction_sets, const Split* splits, Node* nodes,
-              i64* pool, Split* candidates) {
-  __shared__ Sums run_sums[N_RUNS][TILE];
-  __shared__ Sums missing_sums[TILE];
-  const int lane = blockIdx.y, n_tiles = count_tiles(settings), first_new = tree_state[lane].first_new;
-  if (tree_state[lane].n_tasks == 0) return;
-  nodes += log_offset(settings, loop_state, lane);
-  candidates += (i64)lane * 2 * settings.wave_width * count_candidates(settings);
-  splits += log_offset(settings, loop_state, lane);
-  const int place = threadIdx.x % WARP, run = threadIdx.x / WARP, first_cell = run * RUN * TILE + place;
+// The best of all threads' thresholds, which only thread 0 gets. Warps have rising bins, so the lower one wins a tie.
+__device__ inline Threshold best_of_block(const Threshold& own) {
+  __shared__ Threshold best_of_warp[N_RUNS];
+  if (threadIdx.x == winner_of_warp(own)) best_of_warp[warp_in_block()] = own;
+  __syncthreads();
+  int best_warp = 0;
+  if (threadIdx.x == 0) {
+#pragma unroll 1
+    for (int warp = 1; warp < N_RUNS; ++warp) {
+      const Threshold& other = best_of_warp[warp];
+      const Threshold& best = best_of_warp[best_warp];
+      if (is_better_split(other.split_score, other.feature, best.split_score, best.feature)) best_warp = warp;
+    }
+  }
+  return best_of_warp[best_warp];
+}
 
-  for (int item = blockIdx.x; item < (tree_state[lane].n_nodes - first_new) * n_tiles; item += gridDim.x) {
-    const int node = first_new + item / n_tiles, tile = item % n_tiles, position = tile * TILE + place;
+__device__ inline Split as_split(const Threshold& threshold) {
+  Split split = {};
+  split.split_score = threshold.split_score;
+  split.left_count = threshold.left.count;
+  split.left_gradient = threshold.left.gradient;
+  split.left_hessian = threshold.left.hessian;
+  split.feature = threshold.feature;
+  split.bin = threshold.bin;
+  split.missing_left = threshold.missing_left;
+  return split;
+}
+
+// Writes a candidate for each tile of each new node that needs a search.
+//
+// The grid is (any number of blocks, tree slots). A block takes one item at a time, which is one tile of one node.
+// Its warps are the runs, and a warp's lanes are the tile's features.
+extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1) search_splits(
+    const Settings settings,
+    const LoopState* loop_state,
+    const TreeState* tree_states,  // [tree slot]
+    const int* drawn_features,     // [position]
+    const bool* categorical,       // [feature]
+    const int* monotone,           // [feature]
+    const u32* interaction_sets,   // [feature][word]
+    const Split* splits,           // [logged tree][node]
+    Node* nodes,                   // [logged tree][node]
+    i64* pool,                     // the histograms, as in layout.cu
+    Split* candidates              // [tree slot][new node][candidate]
+) {
+  const int tree_slot = blockIdx.y;
+  const TreeState& tree_state = tree_states[tree_slot];
+  const int first_new = tree_state.first_new;
+  const int n_tiles = count_tiles(settings);
+  if (tree_state.n_tasks == 0) return;
+  nodes += log_offset(settings, loop_state, tree_slot);
+  splits += log_offset(settings, loop_state, tree_slot);
+  candidates += candidate_offset(settings, tree_slot);
+
+  for (int item = blockIdx.x; item < (tree_state.n_nodes - first_new) * n_tiles; item += gridDim.x) {
+    const int new_node = item / n_tiles;
+    const int node = first_new + new_node;
+    const int tile = item % n_tiles;
     if (!nodes[node].needs_search) continue;
-    i64* own = pool + histogram_offset(settings, lane, node, tile) + first_cell;
-    const i64 *whole = own, *built = nullptr;
-    if (nodes[node].histogram_source == BY_SUBTRACTION) {
-      whole = pool + histogram_offset(settings, lane, nodes[node].parent, tile) + first_cell;
-      built = pool + histogram_offset(settings, lane, sibling(node), tile) + first_cell;
-    }
-    const bool is_needed = nodes[node].depth + 1 < settings.max_depth || settings.n_categorical;  // after this launch
-    Sums cells[BATCH], left = {0, 0, 0}, total = {0, 0, 0};
-#pragma unroll 1
-    for (int first = 0; first < RUN; first += BATCH) {
-      load_batch(whole, built, first, cells);
-#pragma unroll
-      for (int k = 0; k < BATCH; ++k) {
-        left = left + cells[k];
-        if (built && is_needed) store_cell(own + (first + k) * TILE, cells[k]);
-      }
-    }
-    __syncthreads();  // the previous item may still be reading
-    run_sums[run][place] = left;
-    if (run == N_RUNS - 1) missing_sums[place] = cells[BATCH - 1];
-    __syncthreads();
-    for (int other = 0; other < N_RUNS; ++other) {
-      if (other == run) left = total;
-      total = total + run_sums[other][place];
-    }
-    if (item == 0 && node == 0 && threadIdx.x == 0) {
-      nodes[0].gradient = total.gradient;
-      nodes[0].hessian = total.hessian;
+
+    const Run run = locate_run(settings, tree_slot, nodes, node, tile, pool);
+    // The histogram is read again by the subtraction for a child, and by the search for subsets.
+    const bool is_read_later = nodes[node].depth + 1 < settings.max_depth || settings.n_categorical != 0;
+    const FeatureSums sums = sum_feature(run, is_read_later);
+    // Other nodes have their sums from their parent's split.
+    if (item == 0 && node == ROOT && threadIdx.x == 0) {
+      nodes[ROOT].gradient = sums.total.gradient;
+      nodes[ROOT].hessian = sums.total.hessian;
     }
 
-    Cut best = {-1.0, {0, 0, 0}, columns[position], 0, 0};
-    const Sums& missing = missing_sums[place];
-    if (!categorical[best.feature] && may_use(settings, nodes, splits, interaction_sets, node, position, best.feature)) {
-      const Rules rules = read_rules(settings, tree_state[lane], nodes[node], monotone[best.feature]);
-#pragma unroll 1
-      for (int first = 0; first < RUN; first += BATCH) {
-        load_batch(whole, built, first, cells);
-#pragma unroll
-        for (int k = 0; k < BATCH; ++k) {
-          const int bin = run * RUN + first + k;
-          if (!cells[k].count || bin == MISSING_BIN) continue;
-          left = left + cells[k];
-#pragma unroll 1
-          for (int missing_left = 0; missing_left <= (missing.count > 0); ++missing_left) {
-            const Sums sums = missing_left ? left + missing : left;
-            const double rank = rank_split(sums, total, rules, best.split_score);
-            if (rank > best.split_score) best = {rank, sums, best.feature, (u8)bin, (u8)missing_left};
-          }
-        }
-      }
+    const int position = tile * TILE + lane_in_warp();
+    const int feature = drawn_features[position];
+    Threshold best = {NO_SPLIT, {0, 0, 0}, feature, 0, 0};
+    if (!categorical[feature] && may_use_feature(settings, nodes, splits, interaction_sets, node, position, feature)) {
+      search_run(run, sums, read_rules(settings, tree_state, nodes[node], monotone[feature]), best);
     }
-    if (!best.missing_left && best.left.count + missing.count == total.count) best.bin = LAST_VALUE_BIN;
-    if (!missing.count) best.missing_left = 2ll * best.left.count >= total.count;
+    place_unseen_values(sums, best);
     best = best_of_block(best);
-    if (threadIdx.x == 0)
-      candidates[(i64)(node - first_new) * count_candidates(settings) + tile] = {
-          best.split_score, best.left.count, best.left.gradient, best.left.hessian, best.feature, best.bin, best.missing_left};
+    if (threadIdx.x == 0) candidates[(i64)new_node * count_candidates(settings) + tile] = as_split(best);
   }
 }

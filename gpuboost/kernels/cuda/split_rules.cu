@@ -1,70 +1,181 @@
-// What the searches for thresholds and for subsets share. CHANNELS is 2 when the count serves as the hessian.
+// The scalar rules of a tree: what a leaf is worth, how a split is scored, which splits are allowed, and which way a
+// row goes. This is the twin of kernels/split_rules.py, which has the same functions and derives their formulas.
+//
+// Nothing here knows about threads. A rule that needs a variant's constant or type takes it as a template parameter,
+// so that any file can use this one.
 
-struct Sums {
-  int count;
-  i64 gradient, hessian;
+constexpr double NO_SPLIT = -1.0;  // the score of a split that is not allowed
+
+// What scoring needs to know of the fit, the tree, the node and the feature. `read_rules` in searching.cu fills it in.
+struct SplitRules {
+  double hessian_unit;  // what 1 in a scaled sum of hessians stands for
+  double l2;
+  i64 min_hessian;  // scaled
+  int min_samples_leaf;
+  // Only constrained splits read the rest.
+  double gradient_unit;
+  double l1;
+  double lower;  // the node's bounds on its step
+  double upper;
+  int monotone;  // the feature's direction: -1, 0 or 1
 };
 
-__device__ inline Sums operator+(const Sums& a, const Sums& b) {
-  return {a.count + b.count, a.gradient + b.gradient, a.hessian + b.hessian};
+// The step that minimises the loss's quadratic model. L1 moves the gradient towards zero, and `hessian` includes L2.
+__device__ inline double newton_step(double gradient, double hessian, double l1) {
+  const double shrunken_gradient = gradient - fmin(fmax(gradient, -l1), l1);
+  return (0.0 - shrunken_gradient) / hessian;  // A plain minus sign would turn 0 into -0.
 }
 
-__device__ inline Sums operator-(const Sums& a, const Sums& b) {
-  return {a.count - b.count, a.gradient - b.gradient, a.hessian - b.hessian};
+// It compares, because fmin and fmax could turn 0 into -0.
+__device__ inline double clip_step(double step, double lower, double upper) {
+  const double raised = lower > step ? lower : step;
+  return upper < raised ? upper : raised;
 }
 
-__device__ inline Sums load_cell(const i64* cell) {
-  return {(int)cell[0], cell[PLANE], cell[CHANNELS == 3 ? 2 * PLANE : 0]};
+// A node's Newton step within its parent's bounds, before the learning rate. Without a hessian the step is 0.
+__device__ inline double leaf_step(const Node& node, const Node& parent, const Settings& settings,
+                                   const TreeState& tree_state) {
+  const double gradient = node.gradient / tree_state.gradient_scale;
+  const double step = newton_step(gradient, node.sum_hessians + settings.l2, settings.l1);
+  return clip_step(node.hessian > 0 ? step : 0, parent.lower, parent.upper);
 }
 
-struct Rules {
-  double hessian_unit, l2;
-  i64 min_hessian;
-  int min_count;
-  double gradient_unit, l1, lower, upper;  // for CONSTRAINED splits only
-  int direction;
-};
-
-__device__ inline Rules read_rules(const Settings& settings, const TreeState& tree_state, const Node& node, int direction) {
-  return {1 / tree_state.hessian_scale,  settings.l2, tree_state.min_hessian, settings.min_samples_leaf,
-          1 / tree_state.gradient_scale, settings.l1, node.lower,         node.upper, direction};
+// Children inherit their parent's bounds. On a monotone feature the middle of their two steps also parts them, so no
+// leaf below one can cross a leaf below the other.
+__device__ inline void bound_children(const Node& parent, Node& left, Node& right, int monotone) {
+  const double left_step = clip_step(left.value, parent.lower, parent.upper);
+  const double right_step = clip_step(right.value, parent.lower, parent.upper);
+  const double middle = 0.5 * left_step + 0.5 * right_step;
+  const bool must_rise = monotone > 0;
+  const bool must_fall = monotone < 0;
+  left.lower = must_fall ? middle : parent.lower;
+  right.lower = must_rise ? middle : parent.lower;
+  left.upper = must_rise ? middle : parent.upper;
+  right.upper = must_fall ? middle : parent.upper;
 }
 
-// Twice what the best allowed step takes off the loss.
-__device__ inline double quality(const Sums& sums, const Rules& rules, double& step) {
-  const double gradient = sums.gradient * rules.gradient_unit, weight = sums.hessian * rules.hessian_unit + rules.l2;
-  step = fmin(fmax(newton_step(gradient, weight, rules.l1), rules.lower), rules.upper);
-  return -((2 * gradient + weight * step) * step + 2 * rules.l1 * fabs(step));
+__device__ inline bool children_are_large_enough(const Sums& left, const Sums& right, const SplitRules& rules) {
+  return min(left.count, right.count) >= rules.min_samples_leaf &&
+         min(left.hessian, right.hessian) >= rules.min_hessian;
 }
 
-// The split's rank if it is allowed and could beat `best`, else -1.
-__device__ inline double rank_split(const Sums& left, const Sums& total, const Rules& rules, double best) {
+// Twice what the best allowed step takes off the loss of the rows with these sums. `step` receives that step.
+__device__ inline double loss_reduction(const Sums& sums, const SplitRules& rules, double& step) {
+  const double gradient = sums.gradient * rules.gradient_unit;
+  const double hessian = sums.hessian * rules.hessian_unit + rules.l2;
+  step = clip_step(newton_step(gradient, hessian, rules.l1), rules.lower, rules.upper);
+  return -((2 * gradient + hessian * step) * step + 2 * rules.l1 * fabs(step));
+}
+
+// What orders a node's splits as their gains do, or NO_SPLIT if this one is not allowed. One that is sure to score
+// less than `best_score` may also get NO_SPLIT.
+//
+// A constrained split's score is its gain. Any other's is (gl * hr - gr * hl)^2 / (hl * hr), with L2 in both hessians.
+template <bool IS_CONSTRAINED>
+__device__ inline double split_score(const Sums& left, const Sums& total, const SplitRules& rules, double best_score) {
   const Sums right = total - left;
-  if (min(left.count, right.count) < rules.min_count || min(left.hessian, right.hessian) < rules.min_hessian) return -1;
-  if (CONSTRAINED) {
-    double left_step, right_step, own_step;
-    const double children = quality(left, rules, left_step) + quality(right, rules, right_step);
-    return rules.direction * (right_step - left_step) < 0 ? -1 : children - quality(total, rules, own_step);
+  if (!children_are_large_enough(left, right, rules)) return NO_SPLIT;
+
+  if (IS_CONSTRAINED) {
+    double left_step;
+    double right_step;
+    double parent_step;
+    const double of_children = loss_reduction(left, rules, left_step) + loss_reduction(right, rules, right_step);
+    const bool breaks_monotony = rules.monotone * (right_step - left_step) < 0;
+    if (breaks_monotony) return NO_SPLIT;
+    return of_children - loss_reduction(total, rules, parent_step);
   }
+
   const double left_hessian = left.hessian * rules.hessian_unit + rules.l2;
   const double right_hessian = right.hessian * rules.hessian_unit + rules.l2;
-  const double gap = left.gradient * right_hessian - right.gradient * left_hessian;
-  if (gap * gap < best * (1 - 0x1p-40) * (left_hessian * right_hessian)) return -1;  // saves a division
-  return gap * gap / (left_hessian * right_hessian);
+  const double imbalance = left.gradient * right_hessian - right.gradient * left_hessian;
+  const double numerator = imbalance * imbalance;
+  const double denominator = left_hessian * right_hessian;
+  // Division is slow, and most splits lose. The margin is far wider than rounding, so no winner or tie is passed over.
+  constexpr double MARGIN = 1 - 0x1p-40;
+  const bool is_sure_to_lose = numerator < best_score * MARGIN * denominator;
+  if (is_sure_to_lose) return NO_SPLIT;
+  return numerator / denominator;
 }
 
-// Whether a node may split on the feature at a position of its histogram.
-__device__ inline bool may_use(const Settings& settings, const Node* nodes, const Split* splits, const u32* interaction_sets,
-                               int node, int position, int feature) {
-  if (position >= settings.tree_features) return false;
-  u32 found = !settings.interaction_words;
+// From a split's score, the usual gain gl^2 / (hl + l2) + gr^2 / (hr + l2) - g^2 / (h + l2), which compares across
+// nodes. split_rules.py has the derivation.
+__device__ inline double split_gain(double score, const Node& node, const Settings& settings,
+                                    const TreeState& tree_state) {
+  if (settings.constrained) return score;
+  const double gradient = node.gradient;
+  const double scale = tree_state.gradient_scale;
+  const double cost_of_l2 = gradient * gradient * settings.l2 / (node.sum_hessians + settings.l2);
+  return (score - cost_of_l2) / (node.sum_hessians + 2 * settings.l2) / (scale * scale);
+}
+
+// The higher score wins, and then the lower feature. Within a feature the searches keep the first of equal scores.
+__device__ inline bool is_better_split(double score, int feature, double other_score, int other_feature) {
+  return score > other_score || (score == other_score && feature < other_feature);
+}
+
+// If a node's training rows have no missing value of its feature, later ones follow the larger child.
+__device__ inline bool missing_goes_left(int left_count, int total_count) { return 2ll * left_count >= total_count; }
+
+// A categorical split cuts the categories' order by this key. It is a category's ratio of gradient to hessian less the
+// node's own, shrunk towards zero as if the category had `smoothing` more rows that are like the node's average.
+__device__ inline double category_order_key(const Sums& category, const Sums& total, double smoothing) {
+  const double node_ratio = (double)total.gradient / total.hessian;
+  const double centred_gradient = category.gradient - category.hessian * node_ratio;
+  const double mean_hessian = (double)total.hessian / total.count;
+  const double prior_hessian = mean_hessian * smoothing + 1;  // The 1 keeps the divisor from being 0.
+  return centred_gradient / (category.hessian + prior_hessian);
+}
+
+// What comes off a categorical split's score, since ordering many categories finds a gain even in pure noise.
+template <bool IS_CONSTRAINED>
+__device__ inline double category_penalty(int n_categories, const Sums& total, const SplitRules& rules,
+                                          const Settings& settings, const TreeState& tree_state) {
+  const double score_per_gain = IS_CONSTRAINED ? 1 : total.hessian * rules.hessian_unit + 2 * rules.l2;
+  const double noise_score = tree_state.noise * score_per_gain;
+  return max(n_categories - 2, 0) * settings.category_penalty * noise_score;
+}
+
+// Whether a node may split on `feature`, which has that position among the round's features. `nodes` and `splits` are
+// the tree's, and `interaction_sets` is [feature][word], with a bit for each set that has the feature.
+__device__ inline bool may_use_feature(const Settings& settings, const Node* nodes, const Split* splits,
+                                       const u32* interaction_sets, int node, int position, int feature) {
+  const bool is_drawn_for_tree = position < settings.tree_features;
+  if (!is_drawn_for_tree) return false;
+
+  // One interaction set must have this feature and those of all splits above the node.
+  u32 allowing_sets = settings.interaction_words == 0 ? 1 : 0;
 #pragma unroll 1
   for (int word = 0; word < settings.interaction_words; ++word) {
-    u32 shared = interaction_sets[(i64)feature * settings.interaction_words + word];
-    for (int above = nodes[node].parent; above >= 0; above = nodes[above].parent)
-      shared &= interaction_sets[(i64)splits[above].feature * settings.interaction_words + word];
-    found |= shared;
+    u32 shared_sets = interaction_sets[(i64)feature * settings.interaction_words + word];
+    for (int above = nodes[node].parent; above >= ROOT; above = nodes[above].parent) {
+      shared_sets &= interaction_sets[(i64)splits[above].feature * settings.interaction_words + word];
+    }
+    allowing_sets |= shared_sets;
   }
-  return found && (settings.node_features == settings.tree_features ||
-                   shuffle(nodes[node].path, position, settings.tree_features) < settings.node_features);
+  if (allowing_sets == 0) return false;
+
+  const bool nodes_draw_features = settings.node_features != settings.tree_features;
+  if (!nodes_draw_features) return true;
+  return shuffle(nodes[node].path, position, settings.tree_features) < settings.node_features;
+}
+
+// The way of a row with this bin at a growing tree's node. Only a categorical split reads more than its route.
+__device__ inline bool bin_goes_left(const Route& route, const Split& split, int bin) {
+  if (route.categorical) return has_member(split.left_bins, bin);
+  if (bin == MISSING_BIN) return route.missing_left;
+  return bin <= route.bin;
+}
+
+// The way of a row with this value at a fitted tree's node. records.py's BRANCH explains `rule`, and `sets` is
+// [category set][word].
+template <class BranchType, class Float>
+__device__ inline bool value_goes_left(const BranchType& branch, const u32* sets, Float value) {
+  if (is_nan(value)) return branch.rule & MISSING_LEFT;
+  const u32 category_set = branch.rule >> 1;
+  if (category_set != 0) {
+    const u8 category = (u8)(int)value;
+    return has_member(sets + (i64)category_set * SET_WORDS, category);
+  }
+  return !(value > branch.threshold);
 }

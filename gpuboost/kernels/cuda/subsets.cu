@@ -1,76 +1,158 @@
-// The search for categorical splits; portable/search.py has the definition.
-// A block takes one feature of one node, and has a thread for each level.
+// The search for each new node's best subset of a categorical feature. portable/search.py has the definition.
+//
+// The categories that the node has are put in order by `category_order_key`, and each cut of that order is scored.
+// A category is a bin, and "missing" is a category like any other. Its rank is its place in the order.
 
-extern "C" __global__ void __launch_bounds__(N_BINS)
-search_subsets(const Settings settings, const LoopState* loop_state, const TreeState* tree_state, const int* columns,
-               const int* categorical_features, const u32* interaction_sets, const Node* nodes, const Split* splits,
-               const i64* pool, Split* candidates) {
-  __shared__ Sums sums[N_BINS];
-  __shared__ double keys[N_BINS];  // first the ratios, by level; then the ranks, by place in their order
-  __shared__ int position, last_left, missing_place;
-  const int lane = blockIdx.y, level = threadIdx.x, first_new = tree_state[lane].first_new;
-  if (tree_state[lane].n_tasks == 0) return;
-  nodes += log_offset(settings, loop_state, lane);
-  candidates += (i64)lane * 2 * settings.wave_width * count_candidates(settings) + count_tiles(settings);
-  splits += log_offset(settings, loop_state, lane);
+constexpr int ABSENT = -1;  // the rank of a category that the node does not have
 
-  const i64 n_items = (i64)(tree_state[lane].n_nodes - first_new) * settings.n_categorical;
-  for (i64 item = blockIdx.x; item < n_items; item += gridDim.x) {
-    const int index = first_new + item / settings.n_categorical;
-    const Node& node = nodes[index];
-    if (!node.needs_search) continue;
-    const int feature = categorical_features[item % settings.n_categorical];
-    Split& best = candidates[(i64)(index - first_new) * count_candidates(settings) + item % settings.n_categorical];
-    __syncthreads();  // the previous item may still be reading
-    if (level == 0) {
-      best = {-1.0};
-      position = feature;
-    }
-    if (settings.tree_features < settings.n_features) {
-      if (level == 0) position = settings.tree_features;
-      __syncthreads();
+// What a block's threads tell each other about one feature of one node.
+struct Categories {
+  Sums sums[N_BINS];  // [category]
+  union {
+    double keys[N_BINS];    // [category], until the ranks are known
+    double scores[N_BINS];  // [rank], after that: the score of the cut after this rank
+  };
+  int best_rank;  // that of the last category to go left
+  int missing_rank;
+};
+
+// The cut just after one category.
+struct Cut {
+  int rank;
+  Sums left;
+};
+
+// The feature's position among the round's features, or `tree_features` if it is not drawn. Every thread of the block
+// must call it.
+__device__ inline int find_position(const Settings& settings, const int* drawn_features, int feature) {
+  __shared__ int found;
+  const bool draws_features = settings.tree_features < settings.n_features;
+  if (threadIdx.x == 0) found = draws_features ? settings.tree_features : feature;
+  if (draws_features) {
+    __syncthreads();
 #pragma unroll 1
-      for (int place = level; place < settings.tree_features; place += N_BINS)
-        if (columns[place] == feature) position = place;
+    for (int position = threadIdx.x; position < settings.tree_features; position += N_BINS) {
+      if (drawn_features[position] == feature) found = position;
     }
-    __syncthreads();
-    if (node.hessian == 0 || !may_use(settings, nodes, splits, interaction_sets, index, position, feature)) continue;
-    const Rules rules = read_rules(settings, tree_state[lane], node, 0);
+  }
+  __syncthreads();
+  return found;
+}
 
-    const Sums total = {(int)node.count, node.gradient, node.hessian};
-    const Sums own =
-        load_cell(pool + histogram_offset(settings, lane, index, position / TILE) + level * TILE + position % TILE);
-    const double centred = own.gradient - own.hessian * ((double)total.gradient / total.hessian);
-    const double prior = (double)total.hessian / total.count * settings.category_smoothing + 1;
-    const double ratio = centred / (own.hessian + prior);
-    sums[level] = own;
-    keys[level] = ratio;
-    __syncthreads();
-    // A level's place in the order, and the sums up to it, are those of the levels that come no later.
-    Sums left = {0, 0, 0};
-    int place = -1;
-    for (int other = 0; own.count && other < N_BINS; ++other)
-      if (sums[other].count && (keys[other] < ratio || (keys[other] == ratio && other <= level))) {
-        left = left + sums[other];
-        ++place;
-      }
-    const int n_levels = __syncthreads_count(own.count);
-    const double noise = tree_state[lane].noise * (CONSTRAINED ? 1 : total.hessian * rules.hessian_unit + 2 * rules.l2);
-    const double penalty = max(n_levels - 2, 0) * settings.category_penalty * noise;
-    if (own.count) keys[place] = rank_split(left, total, rules, 0) - penalty;
-    if (level == MISSING_BIN) missing_place = place;
-    __syncthreads();
-    if (level == 0) {
-      last_left = 0;
-      for (int other = 1; other < n_levels; ++other)
-        if (keys[other] > keys[last_left]) last_left = other;
+// Nothing is sorted: a category's rank, and the sums up to it, follow from the categories that come no later.
+__device__ inline Cut cut_after(const Categories& categories, int category, double key) {
+  Cut cut = {ABSENT, {0, 0, 0}};
+#pragma unroll 1
+  for (int other = 0; other < N_BINS; ++other) {
+    if (categories.sums[other].count == 0) continue;
+    const double other_key = categories.keys[other];
+    const bool comes_no_later = other_key < key || (other_key == key && other <= category);
+    if (comes_no_later) {
+      cut.left = cut.left + categories.sums[other];
+      ++cut.rank;
     }
-    __syncthreads();
-    if (place == last_left) {
-      const bool missing_left = missing_place < 0 ? 2ll * left.count >= total.count : missing_place <= last_left;
-      best = {keys[place], left.count, left.gradient, left.hessian, feature, 0, missing_left, true};
-    }
-    __syncthreads();
-    if (own.count ? place <= last_left : best.missing_left) atomicAdd(&best.left_bins[level / 32], 1u << level % 32);
+  }
+  return cut;
+}
+
+__device__ inline void find_best_rank(Categories& categories, int n_categories) {
+  categories.best_rank = 0;
+  for (int rank = 1; rank < n_categories; ++rank) {
+    if (categories.scores[rank] > categories.scores[categories.best_rank]) categories.best_rank = rank;
+  }
+}
+
+// A split with all but its set of bins, which is still empty.
+__device__ inline Split start_split(const Categories& categories, const Cut& cut, const Sums& total, int feature) {
+  Split split = {};
+  split.split_score = categories.scores[cut.rank];
+  split.left_count = cut.left.count;
+  split.left_gradient = cut.left.gradient;
+  split.left_hessian = cut.left.hessian;
+  split.feature = feature;
+  split.categorical = true;
+  if (categories.missing_rank == ABSENT) {
+    split.missing_left = missing_goes_left(cut.left.count, total.count);
+  } else {
+    split.missing_left = categories.missing_rank <= cut.rank;
+  }
+  return split;
+}
+
+// Writes a feature's best subset to `best`, given the sums of each thread's `own` category. Every thread of the block
+// must call it.
+__device__ inline void search_categories(const Settings& settings, const TreeState& tree_state, const Node& node,
+                                         int feature, const Sums& own, Split& best) {
+  __shared__ Categories categories;
+  const int category = threadIdx.x;
+  const bool is_present = own.count != 0;
+  const SplitRules rules = read_rules(settings, tree_state, node, /* monotone */ 0);
+  const Sums total = {(int)node.count, node.gradient, node.hessian};
+  const double key = category_order_key(own, total, settings.category_smoothing);
+  categories.sums[category] = own;
+  categories.keys[category] = key;
+  __syncthreads();
+
+  Cut cut = {ABSENT, {0, 0, 0}};
+  if (is_present) cut = cut_after(categories, category, key);
+  const int n_categories = __syncthreads_count(is_present);
+
+  const double penalty = category_penalty<CONSTRAINED>(n_categories, total, rules, settings, tree_state);
+  if (is_present) categories.scores[cut.rank] = split_score<CONSTRAINED>(cut.left, total, rules, 0) - penalty;
+  if (category == MISSING_BIN) categories.missing_rank = cut.rank;
+  __syncthreads();
+  if (threadIdx.x == 0) find_best_rank(categories, n_categories);
+  __syncthreads();
+  if (cut.rank == categories.best_rank) best = start_split(categories, cut, total, feature);
+  __syncthreads();
+
+  // A category that training never brought to the node goes where missing values go.
+  const bool goes_left = is_present ? cut.rank <= categories.best_rank : best.missing_left;
+  if (goes_left) add_member(best.left_bins, category);
+}
+
+// Writes a candidate for each categorical feature of each new node that needs a search. It runs after `search_splits`,
+// which completes the histograms and the root's sums.
+//
+// The grid is (any number of blocks, tree slots). A block takes one item at a time, which is one feature of one node,
+// and has a thread for each category.
+extern "C" __global__ void __launch_bounds__(N_BINS) search_subsets(
+    const Settings settings,
+    const LoopState* loop_state,
+    const TreeState* tree_states,     // [tree slot]
+    const int* drawn_features,        // [position]
+    const int* categorical_features,  // [n_categorical]
+    const u32* interaction_sets,      // [feature][word]
+    const Node* nodes,                // [logged tree][node]
+    const Split* splits,              // [logged tree][node]
+    const i64* pool,                  // the histograms, as in layout.cu
+    Split* candidates                 // [tree slot][new node][candidate]
+) {
+  const int tree_slot = blockIdx.y;
+  const TreeState& tree_state = tree_states[tree_slot];
+  const int first_new = tree_state.first_new;
+  if (tree_state.n_tasks == 0) return;
+  nodes += log_offset(settings, loop_state, tree_slot);
+  splits += log_offset(settings, loop_state, tree_slot);
+  candidates += candidate_offset(settings, tree_slot) + count_tiles(settings);  // The tiles' candidates come first.
+
+  const i64 n_items = (i64)(tree_state.n_nodes - first_new) * settings.n_categorical;
+  for (i64 item = blockIdx.x; item < n_items; item += gridDim.x) {
+    const int new_node = item / settings.n_categorical;
+    const int node = first_new + new_node;
+    if (!nodes[node].needs_search) continue;
+    const i64 categorical_index = item % settings.n_categorical;
+    const int feature = categorical_features[categorical_index];
+    Split& best = candidates[(i64)new_node * count_candidates(settings) + categorical_index];
+
+    __syncthreads();  // The block's previous item may still be reading shared memory.
+    if (threadIdx.x == 0) best = {NO_SPLIT};
+    const int position = find_position(settings, drawn_features, feature);
+    if (nodes[node].hessian == 0) continue;  // The categories' keys would divide by it.
+    if (!may_use_feature(settings, nodes, splits, interaction_sets, node, position, feature)) continue;
+
+    const i64* tile = pool + histogram_offset(settings, tree_slot, node, position / TILE);
+    const Sums own = load_cell(tile + threadIdx.x * TILE + position % TILE);
+    search_categories(settings, tree_state, nodes[node], feature, own, best);
   }
 }

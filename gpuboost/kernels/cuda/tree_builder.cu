@@ -1,18 +1,22 @@
-// A growing tree's bookkeeping, one block for each lane. tree_builder.py explains the queue and is the definition.
+// A growing tree's bookkeeping: which nodes wait, which expand, and what they are worth. One block keeps each tree.
+//
+// This is the twin of kernels/tree_builder.py, which is the definition and explains the queue. Two of its functions
+// stand elsewhere: `sibling` in layout.cu, and `settle_values` in refit.cu, which only some losses compile.
 
-// One lane's share of the buffers.
+// One tree slot's share of the buffers.
 struct Tree {
-  Node* nodes;
-  Split* splits;
-  Route* routes;
-  Entry* queue;
-  Entry* arrivals;  // new nodes with a worthwhile split
-  int* chosen;
-  const int* monotone;
+  Node* nodes;           // [node]
+  Split* splits;         // [node]
+  Route* routes;         // [node]
+  QueueEntry* queue;     // [position]
+  QueueEntry* arrivals;  // the new nodes with a worthwhile split, on their way into a queue that has an order
+  int* chosen;           // the nodes that this wave expands
+  const int* monotone;   // [feature]
 };
 
-__device__ inline double power_of_two(int exponent) { return __longlong_as_double((i64)(1023 + exponent) << 52); }
+__device__ inline bool has_leaf_budget(const Settings& settings) { return settings.max_splits != 0; }
 
+// Makes a node a leaf that has no orders yet.
 __device__ inline void start_node(Node& node, Route& route, int parent, int depth, u32 path) {
   node.parent = parent;
   node.depth = depth;
@@ -20,113 +24,143 @@ __device__ inline void start_node(Node& node, Route& route, int parent, int dept
   node.gain = 0;
   node.left = 0;
   node.histogram_source = NO_HISTOGRAM;
-  node.needs_search = node.moves_rows = node.is_split = 0;
+  node.needs_search = false;
+  node.moves_rows = false;
+  node.is_split = false;
   route = {};
 }
 
-// exact/sums.py's choose_shift, as a scale. Each of 256 threads tries one shift, and clears one count.
-// `moment` gets the rough sum of the values to the given power.
-__device__ double choose_scale(u32* exponents, int power, double& moment, int& n_rows, bool& finite) {
-  __shared__ u32 counts[256];
-  __shared__ int fields[256];
-  const u32 own = exponents[threadIdx.x];
-  exponents[threadIdx.x] = 0;
-  int n_fields;
-  block_scan(own, n_rows);
-  const int place = block_scan(own > 0, n_fields);
-  if (own) {
-    counts[place] = own;
-    fields[place] = threadIdx.x;
-  }
-  if (__syncthreads_count(own && threadIdx.x == NON_FINITE)) finite = false;
-  const int shift = LOWEST_SHIFT + (int)threadIdx.x;
-  double total = 0, carried = 0;
-  moment = 0;
-#pragma unroll 1
-  for (int index = 0; index < n_fields; ++index) {
-    if (fields[index] >= 126 - HIGHEST_SHIFT) moment += counts[index] * power_of_two(power * (fields[index] - 127));
-    const int bits = fields[index] - 126 + shift;
-    if (bits < 0) continue;
-    total += counts[index] * power_of_two(bits);
-    carried += counts[index] * power_of_two(min(bits, 32));
-  }
-  const bool fits = shift <= HIGHEST_SHIFT && total < 0x1p53 && carried < (256 + n_rows / 512) * 0x1p32;
-  return power_of_two(LOWEST_SHIFT + max(__syncthreads_count(fits) - 1, 0));
+// About the gain of one split on pure noise: the sum of squared gradients over the sum of hessians. The factor makes up
+// for their magnitudes having been rounded down to powers of two.
+__device__ inline double estimate_noise(double sum_squared_gradients, double sum_hessians) {
+  return sum_hessians > 0 ? 1.5 * sum_squared_gradients / sum_hessians : 0;
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1)
-plant_roots(const Settings settings, const LoopState* loop_state, u32* exponents, TreeState* tree_state, Node* nodes,
-            Route* routes, Task* tasks) {
-  const int lane = blockIdx.x, output = output_of(settings, loop_state, lane);
-  if (!loop_state->may_plant || loop_state->tree >= loop_state->stop_tree || output >= settings.n_outputs) return;
-  int n_rows;
-  bool finite = true;
-  double squares, hessians;
-  const double gradient_scale = choose_scale(exponents + output * 2 * 256, 2, squares, n_rows, finite);
-  hessians = n_rows;
-  const double hessian_scale =
-      settings.constant_hessian ? 1 : choose_scale(exponents + (output * 2 + 1) * 256, 1, hessians, n_rows, finite);
-  if (threadIdx.x) return;
-  Node& root = nodes[log_offset(settings, loop_state, lane)];
-  const u32 path = derive_key(settings.seed, NODE_COLUMNS, loop_state->tree + lane);
-  start_node(root, routes[(i64)lane * settings.node_capacity], -1, 0, path);
+// Starts a tree, whose first task is the root's histogram. If a derivative is not finite the tree is at once grown, as
+// one leaf of NaN, which the engine reports.
+__device__ inline void plant_root(const Settings& settings, const Magnitudes& gradients, const Magnitudes& hessians,
+                                  u32 path, Node& root, Route& route, TreeState& tree_state, Task& task) {
+  const int n_rows = gradients.n_values;
+  const bool is_finite = gradients.are_finite && hessians.are_finite;
+  start_node(root, route, NO_PARENT, /* depth */ 0, path);
   root.count = n_rows;
-  root.value = __longlong_as_double(0x7ff8000000000000ll);  // stays if a gradient is not finite
+  root.value = quiet_nan();
   root.lower = -settings.max_step;
   root.upper = settings.max_step;
   root.histogram_source = FROM_ROWS;
-  root.needs_search = 1;
-  TreeState& own = tree_state[lane];
-  own.gradient_scale = gradient_scale;
-  own.hessian_scale = hessian_scale;
-  own.noise = hessians > 0 ? 1.5 * squares / hessians : 0;
-  if (!settings.constrained) own.noise = own.noise * gradient_scale * gradient_scale;
-  own.min_hessian = fmin(fmax(ceil(settings.min_child_weight * hessian_scale), 1.0), 0x1p62);
-  own.status = finite ? GROWING : GROWN;
-  own.n_nodes = 1;
-  own.first_new = own.n_queued = 0;
-  own.n_tasks = finite;
-  own.n_listed = finite ? n_rows : 0;
-  tasks[lane * 2 * settings.wave_width] = {0, 0, n_rows};
+  root.needs_search = true;
+
+  const double noise = estimate_noise(gradients.sum_of_powers, hessians.sum_of_powers);
+  const double min_hessian = ceil(settings.min_child_weight * hessians.scale);
+  tree_state.gradient_scale = gradients.scale;
+  tree_state.hessian_scale = hessians.scale;
+  tree_state.noise = settings.constrained ? noise : noise * gradients.scale * gradients.scale;
+  tree_state.min_hessian = fmin(fmax(min_hessian, 1.0), 0x1p62);  // It must be positive, and fit in 64 bits.
+  tree_state.status = is_finite ? GROWING : GROWN;
+  tree_state.n_nodes = 1;
+  tree_state.first_new = ROOT;
+  tree_state.n_queued = 0;
+  tree_state.n_tasks = is_finite ? 1 : 0;
+  tree_state.n_listed = is_finite ? n_rows : 0;
+  task = {ROOT, /* start */ 0, n_rows};
 }
 
+// Chooses the next trees' scales and makes their roots, once no tree is growing.
+//
+// The grid has a block for each tree slot. Its N_EXPONENTS threads choose the scales together, and thread 0 plants.
+extern "C" __global__ void __launch_bounds__(N_EXPONENTS, 1) plant_roots(
+    const Settings settings,
+    const LoopState* loop_state,
+    u32* exponent_counts,    // [output][gradient or hessian][exponent field]
+    TreeState* tree_states,  // [tree slot]
+    Node* nodes,             // [logged tree][node]
+    Route* routes,           // [tree slot][node]
+    Task* tasks              // [tree slot][task]
+) {
+  const int tree_slot = blockIdx.x;
+  const int output = output_of(settings, loop_state, tree_slot);
+  if (!loop_state->may_plant) return;
+  if (loop_state->tree >= loop_state->stop_tree) return;
+  if (output >= settings.n_outputs) return;  // The round has fewer trees left than there are slots.
+
+  exponent_counts += output * 2 * N_EXPONENTS;
+  const Magnitudes gradients = measure_magnitudes(exponent_counts, /* power */ 2);
+  Magnitudes hessians = {/* scale */ 1, (double)gradients.n_values, gradients.n_values, /* are_finite */ true};
+  if (!settings.constant_hessian) hessians = measure_magnitudes(exponent_counts + N_EXPONENTS, /* power */ 1);
+  if (threadIdx.x != 0) return;
+
+  const u32 path = derive_key(settings.seed, NODE_COLUMNS, loop_state->tree + tree_slot);
+  Node& root = nodes[log_offset(settings, loop_state, tree_slot)];
+  Route& route = routes[node_offset(settings, tree_slot)];
+  Task& task = tasks[wave_offset(settings, tree_slot)];
+  plant_root(settings, gradients, hessians, path, root, route, tree_states[tree_slot], task);
+}
+
+// From a node's sums, its `sum_hessians`, and as its value the step before the learning rate.
 __device__ inline void set_step(Node& node, const Node& parent, const Settings& settings, const TreeState& tree_state) {
   node.sum_hessians = node.hessian / tree_state.hessian_scale;
-  const double step = newton_step(node.gradient / tree_state.gradient_scale, node.sum_hessians + settings.l2, settings.l1);
-  node.value = clip(node.hessian > 0 ? step : 0, parent);
+  node.value = leaf_step(node, parent, settings, tree_state);
 }
 
-// Gives a node its best candidate. Returns the gain if it is worthwhile, else 0.
+// The index of the best of a node's candidates.
+__device__ inline int best_candidate(const Split* candidates, int n_candidates) {
+  int best = 0;
+  int best_feature = candidates[0].feature;
+  double best_score = candidates[0].split_score;
+  for (int index = 1; index < n_candidates; ++index) {
+    const Split& candidate = candidates[index];
+    if (is_better_split(candidate.split_score, candidate.feature, best_score, best_feature)) {
+      best = index;
+      best_feature = candidate.feature;
+      best_score = candidate.split_score;
+    }
+  }
+  return best;
+}
+
+// Gives a new node the best of its candidates and returns the gain, if that is worthwhile. Otherwise it returns 0.
 __device__ double accept_split(const Tree& tree, int index, const Split* candidates, const Settings& settings,
                                const TreeState& tree_state) {
   Node& node = tree.nodes[index];
-  if (index == 0) {
+  if (index == ROOT) {  // Its sums were unknown until its search.
     set_step(node, node, settings, tree_state);
     node.value *= settings.learning_rate;
   }
   if (!node.needs_search) return 0;
-  int best = 0, feature = candidates[0].feature;
-  double rank = candidates[0].split_score;
-  for (int other = 1; other < count_candidates(settings); ++other) {
-    const Split& split = candidates[other];
-    if (beats(split.split_score, split.feature, rank, feature)) {
-      best = other;
-      rank = split.split_score;
-      feature = split.feature;
-    }
-  }
-  if (rank <= 0) return 0;
-  const double gradient = node.gradient, l2 = settings.l2, scale = tree_state.gradient_scale;
-  const double penalty = gradient * gradient * l2 / (node.sum_hessians + l2);
-  const double gain = settings.constrained ? rank : (rank - penalty) / (node.sum_hessians + 2 * l2) / (scale * scale);
-  if (!(gain > settings.min_gain)) return 0;
-  tree.splits[index] = candidates[best];
-  return node.gain = gain;
+  const Split& best = candidates[best_candidate(candidates, count_candidates(settings))];
+  if (best.split_score <= 0) return 0;
+  const double gain = split_gain(best.split_score, node, settings, tree_state);
+  const bool is_worthwhile = gain > settings.min_gain;
+  if (!is_worthwhile) return 0;
+  tree.splits[index] = best;
+  node.gain = gain;
+  return gain;
 }
 
-__device__ inline bool precedes(const Node* nodes, const Entry& a, const Entry& b) {
-  if (a.gain != b.gain) return a.gain > b.gain;
-  int first = a.node, second = b.node;
+// Lists the new nodes that get a split in `accepted`, by rising number, and returns how many they are. `candidates` is
+// [new node][candidate].
+__device__ inline int accept_splits(const Tree& tree, const Split* candidates, const Settings& settings,
+                                    const TreeState& tree_state, QueueEntry* accepted) {
+  int n_accepted = 0;
+  for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x) {
+    const int node = first + threadIdx.x;
+    double gain = 0;
+    if (node < tree_state.n_nodes) {
+      const Split* own_candidates = candidates + (i64)(node - tree_state.first_new) * count_candidates(settings);
+      gain = accept_split(tree, node, own_candidates, settings, tree_state);
+    }
+    const Scan scan = scan_block(gain > 0);
+    if (gain > 0) accepted[n_accepted + scan.before] = {gain, node, /* gap */ 0};
+    n_accepted += scan.total;
+  }
+  return n_accepted;
+}
+
+// Best-first order: the higher gain, then the shorter path from the root, then the path further left.
+__device__ inline bool precedes(const Node* nodes, const QueueEntry& first_entry, const QueueEntry& second_entry) {
+  if (first_entry.gain != second_entry.gain) return first_entry.gain > second_entry.gain;
+  int first = first_entry.node;
+  int second = second_entry.node;
   if (nodes[first].depth != nodes[second].depth) return nodes[first].depth < nodes[second].depth;
   while (nodes[first].parent != nodes[second].parent) {
     first = nodes[first].parent;
@@ -135,184 +169,283 @@ __device__ inline bool precedes(const Node* nodes, const Entry& a, const Entry& 
   return first < second;
 }
 
-// Inserts all arrivals into the best-first order at once, and returns the queue's new length. Arrivals have no
-// children, so each finds its gap among the old entries alone, and those of one gap go by `precedes`.
+// How many of the queue's entries stay ahead of an arrival. A best-first search pops a node after its parent, and then
+// before the first node that it precedes.
+__device__ inline int find_gap(const Tree& tree, int n_queued, const QueueEntry& arrival) {
+  int gap = 0;
+  if (arrival.node != ROOT) gap = tree.nodes[tree.nodes[arrival.node].parent].position + 1;
+  while (gap < n_queued && precedes(tree.nodes, tree.queue[gap], arrival)) {
+    ++gap;
+  }
+  return gap;
+}
+
+// An entry's position once all arrivals are in. `n_old_ahead` is an old entry's position so far, or an arrival's gap.
+__device__ inline int merged_position(const Tree& tree, int n_arrivals, const QueueEntry& entry, int n_old_ahead,
+                                      bool is_old) {
+  int position = n_old_ahead;
+  for (int index = 0; index < n_arrivals; ++index) {
+    const QueueEntry arrival = tree.arrivals[index];
+    bool is_ahead = arrival.gap < n_old_ahead;
+    if (arrival.gap == n_old_ahead) is_ahead = is_old || precedes(tree.nodes, arrival, entry);
+    if (is_ahead) ++position;
+  }
+  return position;
+}
+
+// Inserts all arrivals into the best-first order at once, and returns the queue's new length. No arrival is another's
+// ancestor, so each finds its gap among the old entries alone, and those that share a gap go by `precedes`.
 __device__ int merge_arrivals(const Tree& tree, int n_queued, int n_arrivals, int max_splits) {
   for (int index = threadIdx.x; index < n_arrivals; index += blockDim.x) {
-    const Entry arrival = tree.arrivals[index];
-    int gap = arrival.node ? tree.nodes[tree.nodes[arrival.node].parent].position + 1 : 0;
-    while (gap < n_queued && precedes(tree.nodes, tree.queue[gap], arrival)) ++gap;
-    tree.arrivals[index].gap = gap;
+    const QueueEntry arrival = tree.arrivals[index];
+    tree.arrivals[index].gap = find_gap(tree, n_queued, arrival);
   }
   __syncthreads();
-  Entry* merged = tree.queue + max_splits;
+
+  QueueEntry* merged = tree.queue + max_splits;  // The buffer has room for two queues.
   for (int index = threadIdx.x; index < n_queued + n_arrivals; index += blockDim.x) {
     const bool is_old = index < n_queued;
-    const Entry entry = is_old ? tree.queue[index] : tree.arrivals[index - n_queued];
-    const int gap = is_old ? index : entry.gap;
-    int position = gap;
-    for (int other = 0; other < n_arrivals; ++other) {
-      const Entry arrival = tree.arrivals[other];
-      position += arrival.gap < gap || (arrival.gap == gap && (is_old || precedes(tree.nodes, arrival, entry)));
-    }
+    const QueueEntry entry = is_old ? tree.queue[index] : tree.arrivals[index - n_queued];
+    const int n_old_ahead = is_old ? index : entry.gap;
+    const int position = merged_position(tree, n_arrivals, entry, n_old_ahead, is_old);
     tree.nodes[entry.node].position = position;
     if (position < max_splits) merged[position] = entry;
   }
   __syncthreads();
-  n_queued = min(n_queued + n_arrivals, max_splits);
+
+  const int n_merged = min(n_queued + n_arrivals, max_splits);
 #pragma unroll 1
-  for (int index = threadIdx.x; index < n_queued; index += blockDim.x) tree.queue[index] = merged[index];
-  __syncthreads();
-  return n_queued;
-}
-
-// Fills `chosen` with the first `allowed` queued nodes that are not yet expanded, and returns how many wait.
-__device__ int list_waiting(const Tree& tree, int n_queued, int allowed) {
-  int n_waiting = 0;
-  for (int first = 0; first < n_queued; first += blockDim.x) {
-    const int position = first + threadIdx.x;
-    const bool waits = position < n_queued && !tree.nodes[tree.queue[position].node].left;
-    int total;
-    const int place = n_waiting + block_scan(waits, total);
-    if (waits && place < allowed) tree.chosen[place] = tree.queue[position].node;
-    n_waiting += total;
+  for (int position = threadIdx.x; position < n_merged; position += blockDim.x) {
+    tree.queue[position] = merged[position];
   }
-  return n_waiting;
+  __syncthreads();
+  return n_merged;
 }
 
-__device__ void expand(const Tree& tree, int index, int left, int n_nodes, const Settings& settings,
-                       const TreeState& tree_state) {
+// The outcome of filling `chosen`.
+struct Choice {
+  int n_chosen;
+  int n_waiting;  // the queued nodes that are not yet expanded, with the chosen ones
+};
+
+// Under a leaf budget, a wave takes the first queued nodes that are not yet expanded.
+__device__ inline Choice pick_best_nodes(const Tree& tree, int n_arrivals, const Settings& settings,
+                                         TreeState& tree_state) {
+  tree_state.n_queued = merge_arrivals(tree, tree_state.n_queued, n_arrivals, settings.max_splits);
+  // Only the first waiting node is sure to be kept. The others may use the room that sure ones never need.
+  const int spare_expansions = (settings.node_capacity - tree_state.n_nodes) / 2 - settings.max_splits;
+  const int most_chosen = min(max(spare_expansions, 1), settings.wave_width);
+  int n_waiting = 0;
+  for (int first = 0; first < tree_state.n_queued; first += blockDim.x) {
+    const int position = first + threadIdx.x;
+    const bool waits = position < tree_state.n_queued && tree.nodes[tree.queue[position].node].left == 0;
+    const Scan scan = scan_block(waits);
+    const int place = n_waiting + scan.before;
+    if (waits && place < most_chosen) tree.chosen[place] = tree.queue[position].node;
+    n_waiting += scan.total;
+  }
+  return {min(n_waiting, most_chosen), n_waiting};
+}
+
+// Without a budget the queue is a stack, with the arrivals already on top. A wave takes the newest nodes, while their
+// histograms are still in the pool.
+__device__ inline Choice pick_newest_nodes(const Tree& tree, int n_arrivals, const Settings& settings,
+                                           TreeState& tree_state) {
+  const int n_waiting = tree_state.n_queued + n_arrivals;
+  const int n_chosen = min(n_waiting, settings.wave_width);
+  tree_state.n_queued = n_waiting - n_chosen;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < n_chosen; index += blockDim.x) {
+    tree.chosen[index] = tree.queue[tree_state.n_queued + index].node;
+  }
+  return {n_chosen, n_waiting};
+}
+
+__device__ inline bool can_split(const Node& child, const Node& parent, const Settings& settings) {
+  const bool is_at_max_depth = child.depth >= settings.max_depth;
+  const bool has_too_few_rows = child.count / 2 < settings.min_samples_leaf;
+  const int splits_up_to_parent = parent.position + 1;  // It is never 0, which as `max_splits` means no budget.
+  const bool parent_spends_last_leaf = splits_up_to_parent == settings.max_splits;
+  return !(is_at_max_depth || has_too_few_rows || parent_spends_last_leaf);
+}
+
+__device__ inline void set_sums(Node& left, Node& right, const Node& parent, const Split& split) {
+  left.count = split.left_count;
+  left.gradient = split.left_gradient;
+  left.hessian = split.left_hessian;
+  right.count = parent.count - split.left_count;
+  right.gradient = parent.gradient - split.left_gradient;
+  right.hessian = parent.hessian - split.left_hessian;
+}
+
+// Copies what the row kernels need of an expanded node to where one load gets it all.
+__device__ inline void set_route(Route& route, const Node& node, const Split& split) {
+  route.feature = split.feature;
+  route.left = node.left;
+  route.bin = split.bin;
+  route.missing_left = split.missing_left;
+  route.categorical = split.categorical;
+  route.moves_rows = node.moves_rows;
+}
+
+// Makes a node's children, `left` and `left + 1`, and decides which of them need a histogram and how they get it.
+// `tree_state.n_nodes` already counts all of this wave's children.
+__device__ void expand(const Tree& tree, int index, int left, const Settings& settings, const TreeState& tree_state) {
   Node& parent = tree.nodes[index];
   const Split& split = tree.splits[index];
-  const bool may_split =
-      parent.depth + 1 < settings.max_depth && (!settings.max_splits || parent.position + 1 != settings.max_splits);
+  const int right = left + 1;
+  set_sums(tree.nodes[left], tree.nodes[right], parent, split);
 #pragma unroll 1
   for (int side = 0; side < 2; ++side) {
     Node& child = tree.nodes[left + side];
     start_node(child, tree.routes[left + side], index, parent.depth + 1, combine(parent.path, side));
-    child.count = side ? parent.count - split.left_count : split.left_count;
-    child.gradient = side ? parent.gradient - split.left_gradient : split.left_gradient;
-    child.hessian = side ? parent.hessian - split.left_hessian : split.left_hessian;
     set_step(child, parent, settings, tree_state);
-    if (may_split && child.count / 2 >= settings.min_samples_leaf) {
-      child.needs_search = parent.moves_rows = 1;
+    if (can_split(child, parent, settings)) {
+      child.needs_search = true;
       child.histogram_source = FROM_ROWS;
+      parent.moves_rows = true;
     }
   }
-  bound_children(parent, tree.nodes[left], tree.nodes[left + 1], tree.monotone[split.feature]);
+  bound_children(parent, tree.nodes[left], tree.nodes[right], tree.monotone[split.feature]);
   tree.nodes[left].value *= settings.learning_rate;
-  tree.nodes[left + 1].value *= settings.learning_rate;
-  if (parent.moves_rows && n_nodes - index <= settings.n_histogram_slots) {  // its slot is not yet reused
-    const int smaller = left + (tree.nodes[left + 1].count < tree.nodes[left].count);
+  tree.nodes[right].value *= settings.learning_rate;
+
+  // The ring of histogram slots holds those of the newest nodes.
+  const bool parent_keeps_histogram = tree_state.n_nodes - index <= settings.n_histogram_slots;
+  if (parent.moves_rows && parent_keeps_histogram) {
+    const int smaller = tree.nodes[right].count < tree.nodes[left].count ? right : left;
     tree.nodes[smaller].histogram_source = FROM_ROWS;
     tree.nodes[sibling(smaller)].histogram_source = BY_SUBTRACTION;
   }
   parent.left = left;
-  parent.is_split = 1;
-  Route& route = tree.routes[index];
-  route.feature = split.feature;
-  route.left = left;
-  route.bin = split.bin;
-  route.missing_left = split.missing_left;
-  route.categorical = split.categorical;
-  route.moves = parent.moves_rows;
+  parent.is_split = true;
+  set_route(tree.routes[index], parent, split);
 }
 
-// Numbers the histograms to build, and gives each its range of the row list.
+// Numbers the histograms to sum from rows, and gives each its range of the row list. A task's cursor is where routing
+// is to write its next row.
 __device__ void list_tasks(const Tree& tree, TreeState& tree_state, Task* tasks, int* cursors) {
-  tree_state.n_tasks = tree_state.n_listed = 0;
+  tree_state.n_tasks = 0;
+  tree_state.n_listed = 0;
   for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x) {
     const int node = first + threadIdx.x;
-    const bool built = node < tree_state.n_nodes && tree.nodes[node].histogram_source == FROM_ROWS;
-    int n_tasks, n_listed;
-    const int task = tree_state.n_tasks + block_scan(built, n_tasks);
-    const int start = tree_state.n_listed + block_scan(built ? tree.nodes[node].count : 0, n_listed);
-    if (node < tree_state.n_nodes) tree.routes[node].task = built ? task : -1;
-    if (built) {
-      tasks[task] = {node, start, (int)tree.nodes[node].count};
+    const bool exists = node < tree_state.n_nodes;
+    const bool is_task = exists && tree.nodes[node].histogram_source == FROM_ROWS;
+    const Scan task_scan = scan_block(is_task);
+    const int n_rows = is_task ? tree.nodes[node].count : 0;
+    const Scan row_scan = scan_block(n_rows);
+    const int task = tree_state.n_tasks + task_scan.before;
+    const int start = tree_state.n_listed + row_scan.before;
+    if (exists) tree.routes[node].task = is_task ? task : NO_TASK;
+    if (is_task) {
+      tasks[task] = {node, start, n_rows};
       cursors[task] = start;
     }
-    tree_state.n_tasks += n_tasks;
-    tree_state.n_listed += n_listed;
+    tree_state.n_tasks += task_scan.total;
+    tree_state.n_listed += row_scan.total;
   }
 }
 
+// Drops the expansions that fell out of the budget. Rows may have moved below one, so the nodes there get the value of
+// the leaf that survives.
 __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
 #pragma unroll 1
-  for (int node = threadIdx.x; node < n_nodes; node += blockDim.x)
-    if (nodes[node].is_split && nodes[node].position >= max_splits) nodes[node].is_split = 0;
+  for (int node = threadIdx.x; node < n_nodes; node += blockDim.x) {
+    if (nodes[node].is_split && nodes[node].position >= max_splits) nodes[node].is_split = false;
+  }
   __syncthreads();
   for (int node = threadIdx.x; node < n_nodes; node += blockDim.x) {
-    int leaf = node;
-    while (leaf && !nodes[nodes[leaf].parent].is_split) leaf = nodes[leaf].parent;
-    if (leaf != node) nodes[node].value = nodes[leaf].value;
+    const int survivor = surviving_node(nodes, node);
+    if (survivor != node) nodes[node].value = nodes[survivor].value;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1)
-choose_splits(const Settings settings, const LoopState* loop_state, const Split* candidates, TreeState* tree_state, Node* nodes,
-              Split* splits, Route* routes, Entry* queue, Entry* arrivals, int* chosen, Task* tasks, int* cursors,
-              const int* monotone) {
-  const int lane = blockIdx.x, lane_start = lane * 2 * settings.wave_width;
-  TreeState own = tree_state[lane];  // every thread keeps the same copy
-  if (own.status != GROWING) return;
-  const i64 logged = log_offset(settings, loop_state, lane), lane_nodes = (i64)lane * settings.node_capacity;
-  const Tree tree = {nodes + logged,     splits + logged,       routes + lane_nodes,
-                     queue + lane_nodes, arrivals + lane_start, chosen + lane_start, monotone};
+// One wave's decisions for one tree. Every thread of the block must call it, and each keeps its own copy of
+// `tree_state` up to date.
+__device__ inline void grow_one_wave(const Tree& tree, const Split* candidates, const Settings& settings,
+                                     TreeState& tree_state, Task* tasks, int* cursors) {
+  QueueEntry* accepted = has_leaf_budget(settings) ? tree.arrivals : tree.queue + tree_state.n_queued;
+  const int n_arrivals = accept_splits(tree, candidates, settings, tree_state, accepted);
+  __syncthreads();
 
-  Entry* arriving = settings.max_splits ? tree.arrivals : tree.queue + own.n_queued;
-  int n_arrivals = 0;
-  for (int first = own.first_new; first < own.n_nodes; first += blockDim.x) {
-    const int node = first + threadIdx.x;
-    const Split* own_candidates = candidates + (i64)(lane_start + node - own.first_new) * count_candidates(settings);
-    const double gain = node < own.n_nodes ? accept_split(tree, node, own_candidates, settings, own) : 0;
-    int total;
-    const int place = n_arrivals + block_scan(gain > 0, total);
-    if (gain > 0) arriving[place] = {gain, node, 0};
-    n_arrivals += total;
+  const Choice choice = has_leaf_budget(settings) ? pick_best_nodes(tree, n_arrivals, settings, tree_state)
+                                                  : pick_newest_nodes(tree, n_arrivals, settings, tree_state);
+  __syncthreads();
+
+  tree_state.first_new = tree_state.n_nodes;
+  tree_state.n_nodes += 2 * choice.n_chosen;
+  for (int index = threadIdx.x; index < choice.n_chosen; index += blockDim.x) {
+    expand(tree, tree.chosen[index], tree_state.first_new + 2 * index, settings, tree_state);
   }
   __syncthreads();
 
-  int n_waiting, n_chosen;
-  if (settings.max_splits) {
-    own.n_queued = merge_arrivals(tree, own.n_queued, n_arrivals, settings.max_splits);
-    const int spare = (settings.node_capacity - own.n_nodes) / 2 - settings.max_splits;
-    const int allowed = min(max(spare, 1), settings.wave_width);
-    n_waiting = list_waiting(tree, own.n_queued, allowed);
-    n_chosen = min(n_waiting, allowed);
-  } else {
-    n_waiting = own.n_queued + n_arrivals;
-    n_chosen = min(n_waiting, settings.wave_width);
-    own.n_queued = n_waiting - n_chosen;
-#pragma unroll 1
-    for (int index = threadIdx.x; index < n_chosen; index += blockDim.x)
-      tree.chosen[index] = tree.queue[own.n_queued + index].node;
+  list_tasks(tree, tree_state, tasks, cursors);
+  const bool is_finished = tree_state.n_tasks == 0 && choice.n_waiting == choice.n_chosen;
+  if (is_finished) {
+    tree_state.status = GROWN;
+    if (has_leaf_budget(settings)) prune(tree.nodes, tree_state.n_nodes, settings.max_splits);
   }
-  __syncthreads();
-
-  own.first_new = own.n_nodes;
-  own.n_nodes += 2 * n_chosen;
-  for (int index = threadIdx.x; index < n_chosen; index += blockDim.x)
-    expand(tree, tree.chosen[index], own.first_new + 2 * index, own.n_nodes, settings, own);
-  __syncthreads();
-  list_tasks(tree, own, tasks + lane_start, cursors + lane_start);
-  if (own.n_tasks == 0 && n_waiting == n_chosen) {
-    own.status = GROWN;
-    if (settings.max_splits) prune(tree.nodes, own.n_nodes, settings.max_splits);
-  }
-  if (threadIdx.x == 0) tree_state[lane] = own;
 }
 
-// One warp, a thread for each lane.
-extern "C" __global__ void close_trees(const Settings settings, LoopState* loop_state, TreeState* tree_state) {
-  const int status = threadIdx.x < settings.n_tree_slots ? tree_state[threadIdx.x].status : IDLE;
-  if (status == GROWN) tree_state[threadIdx.x].status = IDLE;
-  const int n_growing = __syncthreads_count(status == GROWING), n_grown = __syncthreads_count(status == GROWN);
-  if (threadIdx.x) return;
+// Queues the new nodes, expands the next ones, and finishes the trees that have none left.
+//
+// The grid has a block for each tree slot. Its threads share out the nodes of each stage.
+extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
+    const Settings settings,
+    const LoopState* loop_state,
+    const Split* candidates,  // [tree slot][new node][candidate]
+    TreeState* tree_states,   // [tree slot]
+    Node* nodes,              // [logged tree][node]
+    Split* splits,            // [logged tree][node]
+    Route* routes,            // [tree slot][node]
+    QueueEntry* queue,        // [tree slot][node]
+    QueueEntry* arrivals,     // [tree slot][new node]
+    int* chosen,              // [tree slot][new node]
+    Task* tasks,              // [tree slot][task]
+    int* cursors,             // [tree slot][task]
+    const int* monotone       // [feature]
+) {
+  const int tree_slot = blockIdx.x;
+  TreeState tree_state = tree_states[tree_slot];
+  if (tree_state.status != GROWING) return;
+
+  Tree tree;
+  tree.nodes = nodes + log_offset(settings, loop_state, tree_slot);
+  tree.splits = splits + log_offset(settings, loop_state, tree_slot);
+  tree.routes = routes + node_offset(settings, tree_slot);
+  tree.queue = queue + node_offset(settings, tree_slot);
+  tree.arrivals = arrivals + wave_offset(settings, tree_slot);
+  tree.chosen = chosen + wave_offset(settings, tree_slot);
+  tree.monotone = monotone;
+  candidates += candidate_offset(settings, tree_slot);
+  tasks += wave_offset(settings, tree_slot);
+  cursors += wave_offset(settings, tree_slot);
+
+  grow_one_wave(tree, candidates, settings, tree_state, tasks, cursors);
+  if (threadIdx.x == 0) tree_states[tree_slot] = tree_state;
+}
+
+// Frees the slots of grown trees, and moves on to the next trees once no slot is growing.
+//
+// The grid is one warp, with a thread for each tree slot.
+extern "C" __global__ void close_trees(
+    const Settings settings,
+    LoopState* loop_state,
+    TreeState* tree_states  // [tree slot]
+) {
+  const u32 tree_slot = threadIdx.x;
+  const int status = tree_slot < settings.n_tree_slots ? tree_states[tree_slot].status : IDLE;
+  if (status == GROWN) tree_states[tree_slot].status = IDLE;
+  const int n_growing = __syncthreads_count(status == GROWING);
+  const int n_grown = __syncthreads_count(status == GROWN);
+  if (threadIdx.x != 0) return;
+
   loop_state->may_plant = n_growing == 0;
-  loop_state->new_round = 0;
-  if (n_growing || !n_grown) return;
-  loop_state->tree += min(settings.n_tree_slots, settings.n_outputs - output_of(settings, loop_state, 0));
-  loop_state->new_round = output_of(settings, loop_state, 0) == 0;
+  loop_state->new_round = false;
+  const bool last_tree_has_just_finished = n_growing == 0 && n_grown != 0;
+  if (!last_tree_has_just_finished) return;
+  const int trees_left_in_round = settings.n_outputs - output_of(settings, loop_state, /* tree_slot */ 0);
+  loop_state->tree += min(settings.n_tree_slots, trees_left_in_round);
+  loop_state->new_round = output_of(settings, loop_state, /* tree_slot */ 0) == 0;
   if (loop_state->new_round) loop_state->n_drawn = 0;
 }

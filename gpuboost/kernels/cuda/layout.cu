@@ -1,0 +1,113 @@
+// Where things are in a fit's buffers, which workspace.py allocates. The kernels' comments give shapes in these words:
+//
+//   tree slot    One of the trees that grow side by side. They are those of consecutive outputs.
+//   logged tree  One of the trees since the host last read the log. A tree grows in its place in that log.
+//   new node     A node that the last wave made, counted from TreeState.first_new.
+//   task         A new node whose histogram is summed from its rows.
+//   position     A feature's place among those that the round has drawn.
+//   tile         TILE consecutive positions.
+//   channel      What a histogram sums: the count, the gradient, and the hessian unless that is constant.
+//   candidate    A node's best threshold in one tile, or its best subset of one categorical feature.
+//
+// The pool of histograms is [tree slot][histogram slot][tile][channel][bin][position in the tile].
+
+constexpr int ROOT = 0;
+constexpr int NO_PARENT = -1;
+constexpr int NO_TASK = -1;
+
+constexpr int COUNT_CHANNEL = 0;
+constexpr int GRADIENT_CHANNEL = 1;
+constexpr int HESSIAN_CHANNEL = 2;
+constexpr int PLANE_CELLS = N_BINS * TILE;  // A plane is one channel of one tile.
+
+// All channels of a bin, or of several bins together. The gradient and the hessian are scaled and rounded.
+struct Sums {
+  int count;
+  i64 gradient;
+  i64 hessian;
+};
+
+__device__ inline Sums operator+(const Sums& first, const Sums& second) {
+  return {first.count + second.count, first.gradient + second.gradient, first.hessian + second.hessian};
+}
+
+__device__ inline Sums operator-(const Sums& first, const Sums& second) {
+  return {first.count - second.count, first.gradient - second.gradient, first.hessian - second.hessian};
+}
+
+// Children are made in pairs after the root, so left ones have odd numbers. Counted from node 1, two siblings differ
+// in the lowest bit alone.
+__device__ inline int sibling(int node) { return ((node - 1) ^ 1) + 1; }
+
+// Whether pruning has cut a node off, by undoing its parent's split.
+__device__ inline bool is_pruned(const Node* nodes, int node) {
+  return node != ROOT && !nodes[nodes[node].parent].is_split;
+}
+
+// The node itself, or if it is pruned then the leaf above it.
+__device__ inline int surviving_node(const Node* nodes, int node) {
+  while (is_pruned(nodes, node)) {
+    node = nodes[node].parent;
+  }
+  return node;
+}
+
+__device__ inline int count_tiles(const Settings& settings) { return divide_rounding_up(settings.tree_features, TILE); }
+
+__device__ inline int count_channels(const Settings& settings) { return settings.constant_hessian ? 2 : 3; }
+
+__device__ inline int count_candidates(const Settings& settings) {
+  return count_tiles(settings) + settings.n_categorical;
+}
+
+__device__ inline bool draws_rows(const Settings& settings) { return settings.n_draw_limits != 0; }
+
+// How often the round has drawn a training row. Without row sampling `draws` is null.
+__device__ inline int count_draws(const Settings& settings, const u8* draws, i64 row) {
+  return draws_rows(settings) ? draws[row] : 1;
+}
+
+__device__ inline i64 current_round(const Settings& settings, const LoopState* loop_state) {
+  return loop_state->tree / settings.n_outputs;
+}
+
+// The output whose tree grows in a slot. It is n_outputs or more for a slot that the round has no tree left for.
+__device__ inline int output_of(const Settings& settings, const LoopState* loop_state, int tree_slot) {
+  return (int)(loop_state->tree % settings.n_outputs) + tree_slot;
+}
+
+// Where an output begins in `target`, whose one row may serve all outputs.
+__device__ inline i64 target_offset(const Settings& settings, int output) {
+  return settings.n_targets > 1 ? (i64)output * settings.n_rows : 0;
+}
+
+// Where a slot's tree begins in a buffer that is [logged tree][node].
+__device__ inline i64 log_offset(const Settings& settings, const LoopState* loop_state, int tree_slot) {
+  const i64 logged_tree = loop_state->tree + tree_slot - loop_state->first_tree;
+  return logged_tree * settings.node_capacity;
+}
+
+// Where a slot begins in a buffer that is [tree slot][node].
+__device__ inline i64 node_offset(const Settings& settings, int tree_slot) {
+  return (i64)tree_slot * settings.node_capacity;
+}
+
+// Where a slot begins in a buffer that is [tree slot][new node] or [tree slot][task].
+__device__ inline int wave_offset(const Settings& settings, int tree_slot) {
+  return tree_slot * 2 * settings.wave_width;
+}
+
+// Where a slot begins in `candidates`, which is [tree slot][new node][candidate].
+__device__ inline i64 candidate_offset(const Settings& settings, int tree_slot) {
+  return (i64)wave_offset(settings, tree_slot) * count_candidates(settings);
+}
+
+// Where one tile of a node's histogram begins in the pool. A tree's histogram slots are a ring.
+__device__ inline i64 histogram_offset(const Settings& settings, int tree_slot, int node, int tile) {
+  const i64 histogram = (i64)tree_slot * settings.n_histogram_slots + node % settings.n_histogram_slots;
+  return (histogram * count_tiles(settings) + tile) * count_channels(settings) * PLANE_CELLS;
+}
+
+// `by_row` is read and written as uint4, which holds a byte for each of 16 features.
+constexpr int BINS_PER_LOAD = 16;
+constexpr int LOADS_PER_TILE = TILE / BINS_PER_LOAD;
