@@ -1,4 +1,4 @@
-"""Native category splits, and target statistics for columns with many labels."""
+"""Categorical columns: splits on sets of labels for up to 255 labels, and target statistics for more."""
 
 import datetime
 import itertools
@@ -15,40 +15,79 @@ from gpuboost.data.statistics import fold_of, learn_statistics, with_statistics
 from tests.support import KERNEL_SETS, classifier, fit_everywhere, model_for, on_each_kernel_set, outcome, regressor
 from tests.test_agreement import PARAMETERS
 
+# One split, whose two leaves predict their rows' mean targets.
 STUMP = {"n_estimators": 1, "max_depth": 1, "learning_rate": 1, "l2_regularization": 0, "min_samples_leaf": 1}
+
+
+def shop_names(codes):
+    return [f"s{code}" for code in codes]
+
+
+def sum_of_squared_deviations(values):
+    return ((values - values.mean()) ** 2).sum()
+
+
+def data_with_many_labels():
+    """One column of 350 labels, which is too many for a bin each. The target is the label."""
+    X = np.random.default_rng(0).integers(350, size=(2000, 1))
+    y = X[:, 0].astype(float)
+    return X, y
 
 
 @settings(max_examples=40)
 @given(
     parameters=PARAMETERS,
-    levels=st.lists(st.sampled_from([1, 2, 9, 255, 400]), min_size=1, max_size=3),
-    numbers=st.sampled_from([0, 2, 33]),
+    label_counts=st.lists(st.sampled_from([1, 2, 9, 255, 400]), min_size=1, max_size=3),
+    n_numeric=st.sampled_from([0, 2, 33]),
     n_classes=st.sampled_from([0, 2, 3]),
     smoothing=st.sampled_from([0.0, 10.0]),
-    missing=st.sampled_from([0, 0.2]),
+    missing_share=st.sampled_from([0, 0.2]),
     seed=st.integers(0, 1000),
 )
-def test_same_bytes_on_every_kernel_set(parameters, levels, numbers, n_classes, smoothing, missing, seed):
+def test_same_bytes_on_every_kernel_set(parameters, label_counts, n_numeric, n_classes, smoothing, missing_share, seed):
+    n_rows = 600
+    n_train = 500
     rng = np.random.default_rng(seed)
-    codes = np.column_stack([rng.permutation(600) % each for each in levels])
-    X = np.c_[rng.integers(0, 5, (600, numbers)), np.where(rng.random(codes.shape) < missing, np.nan, codes)]
-    y = (codes.sum(axis=1) * 7 + rng.integers(0, 2, 600)) % (n_classes or 5)
-    parameters = parameters | {"max_depth": parameters["max_depth"] or 7, "category_smoothing": smoothing}
-    model = model_for(n_classes, **parameters, categorical_features=range(numbers, X.shape[1]))
-    fit_everywhere(model, X[:500], y[:500], X_val=X[500:], y_val=y[500:])
+    codes = np.column_stack([rng.permutation(n_rows) % n_labels for n_labels in label_counts])
+    numbers = rng.integers(0, 5, (n_rows, n_numeric))
+    is_missing = rng.random(codes.shape) < missing_share
+    X = np.column_stack([numbers, np.where(is_missing, np.nan, codes)])
+
+    is_regression = n_classes == 0
+    n_target_values = 5 if is_regression else n_classes
+    noise = rng.integers(0, 2, n_rows)
+    y = (codes.sum(axis=1) * 7 + noise) % n_target_values
+
+    model = model_for(n_classes, **parameters)
+    model.set_params(category_smoothing=smoothing, categorical_features=range(n_numeric, X.shape[1]))
+    if model.max_depth is None:
+        model.set_params(max_depth=7)
+    fit_everywhere(model, X[:n_train], y[:n_train], X_val=X[n_train:], y_val=y[n_train:])
 
 
 @on_each_kernel_set
 @pytest.mark.parametrize("seed", range(4))
 def test_stump_finds_the_best_of_all_subsets(seed, kernel_set):
+    """The search tries only the cuts of one order of the labels. For squared error, the best subset is among them."""
+    n_labels = 7
+    n_rows = 200
     rng = np.random.default_rng(seed)
-    codes = rng.choice(7, 200, p=rng.dirichlet(np.full(7, 3)))
-    y = rng.normal(size=7)[codes] + rng.normal(size=200)
-    sides = [np.isin(codes, subset) for size in range(1, 4) for subset in itertools.combinations(range(7), size)]
-    least = min(sum(((y[part] - y[part].mean()) ** 2).sum() for part in (side, ~side)) for side in sides)
-    X = np.where(codes == 6, np.nan, codes)[:, None]
+    label_shares = rng.dirichlet(np.full(n_labels, 3))
+    codes = rng.choice(n_labels, n_rows, p=label_shares)
+    label_effects = rng.normal(size=n_labels)
+    y = label_effects[codes] + rng.normal(size=n_rows)
+
+    errors_of_subsets = []
+    for size in range(1, n_labels // 2 + 1):  # Any larger subset is the other side of one of these.
+        for subset in itertools.combinations(range(n_labels), size):
+            goes_left = np.isin(codes, subset)
+            errors_of_subsets.append(sum_of_squared_deviations(y[goes_left]) + sum_of_squared_deviations(y[~goes_left]))
+
+    # The last label is given as missing values, which must be as free to take a side as any label.
+    X = np.where(codes == n_labels - 1, np.nan, codes)[:, None]
     model = regressor(**STUMP, **kernel_set, categorical_features=[0], category_smoothing=0).fit(X, y)
-    assert ((model.predict(X) - y) ** 2).sum() == pytest.approx(least)
+    squared_error = ((model.predict(X) - y) ** 2).sum()
+    assert squared_error == pytest.approx(min(errors_of_subsets))
 
 
 @pytest.mark.parametrize(
@@ -66,66 +105,91 @@ def test_labels_of_any_type_match_by_value(labels):
     labels = list(labels)
     column = pd.Series(labels * 20, dtype=object).astype("category")
     model = regressor(**STUMP).fit(column.to_frame("kind"), [0, 1, 0] * 20)
-    recoded = pd.Categorical.from_codes([0, 1], pd.Index([labels[1], labels[2]], dtype=object, tupleize_cols=False))
-    assert model.predict(pd.DataFrame({"kind": recoded})) == pytest.approx([1, 0], abs=1e-6)
+
+    without_the_first = pd.Index(labels[1:], dtype=object, tupleize_cols=False)
+    with_other_codes = pd.Categorical.from_codes([0, 1], without_the_first)
+    assert model.predict(pd.DataFrame({"kind": with_other_codes})) == pytest.approx([1, 0], abs=1e-6)
     assert model.predict([{"kind": labels[1]}]) == pytest.approx([1], abs=1e-6)
 
 
-@pytest.mark.parametrize("n_levels", [4, 300])
-def test_unseen_label_counts_as_missing(n_levels):
-    codes = np.arange(6000) % n_levels
-    X, y = {"shop": [None] * 500 + [f"s{code}" for code in codes[500:]]}, np.r_[np.full(500, 9), codes[500:] % 2]
+@pytest.mark.parametrize("n_labels", [4, 300])
+def test_unseen_label_counts_as_missing(n_labels):
+    n_missing = 500
+    codes = np.arange(n_missing, 6000) % n_labels
+    X = {"shop": [None] * n_missing + shop_names(codes)}
+    y = np.concatenate([np.full(n_missing, 9), codes % 2])
     model = regressor(n_estimators=40).fit(X, y)
     assert model.predict({"shop": ["new", None, "s0", "s1"]}) == pytest.approx([9, 9, 0, 1], abs=0.05)
 
 
 def test_many_labels_are_learnt_for_each_class():
-    codes = np.arange(9000) % 600
-    model = classifier(n_estimators=10).fit({"shop": [f"s{code}" for code in codes]}, codes % 4)
-    assert model.predict({"shop": [f"s{code}" for code in range(600)]}).tolist() == (np.arange(600) % 4).tolist()
+    """The column gives a feature for each class, but is still one column to the user."""
+    all_codes = np.arange(600)
+    codes = np.tile(all_codes, 15)
+    model = classifier(n_estimators=10).fit({"shop": shop_names(codes)}, codes % 4)
+    assert model.predict({"shop": shop_names(all_codes)}).tolist() == (all_codes % 4).tolist()
     assert model.feature_importances_.tolist() == [1]
 
 
 def test_own_target_does_not_reach_a_rows_statistic():
+    n_rows = 400
+    n_labels = 30
     rng = np.random.default_rng(0)
-    codes, y, folds = rng.integers(0, 30, 400), rng.integers(0, 2, 400).astype(float), fold_of(np.arange(400), seed=0)
+    codes = rng.integers(0, n_labels, n_rows)
+    y = rng.integers(0, 2, n_rows).astype(float)
+    folds = fold_of(np.arange(n_rows), seed=0)
 
-    def encoded(target):
-        table = learn_statistics(codes, folds, 30, target, np.ones(400), 10.0, ALONE)
-        return with_statistics(ArrayMatrix(codes[:, None]), {0: table}, folds).read(slice(0, 400))[:, 0]
+    def statistics_of_rows(target):
+        table = learn_statistics(codes, folds, n_labels, target, np.ones(n_rows), smoothing=10.0, communicator=ALONE)
+        matrix = with_statistics(ArrayMatrix(codes[:, None]), {0: table}, folds)
+        return matrix.read(slice(0, n_rows))[:, 0]
 
+    before = statistics_of_rows(y)
     for row in range(20):
-        flipped = np.where(np.arange(400) == row, 1 - y, y)
-        assert encoded(flipped)[row] == encoded(y)[row]
-        assert (encoded(flipped) != encoded(y)).any()
+        flipped = y.copy()
+        flipped[row] = 1 - y[row]
+        after = statistics_of_rows(flipped)
+        assert after[row] == before[row]
+        assert (after != before).any()
 
 
 def test_identifiers_teach_nothing():
-    y = np.random.default_rng(0).normal(size=4000)
-    X = {"id": [f"id{row // 2}" for row in range(4000)]}
-    assert regressor(n_estimators=20).fit(X, y).history_["train"]["loss"][-1] > 0.9 * y.var()
+    """With two rows to a label, a statistic that leaked a row's own target would fit half of this noise."""
+    n_rows = 4000
+    X = {"id": [f"id{row // 2}" for row in range(n_rows)]}
+    y = np.random.default_rng(0).normal(size=n_rows)
+    model = regressor(n_estimators=20).fit(X, y)
+    assert model.history_["train"]["loss"][-1] > 0.9 * y.var()
+
+
+@pytest.mark.parametrize(("fitted_dtype", "served_dtype"), [("float32", "float64"), ("float64", "float32")])
+def test_fractional_labels_match_in_either_precision(fitted_dtype, served_dtype):
+    y = np.arange(600) % 6
+    tenths = (y[:, None] + 1) / 10
+    model = regressor(categorical_features=[0]).fit(tenths.astype(fitted_dtype), y)
+    expected = model.predict(tenths.astype(fitted_dtype))
+    assert model.predict(tenths.astype(served_dtype)).tobytes() == expected.tobytes()
 
 
 def test_warm_start_on_other_rows_keeps_what_the_old_trees_predict():
-    codes = np.random.default_rng(0).integers(350, size=(2000, 1))
-    y, model = codes[:, 0] * 1.0, regressor(categorical_features=[0], warm_start=True, n_estimators=10)
-    before = model.fit(codes, y).predict(codes)
-    model.set_params(n_estimators=12).fit(codes[:200], y[:200])
-    assert model.predict(codes, n_estimators=10).tobytes() == before.tobytes()
-    assert model.score(codes[:200], y[:200]) > 1 - np.var(before[:200] - y[:200]) / np.var(y[:200])
+    """The old trees' thresholds refer to the old statistics, so the new rows must not change those."""
+    X, y = data_with_many_labels()
+    model = regressor(categorical_features=[0], warm_start=True, n_estimators=10).fit(X, y)
+    old_predictions = model.predict(X)
 
-
-@pytest.mark.parametrize(("fitted", "served"), [("float32", "float64"), ("float64", "float32")])
-def test_fractional_labels_match_in_either_precision(fitted, served):
-    X = (np.arange(600)[:, None] % 6 + 1) / 10
-    model = regressor(categorical_features=[0]).fit(X.astype(fitted), np.arange(600) % 6)
-    assert model.predict(X.astype(served)).tobytes() == model.predict(X.astype(fitted)).tobytes()
+    new_rows = slice(200)
+    model.set_params(n_estimators=12).fit(X[new_rows], y[new_rows])
+    assert model.predict(X, n_estimators=10).tobytes() == old_predictions.tobytes()
+    old_score = 1 - np.var(old_predictions[new_rows] - y[new_rows]) / np.var(y[new_rows])
+    assert model.score(X[new_rows], y[new_rows]) > old_score
 
 
 def test_warm_start_on_other_rows_is_equal_everywhere():
-    codes = np.random.default_rng(0).integers(350, size=(2000, 1))
-    y, outcomes = codes[:, 0] * 1.0, []
-    for choice in KERNEL_SETS.values():
-        model = regressor(categorical_features=[0], warm_start=True, n_estimators=3, **choice).fit(codes, y)
-        outcomes.append(outcome(model.set_params(n_estimators=5).fit(codes[:200], y[:200]), codes))
-    assert outcomes[0] == outcomes[1] == outcomes[2]
+    X, y = data_with_many_labels()
+    outcomes = {}
+    for name, kernel_set in KERNEL_SETS.items():
+        model = regressor(categorical_features=[0], warm_start=True, n_estimators=3, **kernel_set).fit(X, y)
+        model.set_params(n_estimators=5).fit(X[:200], y[:200])
+        outcomes[name] = outcome(model, X)
+    for name in KERNEL_SETS:
+        assert outcomes[name] == outcomes["portable"], name
