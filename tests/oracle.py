@@ -1,85 +1,147 @@
-"""Boosting as a textbook writes it: no bins, histograms, waves or integer sums, and no code of the engine."""
+"""Boosting as a textbook writes it: no bins, histograms, waves or integer sums, and no code of the engine.
+
+A node is a list of row numbers. It is known by its path from the root, a tuple of 0 for left and 1 for right.
+"""
 
 import heapq
 import math
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
+LEFT = 0
+RIGHT = 1
+
+
+class Rules(NamedTuple):
+    """These have the names and meanings of the estimators' parameters."""
+
+    max_depth: int | None
+    max_leaf_nodes: int | None
+    min_samples_leaf: int = 1
+    l2_regularization: float = 0
+    min_split_gain: float = 0
+    min_child_weight: float = 0
+
+
+class Split(NamedTuple):
+    gain: float
+    feature: int
+    left_rows: list
+    right_rows: list
+
+
+class Node(NamedTuple):
+    rows: list
+    feature: int | None  # None in a leaf
+
 
 def goes_left(value, threshold, missing_left):
-    return missing_left if math.isnan(value) else value <= threshold
+    if math.isnan(value):
+        return missing_left
+    return value <= threshold
 
 
-def best_split(X, rows, gradient, hessian, min_leaf, l2, min_weight):
-    """Try every value of every feature, with missing values on each side. The first best wins."""
-
-    def quality(part):
-        return sum(gradient[row] for row in part) ** 2 / (sum(hessian[row] for row in part) + l2)
-
-    best = (0, None)
+def all_partitions(X, rows):
+    """Each feature with its left and right rows, at every value and with missing values on each side."""
     for feature in range(X.shape[1]):
-        for threshold in sorted({X[row, feature] for row in rows if not math.isnan(X[row, feature])}):
+        values = {X[row, feature] for row in rows if not math.isnan(X[row, feature])}
+        for threshold in sorted(values):
             for missing_left in (False, True):
                 left = [row for row in rows if goes_left(X[row, feature], threshold, missing_left)]
                 right = [row for row in rows if not goes_left(X[row, feature], threshold, missing_left)]
-                if all(
-                    len(part) >= min_leaf and sum(hessian[row] for row in part) >= min_weight for part in (left, right)
-                ):
-                    gain = quality(left) + quality(right) - quality(rows)
-                    if gain > best[0]:
-                        best = (gain, (feature, left, right))
+                yield feature, left, right
+
+
+def best_split(X, rows, gradient, hessian, rules):
+    """The first split with the highest gain, or None if no gain is above `min_split_gain`."""
+
+    def sum_hessians(some_rows):
+        return sum(hessian[row] for row in some_rows)
+
+    def loss_reduction(some_rows):
+        sum_gradients = sum(gradient[row] for row in some_rows)
+        return sum_gradients**2 / (sum_hessians(some_rows) + rules.l2_regularization)
+
+    def is_large_enough(child):
+        return len(child) >= rules.min_samples_leaf and sum_hessians(child) >= rules.min_child_weight
+
+    best = None
+    gain_to_beat = rules.min_split_gain
+    for feature, left, right in all_partitions(X, rows):
+        if is_large_enough(left) and is_large_enough(right):
+            gain = loss_reduction(left) + loss_reduction(right) - loss_reduction(rows)
+            if gain > gain_to_beat:
+                best = Split(gain, feature, left, right)
+                gain_to_beat = gain
     return best
 
 
-def grow_tree(X, gradient, hessian, max_depth, max_leaves, min_leaf, l2, min_gain=0, min_weight=0):
-    """Best first. Returns {path: (rows, feature or None)}, where a path is a tuple of 0 (left) and 1."""
-    nodes, queue = {}, []
+def grow_tree(X, gradient, hessian, rules):
+    """The nodes by their paths. The highest gain is split first, then the shorter path, then the one further left."""
+    nodes = {}
+    queue = []
 
-    def add(path, rows):
-        nodes[path] = (rows, None)
-        if max_depth is None or len(path) < max_depth:
-            gain, split = best_split(X, rows, gradient, hessian, min_leaf, l2, min_weight)
-            if gain > min_gain:
-                heapq.heappush(queue, (-gain, len(path), path, split))
+    def add_leaf(path, rows):
+        nodes[path] = Node(rows, feature=None)
+        if len(path) == rules.max_depth:
+            return
+        split = best_split(X, rows, gradient, hessian, rules)
+        if split is not None:
+            heapq.heappush(queue, (-split.gain, len(path), path, split))
 
-    add((), list(range(len(X))))
-    while queue and (max_leaves is None or len(nodes) // 2 + 1 < max_leaves):
-        _, _, path, (feature, left, right) = heapq.heappop(queue)
-        nodes[path] = (nodes[path][0], feature)
-        add((*path, 0), left)
-        add((*path, 1), right)
+    add_leaf((), list(range(len(X))))
+    n_leaves = 1
+    while queue and n_leaves != rules.max_leaf_nodes:
+        _, _, path, split = heapq.heappop(queue)
+        nodes[path] = nodes[path]._replace(feature=split.feature)
+        add_leaf((*path, LEFT), split.left_rows)
+        add_leaf((*path, RIGHT), split.right_rows)
+        n_leaves += 1
     return nodes
 
 
-def exact_tree(X, y, weight, l2, **limits):
-    """The first tree from f = 0, in rational arithmetic, so that ties are true ties."""
-    gradient = [-Fraction(int(each)) for each in y * weight]
-    return grow_tree(X, gradient, [Fraction(int(each)) for each in weight], l2=Fraction(l2), **limits)
+def exact_tree(X, y, weight, rules):
+    """The first tree of the squared error from scores of 0, for whole targets and weights.
+
+    The arithmetic is rational, so that ties are true ties.
+    """
+    gradient = [-Fraction(int(value)) for value in y * weight]
+    hessian = [Fraction(int(value)) for value in weight]
+    exact_rules = rules._replace(l2_regularization=Fraction(rules.l2_regularization))
+    return grow_tree(X, gradient, hessian, exact_rules)
 
 
 def derivatives(loss, scores, y):
+    """The gradients and the hessians, like the scores as [row, output]."""
     if loss == "squared_error":
         return scores - y[:, None], np.ones_like(scores)
     if loss == "exponential":
         sign = 2 * y[:, None] - 1
-        return -sign * np.exp(-sign * scores), np.exp(-sign * scores)
+        row_loss = np.exp(-sign * scores)
+        return -sign * row_loss, row_loss
     n_outputs = scores.shape[1]
     if n_outputs == 1:
-        p = 1 / (1 + np.exp(-scores))
-        return p - y[:, None], p * (1 - p)
-    p = np.exp(scores) / np.exp(scores).sum(axis=1, keepdims=True)
-    return p - np.eye(n_outputs)[y], p * (1 - p) * n_outputs / (n_outputs - 1)
+        probability = 1 / (1 + np.exp(-scores))
+        return probability - y[:, None], probability * (1 - probability)
+    probability = np.exp(scores) / np.exp(scores).sum(axis=1, keepdims=True)
+    is_true_class = np.eye(n_outputs)[y]
+    # Friedman's multiclass step is Newton's times (K − 1) / K.
+    return probability - is_true_class, probability * (1 - probability) * n_outputs / (n_outputs - 1)
 
 
-def boost(X, y, weight, loss, start, n_rounds, rate, l2, max_step=math.inf, **limits):
+def boost(X, y, weight, loss, intercept, rules, n_rounds, learning_rate, max_step):
     """The training rows' scores as [row, output]."""
-    scores = np.tile(np.asarray(start, float), (len(X), 1))
+    scores = np.tile(np.asarray(intercept, float), (len(X), 1))
     for _ in range(n_rounds):
-        gradients, hessians = (each * weight[:, None] for each in derivatives(loss, scores, y))
-        for output, (gradient, hessian) in enumerate(zip(gradients.T, hessians.T, strict=True)):
-            for rows, feature in grow_tree(X, gradient, hessian, l2=l2, **limits).values():
-                if feature is None:
-                    step = -gradient[rows].sum() / (hessian[rows].sum() + l2)
-                    scores[rows, output] += rate * np.clip(step, -max_step, max_step)
+        gradients, hessians = derivatives(loss, scores, y)
+        for output in range(scores.shape[1]):
+            gradient = gradients[:, output] * weight
+            hessian = hessians[:, output] * weight
+            nodes = grow_tree(X, gradient, hessian, rules)
+            leaves = [node.rows for node in nodes.values() if node.feature is None]
+            for rows in leaves:
+                step = -gradient[rows].sum() / (hessian[rows].sum() + rules.l2_regularization)
+                scores[rows, output] += learning_rate * np.clip(step, -max_step, max_step)
     return scores

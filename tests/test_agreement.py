@@ -1,4 +1,9 @@
-"""The promise: equal bytes across kernel sets, threads, launch shapes, pools and memory layouts."""
+"""The promise: equal bytes across kernel sets, threads, launch shapes, pools and memory layouts.
+
+`fit_everywhere` fits on every kernel set and asserts that they agree, so several tests here need no other assertion.
+"""
+
+import itertools
 
 import array_api_strict
 import cupy
@@ -22,6 +27,7 @@ from tests.support import (
     regressor,
 )
 
+# Each makes a column of n rows.
 COLUMNS = {
     "normal": lambda rng, n: rng.normal(size=n),
     "few values": lambda rng, n: rng.integers(0, 4, n),
@@ -69,25 +75,34 @@ PARAMETERS = st.fixed_dictionaries(
 )
 def test_awkward_data(parameters, kinds, copies, n_rows, n_classes, dtype, outlier, weighted, seed):
     rng = np.random.default_rng(seed)
-    X = np.tile(np.column_stack([COLUMNS[kind](rng, n_rows) for kind in kinds]), copies).astype(dtype)
-    y = (X[:, 0] > 0) + np.isnan(X[:, -1]) + rng.integers(0, 3, n_rows).astype(float)  # few values: many ties
+    columns = [COLUMNS[kind](rng, n_rows) for kind in kinds]
+    X = np.tile(np.column_stack(columns), copies).astype(dtype)
+    # The target has few values, so that many splits tie.
+    y = (X[:, 0] > 0) + np.isnan(X[:, -1]) + rng.integers(0, 3, n_rows).astype(float)
     if n_classes:
-        y = np.r_[np.arange(n_classes), y[n_classes:] % n_classes]
+        y %= n_classes
+        y[:n_classes] = np.arange(n_classes)  # Every class must have a row.
     else:
         y[0] *= outlier
-    weight = rng.choice([0.25, 1.0, 7.0, 1e-30], n_rows, p=[0.3, 0.4, 0.29, 0.01]) if weighted and n_rows > 7 else None
+    weight = None
+    if weighted and n_rows > 7:
+        weight = rng.choice([0.25, 1.0, 7.0, 1e-30], n_rows, p=[0.3, 0.4, 0.29, 0.01])
     has_many_nodes = n_rows > 40 and parameters["max_depth"] != 1
     fit_everywhere(model_for(n_classes, **parameters), X, y, has_many_nodes=has_many_nodes, sample_weight=weight)
 
 
 @pytest.mark.parametrize("n_classes", [0, 2])
 def test_sums_that_overflow_32_bits(n_classes):
-    """Thousands of rows in one bin, of one sign, wrap a block's cells; an outlier does not fit in one."""
+    """A GPU sums in 32-bit cells. Thousands of rows of one sign in one bin wrap them, and so does one heavy row."""
     X, y = make_data(9000, 3, n_classes)
-    X[:, 2] = y > np.median(y) - 1e-9 if n_classes == 0 else y
-    weight = np.r_[1e7, np.ones(len(y) - 1)]
+    if n_classes:
+        X[:, 2] = y
+    else:
+        X[:, 2] = y > np.median(y) - 1e-9
+    one_heavy_row = np.ones(len(y))
+    one_heavy_row[0] = 1e7
     fit_everywhere(model_for(n_classes, n_estimators=2), X, y)
-    fit_everywhere(model_for(n_classes, n_estimators=2), X, y, sample_weight=weight)
+    fit_everywhere(model_for(n_classes, n_estimators=2), X, y, sample_weight=one_heavy_row)
 
 
 def test_outlier_that_leaves_few_bits_for_counts():
@@ -97,54 +112,67 @@ def test_outlier_that_leaves_few_bits_for_counts():
     fit_everywhere(regressor(n_estimators=2), X, y)
 
 
-def test_more_classes_than_lanes():
-    X, y = make_data(400, 3, n_classes=35)
-    fit_everywhere(model_for(35, n_estimators=2, max_depth=None, max_leaf_nodes=4), X, y, has_many_nodes=True)
+def test_more_classes_than_tree_slots():
+    n_classes = 35
+    X, y = make_data(400, 3, n_classes)
+    model = model_for(n_classes, n_estimators=2, max_depth=None, max_leaf_nodes=4)
+    fit_everywhere(model, X, y, has_many_nodes=True)
 
 
 def test_trees_deeper_than_a_word_has_bits():
-    X, y = np.arange(160.0)[:, None], np.arange(160) % 2 * (1 + np.arange(160) / 100)
+    """Every other target is 0 and the rest rise, so each split cuts only a row or two off the end."""
+    row = np.arange(160)
+    X = row[:, None].astype(float)
+    y = (row % 2) * (1 + row / 100)
     model = fit_everywhere(regressor(n_estimators=1, max_depth=None, min_samples_leaf=1, l2_regularization=0.0), X, y)
     assert model.model_.forest.depth.max() > 64
 
 
 def test_more_nodes_in_a_wave_than_threads_in_a_block():
     X, y = make_data(2500, 2)
-    for leaves in (None, 700):
-        model = regressor(n_estimators=1, max_depth=12, max_leaf_nodes=leaves, min_samples_leaf=1)
+    for max_leaf_nodes in (None, 700):
+        model = regressor(n_estimators=1, max_depth=12, max_leaf_nodes=max_leaf_nodes, min_samples_leaf=1)
         fit_everywhere(model, X, y, has_many_nodes=True)
 
 
-SHAPES = {
+WAYS_TO_GROW = {
     "levels": {"max_depth": 5},
     "best first": {"max_depth": None, "max_leaf_nodes": 20},
     "sampled": {"subsample": 0.7, "bootstrap": True, "max_features": 0.6, "max_features_per_tree": 0.9},
 }
 
 
-@pytest.fixture(scope="module", params=[(shape, classes) for shape in SHAPES for classes in (0, 3)], ids=str)
-def reference(request):
-    """A function that fits and compares with the portable kernels on NumPy."""
-    shape, n_classes = request.param
-    X, y = make_data(1500, 40, n_classes, missing=0.05, dtype=np.float32)
-    X[:, 7] = np.rint(X[:, 7])
-    parameters = SHAPES[shape] | {"n_estimators": 2}
-    expected = outcome(model_for(n_classes, **parameters, kernels="portable").fit(X, y), X)
+class Reference:
+    """A fit by the portable kernels on NumPy, which other fits of the same data must equal."""
 
-    def check(features=X, **choice):
-        model = model_for(n_classes, **parameters | choice).fit(features, y)
-        assert_same_outcome(expected, outcome(model.set_params(kernels="tuned"), X))
+    def __init__(self, way_to_grow, n_classes):
+        self.n_classes = n_classes
+        self.parameters = WAYS_TO_GROW[way_to_grow] | {"n_estimators": 2}
+        self.X, self.y = make_data(1500, 40, n_classes, missing=0.05, dtype=np.float32)
+        self.X[:, 7] = np.rint(self.X[:, 7])  # A column with few values is binned in another way.
+        model = model_for(n_classes, **self.parameters, kernels="portable")
+        self.expected = outcome(model.fit(self.X, self.y), self.X)
+
+    def check(self, X=None, **choices):
+        """Fit with these further parameters, perhaps on another form of the features, and compare."""
+        model = model_for(self.n_classes, **self.parameters, **choices)
+        model.fit(self.X if X is None else X, self.y)
+        model.set_params(kernels="tuned")
+        assert_same_outcome(self.expected, outcome(model, self.X))
         return model
 
-    check.X = X
-    return check
+
+@pytest.fixture(scope="module", params=list(itertools.product(WAYS_TO_GROW, (0, 3))), ids=str)
+def reference(request):
+    way_to_grow, n_classes = request.param
+    return Reference(way_to_grow, n_classes)
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2, 3, 7])
 def test_thread_counts(reference, n_jobs, monkeypatch):
     monkeypatch.setattr(cpu, "CELLS_PER_THREAD", 1)
     monkeypatch.setattr(cpu.workspace, "SHARD_ROWS", 100)
-    reference(n_jobs=n_jobs)
+    reference.check(n_jobs=n_jobs)
 
 
 @pytest.mark.parametrize(
@@ -160,22 +188,21 @@ def test_thread_counts(reference, n_jobs, monkeypatch):
 def test_launch_shapes(reference, shapes, monkeypatch):
     usual = cuda.device_shapes(0)
     monkeypatch.setattr(cuda, "device_shapes", lambda _: usual._replace(**shapes))
-    assert reference(device="cuda").kernels_ == "cuda"
+    assert reference.check(device="cuda").kernels_ == "cuda"
 
 
 @pytest.mark.parametrize("name", ["portable", "numba", "cuda"])
 def test_small_pool_and_blocks(reference, name, monkeypatch):
     for kernels in (PortableKernels, cpu.CpuKernels, cuda.CudaKernels):
-        monkeypatch.setattr(
-            kernels, "limits", kernels.limits._replace(pool_bytes=3_500_000, block_cells=9000, speculation=3)
-        )
-    reference(**KERNEL_SETS[name])
+        small_limits = kernels.limits._replace(pool_bytes=3_500_000, block_cells=9000, speculation=3)
+        monkeypatch.setattr(kernels, "limits", small_limits)
+    reference.check(**KERNEL_SETS[name])
 
 
 def test_portable_kernels_on_other_libraries(reference):
-    assert reference(**KERNEL_SETS["portable on cupy"]).device_ == "cuda:0"
+    assert reference.check(**KERNEL_SETS["portable on cupy"]).device_ == "cuda:0"
     strict = array_api_strict.asarray(reference.X, device=array_api_strict.Device("device1"))
-    assert reference(strict, device="auto", kernels="portable").kernels_ == "portable"
+    assert reference.check(strict, device="auto", kernels="portable").kernels_ == "portable"
 
 
 def read_only(X):
@@ -184,6 +211,7 @@ def read_only(X):
     return X
 
 
+# Each gives the same values in another form.
 LAYOUTS = {
     "column-major": np.asfortranarray,
     "strided": lambda X: np.repeat(np.repeat(X, 2, axis=0), 3, axis=1)[::2, ::3],
@@ -204,30 +232,38 @@ LAYOUTS = {
 def test_memory_layouts(layout, kernel_set):
     X, y = make_data(missing=0.1, dtype=np.float32)
     X[:, 4] = np.rint(X[:, 4])
-    expected, laid_out = regressor(**KERNEL_SETS["portable"]).fit(X, y), layout(X)
+    expected = regressor(**KERNEL_SETS["portable"]).fit(X, y)
+    laid_out = layout(X)
     model = regressor(**kernel_set).fit(laid_out, y)
     assert model.fingerprint_ == expected.fingerprint_
     assert to_host(model.predict(laid_out)).tobytes() == expected.predict(X).tobytes()
+
+
+PRECISIONS = st.sampled_from([np.float32, np.float64])
 
 
 @settings(max_examples=25)
 @given(
     n_features=st.sampled_from([3, 120]),
     n_classes=st.sampled_from([0, 2, 4]),
-    dtypes=st.tuples(*[st.sampled_from([np.float32, np.float64])] * 2),
+    fit_dtype=PRECISIONS,
+    predict_dtype=PRECISIONS,
     scale=st.sampled_from([1.0, 1e-38, 1e38]),
 )
-def test_prediction_at_and_beside_thresholds(n_features, n_classes, dtypes, scale):
+def test_prediction_at_and_beside_thresholds(n_features, n_classes, fit_dtype, predict_dtype, scale):
+    """The scales put thresholds among float32's subnormals and near its overflow, where narrowing them is delicate."""
     X, y = make_data(200, n_features, n_classes, missing=0.1)
-    model = model_for(n_classes, n_estimators=3).fit((X * scale).astype(dtypes[0]), y)
-    cuts = np.r_[model.model_.forest.nodes["threshold"], np.nan, -np.inf, 0].astype(dtypes[1])
-    probes = np.random.default_rng(0).choice(
-        np.r_[cuts, np.nextafter(cuts, np.inf), np.nextafter(cuts, -np.inf)], X.shape
-    )
-    method = "predict_proba" if n_classes else "predict"
-    results = [
-        getattr(model.set_params(kernels=kernels), method)(place(probes))
-        for kernels in ("portable", "tuned")
-        for place in (np.asarray, cupy.asarray)
-    ]
-    assert len({to_host(each).tobytes() for each in results}) == 1
+    model = model_for(n_classes, n_estimators=3).fit((X * scale).astype(fit_dtype), y)
+    thresholds = model.model_.forest.nodes["threshold"]
+    values = np.append(thresholds, [np.nan, -np.inf, 0]).astype(predict_dtype)
+    with_neighbours = np.concatenate([values, np.nextafter(values, np.inf), np.nextafter(values, -np.inf)])
+    probes = np.random.default_rng(0).choice(with_neighbours, X.shape)
+
+    distinct_results = set()
+    for kernels in ("portable", "tuned"):
+        model.set_params(kernels=kernels)
+        predict = model.predict_proba if n_classes else model.predict
+        for library in (np, cupy):
+            result = predict(library.asarray(probes))
+            distinct_results.add(to_host(result).tobytes())
+    assert len(distinct_results) == 1

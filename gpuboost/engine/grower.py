@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.kernels.protocol import FinishedTrees, TrainingInputs, Workspace
+from gpuboost.kernels.protocol import FinishedTrees, Workspace
+from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.model.forest import LEAF, TREE_NODE
 
 # From the scores as [output, row] to the training rows' gradients and hessians.

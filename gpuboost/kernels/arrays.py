@@ -1,4 +1,7 @@
-"""Moving arrays between libraries, and the one rule on which devices would otherwise differ."""
+"""Moving arrays between libraries and devices, and making all devices see the same values in them.
+
+A GPU may treat a float32 subnormal as zero where a CPU does not. `flush` and `narrow_thresholds` make that harmless.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,8 +11,9 @@ from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_ar
 
 from gpuboost.array_types import Array, HostArray, Namespace
 
-DLPACK_CUDA = (2, 13)  # device memory and managed memory
-SMALLEST_FLOAT32 = 2.0**-126
+DLPACK_CUDA = (2, 13)  # DLPack's codes for a GPU's own memory and for managed memory
+SMALLEST_FLOAT32 = 2.0**-126  # that is not subnormal
+LARGEST_SUBNORMAL_BITS = 0x007FFFFF
 
 
 def cuda_index(array: object) -> int | None:
@@ -46,29 +50,36 @@ def from_dlpack(exporter: Any) -> Array:
         return cupy.from_dlpack(exporter)
 
 
-def convert(array: Array, xp: Namespace, place: object) -> Array:
-    """The array in library `xp` on device `place`."""
+def convert(array: Array, xp: Namespace, target_device: object) -> Array:
+    """The array in library `xp` on one of its devices. From another library it travels through the host."""
     if array_namespace(array) is xp:
-        if device(array) == place:
+        if device(array) == target_device:
             return array
         if is_cupy_array(array):
             from gpuboost.kernels.cuda.context import copy_between_gpus
 
-            return copy_between_gpus(array, place)
-        return xp.asarray(array, device=place)
-    host = to_host(array)
-    return xp.asarray(host if xp is array_namespace(host) else np.require(host, requirements=["C", "W"]), device=place)
+            return copy_between_gpus(array, target_device)
+        return xp.asarray(array, device=target_device)
+    on_host = to_host(array)
+    if xp is not array_namespace(on_host):
+        # Some libraries refuse negative strides, or warn of a read-only array.
+        on_host = np.require(on_host, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+    return xp.asarray(on_host, device=target_device)
 
 
 def convert_like(array: Array, like: Array) -> Array:
+    """The array in the library of `like`, on its device."""
     xp = array_namespace(like)
-    if cuda_index(array) is not None and cuda_index(array) == cuda_index(like) and not is_cupy_array(like):
+    gpu = cuda_index(array)
+    is_on_same_gpu = gpu is not None and gpu == cuda_index(like)
+    if is_on_same_gpu and not is_cupy_array(like):
         with device_of(array):  # CuPy makes the other library wait for the current GPU's stream.
             return xp.from_dlpack(array)
     return convert(array, xp, device(like))
 
 
 def take_rows(array: Array, rows: slice | HostArray) -> Array:
+    """Some rows of an array, on the device that holds it."""
     if isinstance(rows, slice):
         return array[rows, ...]
     if is_numpy_array(array) or is_cupy_array(array):  # Their `take` would first copy a strided array whole.
@@ -80,20 +91,23 @@ def take_rows(array: Array, rows: slice | HostArray) -> Array:
 def flush(values: Array) -> Array:
     """Turn −0 and float32 subnormals into 0. CuPy's kernels cannot tell the latter from it."""
     xp = array_namespace(values)
-    is_zero = xp.abs(values) < SMALLEST_FLOAT32 if values.dtype == xp.float32 else values == 0
-    return xp.where(is_zero, 0.0, values)
+    if values.dtype == xp.float32:
+        return xp.where(xp.abs(values) < SMALLEST_FLOAT32, 0.0, values)
+    return xp.where(values == 0, 0.0, values)
 
 
 def narrow_thresholds(thresholds: HostArray, dtype: str) -> HostArray:
-    """Thresholds in the features' precision, such that `x <= result` is `flush(x) <= threshold`.
+    """Float64 thresholds in the features' precision, such that `x <= result` is `flush(x) <= threshold`.
 
     That holds whether or not the hardware flushes subnormals.
     """
     if dtype == "float64":
         return thresholds
     with np.errstate(over="ignore", under="ignore"):
-        narrow = thresholds.astype(np.float32)
-        narrow = np.where(narrow > thresholds, np.nextafter(narrow, np.float32(-np.inf)), narrow)
-    largest_subnormal = np.uint32(0x007FFFFF).view(np.float32)
-    near_zero = np.where(thresholds < 0, np.float32(-SMALLEST_FLOAT32), largest_subnormal)
-    return np.where(np.abs(thresholds) < SMALLEST_FLOAT32, near_zero, narrow)
+        nearest = thresholds.astype(np.float32)
+        rounded_down = np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+    # All subnormals count as zero, so a threshold among them moves to whichever side keeps them with zero.
+    above_subnormals = np.uint32(LARGEST_SUBNORMAL_BITS).view(np.float32)
+    below_subnormals = np.float32(-SMALLEST_FLOAT32)
+    beside_subnormals = np.where(thresholds < 0, below_subnormals, above_subnormals)
+    return np.where(np.abs(thresholds) < SMALLEST_FLOAT32, beside_subnormals, rounded_down)

@@ -21,7 +21,7 @@ class BinLayout:
     """
 
     edges: HostArray  # [feature, N_BINS]: each code's largest value, filled up with infinity
-    categorical: HostArray  # [feature]: its bins are labels, and have no order
+    categorical: HostArray  # [feature]: Its bins are labels, and have no order.
 
     @property
     def n_features(self) -> int:
@@ -30,7 +30,8 @@ class BinLayout:
     @cached_property
     def n_value_bins(self) -> HostArray:
         """For each feature, its bins besides the one for missing values."""
-        return 1 + (self.edges < np.inf).sum(axis=1)
+        n_finite_edges = (self.edges < np.inf).sum(axis=1)
+        return n_finite_edges + 1
 
     @cached_property
     def range_starts(self) -> HostArray:
@@ -39,10 +40,12 @@ class BinLayout:
 
     @cached_property
     def feature_of_bin(self) -> HostArray:
+        """For each bin of all features, the feature that has it."""
         return np.repeat(np.arange(self.n_features), np.diff(self.range_starts))
 
     @cached_property
     def code_of_bin(self) -> HostArray:
+        """For each bin of all features, its code within its feature."""
         codes = np.arange(self.range_starts[-1]) - self.range_starts[self.feature_of_bin]
         last_of_each_feature = self.range_starts[1:] - 1
         codes[last_of_each_feature] = MISSING_BIN

@@ -3,9 +3,15 @@
 from typing import TYPE_CHECKING, Protocol
 
 from gpuboost.array_types import HostArray
+from gpuboost.kernels.records import Settings
 
 if TYPE_CHECKING:
     from gpuboost.kernels.tree_builder import HostState
+
+
+def count_summed_channels(settings: Settings) -> int:
+    """A histogram's channels are count, gradient and hessian. If every hessian is 1, the count serves as the last."""
+    return 2 if settings.constant_hessian else 3
 
 
 class Buffers(Protocol):
@@ -18,7 +24,7 @@ class Buffers(Protocol):
         """The metrics' sums as [logged round, training or validation, metric, bucket]."""
 
     def bins(self) -> HostArray:
-        """As [feature, row]."""
+        """The binned matrix's codes, as [feature, row]."""
 
     def columns(self) -> HostArray:
         """The round's features, rising."""
@@ -33,7 +39,7 @@ class Buffers(Protocol):
         """The rows that a task's histogram sums, once for each draw, in any order."""
 
     def histogram(self, node: int) -> HostArray:
-        """As [the round's column, channel, bin]. With constant hessians there may be no third channel."""
+        """As [feature of the round, channel, code]. With constant hessians there may be no third channel."""
 
     def scores(self) -> HostArray:
         """As [output, row]."""
@@ -44,7 +50,7 @@ class HostRecords:
 
     def __init__(self, state: "HostState") -> None:
         self.state = state
-        self.settings = state.settings[0]
+        self.settings: Settings = state.settings[0]
 
     def records(self, name: str) -> HostArray:
         return getattr(self.state, name).ravel()

@@ -12,6 +12,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.kernels.binned import BinLayout
+from gpuboost.kernels.buffers import count_summed_channels
 from gpuboost.kernels.protocol import Workspace, repeater
 from gpuboost.kernels.records import N_BINS, Settings
 
@@ -22,11 +23,13 @@ def distribute(local: Workspace, communicator: Communicator, layout: BinLayout, 
 
 
 class DistributedWorkspace:
+    """Wraps one worker's workspace, and adds an exchange to two of its operations."""
+
     def __init__(self, local: Workspace, communicator: Communicator, layout: BinLayout, settings: Settings) -> None:
         self.local = local
         self.communicator = communicator
         self.layout = layout
-        self.n_channels = 2 if settings.constant_hessian else 3
+        self.n_channels = count_summed_channels(settings)
 
     def __getattr__(self, name: str) -> Any:
         """The other operations need no exchange."""
@@ -49,19 +52,22 @@ class DistributedWorkspace:
             return
         n_tasks = len(built.sums)
         cells = self.cells_in_use(built.features)
-        flat = built.sums.reshape(n_tasks, -1)
-        summed = np.zeros_like(flat)
-        summed[:, cells] = self.communicator.allreduce(flat.take(cells, axis=1))
-        self.local.write_built_histograms(summed.reshape(built.sums.shape))
+        own_sums = built.sums.reshape(n_tasks, -1)
+        sums_of_all_workers = np.zeros_like(own_sums)
+        sums_of_all_workers[:, cells] = self.communicator.allreduce(own_sums.take(cells, axis=1))
+        self.local.write_built_histograms(sums_of_all_workers.reshape(built.sums.shape))
 
     def cells_in_use(self, features: HostArray) -> HostArray:
-        """Where the bins that those features really have are, in a flattened histogram. Only these travel.
+        """Where the bins that those features really have are, in a flattened [position, channel, code].
 
-        They come in the layout's order, so workers agree on it however their kernel sets order the features.
+        Only these travel. They come in the layout's order, so workers agree on it however their kernel sets order the
+        features.
         """
         position_of_feature = np.full(self.layout.n_features, -1)
         position_of_feature[features] = np.arange(len(features))
-        positions = position_of_feature[self.layout.feature_of_bin]
-        is_drawn = positions >= 0
-        first_channel = positions[is_drawn] * self.n_channels * N_BINS + self.layout.code_of_bin[is_drawn]
-        return (first_channel + N_BINS * np.arange(self.n_channels)[:, None]).ravel()
+        position_of_bin = position_of_feature[self.layout.feature_of_bin]
+        is_drawn = position_of_bin >= 0
+        cells_per_feature = self.n_channels * N_BINS
+        in_first_channel = position_of_bin[is_drawn] * cells_per_feature + self.layout.code_of_bin[is_drawn]
+        channel_starts = N_BINS * np.arange(self.n_channels)
+        return (channel_starts[:, None] + in_first_channel).ravel()

@@ -1,4 +1,4 @@
-"""The tuned kernel sets, imported only when they are asked for."""
+"""Making kernel sets. Numba and CuPy are optional and slow to import, so each is imported only when it is asked for."""
 
 import sys
 import warnings
@@ -22,6 +22,7 @@ def numba_kernels(n_jobs: int | None) -> Kernels:
 
 @cache
 def has_numba() -> bool:
+    """Whether Numba can be imported. If not, the first call warns."""
     try:
         import numba  # noqa: F401
     except ImportError as error:
@@ -32,6 +33,7 @@ def has_numba() -> bool:
 
 
 def numpy_kernels(n_jobs: int | None = 1) -> Kernels:
+    """The portable kernels on the CPU."""
     return PortableKernels(np.empty(0), n_jobs)
 
 
@@ -51,9 +53,10 @@ def cupy_kernels(index: int) -> Kernels:
 
 def current_gpu() -> int:
     """The device that the user has made current in CuPy, else the first."""
-    if not sys.modules.get("cupy"):
+    cupy = sys.modules.get("cupy")
+    if cupy is None:  # Without having imported CuPy, the user cannot have chosen a device in it.
         return 0
-    runtime = sys.modules["cupy"].cuda.runtime
+    runtime = cupy.cuda.runtime
     try:
         return int(runtime.getDevice())
     except runtime.CUDARuntimeError:  # The self-check meets the same error, and explains it.

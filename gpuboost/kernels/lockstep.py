@@ -14,13 +14,15 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
+from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Kernels, Matrix, PackedTrees, SortedColumns, TrainingInputs, Workspace, repeater
+from gpuboost.kernels.protocol import Kernels, PackedTrees, SortedColumns, Workspace, repeater
 from gpuboost.kernels.snapshots import Snapshot, Snapshots
+from gpuboost.kernels.training_inputs import TrainingInputs
 
 
 class DisagreementError(Exception):
-    """A kernel set has written something else than the definition."""
+    """A kernel set has written something other than the definition."""
 
     def __init__(self, kernels: Kernels, operation: str, buffer: str, difference: str) -> None:
         super().__init__(
@@ -50,13 +52,18 @@ def describe_difference(expected: HostArray, found: HostArray) -> str | None:
 
 
 def compare(kernels: Kernels, operation: str, expected: Snapshot, found: Snapshot) -> None:
+    """Raise a DisagreementError for the first buffer in which `kernels` has not written what was expected."""
     for buffer, values in expected.items():
-        difference = describe_difference(values, found[buffer]) if buffer in found else "it was not written"
+        if buffer not in found:
+            raise DisagreementError(kernels, operation, buffer, "it was not written")
+        difference = describe_difference(values, found[buffer])
         if difference is not None:
             raise DisagreementError(kernels, operation, buffer, difference)
 
 
 class Lockstep(PortableKernels):
+    """The portable kernels on NumPy as the leader, with other kernel sets that repeat and must match each call."""
+
     def __init__(self, followers: Sequence[Kernels]) -> None:
         """The waves are planned with the last follower's limits, so that it works as it does on its own."""
         super().__init__(np.empty(0), n_jobs=1)
@@ -73,8 +80,10 @@ class Lockstep(PortableKernels):
     def run(self, operation: str, summarise: Callable[[Any], Snapshot], *arguments: Any) -> Any:
         """Call a method of every set, compare the summaries of their results, and return the definition's result."""
         result = getattr(super(), operation)(*arguments)
+        expected = summarise(result)
         for follower in self.followers:
-            compare(follower, operation, summarise(result), summarise(getattr(follower, operation)(*arguments)))
+            followers_result = getattr(follower, operation)(*arguments)
+            compare(follower, operation, expected, summarise(followers_result))
         return result
 
     def count_distinct(self, block: Array, limit: int) -> HostArray:
@@ -82,8 +91,11 @@ class Lockstep(PortableKernels):
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         def summarise(found: list[HostArray | None]) -> Snapshot:
-            listed = [np.array([np.nan]) if values is None else values for values in found]
-            return {f"values of column {column}": values for column, values in zip(columns, listed, strict=True)}
+            snapshot = {}
+            too_many = np.array([np.nan])
+            for column, values in zip(columns, found, strict=True):
+                snapshot[f"values of column {column}"] = too_many if values is None else values
+            return snapshot
 
         return self.run("distinct_values", summarise, matrix, columns, limit)
 
@@ -97,19 +109,25 @@ class Lockstep(PortableKernels):
         return self.run("predict", lambda scores: {"scores": to_host(scores)}, matrix, trees, start)
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[list[Any]]:
-        """Each set's bins, in its own layout."""
-        held = list(matrices)
-        own = super().bin(held, layout, n_rows, compact)
-        followers_own = [follower.bin(held, layout, n_rows, compact) for follower in self.followers]
-        return BinnedMatrix(layout, n_rows, [own, *followers_own])
+        """The storage is a list of each set's own binned matrix, with the leader's first."""
+        matrices = list(matrices)  # Every set reads them.
+        binned_by_set = [super().bin(matrices, layout, n_rows, compact)]
+        for follower in self.followers:
+            binned_by_set.append(follower.bin(matrices, layout, n_rows, compact))
+        return BinnedMatrix(layout, n_rows, binned_by_set)
 
     def workspace(self, binned: BinnedMatrix[list[Any]], inputs: TrainingInputs) -> Workspace:
-        own, *followers_own = binned.storage
-        followers = {each: each.workspace(its, inputs) for each, its in zip(self.followers, followers_own, strict=True)}
-        return cast(Workspace, LockstepWorkspace(super().workspace(own, inputs), followers, inputs))
+        leaders_bins, *followers_bins = binned.storage
+        followers = {}
+        for kernels, bins in zip(self.followers, followers_bins, strict=True):
+            followers[kernels] = kernels.workspace(bins, inputs)
+        leader = super().workspace(leaders_bins, inputs)
+        return cast(Workspace, LockstepWorkspace(leader, followers, inputs))
 
 
 class LockstepWorkspace:
+    """Does each operation in the workspaces of all sets, and then compares what it has written."""
+
     def __init__(self, leader: Workspace, followers: dict[Kernels, Workspace], inputs: TrainingInputs) -> None:
         self.leader = leader
         self.followers = followers

@@ -1,166 +1,53 @@
-"""What the engine asks of a kernel set.
+"""What the engine asks of a kernel set, and the forms in which the two pass data.
 
-A workspace's operations take no arguments and return nothing: each reads from the fit's own state whether
-it has work to do. So a sequence of them can be recorded once and replayed without the host.
+`Kernels` is a kernel set on a device: it bins features, predicts, and makes workspaces. A `Workspace` holds the buffers
+of one fit. Its ten operations take no arguments and return nothing: each reads from the fit's own state whether it has
+work to do. So a sequence of them can be recorded once and replayed without the host.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from math import isqrt
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import Program
-from gpuboost.exact.sums import integer_weights
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
+from gpuboost.kernels.blocks import Matrix as Matrix
+from gpuboost.kernels.blocks import row_blocks as row_blocks
+from gpuboost.kernels.blocks import spans as spans
 from gpuboost.kernels.buffers import Buffers
-from gpuboost.kernels.records import LoopState, Settings
+from gpuboost.kernels.program_inputs import PAIR_INPUTS as PAIR_INPUTS
+from gpuboost.kernels.program_inputs import PAIR_SCALE as PAIR_SCALE
+from gpuboost.kernels.program_inputs import ROW_INPUTS as ROW_INPUTS
+from gpuboost.kernels.training_inputs import TrainingInputs as TrainingInputs
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# What a loss's programs may read for one row and one output, with each value's type.
-ROW_INPUTS = {
-    "score": "float64",  # the raw score
-    "target": "float64",
-    "weight": "float32",
-    "output": "float64",  # the output's number
-    "parameter": "float64",  # a number that the loss has for each output, such as a quantile's level
-    # These three are of all of the row's outputs, for a loss that couples them.
-    "max_score": "float64",
-    "argmax": "float64",  # the first output that has the largest score
-    "sum_exp": "float32",  # the sum over the outputs, in order, of the loss's coupling term
-    # These two are what `Workspace.write_derivatives` was given, for a loss that computes them from many rows.
-    "gradient": "float32",
-    "hessian": "float32",
-}
 
-# What the program of a ranking loss may read for a pair of rows.
-PAIR_INPUTS = {
-    "score_difference": "float64",  # the more relevant row's score less the other's
-    "ndcg_change": "float64",  # what swapping the two rows would change in their query's NDCG
-}
+class Limits(NamedTuple):
+    """How much a kernel set takes on at once. `engine/plan.py` sizes a fit by these, and no result depends on them."""
 
-PAIR_SCALE = 2.0**30  # of the terms of ranking pairs, which are at most 1 and are summed as whole numbers
+    block_cells: int  # the cells in a block of features
+    pool_bytes: int  # for all histograms
+    rows_per_slot: int  # The pool gets a histogram slot for this many rows. Smaller nodes are cheap to sum again.
+    log_bytes: int  # for the finished trees that may wait to be read
+    tree_slots: int  # the trees that grow side by side
+    wave_width: int  # the nodes of a tree that one wave expands
+    speculation: int  # the same under a leaf budget, where all but a wave's first node may be pruned again
 
 
-class Matrix(Protocol):
-    """Features, read a block at a time so that they are never copied or made dense whole."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def dtype(self) -> str:
-        """Either "float32" or "float64"."""
-
-    def read(self, rows: slice | HostArray, columns: slice = ...) -> Array:
-        """A dense block with NaN for missing values, wherever the data lives. It may be a view."""
-
-
-def spans(length: int, size: int) -> Iterator[slice]:
-    """Cut range(length) into slices of at most `size`."""
-    size = max(size, 1)
-    return (slice(start, min(start + size, length)) for start in range(0, length, size))
-
-
-def row_blocks(matrices: Iterable[Matrix], cells: int) -> Iterator[tuple[Matrix, slice, int]]:
-    """Blocks of about `cells` cells: the matrix, its rows, and the first one's number among all rows."""
-    first_row = 0
-    for matrix in matrices:
-        for rows in spans(matrix.shape[0], max(cells // matrix.shape[1], 64)):
-            yield matrix, rows, first_row + rows.start
-        first_row += matrix.shape[0]
+# All workers of a distributed fit plan with these, whatever their kernel sets, so that their waves are the same.
+DISTRIBUTED_LIMITS = Limits(
+    block_cells=1 << 21, pool_bytes=1 << 29, rows_per_slot=1, log_bytes=0, tree_slots=1, wave_width=256, speculation=256
+)
 
 
 class SortedColumns(NamedTuple):
     values: Array  # [column, row], rising, on the device. Missing values come last, as infinity.
     n_present: HostArray  # [column]: the values that are not missing
-
-
-class Limits(NamedTuple):
-    """How much a kernel set takes on at once. No result depends on these."""
-
-    block_cells: int  # of a block of features
-    pool_bytes: int  # of histograms
-    rows_per_slot: int  # a histogram is kept for this many rows; nodes with fewer are cheap to sum again
-    log_bytes: int  # of finished trees that may wait to be read
-    tree_slots: int  # trees grown side by side
-    wave_width: int
-    speculation: int  # the wave's width under a leaf budget, where expansions may prove surplus
-
-
-DISTRIBUTED_LIMITS = Limits(
-    1 << 21, 1 << 29, rows_per_slot=1, log_bytes=0, tree_slots=1, wave_width=256, speculation=256
-)
-
-
-def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
-    """Give a shard's tasks their own counts of rows, and return the total."""
-    tasks["count"], tasks["start"] = counts, np.cumsum(counts) - counts
-    return int(counts.sum())
-
-
-def repeater(operations: Callable[[], None]) -> Callable[[int], None]:
-    def repeat(times: int) -> None:
-        for _ in range(times):
-            operations()
-
-    return repeat
-
-
-@dataclass(frozen=True)
-class TrainingInputs:
-    """Everything but the bins that a workspace is made from."""
-
-    settings: Settings
-    monotone: HostArray  # [feature]: −1, 0 or 1
-    interaction_sets: HostArray  # [feature, word]: a bit for each interaction set that has the feature
-    parameters: HostArray  # [output]
-    target: HostArray  # [output, row] or [1, row]
-    weight: HostArray | None  # [row], float32, at most 1
-    scores: HostArray  # [output, row] or [output, 1]
-    program: Program  # gradient, hessian, then each metric's term
-    coupling: Program | None  # the term of `total`
-    draw_limits: HostArray  # a row is drawn once for each limit that its hash reaches
-    row_numbers: HostArray | None  # of a shard: each training row's number among all peers' rows
-    keeps_parents: bool  # no histogram leaves the pool early, so only smaller children are built
-    has_large_trees: bool  # On enough rows, these options would give a tree more nodes than 16 bits can number.
-    first_tree: int
-    log_rounds: int  # rounds whose trees and metrics can wait to be read
-
-    @property
-    def n_metrics(self) -> int:
-        return len(self.program.results) - 2
-
-    @property
-    def is_distributed(self) -> bool:
-        return self.row_numbers is not None
-
-    @property
-    def draws_rows(self) -> bool:
-        return len(self.draw_limits) > 0
-
-    @property
-    def draws_columns(self) -> bool:
-        return bool(self.settings.tree_features < self.settings.n_features)
-
-    @property
-    def list_slack(self) -> int:
-        """Room beyond a row each in a list of drawn rows. Draws with replacement pass it with p < 1e-50."""
-        return 256 + 16 * isqrt(self.target.shape[1]) if len(self.draw_limits) > 1 else 0
-
-    @property
-    def refit_weights(self) -> HostArray:
-        """The training rows' weights as whole numbers; empty if leaves are not refitted."""
-        n_rows = self.settings.n_train if self.settings.refit else 0
-        return integer_weights(np.ones(n_rows, np.float32) if self.weight is None else self.weight[:n_rows])
-
-    def first_loop_state(self) -> HostArray:
-        return np.array([(self.first_tree, self.first_tree, self.first_tree, 1, 1, 0)], LoopState.struct)
 
 
 class PackedTrees(NamedTuple):
@@ -176,12 +63,12 @@ class PackedTrees(NamedTuple):
 class Queries(NamedTuple):
     """Rows grouped by query, on the device. A place is a position in that order."""
 
-    rows: Array  # [place]
-    query: Array  # [place]
+    rows: Array  # [place]: the row that stands there before any ranking
+    query: Array  # [place]: the query's number
     starts: Array  # each query's first place, and then the number of places
-    gain: Array  # [row]
+    gain: Array  # [row]: what the row's relevance counts for in NDCG
     worth: Array  # [place]: what a unit of gain there adds to its query's NDCG
-    top_ranks: int  # a pair counts if one of its rows is within these
+    top_ranks: int  # A pair counts if one of its rows is ranked among this many.
 
 
 class Walk(NamedTuple):
@@ -194,11 +81,11 @@ class Walk(NamedTuple):
 
 
 class FinishedTrees(NamedTuple):
-    """What the finished rounds left behind, surplus nodes included."""
+    """What the rounds since `open_log` have left behind, with the nodes that pruning has dropped."""
 
-    nodes: HostArray  # [tree, node]
-    splits: HostArray  # [tree, node]
-    buckets: HostArray  # [rounds finished, training or validation, metric, bucket]
+    nodes: HostArray  # Node records as [tree, node]
+    splits: HostArray  # Split records as [tree, node]
+    buckets: HostArray  # the metrics' sums as [rounds finished, training or validation, metric, bucket]
 
 
 class BuiltHistograms(NamedTuple):
@@ -209,10 +96,12 @@ class BuiltHistograms(NamedTuple):
 
 
 class Workspace(Protocol):
-    """The buffers of one fit, and the operations on them."""
+    """The buffers of one fit, and the operations on them. `engine/grower.py` calls these."""
+
+    # The ten operations. The four from `route_rows` to `choose_splits` are a wave.
 
     def draw_samples(self) -> None:
-        """Draw a new round's rows and columns."""
+        """Draw a new round's rows and features."""
 
     def compute_gradients(self) -> None:
         """Compute a new round's gradients, count their exponents, and sum the last round's metrics."""
@@ -239,7 +128,9 @@ class Workspace(Protocol):
         """Add the finished trees' leaves to their rows' scores."""
 
     def close_trees(self) -> None:
-        """Move on to the next trees once all lanes are done."""
+        """Move on to the next trees once those in all tree slots are done."""
+
+    # Running the operations, and reading what they leave. The log holds finished trees until the host reads them.
 
     def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
         """Return a function that repeats these operations a number of times. They run only then."""
@@ -250,7 +141,8 @@ class Workspace(Protocol):
     def next_tree(self) -> int:
         """Wait for the work so far, and return the first unfinished tree."""
 
-    def read_log(self, n_rounds: int) -> FinishedTrees: ...
+    def read_log(self, n_rounds: int) -> FinishedTrees:
+        """The first rounds in the log. The arrays may be views, which the next rounds overwrite."""
 
     def write_derivatives(self, gradients: Array, hessians: Array) -> None:
         """Give the training rows' float64 derivatives, of a loss with one output, and open a new round."""
@@ -276,11 +168,28 @@ class Workspace(Protocol):
         """A reader of what the operations have written, for comparing kernel sets."""
 
 
+def repeater(operations: Callable[[], None]) -> Callable[[int], None]:
+    """`Workspace.record` for a workspace that records nothing, and calls the operations anew each time."""
+
+    def repeat(times: int) -> None:
+        for _ in range(times):
+            operations()
+
+    return repeat
+
+
+def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
+    """In a distributed fit, give Task records this worker's own counts of rows, and return their total."""
+    tasks["count"] = counts
+    tasks["start"] = np.cumsum(counts) - counts
+    return int(counts.sum())
+
+
 class Kernels(Protocol):
     """A kernel set on a device."""
 
-    name: str
-    device: str
+    name: str  # "portable", "numba" or "cuda"
+    device: str  # "cpu", or "cuda:" and the GPU's number
     limits: Limits
 
     def active(self) -> AbstractContextManager[object]:
@@ -322,7 +231,8 @@ class Kernels(Protocol):
         With `compact`, host memory matters more than the last of the speed.
         """
 
-    def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace: ...
+    def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace:
+        """The buffers of a fit on a matrix that this set has binned."""
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         """Add the trees in order to `start`, which is [row, output] or [1, output], in a new array."""
@@ -330,7 +240,7 @@ class Kernels(Protocol):
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
-        """The sum of the walks' credits as [row, column, output]."""
+        """The sum of the walks' credits as [row, column, output]. `shape` is the last two of these."""
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
         """The rows by query, then by falling score, then by number."""

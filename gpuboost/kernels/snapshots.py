@@ -8,20 +8,27 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.sums import bucket_total
+from gpuboost.exact.sums import N_BUCKETS, bucket_total
 from gpuboost.kernels.arrays import flush
-from gpuboost.kernels.buffers import Buffers
-from gpuboost.kernels.records import GROWING, IDLE, Node, Settings, Split
+from gpuboost.kernels.buffers import Buffers, count_summed_channels
+from gpuboost.kernels.records import GROWING, IDLE, LoopState, Node, Settings, Split, TreeState
 
 Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its records
 
 ROOT_FIELDS = ("count", "path", "lower", "upper", "parent", "depth", "histogram_source", "needs_search")
-# The sets may place a node differently in the queue, as long as they expand the same nodes.
-NODE_FIELDS = tuple(name for name in Node.struct.names or () if name != "position")
+TREE_COUNTS = ("status", "n_nodes", "first_new", "n_queued", "n_tasks", "n_listed")
+
+
+def field_names(dtype: np.dtype[np.void], without: str | None = None) -> list[str]:
+    assert dtype.names is not None
+    return [name for name in dtype.names if name != without]
 
 
 def fields_of(title: str, records: HostArray, names: Sequence[str] | None = None) -> Snapshot:
-    return {f"{title}.{name}": records[name] for name in names or records.dtype.names or ()}
+    """The named fields of an array of records, or all of them."""
+    if names is None:
+        names = field_names(records.dtype)
+    return {f"{title}.{name}": records[name] for name in names}
 
 
 def describe_splits(title: str, splits: HostArray) -> Snapshot:
@@ -34,7 +41,7 @@ def describe_splits(title: str, splits: HostArray) -> Snapshot:
 
 
 class Snapshots:
-    """Has a method for each operation, to be called after it."""
+    """Has a method for binning and for each operation of `Workspace`, to be called after it."""
 
     def __init__(self, buffers: Buffers, settings: Settings) -> None:
         self.buffers = buffers
@@ -45,75 +52,82 @@ class Snapshots:
         return take_snapshot()
 
     @property
-    def tree_state(self) -> np.void:
+    def tree_state(self) -> TreeState:
         return self.buffers.records("tree_state")[0]
 
     def of_tree(self, name: str) -> HostArray:
-        """The growing tree's "nodes" or "splits"."""
-        loop_state = self.buffers.records("loop_state")[0]
+        """The growing tree's "nodes" or "splits". Between trees there are none."""
+        loop_state: LoopState = self.buffers.records("loop_state")[0]
         log = self.buffers.records(name).reshape(-1, self.settings.node_capacity)
-        if self.tree_state["status"] == IDLE:
+        if self.tree_state.status == IDLE:
             return log[0, :0]
-        return log[loop_state["tree"] - loop_state["first_tree"], : self.tree_state["n_nodes"]]
+        return log[loop_state.tree - loop_state.first_tree, : self.tree_state.n_nodes]
 
     def tasks(self) -> HostArray:
-        return self.buffers.records("tasks")[: self.tree_state["n_tasks"]]
+        return self.buffers.records("tasks")[: self.tree_state.n_tasks]
 
     def bin(self) -> Snapshot:
         return {"bins": self.buffers.bins()}
 
     def draw_samples(self) -> Snapshot:
-        return {"draws": self.buffers.draws(), "columns": self.buffers.columns()}
+        return {"draws": self.buffers.draws(), "features": self.buffers.columns()}
 
     def compute_gradients(self) -> Snapshot:
-        # A GPU flushes subnormal derivatives, and they round to zero on any device.
         is_drawn = self.buffers.draws()[:, None] > 0
+        # A GPU flushes subnormal derivatives, and they round to zero on any device.
         derivatives = flush(np.where(is_drawn, self.buffers.derivatives(), 0))
-        buckets = self.buffers.buckets()
-        metric_sums = np.reshape([bucket_total(buckets[index]) for index in np.ndindex(buckets.shape[:-1])], -1)
+        # For the same reason the lowest buckets may differ, so only the totals are compared.
+        buckets = self.buffers.buckets().reshape(-1, N_BUCKETS)
+        metric_sums = np.array([bucket_total(of_one_metric) for of_one_metric in buckets])
         return {"gradients": derivatives[..., 0], "hessians": derivatives[..., 1], "metric sums": metric_sums}
 
     def plant_roots(self) -> Snapshot:
         tree_state = self.buffers.records("tree_state")
-        if self.tree_state["status"] != GROWING:
+        if self.tree_state.status != GROWING:
             return fields_of("tree_state", tree_state, ["status"])
         # Only categorical splits read the noise, so the host does not compute it for others.
-        names = [name for name in tree_state.dtype.names or () if name != "noise" or self.settings.n_categorical]
-        return fields_of("tree_state", tree_state, names) | fields_of("nodes", self.of_tree("nodes")[:1], ROOT_FIELDS)
+        unused_field = None if self.settings.n_categorical else "noise"
+        snapshot = fields_of("tree_state", tree_state, field_names(tree_state.dtype, without=unused_field))
+        root = self.of_tree("nodes")[:1]
+        return snapshot | fields_of("nodes", root, ROOT_FIELDS)
 
     def route_rows(self) -> Snapshot:
         nodes = self.tasks()["node"]
         return {f"rows of node {node}": np.sort(self.buffers.rows_of(task)) for task, node in enumerate(nodes)}
 
     def build_histograms(self) -> Snapshot:
-        n_channels = 2 if self.settings.constant_hessian else 3
+        n_channels = count_summed_channels(self.settings)
         nodes = self.tasks()["node"].tolist()
         return {f"histogram of node {node}": self.buffers.histogram(node)[:, :n_channels] for node in nodes}
 
     def search_splits(self) -> Snapshot:
-        if not self.tree_state["n_tasks"]:
+        if not self.tree_state.n_tasks:
             return {}
         nodes = self.of_tree("nodes")
-        new_nodes = nodes[self.tree_state["first_new"] :]
+        new_nodes = nodes[self.tree_state.first_new :]
         # Each set cuts the features into its own groups, and keeps a candidate for each group.
         candidates = self.buffers.records("candidates").reshape(2 * self.settings.wave_width, -1)
         best = np.zeros(len(new_nodes), Split.struct)
         for index in np.flatnonzero(new_nodes["needs_search"]):
             own = candidates[index]
-            winner = own[np.lexsort((own["feature"], -own["split_score"]))[0]]
-            if winner["split_score"] > 0:
+            by_score_then_feature = np.lexsort((own["feature"], -own["split_score"]))
+            winner: Split = own[by_score_then_feature[0]]
+            if winner.split_score > 0:
                 best[index] = winner
-        return fields_of("nodes", nodes[:1], ["gradient", "hessian"]) | describe_splits("candidates", best)
+        root_sums = fields_of("nodes", nodes[:1], ["gradient", "hessian"])
+        return root_sums | describe_splits("candidates", best)
 
     def choose_splits(self) -> Snapshot:
         nodes = self.of_tree("nodes")
-        if self.tree_state["first_new"] == 0:  # No tree has begun, or a gradient is not finite.
+        if self.tree_state.first_new == 0:  # No tree has begun, or a gradient is not finite.
             return fields_of("nodes", nodes, ["value"])
-        splits = self.of_tree("splits")[nodes["gain"] > 0]
-        counts = ["status", "n_nodes", "first_new", "n_queued", "n_tasks", "n_listed"]
-        snapshot = fields_of("tree_state", self.buffers.records("tree_state"), counts)
-        snapshot |= fields_of("nodes", nodes, NODE_FIELDS)
-        return snapshot | describe_splits("splits", splits) | fields_of("tasks", self.tasks())
+        has_split = nodes["gain"] > 0
+        snapshot = fields_of("tree_state", self.buffers.records("tree_state"), TREE_COUNTS)
+        # The sets may place a node differently in the queue, as long as they expand the same nodes.
+        snapshot |= fields_of("nodes", nodes, field_names(Node.struct, without="position"))
+        snapshot |= describe_splits("splits", self.of_tree("splits")[has_split])
+        snapshot |= fields_of("tasks", self.tasks())
+        return snapshot
 
     def refit_leaves(self) -> Snapshot:
         return fields_of("nodes", self.of_tree("nodes"), ["value"])

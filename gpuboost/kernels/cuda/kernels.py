@@ -1,4 +1,8 @@
-"""The CUDA kernel set. Importing this module imports CuPy."""
+"""The CUDA kernel set. Importing this module imports CuPy.
+
+`Kernels` describes the methods. Binning is launched from here, training from `workspace.py`, and prediction and SHAP
+from `prediction.py`. A launch takes the kernel's arguments as a dict, by the names that they have in the CUDA source.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +14,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
+from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.cuda import prediction, transfer
 from gpuboost.kernels.cuda.context import GpuContext
 from gpuboost.kernels.cuda.launch import Kernel, device_shapes, load_kernels
@@ -18,20 +23,12 @@ from gpuboost.kernels.cuda.prediction import describe
 from gpuboost.kernels.cuda.source import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.portable.ranking import rank_rows
-from gpuboost.kernels.protocol import (
-    Item,
-    Limits,
-    Matrix,
-    PackedTrees,
-    Queries,
-    Result,
-    SortedColumns,
-    TrainingInputs,
-    Walk,
-    Workspace,
-)
+from gpuboost.kernels.protocol import Item, Limits, PackedTrees, Queries, Result, SortedColumns, Walk, Workspace
+from gpuboost.kernels.training_inputs import TrainingInputs
 
-NO_VALUE = -1  # in a slot of a table of distinct values: all bits are set
+# An empty slot in a table of distinct values has all its bits set.
+EMPTY_SLOT = -1
+EMPTY_SLOT_BYTE = 0xFF
 
 
 def binning_kernel(name: str, dtype: str | np.dtype[np.floating]) -> Kernel:
@@ -74,7 +71,9 @@ class CudaKernels:
     def adopt(self, array: Array) -> Array:
         if isinstance(array, cupy.ndarray):
             return array
-        return to_host(array) if cuda_index(array) is None else from_dlpack(array)
+        if cuda_index(array) is None:
+            return to_host(array)
+        return from_dlpack(array)
 
     def load(self, array: Array) -> Array:
         return transfer.load(array)
@@ -90,59 +89,75 @@ class CudaKernels:
     def read_blocks(self, matrix: Matrix, columns: HostArray | None = None) -> Iterator[tuple[slice, Array]]:
         return transfer.device_blocks(matrix, self.limits.block_cells, self.n_jobs, columns)
 
-    def launch_on_cells(self, kernel: Kernel, n_cells: int, values: dict[str, Array]) -> None:
+    def launch_on_cells(self, kernel: Kernel, n_cells: int, arguments: dict[str, Array]) -> None:
         threads = self.shapes.row_threads
-        kernel.launch((self.shapes.blocks(n_cells, threads),), threads, values)
+        n_blocks = self.shapes.blocks(n_cells, threads)
+        kernel.launch((n_blocks,), threads, arguments)
 
     def collect_distinct(self, blocks: Iterable[Array], columns: HostArray, limit: int) -> tuple[Array, Array]:
-        """For those columns of the blocks: hash tables of their values, as [column, slot], and the tables' counts."""
+        """For those columns of the blocks: hash tables of their values, as [column, slot], and the tables' counts.
+
+        A slot holds the bits of a float64. A column's table stops growing once it has more than `limit` values.
+        """
         tables = cupy.empty((len(columns), DISTINCT_SLOTS), np.int64)
-        tables.data.memset_async(0xFF, tables.nbytes, cupy.cuda.get_current_stream())
+        # Unlike `fill`, this needs no kernel that CuPy would have to compile.
+        tables.data.memset_async(EMPTY_SLOT_BYTE, tables.nbytes, cupy.cuda.get_current_stream())
         counts = cupy.zeros(len(columns), np.int32)
-        values = {"listed": cupy.asarray(columns.astype(np.int32)), "n_listed": len(columns), "limit": limit}
-        values |= {"tables": tables, "counts": counts}
+        arguments = {
+            "listed": cupy.asarray(columns.astype(np.int32)),
+            "n_listed": len(columns),
+            "limit": limit,
+            "tables": tables,
+            "counts": counts,
+        }
         for block in blocks:
             kernel = binning_kernel("collect_distinct", block.dtype)
-            self.launch_on_cells(kernel, len(block) * len(columns), values | describe(block))
+            self.launch_on_cells(kernel, len(block) * len(columns), arguments | describe(block))
         return tables, counts
 
     def count_distinct(self, block: Array, limit: int) -> HostArray:
-        _, counts = self.collect_distinct([transfer.contiguous(self.load(block))], np.arange(block.shape[1]), limit)
+        block = transfer.contiguous(self.load(block))
+        _, counts = self.collect_distinct([block], np.arange(block.shape[1]), limit)
         return np.minimum(counts.get(), limit + 1)
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         blocks = (block for _, block in self.read_blocks(matrix, columns))
-        places_in_blocks = columns if transfer.is_on_device(matrix) else np.arange(len(columns))
-        tables, _ = self.collect_distinct(blocks, places_in_blocks, limit)
-        found = [np.sort(table[table != NO_VALUE].view(np.float64)) for table in tables.get()]
-        return [values if len(values) <= limit else None for values in found]
+        # The blocks of a host matrix have only the columns that were asked for.
+        columns_in_block = columns if transfer.is_on_device(matrix) else np.arange(len(columns))
+        tables, _ = self.collect_distinct(blocks, columns_in_block, limit)
+        found = []
+        for table in tables.get():
+            values = table[table != EMPTY_SLOT].view(np.float64)
+            found.append(np.sort(values) if len(values) <= limit else None)
+        return found
 
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
         n_rows = block.shape[0]
-        picked = transfer.gather_rows(self.load(block).T, columns)
+        values = transfer.gather_rows(self.load(block).T, columns)
         n_missing = cupy.zeros(len(columns), np.int32)
-        values = {"columns": picked, "n_columns": len(columns), "n_rows": n_rows, "n_missing": n_missing}
-        self.launch_on_cells(binning_kernel("prepare_sort", picked.dtype), picked.size, values)
-        picked.sort(axis=1)  # In place, CuPy's sort compiles nothing.
-        return SortedColumns(picked, n_rows - n_missing.get().astype(np.int64))
+        arguments = {"columns": values, "n_columns": len(columns), "n_rows": n_rows, "n_missing": n_missing}
+        self.launch_on_cells(binning_kernel("prepare_sort", values.dtype), values.size, arguments)
+        values.sort(axis=1)  # In place, CuPy's sort compiles nothing.
+        n_present = n_rows - n_missing.get().astype(np.int64)
+        return SortedColumns(values, n_present)
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
-        """Return the bins as [feature, row]."""
-        edges = layout.edges
-        by_column = self.memory.allocate_bins(len(edges) * n_rows).reshape(len(edges), n_rows)
-        values, first_row = {"by_column": by_column, "column_length": by_column.shape[1]}, 0
+        """The codes are stored as [feature, row]."""
+        codes = self.memory.allocate_bins(layout.n_features * n_rows).reshape(layout.n_features, n_rows)
+        arguments = {"by_column": codes, "column_length": n_rows}
+        rows_before = 0
         for matrix in matrices:
             kernel = binning_kernel("bin_block", matrix.dtype)
-            values["edges"] = cupy.asarray(narrow_thresholds(edges, matrix.dtype))
+            arguments["edges"] = cupy.asarray(narrow_thresholds(layout.edges, matrix.dtype))
             for rows, block in self.read_blocks(matrix):
-                grid = (self.shapes.blocks(block.size, TILE * TILE),)
-                arguments = values | describe(block) | {"first_row": first_row + rows.start}
-                kernel.launch(grid, self.shapes.row_threads, arguments)
-            first_row += matrix.shape[0]
-        return BinnedMatrix(layout, n_rows, by_column)
+                arguments["first_row"] = rows_before + rows.start
+                n_blocks = self.shapes.blocks(block.size, TILE * TILE)  # A block of threads bins a square at a time.
+                kernel.launch((n_blocks,), self.shapes.row_threads, arguments | describe(block))
+            rows_before += matrix.shape[0]
+        return BinnedMatrix(layout, n_rows, codes)
 
     def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
-        give_back_cached_memory()  # that which binning used
+        give_back_cached_memory()  # Binning has left its blocks in CuPy's pool.
         return CudaWorkspace(binned, inputs, self.shapes, self.memory.allocate_bins)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
@@ -151,15 +166,17 @@ class CudaKernels:
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
-        values = prediction.add_shap_values(matrix, trees, walks, shape[0] * shape[1], self.read_blocks, self.shapes)
-        return values.reshape(matrix.shape[0], *shape)
+        n_columns, n_outputs = shape
+        values = prediction.add_shap_values(matrix, trees, walks, n_columns * n_outputs, self.read_blocks, self.shapes)
+        return values.reshape(matrix.shape[0], n_columns, n_outputs)
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
-        return rank_rows(scores, queries)  # two of CuPy's sorts
+        return rank_rows(scores, queries)  # The portable version is two of CuPy's sorts, and needs no tuning.
 
     def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
-        sums, threads = cupy.empty((2, len(ranked)), np.int64), self.shapes.row_threads
-        values = queries._asdict() | {"scores": cupy.ascontiguousarray(scores), "ranked": ranked, "sums": sums}
+        n_rows = len(ranked)
+        sums = cupy.empty((2, n_rows), np.int64)
+        arguments = {"scores": cupy.ascontiguousarray(scores), "ranked": ranked, "n_rows": n_rows, "sums": sums}
         kernel = load_kernels("pairs", evaluate=program)["sum_pairs"]
-        kernel.launch((self.shapes.blocks(len(ranked), threads),), threads, values | {"n_rows": len(ranked)})
+        self.launch_on_cells(kernel, n_rows, queries._asdict() | arguments)
         return sums

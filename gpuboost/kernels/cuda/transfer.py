@@ -1,4 +1,8 @@
-"""Features reach the kernels as contiguous blocks on the current GPU, which never holds a host matrix whole."""
+"""Bringing features to the current GPU, as the contiguous blocks that the kernels read.
+
+A matrix on the host is sent a block at a time, so the GPU never holds it whole. A matrix on a GPU is read in place if
+it is contiguous. Otherwise our own kernel gathers its blocks, since CuPy would compile one for each layout.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,18 +13,22 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.cuda.context import copy_between_gpus
 from gpuboost.kernels.cuda.launch import device_shapes, load_kernels
 from gpuboost.kernels.cuda.memory import pinned_buffer
-from gpuboost.kernels.protocol import Matrix, spans
 from gpuboost.kernels.threads import count_threads
 
 CELLS_PER_COPY = 1 << 18  # that one thread moves at a time
-WORD_BYTES = 4
+WORD_BYTES = 4  # The gathering kernel copies words, so that it serves every type.
+DEVICE_BLOCK_FACTOR = 4  # Blocks that need no pinned buffers may be this many times larger.
 
 
 def can_gather(array: Array) -> bool:
-    return isinstance(array, cupy.ndarray) and array.ndim == 2 and array.size > 0 and array.itemsize % WORD_BYTES == 0
+    """Whether `gather_rows` takes this array."""
+    if not isinstance(array, cupy.ndarray):
+        return False
+    return array.ndim == 2 and array.size > 0 and array.itemsize % WORD_BYTES == 0
 
 
 def gather_rows(matrix: Array, rows: HostArray | None = None) -> Array:
@@ -29,8 +37,8 @@ def gather_rows(matrix: Array, rows: HostArray | None = None) -> Array:
     with matrix.device:
         shapes = device_shapes(matrix.device.id)
         result = cupy.empty((n_rows, matrix.shape[1]), matrix.dtype)
-        values = {
-            "source": matrix[0, :1].view(np.uint32),  # the first cell
+        arguments = {
+            "source": matrix[0, :1].view(np.uint32),  # This gives the first cell's address, whatever the strides.
             "row_stride": matrix.strides[0] // WORD_BYTES,
             "column_stride": matrix.strides[1] // WORD_BYTES,
             "cell_words": matrix.itemsize // WORD_BYTES,
@@ -40,7 +48,8 @@ def gather_rows(matrix: Array, rows: HostArray | None = None) -> Array:
             "target": result.view(np.uint32),
         }
         n_blocks = shapes.blocks(result.size, shapes.row_threads)
-        load_kernels("gather")["gather_rows"].launch((n_blocks,), shapes.row_threads, values)
+        kernel = load_kernels("gather")["gather_rows"]
+        kernel.launch((n_blocks,), shapes.row_threads, arguments)
     return result
 
 
@@ -53,7 +62,9 @@ def load(array: Array) -> Array:
     current = cupy.cuda.Device()
     if not isinstance(array, cupy.ndarray) or array.device == current:
         return cupy.asarray(array)
-    return copy_between_gpus(contiguous(array) if can_gather(array) else array, current)
+    if can_gather(array):
+        array = contiguous(array)
+    return copy_between_gpus(array, current)
 
 
 def load_broadcast(matrix: Array, shape: tuple[int, int]) -> Array:
@@ -70,34 +81,50 @@ def is_on_device(matrix: Matrix) -> bool:
 def device_blocks(
     matrix: Matrix, block_cells: int, n_jobs: int | None, columns: HostArray | None = None
 ) -> Iterator[tuple[slice, Array]]:
-    """Yield rows and their contiguous block, which is valid for work queued before the next is asked for.
+    """Slices of rows with their contiguous blocks. A block is valid for work queued before the next is asked for.
 
     Of a host matrix, only `columns` are sent if they are given.
     """
-    n_rows, n_features = matrix.shape
     if is_on_device(matrix):
-        for rows in spans(n_rows, 4 * block_cells // n_features):
-            yield rows, contiguous(load(matrix.read(rows)))
-        return
-    width = n_features if columns is None else len(columns)
-    shape = (min(max(block_cells // width, 1), n_rows), width)
-    block, stream = cupy.empty(shape, matrix.dtype), cupy.cuda.get_current_stream()
-    # Threads fill one pinned buffer while the other is on its way.
-    buffers = [pinned_buffer(shape, matrix.dtype) for _ in range(1 if shape[0] == n_rows else 2)]
-    sent = [stream.record() for _ in buffers]
+        return read_from_device(matrix, DEVICE_BLOCK_FACTOR * block_cells)
+    return send_from_host(matrix, block_cells, n_jobs, columns)
+
+
+def read_from_device(matrix: Matrix, block_cells: int) -> Iterator[tuple[slice, Array]]:
+    n_rows, n_features = matrix.shape
+    for rows in spans(n_rows, block_cells // n_features):
+        yield rows, contiguous(load(matrix.read(rows)))
+
+
+def send_from_host(
+    matrix: Matrix, block_cells: int, n_jobs: int | None, columns: HostArray | None
+) -> Iterator[tuple[slice, Array]]:
+    """Threads fill one pinned buffer while the other is on its way. Each block replaces the last on the GPU."""
+    n_rows, n_features = matrix.shape
+    n_sent_columns = n_features if columns is None else len(columns)
+    rows_per_block = min(max(block_cells // n_sent_columns, 1), n_rows)
+    shape = (rows_per_block, n_sent_columns)
+    block = cupy.empty(shape, matrix.dtype)
+    stream = cupy.cuda.get_current_stream()
+    n_buffers = 1 if rows_per_block == n_rows else 2
+    buffers = [pinned_buffer(shape, matrix.dtype) for _ in range(n_buffers)]
+    sent_events = [stream.record() for _ in buffers]  # Each is done once its buffer may be filled again.
 
     def fill(buffer: HostArray, first_row: int, part: slice) -> None:
         values = to_host(matrix.read(slice(first_row + part.start, first_row + part.stop)))
         buffer[part] = values if columns is None else values[:, columns]
 
     try:
-        with ThreadPoolExecutor(count_threads(n_jobs), "gpuboost") as pool:
-            for index, rows in enumerate(spans(n_rows, shape[0])):
-                length, buffer = rows.stop - rows.start, buffers[index % 2]
-                sent[index % 2].synchronize()
-                list(pool.map(partial(fill, buffer, rows.start), spans(length, CELLS_PER_COPY // n_features)))
-                block[:length].set(buffer[:length])
-                sent[index % 2] = stream.record()
+        with ThreadPoolExecutor(count_threads(n_jobs), "gpuboost") as threads:
+            for index, rows in enumerate(spans(n_rows, rows_per_block)):
+                turn = index % n_buffers
+                length = rows.stop - rows.start
+                sent_events[turn].synchronize()
+                parts = spans(length, CELLS_PER_COPY // n_features)
+                # Taking the results waits for the threads, and raises their errors.
+                list(threads.map(partial(fill, buffers[turn], rows.start), parts))
+                block[:length].set(buffers[turn][:length])
+                sent_events[turn] = stream.record()
                 yield rows, block[:length]
     finally:
-        stream.synchronize()  # before the buffers return to CuPy's pinned pool
+        stream.synchronize()  # The copies must end before the buffers return to CuPy's pinned pool.

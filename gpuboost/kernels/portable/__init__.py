@@ -1,4 +1,19 @@
-"""The definition: standard array calls only, in any array-API library."""
+"""The portable kernels: standard array calls only, in any array-API library.
+
+They are the definition of every result. The Numba and CUDA kernels must give the same bytes, so these are the ones to
+read first. To see how a tree grows, start at `workspace.py`, which has a fit's operations in order. They call on:
+
+    sampling.py      the rows and features of a round
+    gradients.py     gradients and hessians, and how they become whole numbers
+    routing.py       moving rows to their nodes' children
+    histograms.py    each node's sums by feature and bin
+    search.py        the best split in a histogram
+    split_rules.py   which splits are allowed, how they are scored, and which way a row goes
+    refit.py         leaves for quantile and Huber losses
+
+`kernels/tree_builder.py` then decides which nodes are split. `prediction.py` and `shap.py` read fitted trees, and this
+module has the kernel set itself, with binning. `Kernels` describes its methods.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,31 +29,27 @@ from gpuboost.exact.expression import Program
 from gpuboost.exact.reductions import any_true, count_true
 from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
+from gpuboost.kernels.blocks import Matrix, row_blocks, spans
 from gpuboost.kernels.portable import ranking
-from gpuboost.kernels.portable.prediction import add_credits, add_trees
+from gpuboost.kernels.portable.branches import load_branches
+from gpuboost.kernels.portable.prediction import add_trees
+from gpuboost.kernels.portable.shap import add_credits
 from gpuboost.kernels.portable.workspace import PortableWorkspace
-from gpuboost.kernels.protocol import (
-    Item,
-    Limits,
-    Matrix,
-    PackedTrees,
-    Queries,
-    Result,
-    SortedColumns,
-    TrainingInputs,
-    Walk,
-    Workspace,
-    row_blocks,
-    spans,
-)
+from gpuboost.kernels.protocol import Item, Limits, PackedTrees, Queries, Result, SortedColumns, Walk, Workspace
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.threads import count_threads
+from gpuboost.kernels.training_inputs import TrainingInputs
 
 if TYPE_CHECKING:
     from gpuboost.kernels.cuda.context import GpuContext
 
+FEWEST_ROWS_TO_SEARCH = 4096  # in a block whose distinct values are sought, since each column costs several calls
+BLOCKS_BETWEEN_MERGES = 16  # A column with too many distinct values is dropped only when the blocks' are merged.
+FEWEST_CELLS_PER_ROW = 32  # Prediction's temporaries grow with a block's rows, however few its features.
+
 
 def gpu_context(index: int) -> "GpuContext":
+    """The import is late because it imports CuPy."""
     from gpuboost.kernels.cuda.context import GpuContext
 
     return GpuContext(index)
@@ -59,8 +70,9 @@ class PortableKernels:
     )
 
     def __init__(self, like: Array, n_jobs: int | None = None) -> None:
-        self.xp, self.place = array_namespace(like), device(like)
-        self.n_jobs = n_jobs if is_numpy_array(like) else 1  # other libraries have their own parallelism
+        self.xp = array_namespace(like)
+        self.array_device = device(like)  # as the library knows it
+        self.n_jobs = n_jobs if is_numpy_array(like) else 1  # Other libraries have their own parallelism.
         index = cuda_index(like)
         self.device = "cpu" if index is None else f"cuda:{index}"
         # Other libraries compute where an array is, but CuPy computes on the current GPU.
@@ -82,7 +94,7 @@ class PortableKernels:
     def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int) -> None:
         n_rows = sum(row_counts)
         try:
-            self.xp.empty((n_features, n_rows), dtype=self.xp.uint8, device=self.place)
+            self.xp.empty((n_features, n_rows), dtype=self.xp.uint8, device=self.array_device)
         except MemoryError:
             raise MemoryError(
                 f"The bins of {n_rows:,} rows by {n_features:,} columns need {n_rows * n_features / 2**30:,.1f} GiB "
@@ -93,7 +105,7 @@ class PortableKernels:
         return self.load(array)
 
     def load(self, array: Array) -> Array:
-        return convert(array, self.xp, self.place)
+        return convert(array, self.xp, self.array_device)
 
     def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
         return take_rows(array, rows)
@@ -105,88 +117,102 @@ class PortableKernels:
             return list(pool.map(function, items))
 
     def count_distinct(self, block: Array, limit: int) -> HostArray:
-        values, n_present = PortableKernels.sort_columns(self, block, np.arange(block.shape[1]))
-        is_present = self.load(np.arange(1, block.shape[0])) < self.load(n_present[:, None])
-        n_rises = to_host(count_true((values[:, 1:] > values[:, :-1]) & is_present, axis=1))
-        return np.minimum(n_rises + (n_present > 0), limit + 1)
+        n_rows, n_columns = block.shape
+        # A subclass's own `sort_columns` may do more than sort, as that of `Lockstep` does.
+        values, n_present = PortableKernels.sort_columns(self, block, np.arange(n_columns))
+        rises = values[:, 1:] > values[:, :-1]
+        is_present = self.load(np.arange(1, n_rows)) < self.load(n_present[:, None])
+        n_rises = to_host(count_true(rises & is_present, axis=1))
+        n_distinct = np.where(n_present > 0, n_rises + 1, 0)
+        return np.minimum(n_distinct, limit + 1)
 
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
         xp = self.xp
-        picked = flush(xp.take(self.load(block).T, self.load(columns), axis=0))
+        values = flush(xp.take(self.load(block).T, self.load(columns), axis=0))
         n_present = np.full(len(columns), block.shape[0])
-        is_missing = xp.isnan(picked)
+        is_missing = xp.isnan(values)
         if any_true(is_missing):
-            picked = xp.where(is_missing, xp.inf, picked)  # The standard leaves open where NaN sorts.
+            values = xp.where(is_missing, xp.inf, values)  # The standard leaves open where NaN sorts.
             n_present -= to_host(count_true(is_missing, axis=1))
-        return SortedColumns(xp.sort(picked, axis=1, stable=False), n_present)
+        return SortedColumns(xp.sort(values, axis=1, stable=False), n_present)
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         xp = self.xp
-        found = [np.empty(0)] * len(columns)
+        found = [np.empty(0) for _ in columns]
 
-        def add_block(rows: slice) -> dict[int, HostArray]:
+        def search_block(rows: slice) -> dict[int, HostArray]:
+            """By position in `columns`, the distinct values of those that are still within the limit."""
             block = self.load(matrix.read(rows))
-            return {
-                index: to_host(xp.unique_values(flush(values[~xp.isnan(values)])))
-                for index, values in enumerate(block[:, column] for column in columns.tolist())
-                if len(found[index]) <= limit
-            }
+            found_in_block = {}
+            for index, column in enumerate(columns.tolist()):
+                if len(found[index]) <= limit:
+                    values = block[:, column]
+                    present = flush(values[~xp.isnan(values)])
+                    found_in_block[index] = to_host(xp.unique_values(present))
+            return found_in_block
 
-        blocks = list(spans(matrix.shape[0], max(self.limits.block_cells // matrix.shape[1], 4096)))
-        for some in spans(len(blocks), 16):
-            for block_values in self.map(add_block, blocks[some]):
-                for index, values in block_values.items():
+        n_rows, n_columns = matrix.shape
+        blocks = list(spans(n_rows, max(self.limits.block_cells // n_columns, FEWEST_ROWS_TO_SEARCH)))
+        for batch in spans(len(blocks), BLOCKS_BETWEEN_MERGES):
+            for found_in_block in self.map(search_block, blocks[batch]):
+                for index, values in found_in_block.items():
                     found[index] = np.union1d(found[index], values[: limit + 1])
         return [values if len(values) <= limit else None for values in found]
 
     def map_blocks(self, function: Callable[[Matrix, slice, int], None], matrices: Iterable[Matrix]) -> None:
         """Call with each block's matrix, rows, and first row among all. One matrix is held at a time."""
-        first_row = 0
+        rows_before = 0
         for matrix in matrices:
-            blocks = [
-                (each, rows, first_row + first) for each, rows, first in row_blocks([matrix], self.limits.block_cells)
-            ]
-            self.map(lambda block: function(*block), blocks)
-            first_row += matrix.shape[0]
+            blocks = list(row_blocks([matrix], self.limits.block_cells))
+            arguments = [(matrix, rows, rows_before + first_row) for _, rows, first_row in blocks]
+            self.map(lambda block: function(*block), arguments)
+            rows_before += matrix.shape[0]
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
-        """Return the bins as [feature, row]."""
-        edges = layout.edges
-        xp, device_edges = self.xp, self.load(edges)
-        bins = xp.empty((len(edges), n_rows), dtype=xp.uint8, device=self.place)
+        """The codes are stored as [feature, row]."""
+        xp = self.xp
+        edges = self.load(layout.edges)
+        codes = xp.empty((layout.n_features, n_rows), dtype=xp.uint8, device=self.array_device)
 
-        def fill(matrix: Matrix, rows: slice, first_row: int) -> None:
+        def bin_block(matrix: Matrix, rows: slice, first_row: int) -> None:
             block = xp.astype(flush(self.load(matrix.read(rows))), xp.float64)
-            for feature in range(len(edges)):
-                below = xp.searchsorted(device_edges[feature, :], block[:, feature])
-                column = xp.astype(xp.where(xp.isnan(block[:, feature]), MISSING_BIN, below), xp.uint8)
-                bins[feature, first_row : first_row + block.shape[0]] = column
+            stop_row = first_row + block.shape[0]
+            for feature in range(layout.n_features):
+                values = block[:, feature]
+                n_edges_below = xp.searchsorted(edges[feature, :], values)
+                code = xp.where(xp.isnan(values), MISSING_BIN, n_edges_below)
+                codes[feature, first_row:stop_row] = xp.astype(code, xp.uint8)
 
-        self.map_blocks(fill, matrices)
-        return BinnedMatrix(layout, n_rows, bins)
+        self.map_blocks(bin_block, matrices)
+        return BinnedMatrix(layout, n_rows, codes)
 
     def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
         return PortableWorkspace(binned, inputs, self.map)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         xp = self.xp
-        start = xp.broadcast_to(self.load(start), (matrix.shape[0], start.shape[1]))
-        block_rows = self.limits.block_cells // max(matrix.shape[1], 32)
-        return xp.concat(
-            [
-                add_trees(self.load(matrix.read(rows)), trees, start[rows, :])
-                for rows in spans(matrix.shape[0], block_rows)
-            ]
-        )
+        n_rows, n_features = matrix.shape
+        start = xp.broadcast_to(self.load(start), (n_rows, start.shape[1]))
+        branches = load_branches(trees, like=start)
+        rows_per_block = self.limits.block_cells // max(n_features, FEWEST_CELLS_PER_ROW)
+        scores = []
+        for rows in spans(n_rows, rows_per_block):
+            block = self.load(matrix.read(rows))
+            scores.append(add_trees(block, trees, branches, start[rows, :]))
+        return xp.concat(scores)
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
-        xp, blocks = self.xp, [rows for _, rows, _ in row_blocks([matrix], self.limits.block_cells)]
-        values = xp.zeros((shape[0] * shape[1], matrix.shape[0]), dtype=xp.float64, device=self.place)
-        for walk, rows in ((walk, rows) for walk in walks for rows in blocks):
-            add_credits(self.load(matrix.read(rows)), trees, walk, values, rows)
-        return xp.reshape(values.T, (matrix.shape[0], *shape))
+        xp = self.xp
+        n_rows = matrix.shape[0]
+        n_columns, n_outputs = shape
+        values = xp.zeros((n_columns * n_outputs, n_rows), dtype=xp.float64, device=self.array_device)
+        branches = load_branches(trees, like=values)
+        for walk in walks:
+            for _, rows, _ in row_blocks([matrix], self.limits.block_cells):
+                add_credits(self.load(matrix.read(rows)), trees, branches, walk, values, rows)
+        return xp.reshape(values.T, (n_rows, n_columns, n_outputs))
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
         return ranking.rank_rows(scores, queries)

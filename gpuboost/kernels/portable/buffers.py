@@ -1,4 +1,4 @@
-"""The portable workspace's buffers, in the layout that all kernel sets share."""
+"""The portable workspace's buffers, in the layout that all kernel sets share. `Buffers` describes each method."""
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +7,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.buffers import HostRecords
-from gpuboost.kernels.records import MISSING_BIN, N_BINS
+from gpuboost.kernels.portable.histograms import to_shared_layout
 
 if TYPE_CHECKING:
     from gpuboost.kernels.portable.workspace import PortableWorkspace
@@ -19,33 +19,28 @@ class PortableBuffers(HostRecords):
         self.workspace = workspace
 
     def bins(self) -> HostArray:
-        return to_host(self.workspace.bins)
+        return to_host(self.workspace.codes)
 
     def columns(self) -> HostArray:
-        return self.workspace.columns
+        return self.workspace.features
 
     def draws(self) -> HostArray:
-        return np.bincount(to_host(self.workspace.drawn), minlength=self.settings.n_train)
+        return np.bincount(to_host(self.workspace.drawn_rows), minlength=self.settings.n_train)
 
     def derivatives(self) -> HostArray:
-        drawn = to_host(self.workspace.drawn)
+        drawn_rows = to_host(self.workspace.drawn_rows)
         by_row = np.zeros((self.settings.n_outputs, self.settings.n_train, 2), np.float32)
-        for output, channels in enumerate(self.workspace.derivatives):
-            by_row[output, drawn] = np.column_stack([to_host(channel) for channel in channels])
+        for output, (gradients, hessians) in enumerate(self.workspace.derivatives):
+            by_row[output, drawn_rows] = np.column_stack([to_host(gradients), to_host(hessians)])
         return by_row
 
     def rows_of(self, task: int) -> HostArray:
-        drawn = to_host(self.workspace.drawn)
-        node_of_draw = to_host(self.workspace.node_of_row)[drawn]
-        return drawn[node_of_draw == self.workspace.tasks[task]["node"]]
+        drawn_rows = to_host(self.workspace.drawn_rows)
+        node_of_draw = to_host(self.workspace.node_of_row)[drawn_rows]
+        return drawn_rows[node_of_draw == self.workspace.tasks[task].node]
 
     def histogram(self, node: int) -> HostArray:
-        narrow = to_host(self.workspace.pool[self.workspace.slot(node)]).transpose(1, 0, 2)
-        n_value_bins = narrow.shape[2] - 1
-        full = np.zeros((*narrow.shape[:2], N_BINS), np.int64)
-        full[..., :n_value_bins] = narrow[..., :n_value_bins]
-        full[..., MISSING_BIN] = narrow[..., n_value_bins]
-        return full
+        return to_shared_layout(to_host(self.workspace.pool[self.workspace.slot(node)]))
 
     def scores(self) -> HostArray:
         return to_host(self.workspace.read_scores())

@@ -1,4 +1,8 @@
-"""A fit in array calls. Work on rows and bins stays in the array library; the node table is on the host."""
+"""One fit in array calls: its buffers, and the ten operations of `Workspace` in the order in which they run.
+
+Whatever has an entry for each row or bin stays in the array library, on its device. The nodes of the growing tree are
+NumPy records on the host, which `tree_builder.py` keeps. Trees grow one at a time.
+"""
 
 from collections.abc import Callable
 
@@ -7,240 +11,277 @@ from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.expression import run_in_blocks
-from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
 from gpuboost.exact.sums import choose_shift
 from gpuboost.kernels import tree_builder
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.binned import BinnedMatrix
-from gpuboost.kernels.buffers import Buffers
+from gpuboost.kernels.blocks import spans
+from gpuboost.kernels.buffers import Buffers, count_summed_channels
+from gpuboost.kernels.portable import histograms, refit, sampling
 from gpuboost.kernels.portable.buffers import PortableBuffers
-from gpuboost.kernels.portable.refit import leaf_quantiles
-from gpuboost.kernels.portable.scatter import count_exponents, sum_by_key, sum_in_buckets
-from gpuboost.kernels.portable.search import Rules, best_subsets, best_thresholds
-from gpuboost.kernels.protocol import BuiltHistograms, TrainingInputs, repeater, spans
-from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, MISSING_BIN, N_BINS, unpack_sets
+from gpuboost.kernels.portable.gradients import (
+    Derivatives,
+    add_metric_terms,
+    count_derivative_exponents,
+    couple_outputs,
+    quantize,
+)
+from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIAN, MapSlices, TaskRows
+from gpuboost.kernels.portable.routing import move_to_children
+from gpuboost.kernels.portable.search import best_subsets, best_thresholds
+from gpuboost.kernels.portable.split_rules import NO_SPLIT, SplitContext, may_use_feature
+from gpuboost.kernels.protocol import BuiltHistograms, repeater
+from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, Node, RecordArray, Split, TreeState
+from gpuboost.kernels.training_inputs import TrainingInputs
 
-KEYS_AT_ONCE = 1 << 16  # few calls for small nodes, and temporaries that stay in cache
+# A node gets a candidate from each search, and `tree_builder.choose_splits` takes the better one.
+SEARCHES = ((False, best_thresholds), (True, best_subsets))  # by whether the features are categorical
+NO_TASK = -1
 
 
 class PortableWorkspace(tree_builder.HostState):
-    def __init__(
-        self, binned: BinnedMatrix[Array], inputs: TrainingInputs, map_items: Callable[..., list[Array]]
-    ) -> None:
-        super().__init__(inputs, candidates_per_node=2)  # a threshold and a subset
-        bins = binned.storage
+    def __init__(self, binned: BinnedMatrix[Array], inputs: TrainingInputs, map_slices: MapSlices) -> None:
+        super().__init__(inputs, candidates_per_node=len(SEARCHES))
+        xp = array_namespace(binned.storage)
+        self.xp = xp
+        self.inputs = inputs
+        self.map_slices = map_slices
+
+        # Of the whole fit.
         self.layout = binned.layout
-        xp = self.xp = array_namespace(bins)
-        self.inputs, self.bins, self.map = inputs, bins, map_items
-        self.n_features, self.n_rows = bins.shape
-        self.width = int(binned.layout.n_value_bins.max()) + 1  # histograms leave out the bins that no feature has
-        self.rows = xp.arange(self.n_rows, dtype=xp.int64, device=bins.device)
-        self.targets = [self.load(target) for target in inputs.target]
-        self.row_inputs = {} if inputs.weight is None else {"weight": self.load(inputs.weight)}
+        self.codes = binned.storage  # [feature, row]
+        self.n_rows = binned.n_rows
+        self.n_bins = int(binned.layout.n_value_bins.max()) + 1  # of a histogram, with the one for missing values
+        self.all_rows = xp.arange(self.n_rows, dtype=xp.int64, device=self.codes.device)
+        self.training_rows = self.all_rows[: inputs.settings.n_train]
+        self.targets = [self.load(target) for target in inputs.target]  # [output][row], or one for all outputs
+        self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in inputs.scores]  # [output][row]
         self.refit_weights = self.load(inputs.refit_weights.astype(np.float64))
-        self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in inputs.scores]
-        self.drawn = self.rows[: int(inputs.settings.n_train)]  # a row stands once for each draw
-        self.columns = self.positions = np.arange(self.n_features)  # and where each stands in the draw
-        self.derivatives: list[list[Array]] = []  # [output][gradient or hessian][draw]
+        self.row_inputs: dict[str, Array] = {}  # the ROW_INPUTS that are given, and are the same for all outputs
+        if inputs.weight is not None:
+            self.row_inputs["weight"] = self.load(inputs.weight)
+
+        # Of the round.
+        self.drawn_rows = self.training_rows  # A row stands here once for each time that it is drawn.
+        self.features = np.arange(binned.layout.n_features)  # `FeatureDraw` describes these two.
+        self.draw_positions = self.features
+        self.derivatives: list[Derivatives] = []  # [output]
         self.exponent_counts: list[HostArray] = []  # [output][gradient or hessian, exponent]
-        self.quantised: list[Array] = []
-        self.node_of_row = self.rows
-        self.pool: dict[int, Array] = {}  # by slot: [channel, column, bin]
+
+        # Of the growing tree.
+        self.quantized: list[Array] = []  # the gradients by draw, and then the hessians unless they are constant
+        self.node_of_row = self.all_rows
+        self.pool: dict[int, Array] = {}  # histograms, by slot
 
     def load(self, array: HostArray) -> Array:
-        return convert_like(array, self.bins)
+        return convert_like(array, self.codes)
 
     @property
-    def tree_nodes(self) -> HostArray:
-        return self.nodes[tree_builder.log_row(self), : self.tree_state[0]["n_nodes"]]
+    def tree(self) -> TreeState:
+        return self.tree_state[0]
+
+    @property
+    def tree_nodes(self) -> RecordArray[Node]:
+        """A view of the growing tree's nodes so far."""
+        nodes: RecordArray[Node] = self.nodes[tree_builder.log_row(self)]
+        return nodes[: self.tree.n_nodes]
+
+    @property
+    def tree_splits(self) -> RecordArray[Split]:
+        return self.splits[tree_builder.log_row(self)]
 
     def slot(self, node: int) -> int:
-        return int(node % self.settings[0].n_histogram_slots)
+        return int(node) % self.inputs.settings.n_histogram_slots
+
+    def target_of(self, output: int) -> Array:
+        return self.targets[output % len(self.targets)]
 
     def draw_samples(self) -> None:
-        if not self.loop_state[0]["new_round"]:
+        if not self.loop_state[0].new_round:
             return
-        xp, settings = self.xp, self.settings[0]
-        seed, number = int(settings.seed), int(tree_builder.current_round(self))
+        round_number = int(tree_builder.current_round(self))
         if self.inputs.draws_rows:
-            training, numbers = self.rows[: int(settings.n_train)], self.inputs.row_numbers
-            hashes = combine(derive_key(seed, ROW_SAMPLE, number), training if numbers is None else self.load(numbers))
-            self.drawn = xp.concat([training[hashes >= limit] for limit in self.inputs.draw_limits.tolist()])
+            self.drawn_rows = sampling.draw_rows(self.training_rows, self.inputs, round_number)
         if self.inputs.draws_columns:
-            key = derive_key(seed, TREE_COLUMNS, number)
-            drawn_columns = shuffle(key, np.arange(settings.tree_features), self.n_features)
-            self.positions = np.argsort(drawn_columns)
-            self.columns = drawn_columns[self.positions]
-
-    def couple_outputs(self) -> dict[str, Array]:
-        if self.inputs.coupling is None:
-            return {}
-        xp, peak = self.xp, self.scores[0]
-        top, total = xp.zeros_like(peak), xp.zeros_like(peak, dtype=xp.float32)
-        for output, score in enumerate(self.scores):
-            top, peak = xp.where(score > peak, float(output), top), xp.where(score > peak, score, peak)
-        for score in self.scores:
-            total = total + run_in_blocks(self.inputs.coupling, {"score": score, "max_score": peak})[0]
-        return {"max_score": peak, "argmax": top, "sum_exp": total}
+            self.features, self.draw_positions = sampling.draw_features(self.inputs.settings, round_number)
 
     def compute_gradients(self) -> None:
-        if not self.loop_state[0]["new_round"]:
+        if not self.loop_state[0].new_round:
             return
-        xp, settings = self.xp, self.settings[0]
+        xp = self.xp
+        settings = self.inputs.settings
         buckets = self.buckets[tree_builder.log_row(self) // settings.n_outputs]
-        row_inputs, n_train = self.row_inputs | self.couple_outputs(), int(settings.n_train)
+        row_inputs = self.row_inputs
+        if self.inputs.coupling is not None:
+            row_inputs = row_inputs | couple_outputs(self.scores, self.inputs.coupling)
+
         self.derivatives = []
         self.exponent_counts = []
-        for output, score in enumerate(self.scores):
-            own = {"score": score, "target": self.targets[output % len(self.targets)]}
-            own |= {
-                "output": self.load(np.array([float(output)])),
-                "parameter": self.load(self.inputs.parameters[[output]]),
-            }
-            results = run_in_blocks(self.inputs.program, row_inputs | own)
-            results = [xp.broadcast_to(result, (self.n_rows,)) for result in results]
-            self.derivatives.append([xp.take(result, self.drawn) for result in results[:2]])
-            counts = np.array([count_exponents(values) for values in self.derivatives[output]])
-            if settings.constant_hessian:
-                counts[1] = 0  # The other kernel sets do not count constant hessians either.
+        for output in range(settings.n_outputs):
+            gradient, hessian, *metric_terms = self.evaluate_loss(output, row_inputs)
+            derivatives = Derivatives(xp.take(gradient, self.drawn_rows), xp.take(hessian, self.drawn_rows))
+            counts = count_derivative_exponents(derivatives, bool(settings.constant_hessian))
+            self.derivatives.append(derivatives)
             self.exponent_counts.append(counts)
-            for metric, terms in enumerate(results[2:]):
-                buckets[0, metric] += sum_in_buckets(terms[:n_train])
-                if n_train < self.n_rows:
-                    buckets[1, metric] += sum_in_buckets(terms[n_train:])
+            add_metric_terms(buckets, metric_terms, settings.n_train)
+
+    def evaluate_loss(self, output: int, row_inputs: dict[str, Array]) -> list[Array]:
+        """For one output: the gradient, the hessian and each metric's term, as [row]."""
+        output_inputs = {
+            "score": self.scores[output],
+            "target": self.target_of(output),
+            "output": self.load(np.array([float(output)])),
+            "parameter": self.load(self.inputs.parameters[[output]]),
+        }
+        results = run_in_blocks(self.inputs.program, row_inputs | output_inputs)
+        return [self.xp.broadcast_to(result, (self.n_rows,)) for result in results]  # A result may be a constant.
 
     def plant_roots(self) -> None:
         if not tree_builder.may_plant(self):
             return
-        xp, derivatives = self.xp, self.derivatives[tree_builder.current_output(self)]
-        counts = self.exponent_counts[tree_builder.current_output(self)]
-        scales = [2.0 ** choose_shift(each) for each in counts]
-        if self.settings[0].constant_hessian:
-            scales[1] = 1.0
-        tree_builder.plant_root(self, counts, *scales)
-        self.quantised = [
-            xp.round(xp.astype(values, xp.float64) * scale) for values, scale in zip(derivatives, scales, strict=True)
-        ]
-        self.node_of_row = xp.zeros_like(self.rows)
+        output = tree_builder.current_output(self)
+        derivatives = self.derivatives[output]
+        gradient_counts, hessian_counts = self.exponent_counts[output]
 
-    def step_down(self, moves: HostArray) -> None:
-        """Move the rows of the marked nodes to their children."""
-        xp, nodes = self.xp, self.tree_nodes
-        moving = np.flatnonzero(moves)
-        splits = self.splits[tree_builder.log_row(self), moving]
-        goes_left = np.arange(N_BINS) <= splits["bin"][:, None]
-        goes_left[:, MISSING_BIN] = splits["missing_left"]
-        goes_left = np.where(splits["categorical"][:, None], unpack_sets(splits["left_bins"]), goes_left)
-        child = np.repeat(np.arange(len(nodes)), N_BINS).reshape(-1, N_BINS)
-        child[moving] = nodes["left"][moving, None] + ~goes_left
-        first_cell = np.zeros(len(nodes), np.int64)
-        first_cell[moving] = splits["feature"].astype(np.int64) * self.n_rows
-        cells = xp.take(self.load(first_cell), self.node_of_row) + self.rows
-        bins = xp.astype(xp.take(xp.reshape(self.bins, (-1,)), cells), xp.int64)
-        self.node_of_row = xp.take(self.load(child.ravel()), self.node_of_row * N_BINS + bins)
+        gradient_scale = 2.0 ** choose_shift(gradient_counts)
+        hessian_scale = 1.0
+        self.quantized = [quantize(derivatives.gradients, gradient_scale)]
+        if not self.inputs.settings.constant_hessian:
+            hessian_scale = 2.0 ** choose_shift(hessian_counts)
+            self.quantized.append(quantize(derivatives.hessians, hessian_scale))
+        tree_builder.plant_root(self, self.exponent_counts[output], gradient_scale, hessian_scale)
+        self.node_of_row = self.xp.zeros_like(self.all_rows)
 
     def route_rows(self) -> None:
-        if self.tree_state[0]["n_tasks"] and self.tree_state[0]["first_new"]:
-            self.step_down(self.tree_nodes["moves_rows"] != 0)
+        is_first_wave = self.tree.first_new == 0
+        if self.tree.n_tasks and not is_first_wave:
+            self.move_rows_down(np.flatnonzero(self.tree_nodes["moves_rows"]))
+
+    def move_rows_down(self, parents: HostArray) -> None:
+        self.node_of_row = move_to_children(
+            self.node_of_row, parents, self.tree_nodes, self.tree_splits, self.codes, self.all_rows
+        )
+
+    def move_rows_to_leaves(self) -> None:
+        """The waves move no rows to children that need no search, so a row is at most one level above its leaf."""
+        self.move_rows_down(np.flatnonzero(self.tree_nodes["left"]))
 
     def build_histograms(self) -> None:
-        xp, built = self.xp, self.tasks["node"][: self.tree_state[0]["n_tasks"]]
-        if not len(built):
+        if not self.tree.n_tasks:
             return
-        task_of_node = np.full(len(self.tree_nodes), -1)
-        task_of_node[built] = np.arange(len(built))
-        task = xp.take(self.load(task_of_node), xp.take(self.node_of_row, self.drawn))
-        (listed,) = xp.nonzero(task >= 0)
-        rows, task = xp.take(self.drawn, listed), xp.take(task, listed)
-        constant_hessian = self.settings[0].constant_hessian
-        values = [xp.take(each, listed) for each in self.quantised[: 1 if constant_hessian else 2]]
-        offsets, n_keys = task * self.width, len(built) * self.width
+        listed = self.list_task_rows()
+        sums = histograms.sum_histograms(self.codes, self.features, self.n_bins, listed, self.map_slices)
+        self.store_histograms(sums)
 
-        def sum_columns(some: slice) -> Array:
-            columns, total = self.columns[some].tolist(), 0
-            for part in spans(rows.shape[0], max(KEYS_AT_ONCE, 4 * n_keys)) if rows.shape[0] else [slice(0, 0)]:
-                bins = xp.stack([xp.take(self.bins[column, :], rows[part]) for column in columns])
-                if self.width < N_BINS:
-                    bins = xp.minimum(bins, self.load(np.array(self.width - 1, np.uint8)))
-                keys, channels = offsets[part] + xp.astype(bins, xp.int64), [each[part] for each in values]
-                if len(columns) > 1:
-                    keys = keys + self.load(np.arange(len(columns))[:, None] * n_keys)
-                    channels = [xp.reshape(xp.broadcast_to(each, keys.shape), (-1,)) for each in channels]
-                sums = sum_by_key(xp.reshape(keys, (-1,)), [None, *channels], len(columns) * n_keys)
-                total = total + xp.stack([*sums, sums[0]] if constant_hessian else sums)
-            return xp.reshape(total, (3, len(columns), len(built), self.width))
+    def list_task_rows(self) -> TaskRows:
+        xp = self.xp
+        n_tasks = self.tree.n_tasks
+        task_of_node = np.full(self.tree.n_nodes, NO_TASK)
+        task_of_node[self.current_tasks["node"]] = np.arange(n_tasks)
+        task_of_draw = xp.take(self.load(task_of_node), xp.take(self.node_of_row, self.drawn_rows))
+        (draws,) = xp.nonzero(task_of_draw >= 0)
+        return TaskRows(
+            n_tasks=n_tasks,
+            rows=xp.take(self.drawn_rows, draws),
+            task=xp.take(task_of_draw, draws),
+            derivatives=[xp.take(values, draws) for values in self.quantized],
+        )
 
-        # At most 512 columns at once: a running sum over all their keys then fits in int64.
-        groups = list(spans(len(self.columns), min(KEYS_AT_ONCE // max(rows.shape[0], 1), 512)))
-        histograms = xp.concat(self.map(sum_columns, groups), axis=1)
-        self.store_histograms(histograms)
-
-    def store_histograms(self, histograms: Array) -> None:
-        """Put the tasks' histograms, as [channel, column, task, bin], in their slots."""
-        for index, node in enumerate(self.current_tasks["node"]):
-            self.pool[self.slot(node)] = self.xp.asarray(histograms[:, :, index, :], copy=True)
+    def store_histograms(self, sums: Array) -> None:
+        """Put the tasks' histograms, as [channel, feature, task, bin], in their slots."""
+        for task, node in enumerate(self.current_tasks["node"]):
+            # A view would keep the whole wave's histograms in memory for as long as any one of them is needed.
+            self.pool[self.slot(node)] = self.xp.asarray(sums[:, :, task, :], copy=True)
 
     def search_splits(self) -> None:
-        settings, tree_state = self.settings[0], self.tree_state[0]
-        if not tree_state["n_tasks"]:
+        if not self.tree.n_tasks:
             return
-        xp, nodes, first_new = self.xp, self.tree_nodes, tree_state["first_new"]
+        settings = self.inputs.settings
+        nodes = self.tree_nodes
+        first_new = self.tree.first_new
         if first_new == 0:
-            _, nodes[0]["gradient"], nodes[0]["hessian"] = to_host(xp.sum(self.pool[0][:, 0, :], axis=1))
+            self.sum_root(nodes[0])
         searched = first_new + np.flatnonzero(nodes["needs_search"][first_new:])
-        for node in searched[nodes["histogram_source"][searched] == BY_SUBTRACTION]:
-            parent, built = self.slot(nodes[node]["parent"]), self.slot(tree_builder.sibling(node))
-            self.pool[self.slot(node)] = self.pool.pop(parent) - self.pool[built]
-        usable = np.ones((len(searched), len(self.columns)), bool)
-        if settings.node_features < len(self.columns):
-            paths = nodes["path"][searched, None]
-            usable = shuffle(paths, self.positions, len(self.columns)) < settings.node_features
-        for row, node in zip(usable, searched.tolist() * bool(settings.interaction_words), strict=False):
-            shared = [
-                tree_builder.shared_interaction_sets(self, node, word) for word in range(settings.interaction_words)
-            ]
-            row &= (self.interaction_sets[self.columns] & np.array(shared, np.uint32)).any(axis=1)
-        self.candidates["split_score"][searched - first_new] = -1
-        for some in spans(len(searched), KEYS_AT_ONCE // (len(self.columns) * self.width)):
-            histograms = xp.stack([self.pool[self.slot(node)] for node in searched[some]], axis=1)
-            for kind, search in enumerate((best_thresholds, best_subsets)):
-                own = np.flatnonzero(self.layout.categorical[self.columns] == kind)
-                if len(own):
-                    part = histograms if len(own) == len(self.columns) else xp.take(histograms, self.load(own), axis=2)
-                    monotone = self.monotone[self.columns[own]]
-                    splits = search(
-                        part, Rules(settings, tree_state, usable[some, own], nodes[searched[some]], monotone)
-                    )
-                    splits["feature"] = self.columns[own[splits["feature"]]]
-                    self.candidates[searched[some] - first_new, kind] = splits
+        self.subtract_histograms(searched, nodes)
+        may_use = may_use_feature(
+            searched, nodes, self.tree_splits, self.features, self.draw_positions, self.interaction_sets, settings
+        )
+        self.candidates["split_score"][searched - first_new] = NO_SPLIT
+        nodes_at_once = CELLS_AT_ONCE // (len(self.features) * self.n_bins)
+        for batch in spans(len(searched), nodes_at_once):
+            self.search_nodes(searched[batch], nodes, may_use[batch])
+
+    def sum_root(self, root: Node) -> None:
+        """Every other node gets its sums from its parent's split. The root's are those of any one feature's bins."""
+        first_feature = self.pool[0][:, 0, :]
+        sums = to_host(self.xp.sum(first_feature, axis=1))
+        root.gradient = sums[GRADIENT]
+        root.hessian = sums[HESSIAN]
+
+    def subtract_histograms(self, searched: HostArray, nodes: RecordArray[Node]) -> None:
+        for node in searched[nodes["histogram_source"][searched] == BY_SUBTRACTION].tolist():
+            of_parent = self.pool.pop(self.slot(nodes[node].parent))
+            of_sibling = self.pool[self.slot(tree_builder.sibling(node))]
+            self.pool[self.slot(node)] = of_parent - of_sibling
+
+    def search_nodes(self, searched: HostArray, nodes: RecordArray[Node], may_use: HostArray) -> None:
+        """Write these nodes' best thresholds and best subsets to `candidates`. `may_use` is [node, feature]."""
+        xp = self.xp
+        all_histograms = xp.stack([self.pool[self.slot(node)] for node in searched], axis=1)
+        for candidate, (is_categorical, search) in enumerate(SEARCHES):
+            positions = np.flatnonzero(self.layout.categorical[self.features] == is_categorical)
+            if len(positions) == 0:
+                continue
+            own_histograms = all_histograms
+            if len(positions) < len(self.features):
+                own_histograms = xp.take(all_histograms, self.load(positions), axis=2)
+            own_features = self.features[positions]
+            context = SplitContext(
+                settings=self.inputs.settings,
+                tree_state=self.tree,
+                nodes=nodes[searched],
+                monotone=self.monotone[own_features],
+                may_use=may_use[:, positions],
+            )
+            splits = search(own_histograms, context)
+            splits["feature"] = own_features[splits["feature"]]
+            self.candidates[searched - self.tree.first_new, candidate] = splits
 
     def choose_splits(self) -> None:
         tree_builder.choose_splits(self)
 
     def refit_leaves(self) -> None:
-        settings = self.settings[0]
-        if not settings.refit or self.tree_state[0]["status"] != GROWN or self.tree_state[0]["first_new"] == 0:
+        settings = self.inputs.settings
+        if not settings.refit or self.tree.status != GROWN:
             return
+        has_non_finite_gradient = self.tree.first_new == 0  # Only such a tree ends before its first wave.
+        if has_non_finite_gradient:
+            return
+        xp = self.xp
         nodes = self.tree_nodes
-        xp, output, leaf_of_node = self.xp, tree_builder.current_output(self), np.arange(len(nodes))
-        for node, parent in enumerate(nodes["parent"][1:], 1):
-            leaf_of_node[node] = node if nodes[parent]["is_split"] else leaf_of_node[parent]
-        self.step_down(nodes["left"] != 0)
-        leaf = xp.take(self.load(leaf_of_node), xp.take(self.node_of_row, self.drawn))
-        residuals = xp.take(self.targets[output % len(self.targets)] - self.scores[output], self.drawn)
-        parameter = float(self.inputs.parameters[output])
-        level, delta = (0.5, parameter) if settings.refit == HUBER_REFIT else (parameter, 0.0)
-        nodes["value"] = leaf_quantiles(
-            leaf, residuals, xp.take(self.refit_weights, self.drawn), len(nodes), level, delta
+        output = tree_builder.current_output(self)
+        self.move_rows_to_leaves()
+        node_of_draw = xp.take(self.node_of_row, self.drawn_rows)
+        rows = refit.LeafRows(
+            n_nodes=len(nodes),
+            leaf=xp.take(self.load(refit.surviving_leaves(nodes)), node_of_draw),
+            residuals=xp.take(self.target_of(output) - self.scores[output], self.drawn_rows),
+            weights=xp.take(self.refit_weights, self.drawn_rows),
         )
+        parameter = float(self.inputs.parameters[output])
+        if settings.refit == HUBER_REFIT:
+            nodes["value"] = refit.leaf_steps(rows, level=0.5, huber_delta=parameter)
+        else:
+            nodes["value"] = refit.leaf_steps(rows, level=parameter, huber_delta=0.0)
         tree_builder.settle_values(self)
 
     def update_scores(self) -> None:
-        if self.tree_state[0]["status"] != GROWN:
+        if self.tree.status != GROWN:
             return
-        self.step_down(self.tree_nodes["left"] != 0)
+        self.move_rows_to_leaves()
         output = tree_builder.current_output(self)
-        self.scores[output] = self.scores[output] + self.xp.take(self.load(self.tree_nodes["value"]), self.node_of_row)
+        leaf_values = self.xp.take(self.load(self.tree_nodes["value"]), self.node_of_row)
+        self.scores[output] = self.scores[output] + leaf_values
 
     def close_trees(self) -> None:
         tree_builder.close_trees(self)
@@ -250,31 +291,33 @@ class PortableWorkspace(tree_builder.HostState):
 
     def write_derivatives(self, gradients: Array, hessians: Array) -> None:
         xp = self.xp
-        validation_rows = xp.zeros(self.n_rows - gradients.shape[0], dtype=xp.float32, device=self.bins.device)
-        self.row_inputs["gradient"] = xp.concat([xp.astype(gradients, xp.float32), validation_rows])
-        self.row_inputs["hessian"] = xp.concat([xp.astype(hessians, xp.float32), validation_rows])
-        self.loop_state["new_round"] = 1
+        n_validation_rows = self.n_rows - gradients.shape[0]
+        padding = xp.zeros(n_validation_rows, dtype=xp.float32, device=self.codes.device)
+        self.row_inputs["gradient"] = xp.concat([xp.astype(gradients, xp.float32), padding])
+        self.row_inputs["hessian"] = xp.concat([xp.astype(hessians, xp.float32), padding])
+        self.loop_state[0].new_round = 1
 
     def read_scores(self) -> Array:
         return self.xp.stack(self.scores)
 
     def read_exponent_counts(self) -> HostArray | None:
-        return self.exponent_counts[tree_builder.current_output(self)] if tree_builder.may_plant(self) else None
+        if not tree_builder.may_plant(self):
+            return None
+        return self.exponent_counts[tree_builder.current_output(self)]
 
     def write_exponent_counts(self, counts: HostArray) -> None:
         self.exponent_counts[tree_builder.current_output(self)] = counts
 
     def read_built_histograms(self) -> BuiltHistograms | None:
-        if not len(self.current_tasks):
+        if not self.tree.n_tasks:
             return None
-        n_channels = 2 if self.inputs.settings.constant_hessian else 3
-        histograms = [self.buffers().histogram(node)[:, :n_channels] for node in self.current_tasks["node"]]
-        return BuiltHistograms(self.columns, np.stack(histograms))
+        n_channels = count_summed_channels(self.inputs.settings)
+        buffers = self.buffers()
+        sums = [buffers.histogram(node)[:, :n_channels] for node in self.current_tasks["node"]]
+        return BuiltHistograms(self.features, np.stack(sums))
 
     def write_built_histograms(self, sums: HostArray) -> None:
-        channels = [0, 1, 0] if self.inputs.settings.constant_hessian else [0, 1, 2]  # The count serves as hessian.
-        codes = [*range(self.width - 1), MISSING_BIN]
-        self.store_histograms(self.load(sums[..., codes].transpose(2, 1, 0, 3)[channels]))
+        self.store_histograms(self.load(histograms.from_shared_layout(sums, self.n_bins)))
 
     def buffers(self) -> Buffers:
         return PortableBuffers(self)

@@ -1,0 +1,39 @@
+"""Reading a matrix of features a block of rows at a time, so that it is never copied or made dense whole."""
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from gpuboost.array_types import Array, HostArray
+
+FEWEST_BLOCK_ROWS = 64  # however wide the matrix is
+
+
+class Matrix(Protocol):
+    """Features as [row, feature], wherever and however they are kept."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def dtype(self) -> str:
+        """Either "float32" or "float64"."""
+
+    def read(self, rows: slice | HostArray, columns: slice = ...) -> Array:
+        """A dense block with NaN for missing values, wherever the data lives. It may be a view."""
+
+
+def spans(length: int, size: int) -> Iterator[slice]:
+    """Cut range(length) into slices of at most `size`. A size below 1 counts as 1."""
+    size = max(size, 1)
+    for start in range(0, length, size):
+        yield slice(start, min(start + size, length))
+
+
+def row_blocks(matrices: Iterable[Matrix], cells: int) -> Iterator[tuple[Matrix, slice, int]]:
+    """Blocks of about `cells` cells: the matrix, its rows, and the first one's number among all matrices' rows."""
+    rows_before = 0
+    for matrix in matrices:
+        n_rows, n_features = matrix.shape
+        for rows in spans(n_rows, max(cells // n_features, FEWEST_BLOCK_ROWS)):
+            yield matrix, rows, rows_before + rows.start
+        rows_before += n_rows

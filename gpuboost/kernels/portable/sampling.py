@@ -1,0 +1,35 @@
+"""The rows and the features that a round's trees may use. Both are drawn by hashes, so no generator has a state."""
+
+from typing import NamedTuple
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.array_types import Array, HostArray
+from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
+from gpuboost.kernels.arrays import convert_like
+from gpuboost.kernels.records import Settings
+from gpuboost.kernels.training_inputs import TrainingInputs
+
+
+class FeatureDraw(NamedTuple):
+    features: HostArray  # rising, so that the first of equal splits is on the lowest feature
+    positions: HostArray  # where each of them came in the draw, which a node's own draw shuffles again
+
+
+def draw_rows(training_rows: Array, inputs: TrainingInputs, round_number: int) -> Array:
+    """The drawn rows, each as often as it is drawn."""
+    xp = array_namespace(training_rows)
+    row_numbers = training_rows
+    if inputs.row_numbers is not None:
+        # Hashing a row's number among all workers' rows makes its draws the same however the rows are shared out.
+        row_numbers = convert_like(inputs.row_numbers, training_rows)
+    hashes = combine(derive_key(inputs.settings.seed, ROW_SAMPLE, round_number), row_numbers)
+    return xp.concat([training_rows[hashes >= limit] for limit in inputs.draw_limits.tolist()])
+
+
+def draw_features(settings: Settings, round_number: int) -> FeatureDraw:
+    key = derive_key(settings.seed, TREE_COLUMNS, round_number)
+    drawn = shuffle(key, np.arange(settings.tree_features), settings.n_features)
+    positions = np.argsort(drawn)
+    return FeatureDraw(drawn[positions], positions)

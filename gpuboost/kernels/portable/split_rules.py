@@ -1,0 +1,231 @@
+"""The rules that decide a split, each applied to whole arrays at once.
+
+The same rules stand under the same names in `kernels/split_rules.py`, for one split at a time, and in
+`kernels/cuda/split_rules.cu`. A change to a rule is made in all three, with the same floating-point operations in the
+same order. `kernels/split_rules.py` also derives the split score from the usual gain.
+
+Four rules have no array form, because they apply once to a node and not to each candidate: `leaf_step`,
+`bound_children`, `split_gain` and `is_better_split`. The portable kernels get those through `kernels/tree_builder.py`.
+
+"Sums" are int64 arrays as [channel, node, feature, bin], whose channels are COUNT, GRADIENT and HESSIAN. A node's own
+sums, `total`, are [channel, node, 1, 1]. Gradients and hessians in them are scaled and rounded; see `TreeState`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.array_types import Array, HostArray
+from gpuboost.exact.hashing import shuffle
+from gpuboost.kernels.arrays import convert_like
+from gpuboost.kernels.portable.histograms import COUNT, GRADIENT, HESSIAN
+from gpuboost.kernels.records import MISSING_BIN, N_BINS, Node, RecordArray, Settings, Split, TreeState, unpack_sets
+
+NO_SPLIT = -1.0  # the score of a split that is not allowed
+
+
+class SplitContext(NamedTuple):
+    """What the rules need to know besides the sums, for the nodes and features that are searched together."""
+
+    settings: Settings
+    tree_state: TreeState
+    nodes: RecordArray[Node]
+    monotone: HostArray  # [feature]: −1, 0 or 1
+    may_use: HostArray  # [node, feature]: what `may_use_feature` has answered
+
+
+# Which features a node may split on
+
+
+def may_use_feature(
+    searched: HostArray,
+    nodes: RecordArray[Node],
+    splits: RecordArray[Split],
+    features: HostArray,
+    draw_positions: HostArray,
+    interaction_sets: HostArray,
+    settings: Settings,
+) -> HostArray:
+    """As [searched node, feature of the round], whether the node has drawn the feature, and no constraint bars it.
+
+    `searched` has numbers of `nodes`, which is the tree so far. `features` are the round's features, and
+    `draw_positions` says where each came in the round's draw. `interaction_sets` is [feature, word], for all features.
+    """
+    n_features = len(features)
+    if settings.node_features < n_features:
+        # Each node shuffles the round's features by the hash of its path, and takes the first ones.
+        place_in_shuffle = shuffle(nodes["path"][searched, None], draw_positions, n_features)
+        may_use = place_in_shuffle < settings.node_features
+    else:
+        may_use = np.ones((len(searched), n_features), bool)
+
+    if settings.interaction_words:
+        sets_of_feature = interaction_sets[features]
+        for index, node in enumerate(searched.tolist()):
+            # Some interaction set must have both the feature and all those that are split on above the node.
+            sets_of_path = np.bitwise_and.reduce(interaction_sets[features_above(node, nodes, splits)], axis=0)
+            may_use[index] &= (sets_of_feature & sets_of_path).any(axis=1)
+    return may_use
+
+
+def features_above(node: int, nodes: RecordArray[Node], splits: RecordArray[Split]) -> list[int]:
+    """The features that a node's ancestors split on."""
+    features = []
+    while node != 0:
+        node = nodes[node].parent
+        features.append(splits[node].feature)
+    return features
+
+
+# How good a split is
+
+
+def split_score(left: Array, total: Array, context: SplitContext) -> Array:
+    """As [node, feature, bin], the score of each split whose left child has the sums `left`, or NO_SPLIT.
+
+    The score orders a node's splits as their gains do. With G for a child's gradient and H for its hessian plus L2,
+    it is (Gl·Hr − Gr·Hl)² / (Hl·Hr), which avoids the gain's subtraction of nearly equal terms.
+    """
+    xp = array_namespace(left)
+    right = total - left
+    is_allowed = children_are_large_enough(left, right, context)
+    if context.settings.constrained:
+        gain, is_monotone = constrained_gain(left, right, total, context)
+        return xp.where(is_allowed & is_monotone, gain, NO_SPLIT)
+
+    left_gradient = xp.astype(left[GRADIENT, ...], xp.float64)
+    right_gradient = xp.astype(right[GRADIENT, ...], xp.float64)
+    left_hessian = unscaled_hessian(left, context) + context.settings.l2
+    right_hessian = unscaled_hessian(right, context) + context.settings.l2
+    imbalance = left_gradient * right_hessian - right_gradient * left_hessian
+    divisor = xp.where(is_allowed, left_hessian * right_hessian, 1.0)  # An empty child could make it zero.
+    return xp.where(is_allowed, imbalance * imbalance / divisor, NO_SPLIT)
+
+
+def children_are_large_enough(left: Array, right: Array, context: SplitContext) -> Array:
+    xp = array_namespace(left)
+    smaller_count = xp.minimum(left[COUNT, ...], right[COUNT, ...])
+    smaller_hessian = xp.minimum(left[HESSIAN, ...], right[HESSIAN, ...])
+    return (smaller_count >= context.settings.min_samples_leaf) & (smaller_hessian >= context.tree_state.min_hessian)
+
+
+def unscaled_hessian(sums: Array, context: SplitContext) -> Array:
+    xp = array_namespace(sums)
+    return xp.astype(sums[HESSIAN, ...], xp.float64) * (1.0 / context.tree_state.hessian_scale)
+
+
+def constrained_gain(left: Array, right: Array, total: Array, context: SplitContext) -> tuple[Array, Array]:
+    """Each split's gain at the steps that L1 and the node's bounds allow, and whether they obey its direction.
+
+    Such a step is not −G / H, so the shorter formula does not hold, and the gain itself serves as the score.
+    """
+    left_step, left_reduction = best_allowed_step(left, context)
+    right_step, right_reduction = best_allowed_step(right, context)
+    _, unsplit_reduction = best_allowed_step(total, context)
+    direction = convert_like(context.monotone[:, None].astype(float), left)
+    is_monotone = direction * (right_step - left_step) >= 0
+    return left_reduction + right_reduction - unsplit_reduction, is_monotone
+
+
+def best_allowed_step(sums: Array, context: SplitContext) -> tuple[Array, Array]:
+    """The step of a leaf with these sums, and its `loss_reduction`."""
+    xp = array_namespace(sums)
+    l1 = context.settings.l1
+    gradient = xp.astype(sums[GRADIENT, ...], xp.float64) * (1.0 / context.tree_state.gradient_scale)
+    hessian = unscaled_hessian(sums, context) + context.settings.l2
+    step = clip_step(newton_step(gradient, hessian, l1), context.nodes)
+    return step, loss_reduction(gradient, hessian, step, l1)
+
+
+def newton_step(gradient: Array, hessian: Array, l1: float) -> Array:
+    """−G / H, after L1 has moved the gradient G towards zero. The hessian H includes L2."""
+    xp = array_namespace(gradient)
+    absorbed_by_l1 = xp.where(gradient < -l1, -l1, gradient)
+    absorbed_by_l1 = xp.where(gradient > l1, l1, absorbed_by_l1)
+    divisor = xp.where(hessian > 0, hessian, 1.0)  # A child without a hessian is not allowed, whatever its step.
+    return -(gradient - absorbed_by_l1) / divisor
+
+
+def clip_step(step: Array, nodes: RecordArray[Node]) -> Array:
+    """Steps as [node, feature, bin], within the bounds that `max_delta_step` and monotone splits above have set."""
+    xp = array_namespace(step)
+    lower = convert_like(nodes["lower"][:, None, None], step)
+    upper = convert_like(nodes["upper"][:, None, None], step)
+    return xp.minimum(xp.maximum(step, lower), upper)
+
+
+def loss_reduction(gradient: Array, hessian: Array, step: Array, l1: float) -> Array:
+    """Twice what a step takes off the penalised loss, to second order. At a plain Newton step that is G² / H."""
+    xp = array_namespace(gradient)
+    return -((2.0 * gradient + hessian * step) * step + 2.0 * l1 * xp.abs(step))
+
+
+# Categorical features
+
+
+def category_order_key(histograms: Array, total: Array, smoothing: float) -> Array:
+    """As [node, feature, bin], the key that sorts a feature's levels. A split sends the first few of them left.
+
+    It is how far the level's G / H lies from the node's, as if the level had `smoothing` more rows that are average
+    for the node. So a rare level sorts near the middle.
+    """
+    xp = array_namespace(histograms)
+    level_sums = xp.astype(histograms, xp.float64)
+    node_sums = xp.astype(total, xp.float64)
+    node_count = xp.where(node_sums[COUNT, ...] == 0, 1.0, node_sums[COUNT, ...])
+    node_hessian = xp.where(node_sums[HESSIAN, ...] == 0, 1.0, node_sums[HESSIAN, ...])
+
+    expected_gradient = level_sums[HESSIAN, ...] * (node_sums[GRADIENT, ...] / node_hessian)
+    prior_hessian = node_hessian / node_count * smoothing + 1.0  # The 1 keeps an empty level's divisor above zero.
+    key = (level_sums[GRADIENT, ...] - expected_gradient) / (level_sums[HESSIAN, ...] + prior_hessian)
+    return key + 0.0  # This turns −0 into 0. Some sorts would put it first, and others see a tie.
+
+
+def category_penalty(n_levels: Array, total: Array, context: SplitContext) -> Array:
+    """What is taken off the scores of a feature that has `n_levels` levels in a node, both as [node, feature, 1].
+
+    Sorting the levels finds some gain even in pure noise, and more with each level beyond two.
+    """
+    xp = array_namespace(total)
+    settings = context.settings
+    extra_levels = xp.where(n_levels > 2, n_levels - 2, 0.0)
+    score_of_noise = context.tree_state.noise
+    if not settings.constrained:
+        # The noise is a gain, and here a unit of gain is H + 2·L2 units of score.
+        score_of_noise = score_of_noise * (unscaled_hessian(total, context) + 2.0 * settings.l2)
+    return extra_levels * settings.category_penalty * score_of_noise
+
+
+# Which way a row goes
+
+
+def missing_goes_left(left_count: HostArray, node_count: HostArray) -> HostArray:
+    """The side for missing values at a node whose training rows have none: the larger child, or the left of equals."""
+    return 2 * left_count >= node_count
+
+
+def bin_goes_left(splits: RecordArray[Split]) -> HostArray:
+    """In a growing tree: whether each split sends each bin left, as [split, N_BINS]."""
+    by_threshold = np.arange(N_BINS) <= splits["bin"][:, None]
+    by_threshold[:, MISSING_BIN] = splits["missing_left"]
+    by_subset = unpack_sets(splits["left_bins"])
+    return np.where(splits["categorical"][:, None], by_subset, by_threshold)
+
+
+def value_goes_left(
+    values: Array, threshold: Array, missing_left: Array, set_start: Array | None, code_goes_left: Array
+) -> Array:
+    """In a fitted tree: whether each value goes left at its branch. A categorical value is its level's code.
+
+    The other arguments are as in `Branches`, but the first three have an entry for each value, or one for all values.
+    `set_start` may be None if no branch is categorical.
+    """
+    xp = array_namespace(values)
+    is_missing = xp.isnan(values)
+    goes_left = values <= threshold
+    if set_start is not None:
+        has_no_code = is_missing | (set_start == 0)
+        code = xp.astype(xp.where(has_no_code, 0.0, values), xp.int64)
+        goes_left = xp.where(set_start > 0, xp.take(code_goes_left, set_start + code), goes_left)
+    return xp.where(is_missing, missing_left, goes_left)

@@ -1,0 +1,82 @@
+"""What the engine hands a kernel set to start a fit: the settings, the rows' targets and scores, and the loss."""
+
+from dataclasses import dataclass
+from math import isqrt
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+from gpuboost.exact.expression import Program
+from gpuboost.exact.sums import integer_weights
+from gpuboost.kernels.records import LoopState, Settings
+
+N_DERIVATIVES = 2  # A loss's program gives the gradient and the hessian first.
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    """Everything but the bins that a workspace is made from. Training rows come first, and then validation rows."""
+
+    settings: Settings
+    monotone: HostArray  # [feature]: −1, 0 or 1
+    interaction_sets: HostArray  # [feature, word]: a bit for each interaction set that has the feature
+    parameters: HostArray  # [output]: the row input "parameter"
+    target: HostArray  # [output, row], or [1, row] if all outputs have the same
+    weight: HostArray | None  # [row], float32, at most 1
+    scores: HostArray  # to start from: [output, row], or [output, 1] if all rows have the same
+    program: Program  # from the row inputs to the gradient, the hessian, and then each metric's term
+    coupling: Program | None  # from "score" and "max_score" to an output's term of "sum_exp"
+    draw_limits: HostArray  # A row is drawn once for each limit that its hash reaches.
+    row_numbers: HostArray | None  # in a distributed fit: each training row's number among all workers' rows
+    keeps_parents: bool  # No histogram leaves the pool early, so only smaller children are summed from rows.
+    has_large_trees: bool  # On enough rows, these options would give a tree more nodes than 16 bits can number.
+    first_tree: int  # the number of trees that the model has already
+    log_rounds: int  # the rounds whose trees and metrics can wait to be read
+
+    @property
+    def n_metrics(self) -> int:
+        return len(self.program.results) - N_DERIVATIVES
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.row_numbers is not None
+
+    @property
+    def draws_rows(self) -> bool:
+        return len(self.draw_limits) > 0
+
+    @property
+    def draws_columns(self) -> bool:
+        """Whether each round draws some of the features for its trees."""
+        return self.settings.tree_features < self.settings.n_features
+
+    @property
+    def list_slack(self) -> int:
+        """The room that a list of drawn rows needs beyond an entry for each row.
+
+        With replacement the number of draws follows a Poisson law. It passes 16 standard deviations, and a constant
+        that covers small counts, with a probability below 1e-50.
+        """
+        draws_with_replacement = len(self.draw_limits) > 1
+        if not draws_with_replacement:
+            return 0
+        n_rows = self.target.shape[1]
+        return 256 + 16 * isqrt(n_rows)
+
+    @property
+    def refit_weights(self) -> HostArray:
+        """The training rows' weights as whole numbers; empty if leaves are not refitted."""
+        n_rows = self.settings.n_train if self.settings.refit else 0
+        if self.weight is None:
+            return integer_weights(np.ones(n_rows, np.float32))
+        return integer_weights(self.weight[:n_rows])
+
+    def first_loop_state(self) -> HostArray:
+        """An array of one `LoopState`: the first round is due, and no tree is allowed until a log is opened."""
+        state = LoopState.zeros()
+        state.tree = self.first_tree
+        state.first_tree = self.first_tree
+        state.stop_tree = self.first_tree
+        state.may_plant = 1
+        state.new_round = 1
+        return state.as_array()
