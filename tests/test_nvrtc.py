@@ -8,8 +8,8 @@ import pytest
 from cupy_backends.cuda.libs import nvrtc
 
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, MeanMetric
-from gpuboost.exact.expression import trace
 from gpuboost.exact.functions import exp, log
+from gpuboost.exact.program import trace
 from gpuboost.kernels.cuda.source import HELPERS, OPTIONS, assemble
 from gpuboost.kernels.records import BRANCH
 from gpuboost.losses.base import ROW

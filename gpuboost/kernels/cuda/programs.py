@@ -1,9 +1,9 @@
-"""A loss's traced program as a C++ function. `exact/expression.py` defines what each operation means.
+"""A loss's traced program as a C++ function. `exact/interpreter.py` defines what each operation means.
 
 Each step becomes one constant, `v0`, `v1` and so on, so the compiler keeps the order and the precision of every step.
 """
 
-from gpuboost.exact.expression import Program, Step
+from gpuboost.exact.program import Program, Step
 from gpuboost.kernels.cuda.declarations import scalar_name
 
 # {0}, {1} and {2} are a step's operands.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.exact.expression import Program
+from gpuboost.exact.program import Program
 from gpuboost.kernels.cuda.declarations import (
     CONSTANTS,
     DISTINCT_SLOTS,

@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import Program
+from gpuboost.exact.program import Program
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers
