@@ -59,6 +59,14 @@ for n_rows, n_features, place in [
     assert later == [[]] * 6
 
 
+def test_another_number_of_classes_compiles_nothing():
+    _, *later = compiled_by_each_fit("""
+for n_classes in (3, 4, 40):
+    report(BoostingClassifier(n_estimators=1, max_depth=2, device="cuda"), *make_data(200, 3, n_classes))
+""")
+    assert later == [[], []]
+
+
 def test_array_code_compiles_none_of_cubs_slow_reductions():
     (modules,) = compiled_by_each_fit("""
 X, y = make_data(300, 4, n_classes=3, missing=0.1)

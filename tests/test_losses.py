@@ -392,3 +392,17 @@ def test_scoring_without_the_offset_warns():
     X, y = make_data()
     with pytest.warns(UserWarning, match="fitted with an offset"):
         regressor().fit(X, y, offset=X[:, 0]).score(X, y)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_huber_intercept_of_targets_that_differ_only_in_their_last_digits(seed):
+    y = 1e12 + np.random.default_rng(seed).exponential(size=500)
+    X = np.zeros((len(y), 1))
+    predicted = regressor(loss="huber", kernels="portable", n_estimators=1).fit(X, y).predict(X)
+    assert predicted[0] == pytest.approx(np.median(y), abs=0.5, rel=0)
+
+
+@pytest.mark.parametrize("method", ["value", "derivatives"])
+def test_subclass_of_a_built_in_loss_cannot_replace_its_formulas(method):
+    with pytest.raises(TypeError, match=f"Changed.{method} would never be called"):
+        type("Changed", (losses.Huber,), {method: lambda self, y, score: score})

@@ -74,8 +74,8 @@ class Loss:
     -----
     A saved model keeps your loss's name and link, and predicts without your code. A pickle needs the class.
 
-    The built-in losses have their own float32 formulas, and neither have nor call `value` and `derivatives`. So derive
-    yours from this class, and not from one of them.
+    The built-in losses have their own float32 formulas, so a subclass of one of them cannot replace `value` or
+    `derivatives`.
 
     Examples
     --------
@@ -109,6 +109,16 @@ class Loss:
     # What replaces the Newton step in a finished tree's leaves: a "quantile" of their residuals, or for "huber" their
     # median with Friedman's correction.
     refits: str | None = None
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        for method, formula in [("value", "row_value"), ("derivatives", "row_derivatives")]:
+            inherits_built_in_formula = formula not in vars(cls) and getattr(cls, formula) is not getattr(Loss, formula)
+            if method in vars(cls) and inherits_built_in_formula:
+                raise TypeError(
+                    f"{cls.__name__}.{method} would never be called, since a built-in loss has its own formula. "
+                    "Derive your loss from gpuboost.losses.Loss."
+                )
 
     def value(self, y: Value, score: Value) -> Value:
         """The loss of one row. Its weighted mean is the metric "loss", which early stopping watches by default.
@@ -329,6 +339,9 @@ def find_minimum(derivatives_at: Callable[[float], tuple[float, float]], start: 
         if abs(step) <= tolerance or high - low <= tolerance:
             break
 
+        is_step_lost_in_rounding = score + step == score
+        if is_step_lost_in_rounding and math.isinf(high - low):
+            break  # The score is as near as a float can be, and an open bracket has no middle.
         if low < score + step < high:
             score += step
         else:

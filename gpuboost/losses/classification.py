@@ -144,10 +144,14 @@ class Softmax(ClassLoss):
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
         is_own_class = row.target == row.output
         probability = self.coupling(row) / row.sum_exp
-        friedman_factor = self.n_outputs / (self.n_outputs - 1)
+        friedman_factor = row.parameter.astype("float32")
         gradient = where(is_own_class, probability - 1, probability)
         hessian = probability * (1 - probability) * friedman_factor
         return gradient, hessian
+
+    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
+        """Friedman's factor. As a parameter, it lets one compiled kernel serve any number of classes."""
+        return np.full(self.n_outputs, self.n_outputs / (self.n_outputs - 1))
 
     def statistic_target(self, rows: Targets, copy_index: int) -> HostArray:
         """1 for the rows of one class, and 0 for the rest. The copies take the classes from the heaviest down."""
