@@ -78,6 +78,15 @@ def test_shortage_without_a_pool_is_a_memory_error(leave_free):
         regressor(device="cuda").fit(*make_data())
 
 
+@pytest.mark.parametrize("error", [MemoryError("std::bad_alloc: out_of_memory"), RuntimeError("CUDA out of memory.")])
+def test_shortage_in_the_words_of_rmm_or_torch_is_explained(error):
+    def allocate(n_bytes):
+        raise error
+
+    with cupy.cuda.using_allocator(allocate), pytest.raises(MemoryError, match=r"cuda:0 ran out.*device='cpu'"):
+        regressor(device="cuda").fit(*make_data())
+
+
 def test_bins_that_do_not_fit_are_read_from_the_host(small_buffers, leave_free):
     X, y = make_data(30_000, 32, dtype=np.float32)
     batches = [(X[:10_000], y[:10_000]), (X[10_000:], y[10_000:])]

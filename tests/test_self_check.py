@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import cupy
+import numpy as np
 import pytest
 from cuda.pathfinder import DynamicLibNotFoundError
 
@@ -101,6 +102,20 @@ def test_lack_of_memory_is_not_remembered(machine, monkeypatch):
                 assert regressor(device="auto").fit(X, y).device_ == "cpu"
             assert "install" not in str(caught[0].message)
     assert regressor(device="auto").fit(X, y).device_ == "cuda:0"
+
+
+def test_full_allocator_of_another_library_is_not_remembered():
+    def allocate(n_bytes):
+        raise RuntimeError(f"CUDA out of memory. Tried to allocate {n_bytes} bytes.")
+
+    with cupy.cuda.using_allocator(allocate), pytest.warns(RuntimeWarning, match="ran out of memory"):
+        assert regressor(device="auto").fit(X, y).device_ == "cpu"
+    assert regressor(device="auto").fit(X, y).device_ == "cuda:0"
+
+
+def test_numpys_error_state_has_no_say():
+    with np.errstate(all="raise"):
+        assert devices.find_gpu(0) == (0, None)
 
 
 def test_each_variant_of_the_kernels_is_checked_once(monkeypatch):

@@ -1,5 +1,7 @@
 """Data, a fit and the caller may each be on another GPU."""
 
+from contextlib import ExitStack
+
 import cupy
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from gpuboost import BoostingRanker, BoostingRegressorCV, BoostingSurvival
 from gpuboost.engine import devices
 from gpuboost.kernels.arrays import cuda_index, to_host
 from tests.support import PLAIN, classifier, make_data, regressor
+from tests.test_streams import Exporter
 
 pytestmark = [
     pytest.mark.skipif(cupy.cuda.runtime.getDeviceCount() < 2, reason="the machine has one GPU"),
@@ -142,3 +145,69 @@ def test_current_gpu_trains_on_host_data(kernels):
         model = regressor(device="cuda", kernels=kernels, **SMALL).fit(X, y)
     assert model.device_ == "cuda:1"
     assert model.fingerprint_ == regressor(**SMALL).fit(X, y).fingerprint_
+
+
+@pytest.mark.parametrize("failing_pass", [1, 2])
+def test_error_while_a_source_is_within_another_gpu(failing_pass, kernels):
+    open_passes = []  # They keep each generator alive, as a notebook's traceback would.
+
+    def batches(n_columns):
+        yield X[:200], y[:200]
+        with cupy.cuda.Device(1):
+            yield X[200:, :n_columns], y[200:]
+
+    def source():
+        is_failing = len(open_passes) + 1 == failing_pass
+        open_passes.append(batches(2 if is_failing else 4))
+        return open_passes[-1]
+
+    with pytest.raises(ValueError, match=r"features|columns|different rows"):
+        regressor(device="cuda:0", kernels=kernels, **SMALL).fit_batches(source)
+    assert cupy.cuda.Device().id == 0
+
+
+def new_stream(index):
+    with cupy.cuda.Device(index):
+        return cupy.cuda.Stream(non_blocking=True)
+
+
+@pytest.fixture(params=[[0], [1], [0, 1]], ids=str)
+def own_streams(request):
+    """Some of the GPUs have a current stream that is not ordered with their default one."""
+
+    def use_on(index, stream):
+        with cupy.cuda.Device(index):
+            cupy.cuda.Device().synchronize()
+            stream.use()
+
+    with ExitStack() as stack:
+        for index in request.param:
+            use_on(index, new_stream(index))
+            stack.callback(use_on, index, cupy.cuda.Stream.null)
+        yield
+
+
+@pytest.mark.usefixtures("own_streams")
+@pytest.mark.parametrize("device", ["cpu", "cuda:0", "cuda:1"])
+def test_each_gpu_may_have_its_own_stream(device, kernels):
+    integers = np.nan_to_num(X * 8).astype(np.int32)
+    expected = regressor(categorical_features=[0], **SMALL).fit(integers, y)
+    strided_target = on_gpu(1, np.column_stack([y, -y]))[:, 0]
+    model = clone(expected).set_params(device=device, kernels=kernels).fit(on_gpu(1, integers), strided_target)
+    assert model.fingerprint_ == expected.fingerprint_
+    assert model.encode(on_gpu(1, integers)).tobytes() == expected.encode(integers).tobytes()
+    assert to_host(model.predict(on_gpu(1, integers))).tobytes() == expected.predict(integers).tobytes()
+
+
+def test_another_librarys_array_and_stream_on_the_second_gpu(kernels):
+    stream = new_stream(1)
+
+    def unfinished_export():
+        with cupy.cuda.Device(1), stream:
+            return Exporter(cupy.asarray(X).copy(), stream)
+
+    expected = regressor(**SMALL).fit(X, y)
+    model = regressor(device="auto", kernels=kernels, **SMALL).fit(unfinished_export(), y)
+    assert model.device_ == "cuda:1"
+    assert model.fingerprint_ == expected.fingerprint_
+    assert to_host(model.predict(unfinished_export())).tobytes() == expected.predict(X).tobytes()

@@ -5,7 +5,7 @@ the columns hold. Once that has given a schema, `dataset` gives the rows with th
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -209,10 +209,14 @@ class StreamedSource(Source):
             raise TypeError("Batches are read several times: pass a list, or the generator function itself, uncalled.")
         self.stream = stream
         self.first_digests: list[BatchDigest] | None = None
+        self.generators: list[Generator[Any, None, None]] = []  # those of the passes so far
 
     def __iter__(self) -> Iterator[tuple[Batch, Table]]:
         digests: list[BatchDigest] = []
-        for batch in map(as_batch, open_batches(self.stream)):
+        items = iter(open_batches(self.stream))
+        if isinstance(items, Generator):
+            self.generators.append(items)
+        for batch in map(as_batch, items):
             if has_no_rows(batch.features):
                 continue
             index = len(digests)
@@ -233,3 +237,12 @@ class StreamedSource(Source):
         if self.first_digests is None:
             return True
         return index < len(self.first_digests) and digest == self.first_digests[index]
+
+    def close(self) -> None:
+        """End any pass that an error has cut short.
+
+        Its generator would otherwise stay within the user's `with` blocks, which may hold a file open or make another
+        GPU or stream current.
+        """
+        for generator in self.generators:
+            generator.close()

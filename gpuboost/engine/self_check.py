@@ -144,11 +144,13 @@ def installation_advice(error: BaseException, driver_version: int) -> str | None
 def check_gpu(index: int, variant: Variant, driver_version: int) -> Fault | None:
     """None if the GPU works."""
     try:
-        difference = find_difference(index, variant)
+        with np.errstate(all="ignore"):  # The data underflows on purpose, whatever the user has told NumPy to raise.
+            difference = find_difference(index, variant)
     except Exception as error:  # CuPy, NVRTC and the driver each raise their own kinds.
         traceback.clear_frames(error.__traceback__)  # The fault is kept, and the frames hold buffers.
         reason = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
         advice = installation_advice(error, driver_version)
-        may_pass = isinstance(error, MemoryError) or cuda.status_of(error) in (cuda.OUT_OF_MEMORY, cuda.DEVICE_BUSY)
+        lacks_memory = isinstance(error, MemoryError) or cuda.is_out_of_memory(error)
+        may_pass = lacks_memory or cuda.status_of(error) == cuda.DEVICE_BUSY
         return Fault(reason if advice is None else f"{reason}. {advice}", error, may_pass)
     return None if difference is None else Fault(f"it failed the self-check. {difference}")

@@ -58,7 +58,11 @@ class BaseBoosting(BoostingParameters, ABC):
         sources = [StreamedSource(batches)]
         if validation is not None:
             sources.append(StreamedSource(validation, VALIDATION))
-        return self._fit_sources(sources)
+        try:
+            return self._fit_sources(sources)
+        finally:
+            for source in sources:
+                source.close()
 
     def _fit_sources(self, sources: Sequence[Source]) -> Self:
         start = self.fit_result_ if self.warm_start and self.__sklearn_is_fitted__() else None

@@ -33,7 +33,8 @@ def to_host(array: Array) -> HostArray:
     if is_numpy_array(array):
         return array
     if is_cupy_array(array):
-        return array.get()
+        with array.device:  # Otherwise CuPy would order the copy with the stream of the current GPU.
+            return array.get()
     if is_torch_array(array):
         return array.numpy(force=True)  # Before torch 2.9, DLPack cannot be asked for a device.
     return np.from_dlpack(array, device="cpu")

@@ -120,8 +120,9 @@ class FitMemory:
 
     def explain_shortage(self, error: BaseException) -> str:
         need = f" The fit needs about {self.needed_bytes / MEBIBYTE:,.0f} MiB beside its input."
+        cause = str(error).rstrip(".")
         return (
-            f"{self.device} ran out of memory.{need if self.needed_bytes else ''} {error} Free the GPU's memory, pass "
+            f"{self.device} ran out of memory.{need if self.needed_bytes else ''} {cause}. Free the GPU's memory, pass "
             "the data from the host, use fewer rows or columns or a lower max_features_per_tree, or set device='cpu' "
             "for the same model."
         )
