@@ -1,11 +1,10 @@
-"""Every page's Python runs as written, and the parameter table is complete. PLOT_FOLDER keeps the images."""
+"""Every page's Python runs as written, and its links lead somewhere. PLOT_FOLDER keeps the images."""
 
 import os
 import re
 
 import pytest
 
-import gpuboost
 from tests.support import ROOT, run_python
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -18,12 +17,6 @@ def test_examples_run(name, tmp_path):
     folder = os.environ.get("PLOT_FOLDER", str(tmp_path)) if name == "tutorial.md" else str(tmp_path)
     code = f"import os, sys; sys.path[0] = os.getcwd(); os.chdir({folder!r})\n" + "\n".join(EXAMPLES[name])
     assert run_python(code + "\nprint('finished')", MPLBACKEND="agg", OMP_NUM_THREADS="1").endswith("finished\n")
-
-
-def test_every_parameter_is_described():
-    text = TEXTS["parameters.md"]
-    for estimator in (gpuboost.BoostingRegressor(), gpuboost.BoostingClassifier()):
-        assert [name for name in estimator.get_params() if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -1,0 +1,108 @@
+"""Models that were saved in each format still open, whole, and predict the same bytes.
+
+The files under stored/ are never written again. When the format's number rises, `python -m tests.test_formats` adds a
+folder for the new one.
+"""
+
+import hashlib
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import gpuboost
+from gpuboost import losses
+from gpuboost.model import container
+from tests.support import PLAIN, ROOT, make_data
+
+STORED = ROOT / "tests" / "stored"
+SMALL = PLAIN | {"kernels": "portable", "n_estimators": 2, "max_depth": 2}
+
+X, y = make_data(120, 3, missing=0.05)
+POSITIVE = y + 5
+GRADES = np.digitize(y, [1, 2])
+
+
+class SquaredLogError(losses.Loss):
+    link = "log"
+
+    def value(self, y, score):
+        return (score - losses.log(y)) ** 2 / 2
+
+    def derivatives(self, y, score):
+        return score - losses.log(y), 1
+
+
+def regressor(**parameters):
+    return gpuboost.BoostingRegressor(**SMALL | parameters)
+
+
+# The levels are close and the steps long, so that the raw quantiles cross and the model must sort them.
+CROSSING = {"learning_rate": 1.0, "min_samples_leaf": 2}
+LEVELS = [0.45, 0.5, 0.55]
+
+# One model for each way in which scores become predictions.
+FITS = {
+    "two_targets": lambda: regressor().fit(X, np.column_stack([y, -y])),
+    "poisson": lambda: regressor(loss="poisson").fit(X, POSITIVE),
+    "tweedie_object": lambda: regressor(loss=losses.Tweedie(1.3)).fit(X, POSITIVE),
+    "quantiles": lambda: regressor(loss="quantile", quantile=LEVELS, **CROSSING).fit(X, y),
+    "quantiles_object": lambda: regressor(loss=losses.Quantile(LEVELS), **CROSSING).fit(X, y),
+    "own_loss": lambda: regressor(loss=SquaredLogError()).fit(X, POSITIVE),
+    "two_classes": lambda: gpuboost.BoostingClassifier(**SMALL).fit(X, y > 1),
+    "exponential": lambda: gpuboost.BoostingClassifier(loss="exponential", **SMALL).fit(X, y > 1),
+    "ranker": lambda: gpuboost.BoostingRanker(**SMALL).fit(X, GRADES, qid=np.arange(len(X)) // 10),
+    "survival": lambda: gpuboost.BoostingSurvival(**SMALL).fit(X, POSITIVE, event=GRADES > 0),
+}
+
+
+def describe(estimator):
+    """What must not change, as JSON values."""
+    results = {"predict": estimator.predict(X), **estimator.history_["train"]}
+    if hasattr(estimator, "predict_proba"):
+        results["predict_proba"] = estimator.predict_proba(X)
+    if hasattr(estimator, "predict_survival_function"):
+        results["curves"] = estimator.predict_survival_function(X, [5.0, 6.0, 7.0])
+    digests = {name: hashlib.sha256(values.tobytes()).hexdigest()[:16] for name, values in results.items()}
+    return digests | {"class": type(estimator).__name__, "fingerprint": estimator.fingerprint_}
+
+
+def read_expected(folder):
+    return json.loads((folder / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("name", FITS)
+@pytest.mark.parametrize("version", range(1, container.VERSION + 1))
+def test_stored_file_opens(version, name, tmp_path):
+    folder = STORED / f"format_{version}"
+    path = folder / f"{name}.gpuboost"
+    _, stored_version, _ = container.PREFIX.unpack_from(path.read_bytes())
+    assert stored_version == version
+
+    loaded = gpuboost.load(path)
+    assert describe(loaded) == read_expected(folder)[name]
+    loaded.save(tmp_path / "again")
+    assert describe(gpuboost.load(tmp_path / "again")) == describe(loaded)
+
+
+@pytest.mark.parametrize("version", range(2, container.VERSION + 1))
+def test_stored_pickle_opens(version):
+    folder = STORED / f"format_{version}"
+    unpickled = pickle.loads((folder / "survival.pickle").read_bytes())
+    assert describe(unpickled) == read_expected(folder)["survival"]
+
+
+def store_current_format():
+    folder = STORED / f"format_{container.VERSION}"
+    folder.mkdir()  # This fails if the format already has its files.
+    fitted = {name: fit() for name, fit in FITS.items()}
+    for name, estimator in fitted.items():
+        estimator.save(folder / f"{name}.gpuboost")
+    (folder / "survival.pickle").write_bytes(pickle.dumps(fitted["survival"]))
+    expected = {name: describe(estimator) for name, estimator in fitted.items()}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    store_current_format()
