@@ -1,6 +1,7 @@
-"""Exports are run in their own runtimes."""
+"""Exports are run in their own runtimes, and must predict there what the estimator predicts."""
 
 import json
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -12,66 +13,101 @@ from gpuboost import BoostingRanker, BoostingSurvival
 from tests.support import PLAIN, classifier, make_data, regressor
 from tests.test_losses import EveryOperation
 
-X, Y = make_data(900, 5, missing=0.1)
-X[:, 1], X[:, 2], X[:, 4] = np.floor(X[:, 1] * 60), np.floor(X[:, 2] * 2), np.arange(900) % 300
-Y += 3 * np.isnan(X[:, 3]) + 3 * np.isnan(X[:, 2]) + 4
+N_ROWS = 900
+NUMERIC_COLUMNS = [0, 3]
+UNSEEN_LABEL = 999
 OPTIONS = {"categorical_features": [1, 2, 4], "category_smoothing": 0}
+
+
+def make_mixed_data():
+    """Numbers and labels, with a target that makes the trees split missing values off in both."""
+    X, y = make_data(N_ROWS, 5, missing=0.1)
+    X[:, 1] = np.floor(X[:, 1] * 60)  # enough labels to fill most words of a set
+    X[:, 2] = np.floor(X[:, 2] * 2)  # a few labels
+    X[:, 4] = np.arange(N_ROWS) % 300  # enough labels for target statistics
+    y += 3 * np.isnan(X[:, 3]) + 3 * np.isnan(X[:, 2]) + 4  # The constant makes it positive, which some losses need.
+    return X, y
+
+
+X, Y = make_mixed_data()
 GRADES = np.digitize(Y, [5, 7])
 FITS = {
     "squared": lambda: regressor(**OPTIONS).fit(X, Y),
     "lone leaves": lambda: regressor(min_split_gain=1e9).fit(X, Y),
-    "two outputs": lambda: regressor(**OPTIONS).fit(X, np.c_[Y, Y * Y]),
+    "two outputs": lambda: regressor(**OPTIONS).fit(X, np.column_stack([Y, Y * Y])),
     "poisson": lambda: regressor(**OPTIONS, loss="poisson").fit(X, Y),
     "own loss": lambda: regressor(**OPTIONS, loss=EveryOperation()).fit(X, Y),
+    # These levels are so close that their raw scores cross.
     "quantiles": lambda: regressor(**OPTIONS, loss="quantile", quantile=[0.49, 0.5, 0.51]).fit(X, Y),
     "logistic": lambda: classifier(**OPTIONS).fit(X, Y > 6),
     "exponential": lambda: classifier(**OPTIONS, loss="exponential").fit(X, Y > 6),
     "three classes": lambda: classifier(**OPTIONS).fit(X, GRADES),
-    "ranker": lambda: BoostingRanker(**PLAIN).fit(X, GRADES, qid=np.arange(900) // 9),
+    "ranker": lambda: BoostingRanker(**PLAIN).fit(X, GRADES, qid=np.arange(N_ROWS) // 9),
     "survival": lambda: BoostingSurvival(**PLAIN).fit(X, Y),
 }
 
 
+class Case(NamedTuple):
+    name: str
+    model: object
+    encoded_rows: np.ndarray
+    predictions: np.ndarray  # [row, output or class]
+
+
+def awkward_rows(model):
+    """The training rows, of which many are moved onto or just beside the model's thresholds, or get unseen labels."""
+    rows = X.copy()
+    moved_rows = rows[300:]
+    table = model.tree_table()
+    for column in NUMERIC_COLUMNS:
+        thresholds = np.append(table["threshold"][table["feature"] == column], -np.inf)
+        just_above = np.nextafter(thresholds, np.inf)
+        just_below = np.nextafter(thresholds, -np.inf)
+        moved_rows[:, column] = np.resize(np.concatenate([thresholds, just_above, just_below]), len(moved_rows))
+    rows[::7, 2] = UNSEEN_LABEL
+    rows[::11, 4] = UNSEEN_LABEL
+    return rows
+
+
 @pytest.fixture(scope="module", params=FITS)
 def case(request):
-    """A model, rows at and beside its thresholds or with unseen labels, and what it predicts for them."""
-    model, probes = FITS[request.param](), X.copy()
-    table = model.tree_table()
-    for column in (0, 3):
-        cuts = np.r_[table["threshold"][table["feature"] == column], -np.inf]
-        probes[300:, column] = np.resize(np.r_[cuts, np.nextafter(cuts, np.inf), np.nextafter(cuts, -np.inf)], 600)
-    probes[::7, 2] = probes[::11, 4] = 999
-    return (
-        request.param,
-        model,
-        model.encode(probes),
-        getattr(model, "predict_proba", model.predict)(probes).reshape(900, -1),
-    )
+    model = FITS[request.param]()
+    rows = awkward_rows(model)
+    if hasattr(model, "predict_proba"):
+        predictions = model.predict_proba(rows)
+    else:
+        predictions = model.predict(rows)
+    return Case(request.param, model, model.encode(rows), predictions.reshape(N_ROWS, -1))
 
 
 def test_onnx(case):
-    _, model, matrix, expected = case
-    exported = model.to_onnx()
+    exported = case.model.to_onnx()
     onnx.checker.check_model(exported, full_check=True)
     session = onnxruntime.InferenceSession(exported.SerializeToString(), providers=["CPUExecutionProvider"])
-    np.testing.assert_allclose(session.run(["prediction"], {"X": matrix})[0], expected, rtol=1e-9, atol=1e-9)
+    (predictions,) = session.run(["prediction"], {"X": case.encoded_rows})
+    np.testing.assert_allclose(predictions, case.predictions, rtol=1e-9, atol=1e-9)
 
 
 def test_treelite(case):
-    name, model, matrix, expected = case
-    if name == "quantiles":
+    if case.name == "quantiles":
         with pytest.raises(ValueError, match="cannot sort"):
-            model.to_treelite()
+            case.model.to_treelite()
         return
-    found = treelite.gtil.predict(model.to_treelite(), matrix).reshape(900, -1)
-    np.testing.assert_allclose(found, expected[:, -found.shape[1] :], rtol=1e-6, atol=1e-6)
+    predictions = treelite.gtil.predict(case.model.to_treelite(), case.encoded_rows).reshape(N_ROWS, -1)
+    # Of two classes, Treelite gives only the second's probability.
+    width = predictions.shape[1]
+    np.testing.assert_allclose(predictions, case.predictions[:, -width:], rtol=1e-6, atol=1e-6)
 
 
 def test_metadata_is_enough_to_encode_labels():
     model = FITS["three classes"]()
-    features = json.loads(model.to_onnx().metadata_props[0].value)["features"]
-    columns = [
-        [dict(each["numbers"]).get(value, np.nan) if "numbers" in each else value for value in X[:50, each["column"]]]
-        for each in features
-    ]
-    np.testing.assert_array_equal(np.transpose(columns), model.encode(X[:50]))
+    metadata = json.loads(model.to_onnx().metadata_props[0].value)
+    rows = X[:50]
+    features = []
+    for description in metadata["features"]:
+        values = rows[:, description["column"]]
+        if "numbers" in description:
+            number_of_label = dict(description["numbers"])
+            values = [number_of_label.get(label, np.nan) for label in values]
+        features.append(values)
+    np.testing.assert_array_equal(np.column_stack(features), model.encode(rows))

@@ -1,16 +1,22 @@
-"""A model without interactions as an intercept and one step function for each column."""
+"""A model without interactions as an intercept and one step function for each column.
+
+If each tree splits on one column only, the trees can be sorted by column. The sum of a column's trees depends on that
+column alone, so its partial dependence is the function itself, and not merely a mean.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, in_user_units
-from gpuboost.explain.dependence import Points, default_grid, encode_points, traverse
+from gpuboost.data.schema import Schema
+from gpuboost.explain.dependence import mean_by_traversal
+from gpuboost.explain.grids import Points, default_grid, encode_grid
 from gpuboost.explain.shapley import expected_value
-from gpuboost.model.forest import LEAF
+from gpuboost.explain.trees import column_of_node
 from gpuboost.model.model import Model
 from gpuboost.model.rows import squeeze
 
@@ -18,32 +24,77 @@ from gpuboost.model.rows import squeeze
 class StepFunction:
     """One column's part of the raw score, with a mean of zero over the training rows. Call it on values.
 
-    For numbers, `values[i]` holds above `thresholds[i - 1]` and up to `thresholds[i]`. For categories it
-    holds for `categories[i]`. `missing` is for missing values and unseen labels. With several classes,
-    each value is a vector.
+    With several classes or outputs, `values`, `missing` and the result of a call have a last axis for them.
+
+    Parameters
+    ----------
+    model : Model
+        A model whose only splits are on this column. `coordinate_functions` makes one for each column.
+    column : int
+        The column's position.
+
+    Attributes
+    ----------
+    feature : str or int
+        The column's name, or its position if the columns have no names.
+    thresholds : ndarray of shape (n_steps - 1,) or None
+        Where the function steps, in rising order. It is None for a categorical column.
+    categories : ndarray of shape (n_steps,) or None
+        The labels of a categorical column, and None for any other.
+    values : ndarray of shape (n_steps,)
+        `values[i]` holds above `thresholds[i - 1]` and up to `thresholds[i]`, or else for `categories[i]`.
+    missing : float
+        What holds for missing values and unseen labels.
+
+    Examples
+    --------
+    >>> from gpuboost import BoostingRegressor
+    >>> X = [[row % 2] for row in range(100)]
+    >>> y = [10 * (row % 2) for row in range(100)]
+    >>> stumps = BoostingRegressor(n_estimators=50, learning_rate=0.5, max_depth=1, device="cpu").fit(X, y)
+    >>> function = stumps.coordinate_functions()[0]
+    >>> function([0, 1]).round().tolist()
+    [-5.0, 5.0]
     """
 
     def __init__(self, model: Model, column: int) -> None:
-        """`model` has only the splits on this column."""
-        self.model_, self._column, self.feature = model, column, model.schema.name_of(column)
-        self._mean = traverse(model.forest, [])
+        self._model = model
+        self._column = column
+        self._mean = mean_by_traversal(model.forest, axes=[])
+        self.feature = model.schema.name_of(column)
         self.thresholds: HostArray | None = None
         self.categories: HostArray | None = None
-        if model.schema.kinds[column] == CATEGORY:
+
+        kind = model.schema.kinds[column]
+        if kind == CATEGORY:
             self.categories = default_grid(model, column)
             self.values = self(self.categories)
         else:
-            thresholds = model.forest.nodes["threshold"][model.forest.nodes["feature"] != LEAF]
+            thresholds = model.forest.nodes["threshold"][~model.forest.is_leaf]
+            # A split at infinity only parts the missing values from all others, and makes no step.
             thresholds = np.unique(thresholds[thresholds < np.inf])
-            self.thresholds = in_user_units(model.schema.kinds[column], thresholds)
-            self.values = self._evaluate({column: np.append(thresholds, np.inf)})
+            self.thresholds = in_user_units(kind, thresholds)
+            upper_ends = np.append(thresholds, np.inf)  # Each step includes its upper end.
+            self.values = self._evaluate(Points(features=np.array([column]), values=upper_ends[None, :]))
         self.missing = self([None])[0]
 
-    def _evaluate(self, points: Points) -> HostArray:
-        return squeeze(traverse(self.model_.forest, [points]) - self._mean)
-
     def __call__(self, values: Any) -> HostArray:
-        return self._evaluate(encode_points(self.model_, self._column, values))
+        """Evaluate the function.
+
+        Parameters
+        ----------
+        values : list, series or array of shape (n_values,)
+            Values of the column, as in the data: numbers, labels or dates.
+
+        Returns
+        -------
+        ndarray of shape (n_values,) or (n_values, n_outputs)
+            What each adds to the raw score.
+        """
+        return self._evaluate(encode_grid(self._model, self._column, values))
+
+    def _evaluate(self, points: Points) -> HostArray:
+        return squeeze(mean_by_traversal(self._model.forest, [points]) - self._mean)
 
     def __repr__(self) -> str:
         return f"StepFunction({self.feature!r}, {len(self.values)} values)"
@@ -51,13 +102,33 @@ class StepFunction:
 
 @dataclass(frozen=True, repr=False)
 class CoordinateFunctions:
-    """The raw score is `intercept` plus each column's function. Index by position or name, or iterate."""
+    """A raw score as `intercept` plus a function of each column. Index it by a column's position or name, or iterate.
 
-    intercept: Any
+    Attributes
+    ----------
+    intercept : float or ndarray of shape (n_outputs,)
+        The mean raw score of the training rows.
+    functions : sequence of StepFunction
+        One for each column, in order. That of a column without splits is zero.
+
+    Examples
+    --------
+    >>> from gpuboost import BoostingRegressor
+    >>> X = {"size": [row % 2 for row in range(100)], "age": [row % 5 for row in range(100)]}
+    >>> y = [10 * size + age for size, age in zip(X["size"], X["age"])]
+    >>> functions = BoostingRegressor(n_estimators=50, max_depth=1, device="cpu").fit(X, y).coordinate_functions()
+    >>> [function.feature for function in functions]
+    ['size', 'age']
+    >>> functions["size"]
+    StepFunction('size', 2 values)
+    """
+
+    intercept: HostArray | float
     functions: Sequence[StepFunction]
+    _schema: Schema = field(compare=False)
 
     def __getitem__(self, feature: Hashable) -> StepFunction:
-        return self.functions[self.functions[0].model_.schema.find(feature)]
+        return self.functions[self._schema.find(feature)]
 
     def __iter__(self) -> Iterator[StepFunction]:
         return iter(self.functions)
@@ -70,21 +141,28 @@ class CoordinateFunctions:
 
 
 def coordinate_functions(model: Model) -> CoordinateFunctions:
+    """Take a model apart by column, or raise ValueError if it has interactions."""
+    column_of_tree = only_column_of_each_tree(model)
+    functions = []
+    for column in range(len(model.schema.kinds)):
+        own_trees = model.forest.only(column_of_tree == column)
+        functions.append(StepFunction(replace(model, forest=own_trees), column))
+    return CoordinateFunctions(expected_value(model.forest), functions, model.schema)
+
+
+def only_column_of_each_tree(model: Model) -> HostArray:
+    """[tree]: the column of all its splits, or LEAF if it has none. A tree with two columns raises ValueError."""
     forest = model.forest
-    splits = forest.nodes["feature"] != LEAF
-    column = np.where(splits, model.schema.sources[forest.nodes["feature"]], LEAF)
+    column = column_of_node(model)
     column_of_tree = column[forest.starts[:-1]]
-    mixed = np.flatnonzero(splits & (column != column_of_tree[forest.tree_of_node]))
-    if len(mixed):
-        pair = [
-            model.schema.name_of(each) for each in (column_of_tree[forest.tree_of_node[mixed[0]]], column[mixed[0]])
-        ]
+    column_of_root = column_of_tree[forest.tree_of_node]
+    splits_on_another = np.flatnonzero(~forest.is_leaf & (column != column_of_root))
+    if len(splits_on_another):
+        example = splits_on_another[0]
+        first = model.schema.name_of(column_of_root[example])
+        second = model.schema.name_of(column[example])
         raise ValueError(
-            f"The model has interactions, such as between {pair[0]!r} and {pair[1]!r}, so it is no sum of "
+            f"The model has interactions, such as between {first!r} and {second!r}, so it is no sum of "
             "coordinate functions. Use partial_dependence, or fit stumps with max_depth=1."
         )
-    functions = [
-        StepFunction(replace(model, forest=forest.only(column_of_tree == index)), index)
-        for index in range(len(model.schema.kinds))
-    ]
-    return CoordinateFunctions(expected_value(forest), functions)
+    return column_of_tree

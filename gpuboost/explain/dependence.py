@@ -1,6 +1,9 @@
-"""Partial dependence: the mean raw score with one or two columns set to each point of a grid."""
+"""Partial dependence: the mean raw score with one or two columns set to each point of a grid.
 
-import itertools
+Each of those columns is an axis of the result, and `axes` is the list of their `Points`. There are two ways to take the
+mean over the other columns. `mean_by_traversal` needs only the trees, and `mean_over_rows` predicts given rows.
+"""
+
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,145 +11,212 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import CATEGORY, DATE, ZONED_DATE, in_user_units
-from gpuboost.data.tables import as_array, read_column
+from gpuboost.data.tables import as_array
 from gpuboost.exact.sums import fixed_point_sum
+from gpuboost.explain.grids import Points, default_grid, encode_grid
 from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.protocol import spans
+from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.records import MISSING_LEFT
-from gpuboost.model.forest import LEAF, Forest
+from gpuboost.model.forest import Forest
 from gpuboost.model.model import Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
-Points = dict[int, HostArray]  # a column's grid as the values of each feature made from it
+FLAGS_AT_ONCE = 1 << 24  # A traversal keeps a flag for each node and point, so it takes only so many rounds at a time.
 
 
 @dataclass(frozen=True)
 class PartialDependence:
-    """For a pair, `feature` and `grid` are pairs. `values` has an axis for each, and with several classes
-    one more."""
+    """The mean raw score with a column, or a pair of columns, set to each value of a grid.
+
+    Attributes
+    ----------
+    feature : str, int or a pair of them
+        The column's name, or its position if the columns have no names.
+    grid : ndarray of shape (n_points,), or a pair of them
+        The values that the column was set to.
+    values : ndarray of shape (n_points,) or (n_first_points, n_second_points)
+        The mean raw score at each point. With several classes or outputs, there is a last axis for them.
+
+    Examples
+    --------
+    >>> from gpuboost import BoostingRegressor
+    >>> X = [[row % 2, row % 5] for row in range(100)]
+    >>> y = [10 * first + second for first, second in X]
+    >>> model = BoostingRegressor(n_estimators=20, device="cpu").fit(X, y)
+    >>> model.partial_dependence((0, 1), grid=([0, 1], [0, 2, 4])).values.shape
+    (2, 3)
+    """
 
     feature: Hashable
     grid: Any
     values: HostArray
 
 
-def default_grid(model: Model, column: int) -> HostArray:
-    """A categorical column's labels, or else typical training values."""
-    if model.schema.kinds[column] == CATEGORY:
-        return np.array(model.schema.labels[column], object)
-    landmarks = model.landmarks[column][~np.isnan(model.landmarks[column])]
-    return in_user_units(model.schema.kinds[column], landmarks if len(landmarks) else np.zeros(1))
+def is_pair(feature_or_pair: object) -> bool:
+    return isinstance(feature_or_pair, tuple | list)
+
+
+def partial_dependence(model: Model, feature_or_pair: Any, grid: Any, rows: EncodedRows | None) -> PartialDependence:
+    """The estimators' method of this name, which describes the arguments. `rows` is its `X`."""
+    columns = find_columns(model, feature_or_pair)
+    grids = choose_grids(model, columns, grid)
+    axes = [encode_grid(model, column, values) for column, values in zip(columns, grids, strict=True)]
+    if rows is None:
+        means = mean_by_traversal(model.forest, axes)
+    else:
+        means = mean_over_rows(model.forest, axes, rows)
+    values = squeeze(means + model.forest.intercept)
+
+    names = tuple(model.schema.name_of(column) for column in columns)
+    arrays = tuple(np.asarray(each) for each in grids)
+    if is_pair(feature_or_pair):
+        return PartialDependence(names, arrays, values)
+    return PartialDependence(names[0], arrays[0], values)
+
+
+def find_columns(model: Model, feature_or_pair: Any) -> list[int]:
+    """The positions of the one or two columns."""
+    if not is_pair(feature_or_pair):
+        return [model.schema.find(feature_or_pair)]
+    columns = [model.schema.find(key) for key in feature_or_pair]
+    if len(columns) != 2 or columns[0] == columns[1]:
+        raise ValueError(f"Partial dependence takes one feature or a pair of different ones, not {feature_or_pair!r}.")
+    return columns
+
+
+def choose_grids(model: Model, columns: Sequence[int], grid: Any) -> list[Any]:
+    """A grid for each column: the user's, or the default where they gave None."""
+    if grid is None:
+        return [default_grid(model, column) for column in columns]
+    if len(columns) == 1:
+        given = [on_host(grid)]
+    else:
+        given = [on_host(each) for each in on_host(grid)]
+
+    are_lists_of_values = all(np.ndim(each) == 1 and len(each) > 0 for each in given if each is not None)
+    if len(given) != len(columns) or not are_lists_of_values:
+        raise ValueError("grid must be a list of values, or for a pair of features a pair of such lists.")
+    for axis, column in enumerate(columns):
+        if given[axis] is None:
+            given[axis] = default_grid(model, column)
+    return given
 
 
 def on_host(grid: Any) -> Any:
     """An array of any library as a NumPy array. Lists and series stay as they are."""
     array = as_array(grid)
-    return grid if array is None else to_host(array)
+    if array is None:
+        return grid
+    return to_host(array)
 
 
-def encode_points(model: Model, column: int, values: Any) -> Points:
-    schema = model.schema
-    read = read_column(schema.name_of(column), values)
-    if schema.kinds[column] == ZONED_DATE and read.kind == DATE:  # NumPy has no zones; these are UTC
-        read = read._replace(kind=ZONED_DATE)
-    codes = to_host(schema.encode(column, read)).astype(np.float64)
-    points = {}
-    for feature in np.flatnonzero(schema.sources == column).tolist():
-        table = model.statistics.get(feature)
-        points[feature] = codes if table is None else np.append(table, np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
-    return points
+def mean_by_traversal(forest: Forest, axes: Sequence[Points]) -> HostArray:
+    """The mean sum of the trees by Friedman's method, as [*points of each axis, output], without the intercept.
 
-
-def turns_left(forest: Forest, splits: HostArray, points: Points) -> HostArray:
-    """Where each point goes at these splits on its column, as [split, point]."""
-    nodes = forest.nodes[splits]
-    values = np.array(list(points.values()))[np.searchsorted(list(points), nodes["feature"])]
-    left, categorical = values <= nodes["threshold"][:, None], nodes["categorical"] != 0
-    codes = np.nan_to_num(values[categorical]).astype(np.uint32)
-    left[categorical] = forest.sets[forest.sets_before[splits[categorical], None], codes >> 5] >> (codes & 31) & 1
-    return np.where(np.isnan(values), nodes["missing_left"][:, None] != 0, left)
-
-
-def grid_shape(axes: Sequence[Points]) -> list[int]:
-    return [len(next(iter(points.values()))) for points in axes]
-
-
-def traverse(forest: Forest, axes: Sequence[Points]) -> HostArray:
-    """Friedman's method, as [*grid, output]: at a split on another column, rows part as they did in training."""
-    shape = grid_shape(axes)
+    At a split on an axis's column, a point takes its own side. At any other split it takes both, in the proportions in
+    which the training rows did. Without any axes, that gives the mean over the training rows.
+    """
+    shape = [points.n_points for points in axes]
     totals = np.zeros((forest.n_outputs, *shape))
-    for rounds in spans(forest.n_rounds, forest.n_rounds * (1 << 24) // max(len(forest.nodes) * sum(shape), 1)):
+    n_flags = max(len(forest.nodes) * sum(shape), 1)
+    rounds_at_once = forest.n_rounds * FLAGS_AT_ONCE // n_flags
+    for rounds in spans(forest.n_rounds, rounds_at_once):
         part = forest.rounds(rounds.start, rounds.stop)
-        nodes, left = part.nodes, part.left
-        share = np.ones(len(nodes))
-        reached = [np.ones((len(nodes), length), bool) for length in shape]
-        for level in part.levels:
-            splits = level[nodes["feature"][level] != LEAF]
-            is_fixed = np.zeros(len(splits), bool)
-            for points, own in zip(axes, reached, strict=True):
-                own[left[splits]] = own[left[splits] + 1] = own[splits]
-                is_own = np.isin(nodes["feature"][splits], list(points))
-                turns = turns_left(part, splits[is_own], points)
-                own[left[splits[is_own]]] &= turns
-                own[left[splits[is_own]] + 1] &= ~turns
-                is_fixed |= is_own
-            for child in (left[splits], left[splits] + 1):
-                share[child] = share[splits] * np.where(is_fixed, 1, nodes["count"][child] / nodes["count"][splits])
+        shares = shares_of_rows(part, axes)
+        reached_by_axis = [reached_nodes(part, points) for points in axes]
         for output in range(part.n_outputs):
-            leaves = np.flatnonzero((nodes["feature"] == LEAF) & (part.tree_of_node % part.n_outputs == output))
-            add_leaves(totals[output, ...], share[leaves] * nodes["value"][leaves], [own[leaves] for own in reached])
+            leaves = np.flatnonzero(part.is_leaf & (part.output_of_node == output))
+            amounts = shares[leaves] * part.nodes["value"][leaves]
+            add_leaves(totals[output, ...], amounts, [reached[leaves] for reached in reached_by_axis])
     return np.moveaxis(totals, 0, -1)
 
 
-def add_leaves(total: HostArray, amounts: HostArray, reached: Sequence[HostArray]) -> None:
-    """Add each amount to the points that reach its leaf along every axis."""
-    if not reached:
+def shares_of_rows(forest: Forest, axes: Sequence[Points]) -> HostArray:
+    """[node]: the share of the rows that the splits above it let through, counting only those on other columns."""
+    counts = forest.nodes["count"]
+    shares = np.ones(len(forest.nodes))
+    for level in forest.levels:
+        splits = level[~forest.is_leaf[level]]
+        is_on_an_axis = np.zeros(len(splits), bool)
+        for points in axes:
+            is_on_an_axis |= points.is_tested_at(forest, splits)
+        left_children = forest.left[splits]
+        for children in (left_children, left_children + 1):
+            fractions = np.where(is_on_an_axis, 1, counts[children] / counts[splits])
+            shares[children] = shares[splits] * fractions
+    return shares
+
+
+def reached_nodes(forest: Forest, points: Points) -> HostArray:
+    """[node, point]: whether the splits above the node let the point through, counting only those on its column."""
+    reached = np.ones((len(forest.nodes), points.n_points), bool)
+    for level in forest.levels:
+        splits = level[~forest.is_leaf[level]]
+        left_children = forest.left[splits]
+        reaches_parent = reached[splits]
+        reached[left_children] = reaches_parent
+        reached[left_children + 1] = reaches_parent
+
+        is_on_column = points.is_tested_at(forest, splits)
+        goes_left = points.go_left(forest, splits[is_on_column])
+        reached[left_children[is_on_column]] &= goes_left
+        reached[left_children[is_on_column] + 1] &= ~goes_left
+    return reached
+
+
+def add_leaves(total: HostArray, amounts: HostArray, reached_by_axis: Sequence[HostArray]) -> None:
+    """Add each leaf's amount to those cells of `total` whose points reach the leaf along every axis.
+
+    `amounts` is [leaf]. There is a [leaf, point] array for each axis of `total`, which has none, one or two.
+    """
+    if not reached_by_axis:
         total += amounts.sum()
         return
-    everywhere = reached[0].all(axis=1)
-    if len(reached) == 1:
-        total += amounts[everywhere].sum() + (amounts[~everywhere, None] * reached[0][~everywhere]).sum(axis=0)
+
+    # Most leaves have no split on the first axis's column above them. They are summed once, and not for each point.
+    first_axis = reached_by_axis[0]
+    is_reached_by_all = first_axis.all(axis=1)
+    is_reached_by_some = ~is_reached_by_all
+    if len(reached_by_axis) == 1:
+        common_sum = amounts[is_reached_by_all].sum()
+        sum_by_point = (amounts[is_reached_by_some, None] * first_axis[is_reached_by_some]).sum(axis=0)
+        total += common_sum + sum_by_point
         return
-    add_leaves(total, amounts[everywhere], [reached[1][everywhere]])
-    for row, is_reached in zip(total, reached[0].T, strict=True):
-        add_leaves(row, amounts[is_reached & ~everywhere], [reached[1][is_reached & ~everywhere]])
+
+    second_axis = reached_by_axis[1]
+    add_leaves(total, amounts[is_reached_by_all], [second_axis[is_reached_by_all]])  # This broadcasts over the first.
+    for point in range(len(total)):
+        is_added = first_axis[:, point] & is_reached_by_some
+        add_leaves(total[point], amounts[is_added], [second_axis[is_added]])
 
 
-def average(forest: Forest, axes: Sequence[Points], rows: EncodedRows) -> HostArray:
-    """The exact mean over rows, as [*grid, output]. The trees are changed for each point, not the data."""
+def mean_over_rows(forest: Forest, axes: Sequence[Points], rows: EncodedRows) -> HostArray:
+    """The exact mean sum of the trees over the rows, as [*points of each axis, output], without the intercept.
+
+    It is the trees that are changed for each point, so that the data is never copied. Each split on an axis's column is
+    made to send all rows to its "left" child, and that link is set to the child that the point goes to.
+    """
     trees = forest.packed(rows.matrix.dtype)
-    branches, splits = (
-        trees.branches.copy(),
-        [np.flatnonzero(np.isin(forest.nodes["feature"], list(each))) for each in axes],
-    )
-    turns = [turns_left(forest, own, points) for own, points in zip(splits, axes, strict=True)]
-    for own in splits:
-        branches["threshold"][own], branches["rule"][own] = np.inf, MISSING_LEFT  # all rows go "left"
-    means = np.empty((*grid_shape(axes), forest.n_outputs))
-    for point in itertools.product(*map(range, grid_shape(axes))):
-        for own, goes_left, index in zip(splits, turns, point, strict=True):
-            branches["left"][own] = forest.left[own] + ~goes_left[:, index]
-        start = np.zeros((1, forest.n_outputs))
+    branches = trees.branches.copy()
+    changed_trees = trees._replace(branches=branches)
+
+    splits_by_axis = []
+    children_by_axis = []  # Each is [split, point].
+    for points in axes:
+        splits = np.flatnonzero(points.is_tested_at(forest, slice(None)))
+        branches["threshold"][splits] = np.inf
+        branches["rule"][splits] = MISSING_LEFT  # This also takes away a set of categories.
+        left_children = forest.left[splits, None]
+        splits_by_axis.append(splits)
+        children_by_axis.append(np.where(points.go_left(forest, splits), left_children, left_children + 1))
+
+    shape = [points.n_points for points in axes]
+    means = np.empty((*shape, forest.n_outputs))
+    for cell in np.ndindex(*shape):
+        for splits, children, point in zip(splits_by_axis, children_by_axis, cell, strict=True):
+            branches["left"][splits] = children[:, point]
         with rows.kernels.active():
-            scores = rows.kernels.predict(rows.matrix, trees._replace(branches=branches), start)
-            means[point] = [fixed_point_sum(scores[:, output]) / scores.shape[0] for output in range(forest.n_outputs)]
+            scores = rows.kernels.predict(rows.matrix, changed_trees, np.zeros((1, forest.n_outputs)))
+            n_rows = scores.shape[0]
+            means[cell] = [fixed_point_sum(scores[:, output]) / n_rows for output in range(forest.n_outputs)]
     return means
-
-
-def partial_dependence(model: Model, features: Any, grid: Any, rows: EncodedRows | None) -> PartialDependence:
-    is_pair = isinstance(features, tuple | list)
-    columns = [model.schema.find(each) for each in (features if is_pair else [features])]
-    if is_pair and (len(columns) != 2 or columns[0] == columns[1]):
-        raise ValueError(f"Partial dependence takes one feature or a pair of different ones, not {features!r}.")
-    given = [None] * len(columns)
-    if grid is not None:
-        given = [on_host(each) for each in (on_host(grid) if is_pair else [grid])]
-    if len(given) != len(columns) or any(each is not None and (np.ndim(each) != 1 or not len(each)) for each in given):
-        raise ValueError("grid must be a list of values, or for a pair of features a pair of such lists.")
-    grids = [default_grid(model, column) if each is None else each for column, each in zip(columns, given, strict=True)]
-    axes = [encode_points(model, column, each) for column, each in zip(columns, grids, strict=True)]
-    values = traverse(model.forest, axes) if rows is None else average(model.forest, axes, rows)
-    values = squeeze(values + model.forest.intercept)
-    names, arrays = tuple(map(model.schema.name_of, columns)), tuple(map(np.asarray, grids))
-    return PartialDependence(names, arrays, values) if is_pair else PartialDependence(names[0], arrays[0], values)

@@ -1,12 +1,10 @@
-"""SHAP values in the shap library's own container."""
-
-from typing import Any
+"""SHAP values in the shap library's own container, which its plots take. Only this module imports that library."""
 
 import numpy as np
 import shap
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import in_user_units
+from gpuboost.data.columns import MISSING_CODE, in_user_units
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import Table
 from gpuboost.explain.shapley import expected_value
@@ -15,33 +13,50 @@ from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.model.model import Model
 
 
-def plain(text: Any) -> str:
-    """shap's plots would read dollar signs as mathematics."""
-    return str(text).replace("$", r"\$")
+def explanation(model: Model, table: Table, values: HostArray) -> shap.Explanation:
+    """Wrap a table's SHAP values, which are [row, column] or [row, column, output], with its data and names."""
+    schema = model.schema
+    # The first features are the columns in order. This matrix has codes, not target statistics, so labels can be shown.
+    matrix = schema.matrix(table, numpy_kernels(), "the model")
+    all_rows = slice(0, table.shape[0])
+    columns = slice(0, len(schema.kinds))
+    data = to_host(matrix.read(all_rows, columns)).astype(np.float64)
+
+    display_data = None
+    if not schema.is_numeric:
+        display_data = in_words(schema, data)
+
+    output_names = None
+    if len(model.class_labels) > 2:  # Two classes share one output.
+        output_names = [plain_text(label) for label in model.class_labels]
+
+    shape_without_columns = (len(values), *values.shape[2:])
+    return shap.Explanation(
+        values,
+        base_values=np.full(shape_without_columns, expected_value(model.forest)),
+        data=data,
+        display_data=display_data,
+        feature_names=[plain_text(title) for title in schema.titles],
+        output_names=output_names,
+    )
 
 
 def in_words(schema: Schema, data: HostArray) -> HostArray:
-    """Codes as their labels, and seconds as dates."""
+    """Encoded [row, column] data as objects: codes become their labels, and seconds become dates or durations."""
     shown = data.astype(object)
     for column, kind in enumerate(schema.kinds):
-        own = in_user_units(kind, data[:, column])
+        values = in_user_units(kind, data[:, column])
+        is_time = values.dtype.kind != "f"
         if column in schema.labels:
-            labels = np.array([*map(plain, schema.labels[column]), "missing"], object)
-            shown[:, column] = labels[np.nan_to_num(own, nan=-1).astype(int)]
-        elif own.dtype.kind != "f":
-            shown[:, column] = list(map(str, own.tolist()))
+            labels = [plain_text(label) for label in schema.labels[column]]
+            labels.append("missing")  # MISSING_CODE picks the last entry.
+            codes = np.nan_to_num(values, nan=MISSING_CODE).astype(int)
+            shown[:, column] = np.array(labels, object)[codes]
+        elif is_time:
+            shown[:, column] = [str(time) for time in values.tolist()]
     return shown
 
 
-def explanation(model: Model, table: Table, values: HostArray) -> Any:
-    schema, n_columns = model.schema, len(model.schema.kinds)
-    matrix = schema.matrix(table, numpy_kernels(), "the model")
-    data = to_host(matrix.read(slice(0, table.shape[0]), slice(0, n_columns))).astype(np.float64)
-    return shap.Explanation(
-        values,
-        base_values=np.broadcast_to(expected_value(model.forest), (len(values), *values.shape[2:])).copy(),
-        data=data,
-        display_data=None if schema.is_numeric else in_words(schema, data),
-        feature_names=list(map(plain, schema.titles)),
-        output_names=list(map(plain, model.class_labels)) if len(model.class_labels) > 2 else None,
-    )
+def plain_text(value: object) -> str:
+    """Escape dollar signs, between which shap's plots would read a user's text as mathematics."""
+    return str(value).replace("$", r"\$")

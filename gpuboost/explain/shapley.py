@@ -1,112 +1,248 @@
 """Exact path-dependent TreeSHAP, in time linear in the size of the trees.
 
-Let z be the share of training rows that follow a leaf's conditions on one column, and o be 1 if the row in
-question does, else 0. The leaf gives that column its value times (o − z) times the integral over t from 0 to 1
-of the product of z + t(o − z) over its other columns. That is a polynomial, so Gauss-Legendre quadrature is
-exact. A walk keeps the product over all columns so far at N_POINTS values of t, and an edge multiplies it by a
-factor. On the way back, the edge's column is credited with a multiple of the sum of the leaves below.
-Both depend on the row only through the edge's case: it left the path at an earlier split on this column (0),
-leaves it here (1), or follows it (2).
+Take a row, a leaf, and one of the columns that are tested on the way to that leaf. Let z be the share of the training
+rows that pass those tests, and let o be 1 if our row passes them, and 0 if not. Call z + t(o − z) the column's term.
+The leaf's part of the column's Shapley value is
+
+    the leaf's value × (o − z) × the integral, over t from 0 to 1, of the product of all other columns' terms.
+
+That product is a polynomial in t, so Gauss-Legendre quadrature gives the integral exactly.
+
+The kernels walk a tree's edges depth first, and keep the product of all terms so far at N_POINTS values of t:
+
+- On the way down, an edge changes its column's term. So it multiplies the product by a *factor*, which is the new term
+  over the old one. Before the first edge on a column, the term is 1.
+- On the way up, the walk has the sum of value × product over the leaves below the edge. The column is due that sum
+  times (o − z) / term. But an earlier edge on the same column will count these leaves too, with its own z and o. So an
+  edge's *credit*, which multiplies the sum, is its own ratio less that of the earlier edge.
+
+Factors and credits depend on the row only through the edge's *case*:
+
+    0   The row has failed an earlier test on this column, so o was 0 already.
+    1   It fails for the first time here, so o falls from 1 to 0.
+    2   It passes, so o stays 1.
+
+This module tabulates them by edge, case and point, on the host. An edge has the number of the node that it enters.
 """
 
 import math
 from collections.abc import Iterator
 from decimal import Decimal, localcontext
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.explain.dependence import traverse
-from gpuboost.kernels.protocol import Walk, spans
+from gpuboost.explain.dependence import mean_by_traversal
+from gpuboost.kernels.blocks import spans
+from gpuboost.kernels.protocol import Walk
 from gpuboost.kernels.records import N_POINTS, Edge
-from gpuboost.model.forest import LEAF, Forest
+from gpuboost.model.forest import Forest
 from gpuboost.model.model import Model
 from gpuboost.model.rows import EncodedRows
 
-NODES_AT_ONCE = 1 << 17
+NODES_AT_ONCE = 1 << 17  # The tables are made for about this many nodes at a time, which bounds their memory.
+NONE = -1  # in place of a root's parent, or of the earlier edge of the first one on its column
 
-
-@cache
-def quadrature(n_points: int) -> HostArray:
-    """Points in (0, 1) and their weights. In decimal arithmetic, so that no library's last bit shows."""
-    rule = []
-    with localcontext(prec=60):
-        for index in range(n_points):
-            x = Decimal(math.cos(math.pi * (index + 0.75) / (n_points + 0.5)))
-            for _ in range(8):
-                value, before = x, Decimal(1)
-                for degree in range(2, n_points + 1):
-                    value, before = ((2 * degree - 1) * x * value - (degree - 1) * before) / degree, value
-                slope = n_points * (x * value - before) / (x * x - 1)
-                x -= value / slope
-            rule.append((float((1 + x) / 2), float(1 / ((1 - x * x) * slope * slope))))
-    return np.array(rule).T
-
-
-def earlier_edges(parent: HostArray, column: HostArray) -> HostArray:
-    """An edge is named by the node that it enters. For each, the last one above on the same column, or −1."""
-    earlier, edges = np.full(len(parent), -1), np.flatnonzero(parent >= 0)
-    above = parent[edges]
-    while len(edges):
-        edges, above = edges[parent[above] >= 0], above[parent[above] >= 0]
-        found = column[parent[above]] == column[parent[edges]]
-        earlier[edges[found]] = above[found]
-        edges, above = edges[~found], parent[above[~found]]
-    return earlier
-
-
-def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[Walk]:
-    """A walk for every N_POINTS points that the longest path needs."""
-    nodes, left, n_nodes = forest.nodes, forest.left, len(forest.nodes)
-    splits, parent = np.flatnonzero(nodes["feature"] != LEAF), np.full(n_nodes, -1)
-    parent[left[splits]] = parent[left[splits] + 1] = splits
-    column, is_right = sources[nodes["feature"]], left[parent] != np.arange(n_nodes)
-    earlier, size = earlier_edges(parent, column), np.ones(n_nodes, np.int64)
-    for level in reversed(forest.levels[1:]):
-        np.add.at(size, parent[level], size[level])
-    place, closed, n_columns = forest.starts[forest.tree_of_node], np.zeros(n_nodes, int), np.zeros(n_nodes, int)
-    fraction, share = nodes["count"] / np.maximum(nodes["count"][parent], 1), np.ones(n_nodes + 1)  # share[-1] is 1
-    for level in forest.levels[1:]:
-        place[level] = place[parent[level]] + 1 + is_right[level] * size[level - 1]
-        closed[level] = 1 + is_right[level] * closed[parent[level]]
-        n_columns[level] = n_columns[parent[level]] + (earlier[level] < 0)
-        share[level] = fraction[level] * share[earlier[level]]
-
-    order = np.argsort(place)
-    order = order[parent[order] >= 0]
-    edges, is_leaf = np.zeros(len(order), Edge.struct), nodes["feature"][order] == LEAF
-    edges["parent"], edges["right"], edges["depth"] = first_node + parent[order], is_right[order], forest.depth[order]
-    edges["earlier"] = np.append(forest.depth, 0)[earlier[order]]
-    edges["value"], edges["n_closed"] = is_leaf * nodes["value"][order], is_leaf * closed[order]
-    edges["credited"] = column[parent[order]] * forest.n_outputs + forest.tree_of_node[order] % forest.n_outputs
-    z, z_before = share[order, None], share[earlier[order], None]
-    rule = quadrature(math.ceil(n_columns.max() / (2 * N_POINTS)) * N_POINTS)
-    for points in spans(rule.shape[-1], N_POINTS):
-        t, weight = rule[:, points]
-        inside, before = z + t * (1 - z), z_before + t * (1 - z_before)
-        factors = np.stack(np.broadcast_arrays(fraction[order, None], z * (1 - t) / before, inside / before), axis=1)
-        undone = (1 - z_before) / before  # what the earlier edge credits to these leaves
-        credits = np.stack([0 * undone, -1 / (1 - t) - undone, (1 - z) / inside - undone], axis=1) * weight
-        yield Walk(edges, factors, credits, forest.starts - np.arange(len(forest.starts)))
+QUADRATURE_DIGITS = 60
+NEWTON_STEPS = 8  # Each doubles the correct digits of a root, so these are ample.
 
 
 def shap_values(model: Model, rows: EncodedRows) -> Array:
-    """As [row, column, output]."""
-    forest, sources = model.forest, model.schema.sources
-    parts = spans(forest.n_rounds, forest.n_rounds * NODES_AT_ONCE // max(len(forest.nodes), 1))
-    walks = (
-        walk
-        for part in parts
-        for walk in make_walks(
-            forest.rounds(part.start, part.stop), sources, forest.starts[part.start * forest.n_outputs]
-        )
-    )
-    shape = (len(model.schema.kinds), forest.n_outputs)
-    return rows.kernels.add_shap_values(rows.matrix, forest.packed(rows.matrix.dtype), walks, shape)
+    """The values as [row, column, output], on the kernels' device. It needs `rows.kernels.active()`."""
+    trees = model.forest.packed(rows.matrix.dtype)
+    shape = (len(model.schema.kinds), model.n_outputs)
+    return rows.kernels.add_shap_values(rows.matrix, trees, all_walks(model), shape)
 
 
 def expected_value(forest: Forest) -> HostArray | float:
-    """The mean raw score of the training rows, as the trees counted them."""
-    values = forest.intercept + traverse(forest, [])
-    return float(values[0]) if len(values) == 1 else values
+    """The mean raw score of the training rows, as the trees counted them: a number, or [output] for several."""
+    values = forest.intercept + mean_by_traversal(forest, axes=[])
+    if forest.n_outputs == 1:
+        return float(values[0])
+    return values
+
+
+def all_walks(model: Model) -> Iterator[Walk]:
+    """The walks whose credits add up to the SHAP values. Each is made only when the kernels ask for it."""
+    forest = model.forest
+    rounds_at_once = forest.n_rounds * NODES_AT_ONCE // max(len(forest.nodes), 1)
+    for rounds in spans(forest.n_rounds, rounds_at_once):
+        part = forest.rounds(rounds.start, rounds.stop)
+        first_node = forest.starts[rounds.start * forest.n_outputs]
+        yield from make_walks(part, model.schema.sources, first_node)
+
+
+def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[Walk]:
+    """Walks over the same edges, one for every N_POINTS points that the quadrature needs.
+
+    `forest` is a part of the model's, and begins at its node `first_node`. `sources` is each feature's column.
+    """
+    links = link_nodes(forest, sources)
+    order = depth_first_edges(forest, links)
+    edges = edge_records(forest, links, order, first_node)
+    tree_starts = forest.starts - np.arange(len(forest.starts))  # Each tree has one edge fewer than it has nodes.
+
+    counts = forest.nodes["count"]
+    fraction_of_parent = counts / np.maximum(counts[links.parent], 1)
+    shares = shares_passing(forest, links, fraction_of_parent)
+    fraction = fraction_of_parent[order, None]
+    z = shares[order, None]
+    z_before = shares[links.earlier[order], None]
+
+    # With d columns on a path the polynomial's degree is d − 1, and n points are exact up to the degree 2n − 1.
+    n_walks = math.ceil(most_columns_on_a_path(forest, links) / (2 * N_POINTS))
+    points, coefficients = gauss_legendre(n_walks * N_POINTS)
+    for span in spans(len(points), N_POINTS):
+        factors, credits = tabulate_cases(points[span], fraction, z, z_before)
+        yield Walk(edges, factors, credits * coefficients[span], tree_starts)
+
+
+def tabulate_cases(t: HostArray, fraction: HostArray, z: HostArray, z_before: HostArray) -> tuple[HostArray, HostArray]:
+    """The factors and the credits, each as [edge, case, point].
+
+    `t` is [point], and the rest are [edge, 1]. `fraction` is the share of its parent's rows that took the edge, which
+    turns its column's `z_before` into `z`.
+    """
+    term_before = z_before + t * (1 - z_before)  # of a row that has passed so far
+    term_if_failing = z * (1 - t)
+    term_if_passing = z + t * (1 - z)
+    # In case 0 the term goes from z_before × (1 − t) to z × (1 − t), so only the fraction is left.
+    factors = np.broadcast_arrays(fraction, term_if_failing / term_before, term_if_passing / term_before)
+
+    # These are (o − z) / term. With o = 0 that is the same for any z, so in case 0 the earlier edge has done it all.
+    ratio_before = (1 - z_before) / term_before
+    ratio_if_failing = -1 / (1 - t)
+    ratio_if_passing = (1 - z) / term_if_passing
+    credits = [np.zeros_like(ratio_before), ratio_if_failing - ratio_before, ratio_if_passing - ratio_before]
+    return np.stack(factors, axis=1), np.stack(credits, axis=1)
+
+
+# The shape of the trees
+
+
+class Links(NamedTuple):
+    """Arrays as [node] about the edge that enters each node. A root has no edge: it has NONE, or else any value."""
+
+    parent: HostArray
+    is_right: HostArray  # The node is its parent's right child.
+    column: HostArray  # the column that the parent tests
+    earlier: HostArray  # the nearest edge above it on the same column, or NONE
+
+
+def link_nodes(forest: Forest, sources: HostArray) -> Links:
+    n_nodes = len(forest.nodes)
+    splits = np.flatnonzero(~forest.is_leaf)
+    parent = np.full(n_nodes, NONE)
+    parent[forest.left[splits]] = splits
+    parent[forest.left[splits] + 1] = splits
+    is_right = forest.left[parent] != np.arange(n_nodes)
+    column = sources[forest.nodes["feature"][parent]]
+    return Links(parent, is_right, column, earlier_edges(parent, column))
+
+
+def earlier_edges(parent: HostArray, column: HostArray) -> HostArray:
+    """`Links.earlier`. All edges look upwards together, a step at a time, until they find one or come to the root."""
+    earlier = np.full(len(parent), NONE)
+    searching = np.flatnonzero(parent != NONE)
+    above = parent[searching]
+    while len(searching):
+        is_an_edge = parent[above] != NONE
+        searching = searching[is_an_edge]
+        above = above[is_an_edge]
+
+        is_found = column[above] == column[searching]
+        earlier[searching[is_found]] = above[is_found]
+        searching = searching[~is_found]
+        above = parent[above[~is_found]]
+    return earlier
+
+
+def depth_first_edges(forest: Forest, links: Links) -> HostArray:
+    """[edge]: the nodes other than roots, each before those below it, and left children before right ones."""
+    subtree_size = np.ones(len(forest.nodes), np.int64)
+    for level in reversed(forest.levels[1:]):
+        np.add.at(subtree_size, links.parent[level], subtree_size[level])
+
+    # A root keeps its place. A left child comes straight after its parent, and a right one after its sibling's subtree.
+    place = forest.starts[forest.tree_of_node]
+    for level in forest.levels[1:]:
+        n_between = np.where(links.is_right[level], subtree_size[level - 1], 0)
+        place[level] = place[links.parent[level]] + 1 + n_between
+
+    order = np.argsort(place)
+    return order[links.parent[order] != NONE]
+
+
+def edge_records(forest: Forest, links: Links, order: HostArray, first_node: int) -> HostArray:
+    """[edge]: `Edge` records for the nodes in `order`."""
+    # When the walk is done below a right child, it is done below the parent too, and so closes the parent's edge.
+    n_closed = np.zeros(len(forest.nodes), int)
+    for level in forest.levels[1:]:
+        n_closed_above = np.where(links.is_right[level], n_closed[links.parent[level]], 0)
+        n_closed[level] = 1 + n_closed_above
+
+    enters_leaf = forest.is_leaf[order]
+    earlier = links.earlier[order]
+    edges = np.zeros(len(order), Edge.struct)
+    edges["value"] = np.where(enters_leaf, forest.nodes["value"][order], 0.0)
+    edges["parent"] = first_node + links.parent[order]
+    edges["right"] = links.is_right[order]
+    edges["depth"] = forest.depth[order]
+    edges["earlier"] = np.where(earlier == NONE, 0, forest.depth[earlier])
+    edges["n_closed"] = np.where(enters_leaf, n_closed[order], 0)
+    edges["credited"] = links.column[order] * forest.n_outputs + forest.output_of_node[order]
+    return edges
+
+
+def shares_passing(forest: Forest, links: Links, fraction_of_parent: HostArray) -> HostArray:
+    """[node + 1]: z for the column of each edge, from that edge and all earlier ones. NONE picks the last entry, 1."""
+    shares = np.ones(len(forest.nodes) + 1)
+    for level in forest.levels[1:]:
+        shares[level] = fraction_of_parent[level] * shares[links.earlier[level]]
+    return shares
+
+
+def most_columns_on_a_path(forest: Forest, links: Links) -> int:
+    n_columns = np.zeros(len(forest.nodes), int)
+    for level in forest.levels[1:]:
+        n_new_columns = np.where(links.earlier[level] == NONE, 1, 0)
+        n_columns[level] = n_columns[links.parent[level]] + n_new_columns
+    return int(n_columns.max())
+
+
+# The quadrature
+
+
+@cache
+def gauss_legendre(n_points: int) -> tuple[HostArray, HostArray]:
+    """Points in (0, 1), and the coefficients by which a polynomial's values at them sum to its integral.
+
+    The points come from the roots of a Legendre polynomial. Newton's method finds those in decimal arithmetic, to far
+    more digits than float64 has, so that the result does not depend on the last bit of any library's cosine.
+    """
+    points = np.empty(n_points)
+    coefficients = np.empty(n_points)
+    with localcontext(prec=QUADRATURE_DIGITS):
+        for index in range(n_points):
+            root = Decimal(math.cos(math.pi * (index + 0.75) / (n_points + 0.5)))  # the usual first guess
+            for _ in range(NEWTON_STEPS):
+                value, slope = legendre(n_points, root)
+                root -= value / slope
+            # The textbook's rule is for (−1, 1). Moving it to (0, 1) halves its coefficients.
+            points[index] = float((1 + root) / 2)
+            coefficients[index] = float(1 / ((1 - root * root) * slope * slope))
+    return points, coefficients
+
+
+def legendre(degree: int, x: Decimal) -> tuple[Decimal, Decimal]:
+    """The value and the slope at `x` of a Legendre polynomial, by Bonnet's recursion."""
+    previous = Decimal(1)
+    value = x
+    for n in range(2, degree + 1):
+        following = ((2 * n - 1) * x * value - (n - 1) * previous) / n
+        previous = value
+        value = following
+    slope = degree * (x * value - previous) / (x * x - 1)
+    return value, slope

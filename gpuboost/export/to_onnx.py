@@ -1,79 +1,120 @@
-"""An ONNX graph: a TreeEnsemble in double precision, the intercept, and the link."""
+"""An ONNX graph in double precision: a TreeEnsemble, the intercept, and the link.
 
-from typing import Any
+X  --TreeEnsemble-->  sums  --Add intercept-->  score  --inverse link-->  prediction
+"""
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from gpuboost.export import category_rules, describe_inputs, describe_link
-from gpuboost.model.forest import LEAF
+from gpuboost.array_types import HostArray
+from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs, describe_link
 from gpuboost.model.model import Model
 
-AT_MOST, MEMBER = 0, 6  # node modes
-IR_VERSION = 10  # the first with these operator sets, so that older runtimes can load the file
+ML_DOMAIN = "ai.onnx.ml"
+OPERATOR_SETS = {"": 21, ML_DOMAIN: 5}  # by domain; version 5 brought TreeEnsemble
+IR_VERSION = 10  # It is the first with these operator sets, so that older runtimes can load the file.
+
+# TreeEnsemble's numbers for the two tests that splits make.
+BRANCH_LEQ = 0
+BRANCH_MEMBER = 6
+
+OPERATOR_OF_FUNCTION = {"identity": "Identity", "exponential": "Exp", "softmax": "Softmax"}
 
 
-def tree_ensemble(model: Model) -> Any:
-    forest, rules = model.forest, category_rules(model)
-    nodes = forest.nodes
-    is_leaf = nodes["feature"] == LEAF
-    # A tree must start at a split, so a lone leaf gets one with both branches on itself.
-    is_split = ~is_leaf | (forest.depth == 0)
-    splits, split_number = np.flatnonzero(is_split), np.cumsum(is_split) - 1
-    number = np.where(is_leaf, np.cumsum(is_leaf) - 1, split_number)
-    is_set, missing_left = nodes["categorical"][splits] != 0, nodes["missing_left"][splits] != 0
-    left, right = forest.left[splits], forest.left[splits] + ~is_leaf[splits]
-    true, false = np.where(is_set & missing_left, (right, left), (left, right))
-    members = [np.append(codes, np.nan) for codes in rules.values()]
+def to_onnx(model: Model) -> ModelProto:
+    """A graph from "X", as [row, feature], to "prediction" and "score", as [row, output or class]."""
+    link_steps, link_constants = inverse_link(model)
+    steps = [tree_ensemble(model), helper.make_node("Add", ["sums", "intercept"], ["score"]), *link_steps]
+    constants = {"intercept": model.forest.intercept} | link_constants
+
+    if model.class_labels:
+        prediction_width = len(model.class_labels)
+    else:
+        prediction_width = model.n_outputs
+    graph = helper.make_graph(
+        steps,
+        name="gpuboost",
+        inputs=[declare_matrix("X", len(model.schema.sources))],
+        outputs=[declare_matrix("prediction", prediction_width), declare_matrix("score", model.n_outputs)],
+        initializer=[numpy_helper.from_array(values, name) for name, values in constants.items()],
+    )
+    operator_sets = [helper.make_opsetid(domain, version) for domain, version in OPERATOR_SETS.items()]
+    exported = helper.make_model(graph, opset_imports=operator_sets, ir_version=IR_VERSION, producer_name="gpuboost")
+    helper.set_model_props(exported, {METADATA_KEY: describe_inputs(model)})
+    return exported
+
+
+def declare_matrix(name: str, width: int) -> ValueInfoProto:
+    """An input or output of float64, with any number of rows."""
+    return helper.make_tensor_value_info(name, TensorProto.DOUBLE, [None, width])
+
+
+def inverse_link(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:
+    """The steps from "score" to "prediction", and their constants by name.
+
+    TreeEnsemble has a `post_transform` for this, but some runtimes ignore it.
+    """
+    function, factor = describe_link(model)
+    if function == "sigmoid":
+        # For two classes, the one score is broadcast to the log-odds of each.
+        factors = [-factor, factor] if model.class_labels else [factor]
+        scale = helper.make_node("Mul", ["score", "factor"], ["logit"])
+        sigmoid = helper.make_node("Sigmoid", ["logit"], ["prediction"])
+        return [scale, sigmoid], {"factor": np.array(factors)}
+    if model.link.sorts_outputs:
+        # ONNX has no operator that sorts, but TopK gives the k smallest in order, and k can be all of them.
+        sort = helper.make_node("TopK", ["score", "all"], ["prediction", "order"], largest=0)
+        return [sort], {"all": np.array([model.n_outputs], np.int64)}
+    return [helper.make_node(OPERATOR_OF_FUNCTION[function], ["score"], ["prediction"])], {}
+
+
+def tree_ensemble(model: Model) -> NodeProto:
+    """The step from "X" to "sums". The operator lists splits and leaves apart, and numbers each kind from 0."""
+    forest = model.forest
+    is_leaf = forest.is_leaf
+    # A tree must start at a split. So a root that is a leaf is listed as a split too, with both branches to itself.
+    is_listed_as_split = ~is_leaf | (forest.depth == 0)
+    splits = np.flatnonzero(is_listed_as_split)
+    split_number = np.cumsum(is_listed_as_split) - 1
+    leaf_number = np.cumsum(is_leaf) - 1
+    number_as_child = np.where(is_leaf, leaf_number, split_number)
+    left = forest.left[splits]
+    right = np.where(is_leaf[splits], left, left + 1)
+
+    # A categorical split tests for the codes that do not go with missing values, so those always take its false branch.
+    nodes = forest.nodes[splits]
+    is_categorical = nodes["categorical"] != 0
+    missing_left = nodes["missing_left"] != 0
+    true_is_right = is_categorical & missing_left
+    child_if_true = np.where(true_is_right, right, left)
+    child_if_false = np.where(true_is_right, left, right)
+    missing_is_true = missing_left & ~is_categorical
+    modes = np.where(is_categorical, BRANCH_MEMBER, BRANCH_LEQ).astype(np.uint8)
+
     return helper.make_node(
         "TreeEnsemble",
         ["X"],
         ["sums"],
-        domain="ai.onnx.ml",
+        domain=ML_DOMAIN,
         n_targets=forest.n_outputs,
         tree_roots=split_number[forest.starts[:-1]].tolist(),
-        nodes_featureids=np.maximum(nodes["feature"][splits], 0).tolist(),
-        nodes_modes=numpy_helper.from_array(np.where(is_set, MEMBER, AT_MOST).astype(np.uint8)),
-        nodes_splits=numpy_helper.from_array(nodes["threshold"][splits]),
-        nodes_missing_value_tracks_true=(missing_left & ~is_set).astype(int).tolist(),
-        nodes_truenodeids=number[true].tolist(),
-        nodes_trueleafs=is_leaf[true].astype(int).tolist(),
-        nodes_falsenodeids=number[false].tolist(),
-        nodes_falseleafs=is_leaf[false].astype(int).tolist(),
-        leaf_targetids=(forest.tree_of_node[is_leaf] % forest.n_outputs).tolist(),
-        leaf_weights=numpy_helper.from_array(nodes["value"][is_leaf]),
-        membership_values=numpy_helper.from_array(np.concatenate(members)) if members else None,
+        nodes_featureids=np.where(is_leaf[splits], 0, nodes["feature"]).tolist(),
+        nodes_modes=numpy_helper.from_array(modes),
+        nodes_splits=numpy_helper.from_array(nodes["threshold"]),
+        nodes_missing_value_tracks_true=missing_is_true.astype(int).tolist(),
+        nodes_truenodeids=number_as_child[child_if_true].tolist(),
+        nodes_trueleafs=is_leaf[child_if_true].astype(int).tolist(),
+        nodes_falsenodeids=number_as_child[child_if_false].tolist(),
+        nodes_falseleafs=is_leaf[child_if_false].astype(int).tolist(),
+        leaf_targetids=forest.output_of_node[is_leaf].tolist(),
+        leaf_weights=numpy_helper.from_array(forest.nodes["value"][is_leaf]),
+        membership_values=membership_values(model),
     )
 
 
-def to_onnx(model: Model) -> ModelProto:
-    (link, factor), n_outputs = describe_link(model.link, model.n_outputs), model.forest.n_outputs
-    constants, width = {"intercept": model.forest.intercept}, len(model.class_labels) or n_outputs
-    steps = [tree_ensemble(model), helper.make_node("Add", ["sums", "intercept"], ["score"])]
-    # The operator's own post_transform is ignored by some runtimes, so the link is spelt out.
-    if link == "sigmoid":
-        constants["factor"] = np.array([-factor, factor] if model.class_labels else [factor])
-        steps += [
-            helper.make_node("Mul", ["score", "factor"], ["logit"]),
-            helper.make_node("Sigmoid", ["logit"], ["prediction"]),
-        ]
-    elif model.link.sorts_outputs:
-        constants["all"] = np.array([n_outputs], np.int64)
-        steps.append(helper.make_node("TopK", ["score", "all"], ["prediction", "order"], largest=0))
-    else:
-        operator = {"identity": "Identity", "exponential": "Exp", "softmax": "Softmax"}[link]
-        steps.append(helper.make_node(operator, ["score"], ["prediction"]))
-
-    def matrix(name: str, n_columns: int) -> Any:
-        return helper.make_tensor_value_info(name, TensorProto.DOUBLE, [None, n_columns])
-
-    inputs, outputs = (
-        [matrix("X", len(model.schema.sources))],
-        [matrix("prediction", width), matrix("score", n_outputs)],
-    )
-    tensors = [numpy_helper.from_array(values, name) for name, values in constants.items()]
-    graph = helper.make_graph(steps, "gpuboost", inputs, outputs, tensors)
-    operator_sets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.onnx.ml", 5)]
-    exported = helper.make_model(graph, opset_imports=operator_sets, ir_version=IR_VERSION, producer_name="gpuboost")
-    helper.set_model_props(exported, {"gpuboost": describe_inputs(model)})
-    return exported
+def membership_values(model: Model) -> TensorProto | None:
+    """The codes of all categorical splits in one list, with a NaN after those of each, or None if there are none."""
+    lists = [np.append(codes, np.nan) for codes in codes_opposite_missing(model).values()]
+    if not lists:
+        return None
+    return numpy_helper.from_array(np.concatenate(lists))

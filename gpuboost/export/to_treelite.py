@@ -1,60 +1,86 @@
-"""A Treelite model with float64 thresholds and leaves."""
+"""A Treelite model with float64 thresholds and leaves. Its builder is told of the nodes one at a time."""
 
-import numpy as np
+from collections.abc import Mapping
+
 import treelite
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
-from gpuboost.export import category_rules, describe_inputs, describe_link
-from gpuboost.model.forest import LEAF
+from gpuboost.array_types import HostArray
+from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs, describe_link
+from gpuboost.model.forest import LEAF, Forest
 from gpuboost.model.model import Model
-
-
-def start_model(model: Model) -> ModelBuilder:
-    forest, (link, factor) = model.forest, describe_link(model.link, model.n_outputs)
-    outputs, zeros = (np.arange(len(forest.sizes)) % forest.n_outputs).tolist(), [0] * len(forest.sizes)
-    if len(model.class_labels) > 2:
-        task, n_classes, annotation = "kMultiClf", [len(model.class_labels)], TreeAnnotation(len(zeros), zeros, outputs)
-    else:
-        task, n_classes = "kBinaryClf" if model.class_labels else "kRegressor", [1] * forest.n_outputs
-        annotation = TreeAnnotation(len(zeros), outputs, zeros)
-    return ModelBuilder(
-        threshold_type="float64",
-        leaf_output_type="float64",
-        metadata=Metadata(len(model.schema.sources), task, False, len(n_classes), n_classes, (1, 1)),
-        tree_annotation=annotation,
-        postprocessor=PostProcessorFunc(name=link, sigmoid_alpha=factor),
-        base_scores=forest.intercept.tolist(),
-        attributes={"gpuboost": describe_inputs(model)},
-    )
 
 
 def to_treelite(model: Model) -> treelite.Model:
     if model.link.sorts_outputs:
         raise ValueError("Treelite cannot sort several quantiles, so they could cross. Use to_onnx, or one quantile.")
-    forest, builder, rules = model.forest, start_model(model), category_rules(model)
-    columns = [forest.nodes[name].tolist() for name in ("feature", "threshold", "missing_left", "value", "count")]
-    for node, (feature, threshold, missing_left, value, count) in enumerate(zip(*columns, strict=True)):
-        root = int(forest.starts[forest.tree_of_node[node]])
-        left = int(forest.left[node]) - root
-        if node == root:
-            builder.start_tree()
-        builder.start_node(node - root)
-        test = {
+    builder = start_model(model)
+    codes_by_split = codes_opposite_missing(model)
+    for tree in range(model.forest.n_trees):
+        add_tree(builder, model.forest, tree, codes_by_split)
+    return builder.commit()
+
+
+def start_model(model: Model) -> ModelBuilder:
+    """A builder that knows all but the trees."""
+    forest = model.forest
+    outputs = forest.output_of_tree.tolist()
+    zeros = [0] * forest.n_trees
+
+    # In Treelite a tree adds to one class of one target. Our outputs are the classes of a single target if there are
+    # more than two classes, and otherwise they are targets with one class each.
+    if len(model.class_labels) > 2:
+        task = "kMultiClf"
+        n_classes_of_target = [len(model.class_labels)]
+        annotation = TreeAnnotation(num_tree=forest.n_trees, target_id=zeros, class_id=outputs)
+    else:
+        task = "kBinaryClf" if model.class_labels else "kRegressor"
+        n_classes_of_target = [1] * forest.n_outputs
+        annotation = TreeAnnotation(num_tree=forest.n_trees, target_id=outputs, class_id=zeros)
+
+    metadata = Metadata(
+        num_feature=len(model.schema.sources),
+        task_type=task,
+        average_tree_output=False,
+        num_target=len(n_classes_of_target),
+        num_class=n_classes_of_target,
+        leaf_vector_shape=(1, 1),
+    )
+    link = describe_link(model)
+    return ModelBuilder(
+        threshold_type="float64",
+        leaf_output_type="float64",
+        metadata=metadata,
+        tree_annotation=annotation,
+        postprocessor=PostProcessorFunc(name=link.function, sigmoid_alpha=link.score_factor),
+        base_scores=forest.intercept.tolist(),
+        attributes={METADATA_KEY: describe_inputs(model)},
+    )
+
+
+def add_tree(builder: ModelBuilder, forest: Forest, tree: int, codes_by_split: Mapping[int, HostArray]) -> None:
+    """Each node's key is its number within the tree. `codes_by_split` is from `codes_opposite_missing`."""
+    root = int(forest.starts[tree])
+    span = slice(root, root + forest.sizes[tree])
+    records = forest.nodes[span][["feature", "threshold", "missing_left", "value", "count"]].tolist()
+    left_keys = (forest.left[span] - root).tolist()
+
+    builder.start_tree()
+    for key, (feature, threshold, missing_left, value, count) in enumerate(records):
+        builder.start_node(key)
+        split = {
             "feature_id": feature,
             "default_left": bool(missing_left),
-            "left_child_key": left,
-            "right_child_key": left + 1,
+            "left_child_key": left_keys[key],
+            "right_child_key": left_keys[key] + 1,
         }
         if feature == LEAF:
             builder.leaf(value)
-        elif node in rules:
-            builder.categorical_test(
-                category_list=rules[node].tolist(), category_list_right_child=bool(missing_left), **test
-            )
+        elif root + key in codes_by_split:
+            codes = codes_by_split[root + key].tolist()
+            builder.categorical_test(category_list=codes, category_list_right_child=bool(missing_left), **split)
         else:
-            builder.numerical_test(threshold=threshold, opname="<=", **test)
+            builder.numerical_test(threshold=threshold, opname="<=", **split)
         builder.data_count(count)
         builder.end_node()
-        if node + 1 == root + forest.sizes[forest.tree_of_node[node]]:
-            builder.end_tree()
-    return builder.commit()
+    builder.end_tree()

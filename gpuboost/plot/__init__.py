@@ -1,4 +1,7 @@
-"""Plots of a fitted model, with matplotlib (the `plot` extra). Each takes an optional `ax` and returns it."""
+"""Plots of a fitted estimator or search, with matplotlib (the `plot` extra).
+
+Each function draws on the `ax` that it is given, or else on a new figure, and returns the axes.
+"""
 
 from gpuboost.plot.curves import cv_curves, learning_curves
 from gpuboost.plot.effects import coordinate_functions, importance, partial_dependence

@@ -1,41 +1,48 @@
-"""What all plots share."""
+"""What all plots share: new axes, and a user's names and labels made fit to show.
+
+Any text that comes from the user must pass through `plain_text`, since matplotlib reads what stands between dollar
+signs as mathematics, and raises an error if it is none.
+"""
 
 import textwrap
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from gpuboost.estimators.rules import integer
+from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.search import BaseSearch
+
+Estimator: TypeAlias = BaseBoosting | BaseSearch[Any]
+
+LOST_AT_LINE_BREAK = 5  # Wrapping at a space leaves about this many characters of a line unused.
 
 
 def axes_or_new(ax: Axes | None, width: float = 6.4, height: float = 4.2) -> Axes:
-    return plt.subplots(figsize=(width, height), layout="constrained")[1] if ax is None else ax
+    """The given axes, or else those of a new figure of this size in inches."""
+    if ax is not None:
+        return ax
+    _, new_axes = plt.subplots(figsize=(width, height), layout="constrained")
+    return new_axes
 
 
-def text(value: Any, width: int = 30, lines: int = 2) -> str:
-    """A user's text, wrapped, with no dollar sign read as mathematics.
+def plain_text(value: object, width: int = 30, lines: int = 2) -> str:
+    """A user's text, wrapped to about so many lines of `width` characters, with its dollar signs escaped.
 
     Too long a text loses its middle, since names tend to differ at their ends.
     """
-    words, room = " ".join(str(value).split()), width * lines - 5 * (lines - 1)
+    words = " ".join(str(value).split())
+    room = width * lines - LOST_AT_LINE_BREAK * (lines - 1)
     if len(words) > room:
-        words = f"{words[: room // 2]}…{words[-((room - 1) // 2) :]}"
+        n_first = room // 2
+        n_last = room - n_first - 1  # The ellipsis takes one character.
+        words = f"{words[:n_first]}…{words[-n_last:]}"
     return textwrap.fill(words, width).replace("$", r"\$")
 
 
-def feature_text(feature: Hashable, width: int = 30, lines: int = 2) -> str:
-    return text(f"x{feature}" if isinstance(feature, int) else feature, width, lines)
-
-
-def output_names(model: Any, n_outputs: int) -> list[str]:
-    classes = getattr(model, "classes_", ())
-    return [text(each, 20, 1) for each in (classes if len(classes) == n_outputs else range(n_outputs))]
-
-
-def check_output(output: int | None, n_outputs: int) -> int:
-    if output is None and n_outputs == 1:
-        return 0
-    integer(0, n_outputs - 1).check("output, the position of a class,", output)
-    return int(output or 0)
+def column_text(name: Hashable) -> str:
+    """A column's name for an axis. Columns that have only positions are x0, x1 and so on."""
+    if isinstance(name, int):
+        name = f"x{name}"
+    return plain_text(name, width=36)

@@ -1,5 +1,9 @@
-"""A metric against the number of rounds."""
+"""A metric against the number of rounds: of one fit, or of each candidate of a search.
 
+The labels use the tutorial's letters: B is the number of rounds, and d the number of splits in a tree.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,55 +11,125 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from gpuboost.array_types import HostArray
+from gpuboost.estimators.cross_validation import Curve
 from gpuboost.estimators.rules import one_of
-from gpuboost.plot.canvas import axes_or_new, text
+from gpuboost.estimators.search import BaseSearch
+from gpuboost.plot.canvas import Estimator, axes_or_new, plain_text
+
+# The room below and above a search's curves, as shares of their range. The legend needs some.
+MARGIN_BELOW = 0.08
+MARGIN_ABOVE = 0.3
 
 
-def rounds_of(values: HostArray) -> HostArray:
-    return np.arange(1, len(values) + 1)
+def learning_curves(model: Estimator, metric: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw a metric after each round, on the training rows and on any validation rows.
 
+    If early stopping dropped the last rounds, a dotted line marks the last that was kept.
 
-def finish(ax: Axes, metric: str) -> Axes:
-    ax.set(xlabel="rounds (B)", ylabel=metric)
-    ax.xaxis.set_major_locator(MaxNLocator(nbins="auto", steps=[1, 2, 5, 10], integer=True))
-    ax.legend()
+    Parameters
+    ----------
+    model : estimator or search
+        It must be fitted.
+    metric : str, optional
+        One of the metrics in `model.history_`. By default it is the first.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
+    history = model.history_
+    metric_names = list(history["train"])
+    one_of(*metric_names, None).check("metric", metric)
+    if metric is None:
+        metric = metric_names[0]
+
+    ax = axes_or_new(ax)
+    for part, curves in history.items():
+        ax.plot(round_numbers(curves[metric]), curves[metric], label=part)
+    n_kept = model.n_estimators_
+    n_run = len(history["train"][metric])
+    if n_kept < n_run:
+        mark_round(ax, n_kept, f"kept: {n_kept} rounds")
+    label_axes(ax, plain_text(metric))
     return ax
 
 
-def learning_curves(model: Any, metric: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """A metric of `history_`, by default the first, on the training and validation rows."""
-    kept, names = model.n_estimators_, list(model.history_["train"])
-    one_of(*names, None).check("metric", metric)
-    metric, ax = metric or names[0], axes_or_new(ax)
-    for part, curves in model.history_.items():
-        ax.plot(rounds_of(curves[metric]), curves[metric], label=part)
-    if kept < len(model.history_["train"][metric]):
-        ax.axvline(kept, color="0.4", linestyle=":", label=f"kept: {kept} rounds")
-    return finish(ax, text(metric))
+def cv_curves(search: BaseSearch[Any], *, ax: Axes | None = None) -> Axes:
+    """Draw each candidate's held-out metric after each round, as the mean over the folds.
 
+    A dot marks each candidate's best round. The chosen candidate is drawn thicker, with a dotted line at its round.
 
-def candidate_text(parameters: dict[str, Any]) -> str:
-    if list(parameters) == ["max_leaf_nodes"] and parameters["max_leaf_nodes"]:
-        return f"d = {parameters['max_leaf_nodes'] - 1}"
-    return text(", ".join(f"{name}={value}" for name, value in parameters.items()) or "defaults", 50)
+    Parameters
+    ----------
+    search : BoostingRegressorCV or BoostingClassifierCV
+        It must be fitted.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
 
-
-def cv_curves(model: Any, *, ax: Axes | None = None) -> Axes:
-    """Each candidate's mean held-out metric, with a dot at its best round and a line at the chosen one."""
-    if not hasattr(model, "cv_curves_"):
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
+    if not hasattr(search, "cv_curves_"):
         raise ValueError("cv_curves needs a fitted BoostingRegressorCV or BoostingClassifierCV.")
-    ax, curves = axes_or_new(ax), model.cv_curves_
+    ax = axes_or_new(ax)
+    curves = search.cv_curves_
     for curve in curves:
-        is_chosen = all(
-            model.best_params_[name] == value for name, value in curve.params.items() if name != "n_estimators"
-        )
-        label = candidate_text(curve.params) + (" (chosen)" if is_chosen else "")
-        (line,) = ax.plot(rounds_of(curve.mean), curve.mean, label=label, linewidth=2.2 if is_chosen else 1.1)
-        ax.plot(curve.best_round, curve.mean[curve.best_round - 1], "o", color=line.get_color(), markersize=5)
-    ax.axvline(model.n_estimators_, color="0.4", linestyle=":", label=f"B = {model.n_estimators_}")
-    # The first rounds would flatten the part that matters.
-    late = np.concatenate([curve.mean[curve.best_round // 4 :] for curve in curves])
-    late = late[np.isfinite(late)]
-    if len(late) and np.ptp(late):
-        ax.set_ylim(late.min() - 0.08 * np.ptp(late), late.max() + 0.3 * np.ptp(late))
-    return finish(ax, f"held-out {text(curves[0].metric)}")
+        draw_candidate(ax, curve, search.best_params_)
+    mark_round(ax, search.n_estimators_, f"B = {search.n_estimators_}")
+    zoom_to_late_rounds(ax, curves)
+    label_axes(ax, f"held-out {plain_text(curves[0].metric)}")
+    return ax
+
+
+def draw_candidate(ax: Axes, curve: Curve, best_params: Mapping[str, Any]) -> None:
+    # In a candidate `n_estimators` is the most rounds to try, but in `best_params` it is the number that was found.
+    compared_names = [name for name in curve.params if name != "n_estimators"]
+    is_chosen = all(best_params[name] == curve.params[name] for name in compared_names)
+    label = candidate_text(curve.params)
+    line_width = 1.1
+    if is_chosen:
+        label += " (chosen)"
+        line_width = 2.2
+    (line,) = ax.plot(round_numbers(curve.mean), curve.mean, label=label, linewidth=line_width)
+    best_value = curve.mean[curve.best_round - 1]
+    ax.plot(curve.best_round, best_value, "o", color=line.get_color(), markersize=5)
+
+
+def candidate_text(parameters: Mapping[str, Any]) -> str:
+    if not parameters:
+        return "defaults"
+    sets_only_tree_size = list(parameters) == ["max_leaf_nodes"]
+    if sets_only_tree_size and parameters["max_leaf_nodes"] is not None:
+        n_splits = parameters["max_leaf_nodes"] - 1
+        return f"d = {n_splits}"
+    return plain_text(", ".join(f"{name}={value}" for name, value in parameters.items()), width=50)
+
+
+def zoom_to_late_rounds(ax: Axes, curves: Sequence[Curve]) -> None:
+    """Fit the y axis to each curve from a quarter of its best round on. The steep start would flatten the rest."""
+    values = np.concatenate([curve.mean[curve.best_round // 4 :] for curve in curves])
+    values = values[np.isfinite(values)]
+    if len(values) == 0:
+        return
+    spread = np.ptp(values)
+    if spread > 0:
+        ax.set_ylim(values.min() - MARGIN_BELOW * spread, values.max() + MARGIN_ABOVE * spread)
+
+
+def round_numbers(values: HostArray) -> HostArray:
+    return np.arange(1, len(values) + 1)
+
+
+def mark_round(ax: Axes, round_number: int, label: str) -> None:
+    ax.axvline(round_number, color="0.4", linestyle=":", label=label)
+
+
+def label_axes(ax: Axes, metric_text: str) -> None:
+    ax.set(xlabel="rounds (B)", ylabel=metric_text)
+    ax.xaxis.set_major_locator(MaxNLocator(nbins="auto", steps=[1, 2, 5, 10], integer=True))
+    ax.legend()

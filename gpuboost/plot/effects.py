@@ -1,133 +1,226 @@
-"""How much each column matters, and how."""
+"""How much each column matters, and how: importances, partial dependence and coordinate functions."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import matplotlib.dates as dates
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 
 from gpuboost.array_types import HostArray
 from gpuboost.estimators.rules import integer
 from gpuboost.explain.coordinates import StepFunction
-from gpuboost.explain.dependence import default_grid
-from gpuboost.plot.canvas import axes_or_new, check_output, feature_text, output_names, text
+from gpuboost.explain.dependence import find_columns, is_pair
+from gpuboost.explain.grids import default_grid
+from gpuboost.model.model import Model
+from gpuboost.plot.canvas import Estimator, axes_or_new, column_text, plain_text
+from gpuboost.plot.column_axis import ColumnAxis
 
-MOST_LABELS = 20  # on an axis of categories
+DEPENDENCE_TITLE = "partial dependence (raw score)"
+MOST_DEFAULT_PANELS = 12
+PANELS_ACROSS = 3
+PANEL_WIDTH = 3.8  # inches
+PANEL_HEIGHT = 3.1
 
 
-def importance(model: Any, top: int = 20, *, ax: Axes | None = None) -> Axes:
-    """The columns with the largest shares of the loss reduction."""
+def importance(model: Estimator, top: int = 20, *, ax: Axes | None = None) -> Axes:
+    """Draw a bar for each of the most important columns, with its share of the gain of all splits.
+
+    Parameters
+    ----------
+    model : estimator or search
+        It must be fitted.
+    top : int, default=20
+        The most columns to show.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
     integer(1).check("top", top)
     shares = model.feature_importances_
-    order = np.argsort(-shares, kind="stable")[:top][::-1].tolist()
-    ax = axes_or_new(ax, height=1 + 0.36 * len(order))
-    bars = ax.barh(range(len(order)), 100 * shares[order])
+    columns = most_important(shares, top)
+    columns.reverse()  # Bars are drawn from the bottom up.
+    names = [column_text(model.model_.schema.name_of(column)) for column in columns]
+
+    ax = axes_or_new(ax, height=1 + 0.36 * len(columns))
+    positions = range(len(columns))
+    bars = ax.barh(positions, 100 * shares[columns])
     ax.bar_label(bars, fmt="%.1f", padding=3, fontsize="small")
-    ax.set_yticks(range(len(order)), [feature_text(model.model_.schema.name_of(each), 36) for each in order])
+    ax.set_yticks(positions, names)
     ax.set_xlabel("share of the loss reduction (%)")
     ax.margins(x=0.1, y=0.02)
     return ax
 
 
-def place(axis: Axis, feature: Hashable, values: HostArray, is_categorical: bool) -> HostArray:
-    """Label an axis, and return where the values lie on it."""
-    name = feature_text(feature, 36)
-    axis.set_label_text(f"{name} (seconds)" if values.dtype.kind == "m" else name)
-    if is_categorical:
-        is_x = axis is axis.axes.xaxis
-        rotation: Any = {"rotation": 30 if len(values) < 8 else 70, "ha": "right", "rotation_mode": "anchor"}
-        axis.set_ticks(
-            range(len(values)), [text(each, 22, 1) for each in values], size="small", **(rotation if is_x else {})
-        )
-        return np.arange(len(values))
-    if values.dtype.kind == "M":
-        locator = dates.AutoDateLocator(minticks=3, maxticks=7)
-        axis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
-    return values / np.timedelta64(1, "s") if values.dtype.kind == "m" else values
-
-
-def extremes(strengths: HostArray) -> HostArray:
-    """Categories by rising strength; of too many, those at both ends."""
-    order = np.argsort(strengths, kind="stable")
-    return order if len(order) <= MOST_LABELS else np.r_[order[: MOST_LABELS // 2], order[-MOST_LABELS // 2 :]]
-
-
-def draw_effect(
-    ax: Axes, model: Any, feature: Hashable, grid: HostArray, values: HostArray, is_categorical: bool, **style: Any
-) -> None:
-    """`values` is [point] or [point, output]."""
-    values = values.reshape(len(grid), -1)
-    shown = extremes(values[:, 0]) if is_categorical else np.argsort(grid, kind="stable")
-    if len(shown) < len(grid):
-        ax.set_title(f"lowest and highest of {len(grid):,} labels", fontsize="small")
-    style = {"marker": "o", "linestyle": ""} if is_categorical else style
-    lines = ax.plot(place(ax.xaxis, feature, grid[shown], is_categorical), values[shown], **style)
-    ax.grid(alpha=0.3)
-    if len(lines) > 1:
-        ax.legend(lines, output_names(model, len(lines)), fontsize="small")
+def most_important(shares: HostArray, n_columns: int) -> list[int]:
+    """The columns with the largest shares, the largest first."""
+    return np.argsort(-shares, kind="stable")[:n_columns].tolist()
 
 
 def partial_dependence(
-    model: Any,
-    feature_or_pair: Any,
+    model: Estimator,
+    feature_or_pair: Hashable | Sequence[Hashable],
     grid: Any = None,
     X: Any = None,
     *,
     output: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A curve for one column, or a map for a pair. With several classes, a map needs `output`."""
-    result, schema = model.partial_dependence(feature_or_pair, grid, X), model.model_.schema
-    n_outputs = model.model_.forest.n_outputs
-    is_pair = isinstance(feature_or_pair, tuple | list)
-    are_labels = [schema.find(each) in schema.labels for each in (feature_or_pair if is_pair else [feature_or_pair])]
+    """Draw the mean raw score as a curve over one column, or as a coloured map over a pair.
+
+    Labels are ordered by their effect. Of more than 20, the ten lowest and the ten highest are shown.
+
+    Parameters
+    ----------
+    model : estimator or search
+        It must be fitted.
+    feature_or_pair : str, int or a pair of them
+        The column's name or position.
+    grid : array-like or a pair of them, optional
+        The values to set. By default they are the labels, or typical training values.
+    X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns), optional
+        The rows to take the exact mean over. Without them the mean comes from walking the trees.
+    output : int, optional
+        Of several classes or outputs, the position of the one to draw. A map needs it. Without it, there is a curve
+        for each.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
+    result = model.partial_dependence(feature_or_pair, grid, X)
+    fitted = model.model_
+    is_map = is_pair(feature_or_pair)
     values = result.values
-    if is_pair or output is not None:
-        output = check_output(output, n_outputs)
-        values = values[..., output] if n_outputs > 1 else values
-    ax, title = axes_or_new(ax), "partial dependence (raw score)"
-    if not is_pair:
-        draw_effect(ax, model, result.feature, result.grid, values, are_labels[0], marker=".")
-        ax.set_ylabel(title)
-        return ax
-    shown = [
-        extremes(values.mean(axis=1 - index)) if are_labels[index] else np.argsort(result.grid[index])
-        for index in (0, 1)
-    ]
-    axes = zip((ax.xaxis, ax.yaxis), result.feature, result.grid, shown, are_labels, strict=True)
-    places = [place(axis, name, points[own], is_label) for axis, name, points, own, is_label in axes]
-    ax.figure.colorbar(ax.pcolormesh(*places, values[np.ix_(*shown)].T, shading="nearest"), ax=ax, label=title)
+    if is_map or output is not None:
+        values = select_output(values, output, fitted.n_outputs)
+
+    columns = find_columns(fitted, feature_or_pair)
+    ax = axes_or_new(ax)
+    if is_map:
+        across = column_axis(fitted, columns[0], result.grid[0])
+        upwards = column_axis(fitted, columns[1], result.grid[1])
+        draw_map(ax, across, upwards, values)
+    else:
+        draw_effect(ax, fitted, column_axis(fitted, columns[0], result.grid), values, marker=".")
+        ax.set_ylabel(DEPENDENCE_TITLE)
     return ax
 
 
-def draw_steps(ax: Axes, model: Any, column: int, function: StepFunction) -> None:
-    if function.categories is not None:
-        draw_effect(ax, model, function.feature, function.categories, function.values, is_categorical=True)
-        return
-    points = np.union1d(default_grid(model.model_, column), np.asarray(function.thresholds))
-    points = points[np.isfinite(points)]
-    points = np.append(points, points[-1] + (points[-1] - points[0]) / 50)  # so that the last step shows
-    draw_effect(ax, model, function.feature, points, function(points), is_categorical=False, drawstyle="steps-pre")
+def select_output(values: HostArray, output: int | None, n_outputs: int) -> HostArray:
+    """One output's values. They have a last axis for the outputs only if there are several."""
+    if output is None and n_outputs == 1:
+        return values
+    integer(0, n_outputs - 1).check("output, the position of a class,", output)
+    if n_outputs == 1:
+        return values
+    return values[..., output]
 
 
-def coordinate_functions(model: Any, features: Sequence[Any] | None = None, *, ax: Any = None) -> HostArray:
-    """A panel for each of `features`, by default the twelve most important. `ax` holds as many axes."""
-    functions, shares = model.coordinate_functions(), model.feature_importances_
+def column_axis(model: Model, column: int, grid: HostArray) -> ColumnAxis:
+    return ColumnAxis(model.schema.name_of(column), grid, is_categorical=column in model.schema.labels)
+
+
+def draw_map(ax: Axes, across: ColumnAxis, upwards: ColumnAxis, values: HostArray) -> None:
+    """`values` is [point across, point upwards]."""
+    shown_across = across.points_to_show(values.mean(axis=1))
+    shown_upwards = upwards.points_to_show(values.mean(axis=0))
+    x = across.lay_out(ax.xaxis, shown_across)
+    y = upwards.lay_out(ax.yaxis, shown_upwards)
+    shown_values = values[np.ix_(shown_across, shown_upwards)]
+    mesh = ax.pcolormesh(x, y, shown_values.T, shading="nearest")
+    ax.figure.colorbar(mesh, ax=ax, label=DEPENDENCE_TITLE)
+
+
+def draw_effect(ax: Axes, model: Model, across: ColumnAxis, values: HostArray, **line_style: Any) -> None:
+    """Draw `values`, which are [point] or [point, output], as a line for each output, or as dots over labels."""
+    n_points = len(across.grid)
+    values = values.reshape(n_points, -1)
+    shown = across.points_to_show(values[:, 0])
+    if len(shown) < n_points:
+        ax.set_title(f"lowest and highest of {n_points:,} labels", fontsize="small")
+    if across.is_categorical:
+        line_style = {"marker": "o", "linestyle": ""}
+    x = across.lay_out(ax.xaxis, shown)
+    lines = ax.plot(x, values[shown], **line_style)
+    ax.grid(alpha=0.3)
+    if len(lines) > 1:
+        ax.legend(lines, output_names(model), fontsize="small")
+
+
+def output_names(model: Model) -> list[str]:
+    """For a model with several outputs: its classes, or else the outputs' numbers."""
+    if model.classes is None:
+        return [str(output) for output in range(model.n_outputs)]
+    return [plain_text(label, width=20, lines=1) for label in model.classes]
+
+
+def coordinate_functions(
+    model: Estimator, features: Sequence[Hashable] | None = None, *, ax: Axes | Sequence[Axes] | HostArray | None = None
+) -> HostArray:
+    """Draw the step functions of a model without interactions, each in a panel of its own.
+
+    Parameters
+    ----------
+    model : estimator or search
+        It must be fitted, and each of its trees must split on one column only, as with `max_depth=1`.
+    features : list of str or int, optional
+        The columns' names or positions. By default they are the most important of those with splits, up to twelve.
+    ax : matplotlib.axes.Axes or an array of them, optional
+        Where to draw, with at least as many axes as there are features. By default a new figure is made, whose panels
+        share their y axis.
+
+    Returns
+    -------
+    ndarray of matplotlib.axes.Axes
+        The panels, in one dimension.
+    """
+    functions = model.coordinate_functions()
     if features is None:
-        features = np.argsort(-shares, kind="stable")[: min(max(np.count_nonzero(shares), 1), 12)].tolist()
+        shares = model.feature_importances_
+        n_columns_used = int(np.count_nonzero(shares))
+        n_panels = min(max(n_columns_used, 1), MOST_DEFAULT_PANELS)
+        features = most_important(shares, n_panels)
     if ax is None:
-        n_rows, n_columns = -(-len(features) // 3), min(len(features), 3)
-        figure = plt.figure(figsize=(3.8 * n_columns, 3.1 * n_rows), layout="constrained")
-        ax = [figure.add_subplot(n_rows, n_columns, index + 1) for index in range(len(features))]
-        for panel in ax[1:]:
-            panel.sharey(ax[0])
-    panels = np.ravel(ax)
+        ax = new_panels(len(features))
+    panels = np.asarray(ax).ravel()
     if len(panels) < len(features):
         raise ValueError(f"ax has {len(panels)} axes for {len(features)} features.")
+
+    fitted = model.model_
     for panel, feature in zip(panels, features, strict=False):
-        draw_steps(panel, model, model.model_.schema.find(feature), functions[feature])
+        column = fitted.schema.find(feature)
+        draw_steps(panel, fitted, column, functions[feature])
         panel.set_ylabel("part of the raw score")
     return panels
+
+
+def new_panels(n_panels: int) -> list[Axes]:
+    """Axes in the rows of a new figure. They share their y axis, so that the columns' effects can be compared."""
+    n_across = min(n_panels, PANELS_ACROSS)
+    n_down = math.ceil(n_panels / PANELS_ACROSS)
+    figure = plt.figure(figsize=(PANEL_WIDTH * n_across, PANEL_HEIGHT * n_down), layout="constrained")
+    panels = [figure.add_subplot(n_down, n_across, index + 1) for index in range(n_panels)]
+    for panel in panels[1:]:
+        panel.sharey(panels[0])
+    return panels
+
+
+def draw_steps(ax: Axes, model: Model, column: int, function: StepFunction) -> None:
+    if function.categories is not None:
+        draw_effect(ax, model, column_axis(model, column, function.categories), function.values)
+        return
+    # The thresholds put each step in its exact place, and the typical values extend the line over the column's range.
+    grid = np.union1d(default_grid(model, column), np.asarray(function.thresholds))
+    grid = grid[np.isfinite(grid)]
+    overhang = (grid[-1] - grid[0]) / 50  # The last point may be a threshold, and the step after it should show.
+    grid = np.append(grid, grid[-1] + overhang)
+    draw_effect(ax, model, column_axis(model, column, grid), function(grid), drawstyle="steps-pre")
