@@ -171,7 +171,7 @@ def reference(request):
 @pytest.mark.parametrize("n_jobs", [1, 2, 3, 7])
 def test_thread_counts(reference, n_jobs, monkeypatch):
     monkeypatch.setattr(cpu, "CELLS_PER_THREAD", 1)
-    monkeypatch.setattr(cpu.workspace, "SHARD_ROWS", 100)
+    monkeypatch.setattr(cpu.workspace, "ROWS_PER_BLOCK", 100)
     reference.check(n_jobs=n_jobs)
 
 

@@ -1,23 +1,29 @@
-"""A growing tree's bookkeeping on the host: which nodes wait, which expand, and what they are worth.
+"""A growing tree's bookkeeping on the host: which nodes wait, which are expanded next, and when the tree is done.
 
-The portable kernels run this as plain Python, and the CPU kernels compile the same text with Numba. Both
-grow one tree at a time. `cuda/tree_builder.cu` is its form for a block of GPU threads.
+The portable kernels run this as plain Python, and the CPU kernels compile the same text with Numba. Both grow one tree
+at a time. `cuda/tree_builder.cu` has the same functions for a block of GPU threads. The arithmetic of steps and gains
+is in `split_rules.py`.
 
-The queue holds the nodes that have a worthwhile split. Without a leaf budget it is a stack of those not yet
-expanded. With one it lists the first `max_splits` of them, expanded or not, in the order in which a
-best-first search would pop them. Two nodes' order depends only on their ancestors, so a node that falls off
-the end never returns, and once every listed node is expanded the list is exactly the best-first tree.
+A tree starts with `plant_root` and grows in waves. In each wave the kernels sum the histograms that `tasks` lists, and
+leave the new nodes' best splits in `candidates`. Then `choose_splits` queues the new nodes, expands some queued ones
+into two children each, and lists the next wave's tasks. When nothing is left to do, `close_trees` moves on.
+
+The queue holds the nodes that have a worthwhile split. Without a leaf budget it is a stack of those not yet expanded.
+With one it lists the first `max_splits` of them, expanded or not, in the order in which a best-first search would pop
+them. Two nodes' order depends only on their ancestors, so a node that falls off the end never returns, and once every
+listed node is expanded the list is exactly the best-first tree. A node that was expanded before it fell off is pruned
+at the end, and the nodes below it are "surplus".
 """
 
 import math
-from typing import Any
+from typing import Protocol, cast, overload
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.exact.hashing import NODE_COLUMNS, combine, derive_key
 from gpuboost.exact.sums import HIGHEST_SHIFT, N_BUCKETS, NON_FINITE
-from gpuboost.kernels.protocol import FinishedTrees, TrainingInputs
+from gpuboost.kernels.protocol import FinishedTrees
 from gpuboost.kernels.records import (
     BY_SUBTRACTION,
     FROM_ROWS,
@@ -25,323 +31,462 @@ from gpuboost.kernels.records import (
     GROWN,
     IDLE,
     NO_HISTOGRAM,
+    LoopState,
     Node,
+    RecordArray,
+    RecordType,
+    Settings,
     Split,
     Task,
     TreeState,
 )
+from gpuboost.kernels.split_rules import bound_children, clip_step, is_better_split, leaf_step, split_gain
+from gpuboost.kernels.training_inputs import TrainingInputs
+
+ROOT = 0
+NO_PARENT = -1
+EXPONENT_BIAS = 127  # A float32 with the exponent field e is at least 2**(e − 127), and less than twice that.
+LOWEST_USED_EXPONENT = EXPONENT_BIAS - 1 - HIGHEST_SHIFT  # Values with a lower field round to zero at every scale.
+LARGEST_MIN_HESSIAN = 2.0**62  # It is above every sum, and still fits in an int64.
+
+
+class RecordTable(Protocol[RecordType]):
+    """How mypy sees a two-dimensional NumPy array of records."""
+
+    @overload
+    def __getitem__(self, row: int, /) -> RecordArray[RecordType]: ...
+
+    @overload
+    def __getitem__(self, row_and_column: tuple[int, int], /) -> RecordType: ...
+
+    @overload
+    def __getitem__(self, field_or_rows: str | slice, /) -> HostArray: ...
+
+    def __setitem__(
+        self, rows_and_column: tuple[HostArray, int], records: HostArray | RecordArray[RecordType], /
+    ) -> None: ...
 
 
 class HostState:
-    """The arrays that this module works on, and the part of a workspace that only reads them."""
+    """The arrays that this module works on, and the part of a workspace that only reads them.
+
+    A single record is kept as an array of one, because compiled code can share only arrays. Trees grow in place in the
+    log, which is `nodes`, `splits` and `buckets`, and stay there until the engine reads them.
+    """
+
+    settings: RecordArray[Settings]
+    loop_state: RecordArray[LoopState]
+    tree_state: RecordArray[TreeState]
+    monotone: HostArray  # [feature]
+    interaction_sets: HostArray  # [feature, word]
+    nodes: RecordTable[Node]  # [logged tree, node]
+    splits: RecordTable[Split]  # [logged tree, node]: the best split of each node that has a gain
+    buckets: HostArray  # [logged round, training or validation, metric, bucket]
+    candidates: RecordTable[Split]  # [new node, group of features]: the best split within each group
+    tasks: RecordArray[Task]  # the histograms that the next wave sums from rows
+    queue: HostArray  # [position]: a node's number
+    chosen: HostArray  # the nodes that the last wave expanded
 
     def __init__(self, inputs: TrainingInputs, candidates_per_node: int) -> None:
         settings = inputs.settings
-        log_shape = (inputs.log_rounds * int(settings.n_outputs), settings.node_capacity)
-        self.settings, self.monotone, self.interaction_sets = (
-            inputs.settings.as_array(),
-            inputs.monotone,
-            inputs.interaction_sets,
-        )
-        self.loop_state = inputs.first_loop_state()
-        self.tree_state = np.zeros(1, TreeState.struct)
-        self.nodes = np.zeros(log_shape, Node.struct)
-        self.splits = np.zeros(log_shape, Split.struct)
-        self.candidates = np.zeros((2 * settings.wave_width, candidates_per_node), Split.struct)  # by new node
-        self.tasks = np.zeros(2 * settings.wave_width, Task.struct)
-        self.queue = np.zeros(settings.node_capacity, np.int32)
-        self.chosen = np.zeros(settings.wave_width, np.int32)  # the nodes that the last wave expanded
+        log_shape = (inputs.log_rounds * settings.n_outputs, settings.node_capacity)
+        most_new_nodes = 2 * settings.wave_width
+        self.settings = cast(RecordArray[Settings], settings.as_array())
+        self.loop_state = cast(RecordArray[LoopState], inputs.first_loop_state())
+        self.tree_state = cast(RecordArray[TreeState], np.zeros(1, TreeState.struct))
+        self.monotone = inputs.monotone
+        self.interaction_sets = inputs.interaction_sets
+        self.nodes = cast(RecordTable[Node], np.zeros(log_shape, Node.struct))
+        self.splits = cast(RecordTable[Split], np.zeros(log_shape, Split.struct))
         self.buckets = np.zeros((inputs.log_rounds + 1, 2, inputs.n_metrics, N_BUCKETS), np.int64)
+        self.candidates = cast(RecordTable[Split], np.zeros((most_new_nodes, candidates_per_node), Split.struct))
+        self.tasks = cast(RecordArray[Task], np.zeros(most_new_nodes, Task.struct))
+        self.queue = np.zeros(settings.node_capacity, np.int32)
+        self.chosen = np.zeros(settings.wave_width, np.int32)
 
     @property
     def current_tasks(self) -> HostArray:
-        return self.tasks[: self.tree_state[0]["n_tasks"]]
+        return np.asarray(self.tasks[: self.tree_state[0].n_tasks])
 
     def open_log(self, first_tree: int, stop_tree: int) -> None:
-        self.loop_state["first_tree"], self.loop_state["stop_tree"] = first_tree, stop_tree
+        loop_state = self.loop_state[0]
+        loop_state.first_tree = first_tree
+        loop_state.stop_tree = stop_tree
         self.buckets[:] = 0
 
     def next_tree(self) -> int:
-        return int(self.loop_state[0]["tree"])
+        return self.loop_state[0].tree
 
     def read_log(self, n_rounds: int) -> FinishedTrees:
-        n_trees = n_rounds * int(self.settings[0].n_outputs)
+        n_trees = n_rounds * self.settings[0].n_outputs
         return FinishedTrees(self.nodes[:n_trees], self.splits[:n_trees], self.buckets[: n_rounds + 1])
 
 
+# Where the fit stands
+
+
 def log_row(state: HostState) -> int:
-    return state.loop_state[0]["tree"] - state.loop_state[0]["first_tree"]
+    """The growing tree's row in `state.nodes` and `state.splits`."""
+    loop_state = state.loop_state[0]
+    return loop_state.tree - loop_state.first_tree
 
 
 def current_output(state: HostState) -> int:
-    return state.loop_state[0]["tree"] % state.settings[0].n_outputs
+    return state.loop_state[0].tree % state.settings[0].n_outputs
 
 
 def current_round(state: HostState) -> int:
-    return state.loop_state[0]["tree"] // state.settings[0].n_outputs
+    return state.loop_state[0].tree // state.settings[0].n_outputs
 
 
 def may_plant(state: HostState) -> bool:
+    """Whether no tree is growing, and the log allows another."""
     loop_state = state.loop_state[0]
-    return loop_state["may_plant"] != 0 and loop_state["tree"] < loop_state["stop_tree"]
+    return loop_state.may_plant != 0 and loop_state.tree < loop_state.stop_tree
 
 
 def sibling(node: int) -> int:
-    return ((node - 1) ^ 1) + 1
+    """The other child of a node's parent. Children are made in pairs after the root, so left ones have odd numbers."""
+    is_left_child = node % 2 == 1
+    return node + 1 if is_left_child else node - 1
 
 
-def start_node(node: Any, parent: int, depth: int, path: int) -> None:
-    node["parent"], node["depth"], node["path"] = parent, depth, path
-    node["gain"], node["left"] = 0.0, 0
-    node["histogram_source"], node["needs_search"], node["moves_rows"], node["is_split"] = NO_HISTOGRAM, 0, 0, 0
+# Starting a tree
 
 
-def estimate_noise(exponents: HostArray, count: int, constant_hessian: bool) -> float:
-    """The sum of squared gradients over the sum of hessians, roughly, from their counts by exponent."""
-    squares = hessians = 0.0
-    for field in range(126 - HIGHEST_SHIFT, NON_FINITE):
-        if exponents[0, field] or exponents[1, field]:
-            squares += exponents[0, field] * math.ldexp(1.0, 2 * (field - 127))
-            hessians += exponents[1, field] * math.ldexp(1.0, field - 127)
-    hessians = float(count) if constant_hessian else hessians
-    return 1.5 * squares / hessians if hessians > 0 else 0.0
+def start_node(node: Node, parent: int, depth: int, path: int) -> None:
+    """Make a record, which an earlier tree may have used, into a leaf that needs no work."""
+    node.parent = parent
+    node.depth = depth
+    node.path = path
+    node.gain = 0.0
+    node.left = 0
+    node.histogram_source = NO_HISTOGRAM
+    node.needs_search = False
+    node.moves_rows = False
+    node.is_split = False
 
 
-def plant_root(state: HostState, exponents: HostArray, gradient_scale: float, hessian_scale: float) -> None:
-    """Start a tree, given the counts of gradients and hessians by exponent.
+def estimate_noise(exponent_counts: HostArray, count: int, constant_hessian: int) -> float:
+    """About the gain of one split on pure noise, which is the sum of squared gradients over the sum of hessians.
 
-    With a non-finite gradient it is one NaN leaf, which the engine reports.
+    Float sums would depend on the rows' order, so both come from `exponent_counts`, which is [gradient or hessian,
+    exponent]. Each value counts as the power of two below it. For values that are spread evenly on a logarithmic
+    scale, that makes the quotient 1.5 times too small.
     """
-    settings, tree_state, root = state.settings[0], state.tree_state[0], state.nodes[log_row(state), 0]
-    count, finite = exponents[0].sum(), exponents[0, NON_FINITE] + exponents[1, NON_FINITE] == 0
+    sum_squares = 0.0
+    sum_hessians = 0.0
+    for exponent in range(LOWEST_USED_EXPONENT, NON_FINITE):
+        n_gradients = exponent_counts[0, exponent]
+        n_hessians = exponent_counts[1, exponent]
+        if n_gradients or n_hessians:
+            power = exponent - EXPONENT_BIAS
+            sum_squares += n_gradients * math.ldexp(1.0, 2 * power)
+            sum_hessians += n_hessians * math.ldexp(1.0, power)
+    if constant_hessian:
+        sum_hessians = float(count)
+    if sum_hessians > 0:
+        return 1.5 * sum_squares / sum_hessians
+    return 0.0
+
+
+def plant_root(state: HostState, exponent_counts: HostArray, gradient_scale: float, hessian_scale: float) -> None:
+    """Start a tree, given the drawn rows' counts as [gradient or hessian, exponent].
+
+    With a non-finite derivative the tree is one NaN leaf, which the engine reports.
+    """
+    settings = state.settings[0]
+    count = exponent_counts[0].sum()
+    root = state.nodes[log_row(state), ROOT]
+    start_node(root, NO_PARENT, 0, derive_key(settings.seed, NODE_COLUMNS, state.loop_state[0].tree))
+    root.count = count
+    root.value = np.nan
+    root.lower = -settings.max_step
+    root.upper = settings.max_step
+    root.histogram_source = FROM_ROWS
+    root.needs_search = True
+
+    task = state.tasks[0]
+    task.node = ROOT
+    task.start = 0
+    task.count = count
+
+    tree_state = state.tree_state[0]
+    tree_state.gradient_scale = gradient_scale
+    tree_state.hessian_scale = hessian_scale
+    min_hessian = max(np.ceil(settings.min_child_weight * hessian_scale), 1.0)
+    tree_state.min_hessian = int(min(min_hessian, LARGEST_MIN_HESSIAN))
     if settings.n_categorical:
-        noise = estimate_noise(exponents, count, settings.constant_hessian)
-        tree_state["noise"] = noise if settings.constrained else noise * gradient_scale * gradient_scale
-    start_node(root, -1, 0, derive_key(settings.seed, NODE_COLUMNS, state.loop_state[0]["tree"]))
-    root["count"], root["value"], root["histogram_source"], root["needs_search"] = count, np.nan, FROM_ROWS, 1
-    root["lower"], root["upper"] = -settings.max_step, settings.max_step
-    tree_state["gradient_scale"], tree_state["hessian_scale"] = gradient_scale, hessian_scale
-    tree_state["min_hessian"] = int(min(max(np.ceil(settings.min_child_weight * hessian_scale), 1.0), 2.0**62))
-    tree_state["status"] = GROWING if finite else GROWN
-    tree_state["n_nodes"], tree_state["first_new"], tree_state["n_queued"] = 1, 0, 0
-    tree_state["n_tasks"], tree_state["n_listed"] = 1 if finite else 0, count
-    state.tasks[0]["node"], state.tasks[0]["start"], state.tasks[0]["count"] = 0, 0, count
+        noise = estimate_noise(exponent_counts, count, settings.constant_hessian)
+        tree_state.noise = noise if settings.constrained else noise * gradient_scale * gradient_scale
+    tree_state.n_nodes = 1
+    tree_state.first_new = ROOT
+    tree_state.n_queued = 0
+    tree_state.n_listed = count
+    is_finite = exponent_counts[0, NON_FINITE] + exponent_counts[1, NON_FINITE] == 0
+    tree_state.status = GROWING if is_finite else GROWN
+    tree_state.n_tasks = 1 if is_finite else 0
 
 
-def newton_step(gradient: float, weight: float, l1: float) -> float:
-    """The Newton step, with the gradient moved towards zero by `l1`. `weight` includes L2."""
-    return (0.0 - (gradient - min(max(gradient, -l1), l1))) / weight
+# The queue
 
 
-def clip(step: float, node: Any) -> float:
-    return min(max(step, node["lower"]), node["upper"])
+def accept_split(state: HostState, node: int) -> bool:
+    """Give a new node the best of its candidates if that one's gain is worthwhile, and say whether it was."""
+    settings = state.settings[0]
+    tree_state = state.tree_state[0]
+    candidates = state.candidates[node - tree_state.first_new]
+    best = candidates[0]
+    for group in range(1, len(candidates)):
+        candidate = candidates[group]
+        if is_better_split(candidate.split_score, candidate.feature, candidate.bin, best):
+            best = candidate
+    if best.split_score > 0:
+        record = state.nodes[log_row(state), node]
+        gain = split_gain(best.split_score, record, settings, tree_state)
+        if gain > settings.min_gain:
+            record.gain = gain
+            state.splits[log_row(state)][node] = best
+            return True
+    return False
 
 
-def set_step(node: Any, parent: Any, settings: Any, tree_state: Any) -> None:
-    """Give a node its weight, and as its value the step within its parent's bounds, not yet shrunken."""
-    node["sum_hessians"], step = float(node["hessian"]) / tree_state["hessian_scale"], 0.0
-    if node["hessian"] > 0:
-        step = newton_step(
-            node["gradient"] / tree_state["gradient_scale"], node["sum_hessians"] + settings.l2, settings.l1
-        )
-    node["value"] = clip(step, parent)
-
-
-def bound_children(parent: Any, left: Any, right: Any, direction: int) -> None:
-    """On a monotone feature the middle of the two steps parts the children, so that depends on ancestors only."""
-    middle = 0.5 * clip(left["value"], parent) + 0.5 * clip(right["value"], parent)
-    left["lower"], right["lower"] = (
-        middle if direction < 0 else parent["lower"],
-        middle if direction > 0 else parent["lower"],
-    )
-    left["upper"], right["upper"] = (
-        middle if direction > 0 else parent["upper"],
-        middle if direction < 0 else parent["upper"],
-    )
-
-
-def split_gain(node: Any, rank: float, settings: Any, tree_state: Any) -> float:
-    """From a split's rank, the usual gl²/(hl + λ) + gr²/(hr + λ) − g²/(h + λ)."""
-    if settings.constrained:
-        return rank
-    gradient, l2, scale = float(node["gradient"]), settings.l2, tree_state["gradient_scale"]
-    penalty = gradient * gradient * l2 / (node["sum_hessians"] + l2)
-    return (rank - penalty) / (node["sum_hessians"] + 2.0 * l2) / (scale * scale)
-
-
-def shared_interaction_sets(state: HostState, node: int, word: int) -> int:
-    """One word of the interaction interaction_sets that have every feature on a node's path."""
-    nodes, splits, shared = state.nodes[log_row(state)], state.splits[log_row(state)], 0xFFFFFFFF
-    while node:
-        node = nodes[node]["parent"] + 0
-        shared &= state.interaction_sets[splits[node]["feature"], word]
-    return shared
-
-
-def precedes(nodes: HostArray, first: int, second: int) -> bool:
+def precedes(nodes: RecordArray[Node], first: int, second: int) -> bool:
     """Best-first order: the higher gain, then the shorter path from the root, then the path further left."""
-    if nodes[first]["gain"] != nodes[second]["gain"]:
-        return nodes[first]["gain"] > nodes[second]["gain"]
-    if nodes[first]["depth"] != nodes[second]["depth"]:
-        return nodes[first]["depth"] < nodes[second]["depth"]
-    while nodes[first]["parent"] != nodes[second]["parent"]:
-        first, second = nodes[first]["parent"], nodes[second]["parent"]
+    if nodes[first].gain != nodes[second].gain:
+        return nodes[first].gain > nodes[second].gain
+    if nodes[first].depth != nodes[second].depth:
+        return nodes[first].depth < nodes[second].depth
+    # Climb to where the two paths part. Of those two siblings, the left one has the lower number.
+    while nodes[first].parent != nodes[second].parent:
+        first = nodes[first].parent
+        second = nodes[second].parent
     return first < second
 
 
-def enqueue(state: HostState, nodes: HostArray, node: int) -> None:
-    tree_state, queue, max_splits = state.tree_state[0], state.queue, state.settings[0].max_splits
-    length = place = int(tree_state["n_queued"])
-    if max_splits and node:
-        # A node is popped after its parent, and then before the first node that it precedes.
-        place = int(nodes[nodes[node]["parent"]]["position"]) + 1
-        while place < length and precedes(nodes, queue[place], node):
-            place += 1
-        if place >= max_splits:
-            return
-    for position in range(length, place, -1):
-        queue[position] = queue[position - 1]
-        nodes[queue[position]]["position"] = position
-    queue[place], nodes[node]["position"] = node, place
-    tree_state["n_queued"] = min(length + 1, max_splits) if max_splits else length + 1
-
-
-def beats(rank: float, feature: int, split: Any) -> bool:
-    return rank > split["split_score"] or (rank == split["split_score"] and feature < split["feature"])
-
-
-def accept_splits(state: HostState, nodes: HostArray, splits: HostArray) -> None:
-    """Give each new node its best candidate, and queue it if the gain is worthwhile."""
-    settings, tree_state = state.settings[0], state.tree_state[0]
-    if tree_state["first_new"] == 0:
-        set_step(nodes[0], nodes[0], settings, tree_state)
-        nodes[0]["value"] *= settings.learning_rate
-    for node in range(tree_state["first_new"], tree_state["n_nodes"]):
-        if not nodes[node]["needs_search"]:
-            continue
-        candidates, best = state.candidates[node - tree_state["first_new"]], 0
-        for index in range(1, len(candidates)):
-            if beats(candidates[index]["split_score"], candidates[index]["feature"], candidates[best]):
-                best = index
-        if candidates[best]["split_score"] > 0:
-            gain = split_gain(nodes[node], candidates[best]["split_score"], settings, tree_state)
-            if gain > settings.min_gain:
-                nodes[node]["gain"], splits[node] = gain, candidates[best]
-                enqueue(state, nodes, node)
-
-
-def pick_nodes(state: HostState, nodes: HostArray) -> tuple[int, int]:
-    """Fill `chosen`. Return how many nodes it holds, and how many still wait."""
-    settings, tree_state = state.settings[0], state.tree_state[0]
-    if not settings.max_splits:
-        # The newest first, while their histograms are still in the pool.
-        n_chosen = min(tree_state["n_queued"], settings.wave_width)
-        tree_state["n_queued"] -= n_chosen
-        for index in range(n_chosen):
-            state.chosen[index] = state.queue[tree_state["n_queued"] + index]
-        return n_chosen, tree_state["n_queued"]
-    # Only the first waiting node is sure to be kept. The others may use the room that sure ones never need.
-    spare = (settings.node_capacity - tree_state["n_nodes"]) // 2 - settings.max_splits
-    allowed, n_waiting = min(max(spare, 1), settings.wave_width), 0
-    for position in range(tree_state["n_queued"]):
-        if not nodes[state.queue[position]]["left"]:
-            if n_waiting < allowed:
-                state.chosen[n_waiting] = state.queue[position]
-            n_waiting += 1
-    return min(n_waiting, allowed), max(n_waiting - allowed, 0)
-
-
-def expand(state: HostState, nodes: HostArray, split: Any, node: int, left: int) -> None:
-    """Make a node's children, and decide which of them need a histogram and how they get it."""
-    settings, tree_state, parent = state.settings[0], state.tree_state[0], nodes[node]
-    parent["left"], parent["is_split"] = left, 1
-    nodes[left]["count"], nodes[left + 1]["count"] = (split["left_count"], parent["count"] - split["left_count"])
-    nodes[left]["gradient"], nodes[left]["hessian"] = split["left_gradient"], split["left_hessian"]
-    nodes[left + 1]["gradient"] = parent["gradient"] - split["left_gradient"]
-    nodes[left + 1]["hessian"] = parent["hessian"] - split["left_hessian"]
-    may_split = parent["depth"] + 1 < settings.max_depth and parent["position"] + 1 != settings.max_splits
-    for side in range(2):
-        child = nodes[left + side]
-        start_node(child, node, parent["depth"] + 1, combine(parent["path"], side))
-        set_step(child, parent, settings, tree_state)
-        if may_split and child["count"] // 2 >= settings.min_samples_leaf:
-            child["needs_search"], child["histogram_source"], parent["moves_rows"] = 1, FROM_ROWS, 1
-    bound_children(parent, nodes[left], nodes[left + 1], state.monotone[split["feature"]])
-    nodes[left]["value"] *= settings.learning_rate
-    nodes[left + 1]["value"] *= settings.learning_rate
-    if (
-        parent["moves_rows"] and tree_state["n_nodes"] - node <= settings.n_histogram_slots
-    ):  # its slot is not yet reused
-        smaller = left + 1 if nodes[left + 1]["count"] < nodes[left]["count"] else left
-        nodes[smaller]["histogram_source"], nodes[sibling(smaller)]["histogram_source"] = FROM_ROWS, BY_SUBTRACTION
-
-
-def list_tasks(state: HostState, nodes: HostArray) -> None:
+def enqueue(state: HostState, node: int) -> None:
+    """Put a node on top of the stack or, under a leaf budget, at its position in the best-first order."""
+    nodes = state.nodes[log_row(state)]
     tree_state = state.tree_state[0]
-    tree_state["n_tasks"], tree_state["n_listed"] = 0, 0
-    for node in range(tree_state["first_new"], tree_state["n_nodes"]):
-        if nodes[node]["histogram_source"] == FROM_ROWS:
-            task = state.tasks[tree_state["n_tasks"]]
-            task["node"], task["start"], task["count"] = node, tree_state["n_listed"], nodes[node]["count"]
-            tree_state["n_tasks"] += 1
-            tree_state["n_listed"] += nodes[node]["count"]
+    queue = state.queue
+    max_splits = state.settings[0].max_splits
+    length = tree_state.n_queued
+    position = length
+    if max_splits and node != ROOT:
+        # A best-first search meets a node once it has popped its parent, and pops it before the first that it precedes.
+        position = nodes[nodes[node].parent].position + 1
+        while position < length and precedes(nodes, queue[position], node):
+            position += 1
+        if position >= max_splits:
+            return
+    # A node that this pushes off the end gets the position `max_splits`, by which `prune` knows it.
+    for later in range(length, position, -1):
+        queue[later] = queue[later - 1]
+        nodes[queue[later]].position = later
+    queue[position] = node
+    nodes[node].position = position
+    was_full = max_splits != 0 and length == max_splits
+    if not was_full:
+        tree_state.n_queued += 1
 
 
-def prune(state: HostState, nodes: HostArray) -> None:
-    """Drop the expansions that fell out of the budget. Rows below one get the value of the surviving leaf."""
-    for node in range(state.tree_state[0]["n_nodes"]):
-        if nodes[node]["position"] >= state.settings[0].max_splits:
-            nodes[node]["is_split"] = 0
-        if node and not nodes[nodes[node]["parent"]]["is_split"]:
-            nodes[node]["value"] = nodes[nodes[node]["parent"]]["value"]
+def pick_newest_nodes(state: HostState) -> tuple[int, int]:
+    """Fill `state.chosen` from the top of the stack. Return how many nodes are chosen, and how many still wait.
+
+    The newest nodes go first because their histograms are the likeliest to be still in the pool.
+    """
+    tree_state = state.tree_state[0]
+    n_chosen = min(tree_state.n_queued, state.settings[0].wave_width)
+    tree_state.n_queued -= n_chosen
+    for index in range(n_chosen):
+        state.chosen[index] = state.queue[tree_state.n_queued + index]
+    return n_chosen, tree_state.n_queued
+
+
+def pick_best_nodes(state: HostState) -> tuple[int, int]:
+    """Fill `state.chosen` with the first nodes that wait. Return how many are chosen, and how many still wait.
+
+    Only the first of them is sure to stay within the leaf budget. The others are expanded on speculation, so they may
+    only use the room that is left if the whole budget is still to be spent on sure ones.
+    """
+    settings = state.settings[0]
+    tree_state = state.tree_state[0]
+    nodes = state.nodes[log_row(state)]
+    room_for_expansions = (settings.node_capacity - tree_state.n_nodes) // 2
+    spare_expansions = room_for_expansions - settings.max_splits
+    most_chosen = min(max(spare_expansions, 1), settings.wave_width)
+    n_chosen = 0
+    n_waiting = 0
+    for position in range(tree_state.n_queued):
+        node = state.queue[position]
+        is_expanded = nodes[node].left != 0
+        if is_expanded:
+            continue
+        if n_chosen < most_chosen:
+            state.chosen[n_chosen] = node
+            n_chosen += 1
+        else:
+            n_waiting += 1
+    return n_chosen, n_waiting
+
+
+# A wave
+
+
+def can_split(child: Node, parent: Node, settings: Settings) -> bool:
+    """Whether a new node could be split at all, so that it is worth a histogram and a search."""
+    is_at_max_depth = child.depth >= settings.max_depth
+    has_too_few_rows = child.count < 2 * settings.min_samples_leaf
+    has_leaf_budget = settings.max_splits != 0
+    parent_spends_last_leaf = has_leaf_budget and parent.position == settings.max_splits - 1
+    return not (is_at_max_depth or has_too_few_rows or parent_spends_last_leaf)
+
+
+def expand(state: HostState, node: int, first_child: int) -> None:
+    """Make a node's two children from its split, and decide which of them need a histogram and how they get it."""
+    settings = state.settings[0]
+    tree_state = state.tree_state[0]
+    nodes = state.nodes[log_row(state)]
+    split = state.splits[log_row(state), node]
+    parent = nodes[node]
+    parent.left = first_child
+    parent.is_split = True
+
+    left = nodes[first_child]
+    left.count = split.left_count
+    left.gradient = split.left_gradient
+    left.hessian = split.left_hessian
+    right = nodes[first_child + 1]
+    right.count = parent.count - split.left_count
+    right.gradient = parent.gradient - split.left_gradient
+    right.hessian = parent.hessian - split.left_hessian
+    for side in range(2):
+        child = nodes[first_child + side]
+        start_node(child, node, parent.depth + 1, combine(parent.path, side))
+        child.sum_hessians = child.hessian / tree_state.hessian_scale
+        child.value = leaf_step(child, parent, settings, tree_state)
+        if can_split(child, parent, settings):
+            child.needs_search = True
+            child.histogram_source = FROM_ROWS
+            parent.moves_rows = True
+    bound_children(parent, left, right, state.monotone[split.feature])
+    left.value *= settings.learning_rate
+    right.value *= settings.learning_rate
+
+    # The pool is a ring, so a histogram lasts until the node that is `n_histogram_slots` later takes its slot.
+    has_parent_histogram = node + settings.n_histogram_slots >= tree_state.n_nodes
+    if parent.moves_rows and has_parent_histogram:
+        right_is_smaller = right.count < left.count
+        left.histogram_source = BY_SUBTRACTION if right_is_smaller else FROM_ROWS
+        right.histogram_source = FROM_ROWS if right_is_smaller else BY_SUBTRACTION
+
+
+def list_tasks(state: HostState) -> None:
+    """List the new nodes whose histograms are summed from rows, with their rows laid end to end."""
+    tree_state = state.tree_state[0]
+    nodes = state.nodes[log_row(state)]
+    tree_state.n_tasks = 0
+    tree_state.n_listed = 0
+    for node in range(tree_state.first_new, tree_state.n_nodes):
+        record = nodes[node]
+        if record.histogram_source == FROM_ROWS:
+            task = state.tasks[tree_state.n_tasks]
+            task.node = node
+            task.start = tree_state.n_listed
+            task.count = record.count
+            tree_state.n_tasks += 1
+            tree_state.n_listed += task.count
+
+
+def prune(state: HostState) -> None:
+    """Undo the expansions that fell out of the leaf budget.
+
+    Rows may have moved on to surplus nodes, so those get the value of the leaf above them.
+    """
+    nodes = state.nodes[log_row(state)]
+    for index in range(state.tree_state[0].n_nodes):  # A parent comes before its children.
+        node = nodes[index]
+        if node.position >= state.settings[0].max_splits:
+            node.is_split = False
+        is_surplus = index != ROOT and not nodes[node.parent].is_split
+        if is_surplus:
+            node.value = nodes[node.parent].value
 
 
 def choose_splits(state: HostState) -> None:
+    """End a wave: queue the new nodes, expand the next ones, and finish the tree if that leaves no work."""
+    settings = state.settings[0]
     tree_state = state.tree_state[0]
-    if tree_state["status"] != GROWING:
+    if tree_state.status != GROWING:
         return
-    nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
-    accept_splits(state, nodes, splits)
-    n_chosen, n_waiting = pick_nodes(state, nodes)
-    tree_state["first_new"] = tree_state["n_nodes"]
-    tree_state["n_nodes"] += 2 * n_chosen
+    nodes = state.nodes[log_row(state)]
+    if tree_state.first_new == ROOT:
+        # The root's sums are known only now, from its histogram.
+        root = nodes[ROOT]
+        root.sum_hessians = root.hessian / tree_state.hessian_scale
+        root.value = leaf_step(root, root, settings, tree_state) * settings.learning_rate
+    for node in range(tree_state.first_new, tree_state.n_nodes):
+        if nodes[node].needs_search and accept_split(state, node):
+            enqueue(state, node)
+
+    if settings.max_splits:
+        n_chosen, n_waiting = pick_best_nodes(state)
+    else:
+        n_chosen, n_waiting = pick_newest_nodes(state)
+    tree_state.first_new = tree_state.n_nodes
+    tree_state.n_nodes += 2 * n_chosen
     for index in range(n_chosen):
-        node = int(state.chosen[index])
-        expand(state, nodes, splits[node], node, tree_state["first_new"] + 2 * index)
-    list_tasks(state, nodes)
-    if tree_state["n_tasks"] == 0 and n_waiting == 0:
-        tree_state["status"] = GROWN
-        if state.settings[0].max_splits:
-            prune(state, nodes)
+        expand(state, int(state.chosen[index]), tree_state.first_new + 2 * index)
+    list_tasks(state)
+
+    if tree_state.n_tasks == 0 and n_waiting == 0:
+        tree_state.status = GROWN
+        if settings.max_splits:
+            prune(state)
+
+
+# Finishing a tree
 
 
 def settle_values(state: HostState) -> None:
-    """From refitted steps in the leaves, all nodes' values. The bounds are found anew, in the steps' units."""
-    settings, tree_state = state.settings[0], state.tree_state[0]
-    if tree_state["status"] != GROWN or tree_state["first_new"] == 0:
+    """Turn the refitted steps that the leaves hold into all nodes' values.
+
+    The bounds of monotone constraints came from the Newton steps, so they are found anew from the refitted ones.
+    """
+    tree_state = state.tree_state[0]
+    has_non_finite_root = tree_state.first_new == ROOT  # Only such a tree is grown without a wave.
+    if tree_state.status != GROWN or has_non_finite_root:
         return
-    nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
-    for index in range(tree_state["n_nodes"] - 1, -1, -1):
-        if nodes[index]["is_split"]:
-            left, right = nodes[nodes[index]["left"]], nodes[nodes[index]["left"] + 1]
-            nodes[index]["value"] = (left["value"] * left["count"] + right["value"] * right["count"]) / nodes[index][
-                "count"
-            ]
-    for index in range(tree_state["n_nodes"]):
+    nodes = state.nodes[log_row(state)]
+    splits = state.splits[log_row(state)]
+
+    # From the leaves up, an inner node's step is the mean over its rows.
+    for index in range(tree_state.n_nodes - 1, -1, -1):
         node = nodes[index]
-        if node["is_split"]:
-            bound_children(node, nodes[node["left"]], nodes[node["left"] + 1], state.monotone[splits[index]["feature"]])
-        is_surplus = index > 0 and not nodes[node["parent"]]["is_split"]
-        node["value"] = (
-            nodes[node["parent"]]["value"] if is_surplus else clip(node["value"], node) * settings.learning_rate
-        )
+        if node.is_split:
+            left = nodes[node.left]
+            right = nodes[node.left + 1]
+            node.value = (left.value * left.count + right.value * right.count) / node.count
+
+    # From the root down, each step is bounded and shrunk.
+    for index in range(tree_state.n_nodes):
+        node = nodes[index]
+        if node.is_split:
+            bound_children(node, nodes[node.left], nodes[node.left + 1], state.monotone[splits[index].feature])
+        is_surplus = index != ROOT and not nodes[node.parent].is_split
+        if is_surplus:
+            node.value = nodes[node.parent].value
+        else:
+            node.value = clip_step(node.value, node.lower, node.upper) * state.settings[0].learning_rate
 
 
 def close_trees(state: HostState) -> None:
-    loop_state, tree_state = state.loop_state[0], state.tree_state[0]
-    loop_state["new_round"] = 0
-    if tree_state["status"] == GROWN:
-        tree_state["status"] = IDLE
-        loop_state["tree"] += 1
-        loop_state["new_round"] = current_output(state) == 0
-    loop_state["may_plant"] = tree_state["status"] == IDLE
+    """End a step. If its tree is grown, move on to the next tree, which may open a new round."""
+    loop_state = state.loop_state[0]
+    tree_state = state.tree_state[0]
+    loop_state.new_round = False
+    if tree_state.status == GROWN:
+        tree_state.status = IDLE
+        loop_state.tree += 1
+        loop_state.new_round = current_output(state) == 0
+    loop_state.may_plant = tree_state.status == IDLE

@@ -1,28 +1,42 @@
-"""Numba kernels on NumPy arrays. Importing this package imports Numba."""
+"""The CPU kernels: loops over NumPy arrays, compiled by Numba. Importing this package imports Numba.
+
+A fit lives in `workspace.py`. Its operations are, in the order of a round, in `sampling.py`, `gradients.py`, `rows.py`,
+`histogram.py`, `search.py`, `bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares, and the
+threads of `team.py` run them. Binning, prediction, SHAP and ranking are plain kernels, which this module calls on
+blocks of rows from a pool of threads. `compiler.py`, `intrinsics.py` and `formula.py` deal with Numba and LLVM.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import Program
+from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
-from gpuboost.kernels.cpu import ranking
+from gpuboost.kernels.blocks import Matrix, spans
+from gpuboost.kernels.cpu import prediction, ranking, shapley
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
-from gpuboost.kernels.cpu.prediction import WALKERS, add_credits, add_trees
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Limits, Matrix, PackedTrees, Queries, TrainingInputs, Walk, Workspace, spans
-from gpuboost.kernels.records import BRANCH, N_POINTS
+from gpuboost.kernels.protocol import Limits, PackedTrees, Queries, Walk, Workspace
+from gpuboost.kernels.records import Edge, RecordArray
+from gpuboost.kernels.training_inputs import TrainingInputs
 
-CELLS_PER_THREAD = 1 << 14  # below this, coordination costs more than a thread brings
-STEPS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
+CELLS_PER_THREAD = 1 << 14  # With fewer rows times features, coordination costs more than a thread brings.
+RANKED_ROWS_PER_CALL = 1 << 14
+SHAP_ROWS_PER_BLOCK = 256
+
+# A block of rows to predict should be worth a call from Python, and there should not be very many blocks.
+WALKS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
+FEWEST_ROWS_PER_BLOCK = 4 * prediction.CHUNK_ROWS
+MOST_BLOCKS = 256
 
 
 class CpuKernels(PortableKernels):
-    """Borrows the search for distinct values from the portable kernels."""
+    """`protocol.Kernels` for a CPU. What needs no compiled code, such as sorting columns, is the portable kernels'."""
 
     name = "numba"
     limits = Limits(
@@ -39,71 +53,99 @@ class CpuKernels(PortableKernels):
         super().__init__(np.empty(0), n_jobs)
 
     def read_block(self, matrix: Matrix, rows: slice) -> HostArray:
-        """Always contiguous, aligned and read-only, so that Numba compiles one version for each precision."""
+        """Those rows, always contiguous, aligned and read-only, so that Numba compiles one version for each dtype."""
         block = np.require(self.load(matrix.read(rows)), requirements=["C", "A"]).view()
         block.flags.writeable = False
         return block
 
+    def cut_rows(self, matrix: Matrix, wanted_rows: int) -> list[slice]:
+        """Cut a matrix's rows into blocks of the wanted length, or shorter ones if those would have too many cells."""
+        n_rows, n_features = matrix.shape
+        most_rows = self.limits.block_cells // n_features
+        return list(spans(n_rows, min(wanted_rows, most_rows)))
+
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Bins]:
-        edges = layout.edges
-        bins, narrow = (
-            allocate_bins(n_rows, len(edges), compact),
-            {name: narrow_thresholds(edges, name) for name in BRANCH},
-        )
+        bins = allocate_bins(n_rows, layout.n_features, compact)
+        edges_by_dtype = {dtype: narrow_thresholds(layout.edges, dtype) for dtype in ("float32", "float64")}
 
-        def fill(matrix: Matrix, rows: slice, first_row: int) -> None:
-            bin_block(self.read_block(matrix, rows), narrow[matrix.dtype], first_row, *bins)
+        def bin_rows(matrix: Matrix, rows: slice, first_row: int) -> None:
+            block = self.read_block(matrix, rows)
+            bin_block(block, edges_by_dtype[matrix.dtype], first_row, bins.by_tile, bins.by_feature)
 
-        self.map_blocks(fill, matrices)
+        self.map_blocks(bin_rows, matrices)
         return BinnedMatrix(layout, n_rows, bins)
 
     def workspace(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs) -> Workspace:
-        return CpuWorkspace(
-            binned, inputs, min(self.n_threads, 1 + binned.layout.n_features * binned.n_rows // CELLS_PER_THREAD)
-        )
+        n_cells = binned.layout.n_features * binned.n_rows
+        n_threads = min(self.n_threads, 1 + n_cells // CELLS_PER_THREAD)
+        return CpuWorkspace(binned, inputs, n_threads)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
-        scores = np.empty((matrix.shape[0], start.shape[1]))
+        n_rows = matrix.shape[0]
+        scores = np.empty((n_rows, start.shape[1]))
         scores[:] = self.load(start)
 
-        def fill(rows: slice) -> None:
-            add_trees(self.read_block(matrix, rows), *trees, scores[rows], np.empty(WALKERS, np.uint32))
+        def predict_rows(rows: slice) -> None:
+            block = self.read_block(matrix, rows)
+            leaves = np.empty(prediction.CHUNK_ROWS, np.uint32)
+            prediction.add_trees(
+                block, trees.branches, trees.values, trees.roots, trees.depths, trees.sets, scores[rows], leaves
+            )
 
-        wanted = max(STEPS_PER_BLOCK // max(len(trees.roots), 1), 4 * WALKERS, matrix.shape[0] // 256)
-        self.map(fill, list(spans(matrix.shape[0], min(wanted, self.limits.block_cells // matrix.shape[1]))))
+        n_trees = max(len(trees.roots), 1)
+        wanted_rows = max(WALKS_PER_BLOCK // n_trees, FEWEST_ROWS_PER_BLOCK, n_rows // MOST_BLOCKS)
+        self.map(predict_rows, self.cut_rows(matrix, wanted_rows))
         return scores
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
-        values, depth = np.zeros((matrix.shape[0], shape[0] * shape[1])), int(trees.depths.max(initial=0))
+        n_columns, n_outputs = shape
+        values = np.zeros((matrix.shape[0], n_columns * n_outputs))
+        max_depth = int(trees.depths.max(initial=0))
 
-        def fill(walk: Walk, rows: slice) -> None:
-            stacks = np.zeros((depth + 1, 2), np.int64), np.zeros((depth + 1, 2, N_POINTS))
-            add_credits(self.read_block(matrix, rows), trees.branches, trees.sets, *walk, values[rows], *stacks)
-
-        for walk in walks:
-            self.map(
-                partial(fill, walk), list(spans(len(values), min(256, self.limits.block_cells // matrix.shape[1])))
+        def explain_rows(walk: Walk, rows: slice) -> None:
+            shapley.add_credits(
+                self.read_block(matrix, rows),
+                trees.branches,
+                trees.sets,
+                cast(RecordArray[Edge], walk.edges),
+                walk.factors,
+                walk.credits,
+                walk.tree_starts,
+                values[rows],
+                shapley.make_stack(max_depth),
             )
-        return values.reshape(-1, *shape)
+
+        blocks = self.cut_rows(matrix, SHAP_ROWS_PER_BLOCK)
+        for walk in walks:
+            self.map(partial(explain_rows, walk), blocks)
+        return values.reshape(-1, n_columns, n_outputs)
 
     def map_queries(self, function: Callable[[HostArray], None], queries: Queries) -> None:
-        """Call with the starts of a range of queries, and the start after them."""
+        """Cut the queries into ranges. Call the function with each range's starts, and the start after them."""
         n_queries = len(queries.starts) - 1
-        parts = spans(n_queries, n_queries * CELLS_PER_THREAD // len(queries.rows))
-        self.map(function, [queries.starts[part.start : part.stop + 1] for part in parts])
+        queries_per_call = n_queries * RANKED_ROWS_PER_CALL // len(queries.rows)
+        ranges = spans(n_queries, queries_per_call)
+        self.map(function, [queries.starts[part.start : part.stop + 1] for part in ranges])
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
-        ranked, scores = np.empty_like(queries.rows), np.ascontiguousarray(scores)
-        self.map_queries(lambda starts: ranking.rank_rows(scores, queries.rows, starts, ranked), queries)
+        scores = np.ascontiguousarray(scores)
+        ranked = np.empty_like(queries.rows)
+
+        def rank_queries(starts: HostArray) -> None:
+            ranking.rank_rows(scores, queries.rows, starts, ranked)
+
+        self.map_queries(rank_queries, queries)
         return ranked
 
     def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
-        sums, add_pairs, scores = (
-            np.zeros((2, len(ranked)), np.int64),
-            ranking.pair_kernel(program),
-            np.ascontiguousarray(scores),
-        )
-        self.map_queries(lambda starts: add_pairs(scores, ranked, starts, *queries[3:], sums), queries)
+        scores = np.ascontiguousarray(scores)
+        sums = np.zeros((2, len(ranked)), np.int64)
+        add_pairs = ranking.pair_kernel(program)
+
+        def sum_queries(starts: HostArray) -> None:
+            add_pairs(scores, ranked, starts, queries.gain, queries.worth, queries.top_ranks, sums)
+
+        self.map_queries(sum_queries, queries)
         return sums

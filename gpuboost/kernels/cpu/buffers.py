@@ -1,45 +1,39 @@
-"""The Numba workspace's buffers, in the layout that all kernel sets share."""
-
-from typing import TYPE_CHECKING
+"""The Numba workspace's buffers, in the layout that all kernel sets share. `kernels/buffers.py` has the shapes."""
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.buffers import HostRecords
+from gpuboost.kernels.cpu.state import DRAWN, State
 from gpuboost.kernels.tree_builder import log_row
-
-if TYPE_CHECKING:
-    from gpuboost.kernels.cpu.workspace import CpuWorkspace
 
 
 class CpuBuffers(HostRecords):
-    def __init__(self, workspace: "CpuWorkspace") -> None:
-        super().__init__(workspace)
-        self.workspace = workspace
+    state: State
 
     def bins(self) -> HostArray:
-        by_feature = self.workspace.by_tile.transpose(0, 2, 1).reshape(-1, self.settings.n_rows)
-        return by_feature[: self.settings.n_features]
+        by_feature = self.state.by_tile.transpose(0, 2, 1).reshape(-1, self.settings.n_rows)
+        return by_feature[: self.settings.n_features]  # The last tile may have room to spare.
 
     def columns(self) -> HostArray:
-        return self.workspace.columns[: self.settings.tree_features]
+        return self.state.drawn_features[: self.settings.tree_features]
 
     def draws(self) -> HostArray:
-        return self.workspace.draws[: self.settings.n_train]
+        return self.state.draws[: self.settings.n_train]
 
     def derivatives(self) -> HostArray:
-        by_row = self.workspace.derivatives.reshape(self.settings.n_outputs, -1, 2)
+        by_row = self.state.derivatives.reshape(self.settings.n_outputs, -1, 2)
         return by_row[:, : self.settings.n_train]
 
     def rows_of(self, task: int) -> HostArray:
-        workspace = self.workspace
-        node = workspace.tasks[task]["node"]
-        order = workspace.order[workspace.nodes[log_row(workspace), node]["depth"] % 2]
-        bounds_of_drawn_rows = workspace.bounds[::2, node]
-        return np.concatenate([order[start:stop] for start, stop in bounds_of_drawn_rows])
+        state = self.state
+        node = state.tasks[task].node
+        depth = state.nodes[log_row(state), node].depth
+        order = state.order[depth % 2]
+        return np.concatenate([order[start:stop] for start, stop in state.node_ranges[:, DRAWN, node]])
 
     def histogram(self, node: int) -> HostArray:
-        return self.workspace.pool[node % self.settings.n_histogram_slots, self.columns()]
+        return self.state.pool[node % self.settings.n_histogram_slots, self.columns()]
 
     def scores(self) -> HostArray:
-        return self.workspace.scores
+        return self.state.scores

@@ -1,4 +1,13 @@
-"""How functions reach Numba: without the GIL, reference counts or exceptions, and cached on disk."""
+"""How functions reach Numba: without the GIL, reference counts or exceptions, and cached on disk.
+
+Without reference counts, compiled code can neither allocate an array nor return one, so its callers give it all the
+room that it needs. A `kernel` is called from Python, a `helper` from compiled code, and an operation of a fit
+(see `state.py`) by its address.
+
+Two habits recur in compiled code. Numba tests every signed index for being negative, so hot loops index with unsigned
+numbers, or with the counter of a `range` over a slice. And a jump that depends on a row's data is often mispredicted,
+so hot loops compute with the outcome of a comparison where plain code would have an `if`.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -9,33 +18,132 @@ import numpy as np
 from numba import njit
 from numba.extending import register_jitable
 
+from gpuboost import exact
+from gpuboost.exact import hashing
+from gpuboost.kernels import records, split_rules, tree_builder
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# In Numba, `int(x)` keeps a narrow or unsigned type, and mixing those with int64 gives floats.
+# In Numba `int(x)` keeps a narrow or unsigned type, so these two stand for it. Mixing their results gives a float.
 widen = cast(Callable[[Any], int], np.int64)
+unsigned = cast(Callable[[Any], int], np.uint64)
 
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
-# Numba checks only a function's own file for changes, so the cache's name stands for all that is compiled in.
-_PACKAGE = Path(__file__).parents[2]
-_SOURCES = sorted([*_PACKAGE.glob("exact/*.py"), *_PACKAGE.glob("kernels/*.py"), *_PACKAGE.glob("kernels/cpu/*.py")])
-SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+# Compiled code holds functions, constants and record layouts from this package, from `exact`, and from these modules.
+SHARED_MODULES = (records, split_rules, tree_builder)
+
+
+def digest_sources() -> str:
+    """A hash of every file that compiled code draws on. Numba itself notices changes only in a function's own file."""
+    paths = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *sorted(Path(exact.__file__).parent.glob("*.py")),
+        *(Path(str(module.__file__)) for module in SHARED_MODULES),
+    ]
+    digest = hashlib.sha256()
+    for path in paths:
+        if path.is_file():  # A frozen application has no sources, and then Numba keeps no cache either.
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:12]
+
+
+SOURCE_DIGEST = digest_sources()
+
+
+def check_digest_covers(function: Callable[..., Any]) -> None:
+    """Refuse a function whose changes would leave stale machine code in the cache."""
+    module = function.__module__
+    is_in_covered_package = module.rpartition(".")[0] in (__package__, exact.__name__)
+    is_shared = any(module == shared.__name__ for shared in SHARED_MODULES)
+    if not (is_in_covered_package or is_shared):
+        raise ValueError(f"Add {module} to SHARED_MODULES before compiling its function {function.__name__}.")
 
 
 def compile_cached(decorator: Callable[..., Any], function: Callable[..., Any], *signature: Any, **options: Any) -> Any:
+    """Apply Numba's `njit` or `cfunc`, with a cache whose files are named after SOURCE_DIGEST."""
+    check_digest_covers(function)
     function.__qualname__ = f"{function.__name__}_{SOURCE_DIGEST}"
+    options = OPTIONS | options
     try:
-        return decorator(*signature, cache=True, **OPTIONS | options)(function)
-    except RuntimeError:  # no folder is writable
-        return decorator(*signature, **OPTIONS | options)(function)
+        return decorator(*signature, cache=True, **options)(function)
+    except RuntimeError:  # No folder for the cache is writable.
+        return decorator(*signature, **options)(function)
 
 
 def kernel(function: Function) -> Function:
-    """A function that Python calls. It compiles on first use."""
+    """Mark a function that Python calls. It compiles on first use."""
     return cast(Function, compile_cached(njit, function))
 
 
-def helper(function: Function) -> Function:
-    """A function that only compiled code calls."""
-    register_jitable(no_cfunc_wrapper=True, **OPTIONS)(function)
+def allocating_kernel(function: Function) -> Function:
+    """Mark a kernel that makes arrays of its own, and so needs reference counts."""
+    return cast(Function, compile_cached(njit, function, _nrt=True))
+
+
+def helper(function: Function, always_inline: bool = False) -> Function:
+    """Let compiled code call a function. Called from Python, it stays plain Python."""
+    check_digest_covers(function)
+    register_jitable(no_cfunc_wrapper=True, forceinline=always_inline, **OPTIONS)(function)
     return function
+
+
+def hot_helper(function: Function) -> Function:
+    """Mark a helper that runs for each row or bin, so that LLVM inlines it whatever its size."""
+    return helper(function, always_inline=True)
+
+
+def macro(function: Function) -> Function:
+    """Mark a function whose text Numba pastes into its caller, so that a constant argument stays a constant."""
+    check_digest_covers(function)
+    return cast(Function, njit(inline="always", **OPTIONS)(function))
+
+
+# The portable kernels use these functions too, so their modules cannot import Numba to mark them.
+SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
+    hashing.mix,
+    hashing.combine,
+    hashing.derive_key,
+    hashing.shuffle,
+    split_rules.newton_step,
+    split_rules.clip_step,
+    split_rules.leaf_step,
+    split_rules.bound_children,
+    split_rules.children_are_large_enough,
+    split_rules.loss_reduction,
+    split_rules.split_gain,
+    split_rules.is_better_split,
+    split_rules.category_penalty,
+    split_rules.missing_goes_left,
+    tree_builder.log_row,
+    tree_builder.current_output,
+    tree_builder.current_round,
+    tree_builder.may_plant,
+    tree_builder.sibling,
+    tree_builder.start_node,
+    tree_builder.estimate_noise,
+    tree_builder.plant_root,
+    tree_builder.accept_split,
+    tree_builder.precedes,
+    tree_builder.enqueue,
+    tree_builder.pick_newest_nodes,
+    tree_builder.pick_best_nodes,
+    tree_builder.can_split,
+    tree_builder.expand,
+    tree_builder.list_tasks,
+    tree_builder.prune,
+    tree_builder.choose_splits,
+    tree_builder.settle_values,
+    tree_builder.close_trees,
+)
+SHARED_HOT_HELPERS: tuple[Callable[..., Any], ...] = (
+    split_rules.may_use_feature,
+    split_rules.split_score,
+    split_rules.category_order_key,
+    split_rules.bin_goes_left,
+    split_rules.value_goes_left,
+)
+for _function in SHARED_HELPERS:
+    helper(_function)
+for _function in SHARED_HOT_HELPERS:
+    hot_helper(_function)

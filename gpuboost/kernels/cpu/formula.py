@@ -1,18 +1,25 @@
-"""A traced program as LLVM instructions. Going through Python text would let Numba promote the types."""
+"""A traced program, such as a loss's gradient, as LLVM instructions within compiled code.
+
+Each step of the program becomes the instruction of the same precision. Going through Python text would let Numba
+promote the types, and so change the rounding. `exact/interpreter.py` defines what the steps mean.
+"""
 
 import json
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from gpuboost.exact.expression import Step
-from gpuboost.kernels.protocol import PAIR_INPUTS, ROW_INPUTS
+from gpuboost.exact.program import Program, Step
+from gpuboost.kernels.cpu.intrinsics import Arguments, Definition
 
-FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
-INSTRUCTIONS = {
+FLOAT_TYPES = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+
+# What an operation of a program is called in LLVM.
+BUILDER_METHODS = {
     "add": "fadd",
     "subtract": "fsub",
     "multiply": "fmul",
@@ -26,45 +33,77 @@ COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "=="}
 FUNCTIONS = {"abs": "llvm.fabs", "round": "llvm.rint", "sqrt": "llvm.sqrt"}
 
 
-def emit_step(builder: Any, step: Step, operands: list[Any]) -> Any:
-    if step.operation in INSTRUCTIONS:
-        return getattr(builder, INSTRUCTIONS[step.operation])(*operands)
-    if step.operation in COMPARISONS:
-        return builder.fcmp_ordered(COMPARISONS[step.operation], *operands)
-    if step.operation == "not_equal":
+def program_text(program: Program) -> str:
+    """The form in which `evaluate` takes a program. Numba can treat text as a constant, and key its cache with it."""
+    return json.dumps([program.steps, program.results])
+
+
+def emit_exponent(builder: ir.IRBuilder, dtype: str, number: ir.Value) -> ir.Value:
+    """The floor of log2 of a positive, normal float, which is its exponent field less the bias."""
+    float_format = np.finfo(dtype)
+    integer = ir.IntType(float_format.bits)
+    bias = integer(float_format.maxexp - 1)
+    field = builder.lshr(builder.bitcast(number, integer), integer(float_format.nmant))
+    return builder.sitofp(builder.sub(field, bias), FLOAT_TYPES[dtype])
+
+
+def emit_power_of_two(builder: ir.IRBuilder, dtype: str, exponent: ir.Value) -> ir.Value:
+    """2 to the power of a whole float, made by writing its exponent field."""
+    float_format = np.finfo(dtype)
+    float_type = FLOAT_TYPES[dtype]
+    integer = ir.IntType(float_format.bits)
+    bias = integer(float_format.maxexp - 1)
+    # The last bit of this sum is worth 1, so its low bits hold the exponent as an integer. LLVM's own conversion to an
+    # integer is undefined for NaN.
+    shifted = builder.fadd(exponent, float_type(1.5 * 2.0**float_format.nmant))
+    field = builder.add(builder.bitcast(shifted, integer), bias)
+    return builder.bitcast(builder.shl(field, integer(float_format.nmant)), float_type)
+
+
+def emit_step(builder: ir.IRBuilder, step: Step, operands: list[ir.Value]) -> ir.Value:
+    operation = step.operation
+    if operation in BUILDER_METHODS:
+        return getattr(builder, BUILDER_METHODS[operation])(*operands)
+    if operation in COMPARISONS:
+        return builder.fcmp_ordered(COMPARISONS[operation], *operands)
+    if operation == "not_equal":  # It is the one comparison that holds for NaN.
         return builder.fcmp_unordered("!=", *operands)
-    number, layout = FLOATS[step.dtype], np.finfo(step.dtype)
-    if step.operation == "constant":
-        return number(float.fromhex(step.literal))
-    if step.operation in FUNCTIONS:
-        return builder.call(builder.module.declare_intrinsic(FUNCTIONS[step.operation], [number]), operands)
-    if step.operation == "astype":
-        return (builder.fpext if step.dtype == "float64" else builder.fptrunc)(operands[0], number)
-    word = ir.IntType(layout.bits)
-    bias, fraction_bits = word(layout.maxexp - 1), word(layout.nmant)
-    if step.operation == "exponent":
-        return builder.sitofp(
-            builder.sub(builder.lshr(builder.bitcast(operands[0], word), fraction_bits), bias), number
-        )
-    # power_of_two. Adding 1.5 * 2**fraction_bits leaves a whole number in the low bits, and is safe for NaN.
-    whole = builder.bitcast(builder.fadd(operands[0], number(1.5 * 2.0**layout.nmant)), word)
-    return builder.bitcast(builder.shl(builder.add(whole, bias), fraction_bits), number)
+    float_type = FLOAT_TYPES[step.dtype]
+    if operation == "constant":
+        return float_type(float.fromhex(step.literal))
+    if operation in FUNCTIONS:
+        return builder.call(builder.module.declare_intrinsic(FUNCTIONS[operation], [float_type]), operands)
+    if operation == "astype":
+        convert = builder.fpext if step.dtype == "float64" else builder.fptrunc
+        return convert(operands[0], float_type)
+    if operation == "exponent":
+        return emit_exponent(builder, step.dtype, operands[0])
+    if operation == "power_of_two":
+        return emit_power_of_two(builder, step.dtype, operands[0])
+    raise NotImplementedError(f"The CPU kernels have no translation of the operation {operation!r}.")
 
 
 @intrinsic(prefer_literal=True)
-def evaluate(_: Any, text: Any, inputs: Any) -> Any:
-    """The float32 results of a program, given as JSON so that it can key the cache, on ROW_INPUTS or PAIR_INPUTS."""
-    input_types = PAIR_INPUTS if len(inputs) == len(PAIR_INPUTS) else ROW_INPUTS
+def evaluate(_: Context, text: types.StringLiteral, inputs_type: types.BaseNamedTuple) -> Definition:
+    """`evaluate(text, inputs)` is the tuple of a program's float32 results.
+
+    `text` is a constant from `program_text`. `inputs` is a named tuple, with a field for each input that the program
+    reads.
+    """
     steps, results = json.loads(text.literal_value)
     result_type = types.UniTuple(types.float32, len(results))
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values: list[Any] = []
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+        inputs = arguments[1]
+        values: list[ir.Value] = []
         for step in map(Step._make, steps):
             if step.operation == "input":
-                values.append(builder.extract_value(arguments[1], list(input_types).index(step.literal)))
+                field = inputs_type.fields.index(step.literal)
+                given = builder.extract_value(inputs, field)
+                value = context.cast(builder, given, inputs_type[field], getattr(types, step.dtype))
             else:
-                values.append(emit_step(builder, step, [values[each] for each in step.operands]))
-        return context.make_tuple(builder, result_type, [values[each] for each in results])
+                value = emit_step(builder, step, [values[operand] for operand in step.operands])
+            values.append(value)
+        return context.make_tuple(builder, result_type, [values[result] for result in results])
 
-    return result_type(text, types.Tuple([getattr(types, dtype) for dtype in input_types.values()])), emit
+    return result_type(text, inputs_type), emit

@@ -1,127 +1,198 @@
-"""Machine operations that Numba's Python cannot spell. Each takes Numba types and returns a code generator."""
+"""Machine operations that Numba's Python cannot spell.
+
+Numba calls an intrinsic at compile time, with its typing context and the types of the arguments. The intrinsic returns
+its signature and a function that emits LLVM instructions. Compiled code calls it without that first parameter.
+An array's index is a flat one here, and is not checked.
+"""
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from gpuboost.kernels.records import N_BINS
 
-BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-TILE_BYTES = 32
+BYTE = ir.IntType(8)
+INT32 = ir.IntType(32)
+INT64 = ir.IntType(64)
+TILE_BYTES = 32  # the most features in a tile, whose codes one vector instruction then copies
+
+Arguments = Sequence[ir.Value]
+Definition = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Arguments], ir.Value]]
 
 
-def _data(context: Any, builder: Any, signature: Any, arguments: Any, position: int) -> Any:
-    """The address of an array argument's first element."""
-    return context.make_array(signature.args[position])(context, builder, arguments[position]).data
+def first_address(context: BaseContext, builder: ir.IRBuilder, array_type: types.Array, array: ir.Value) -> ir.Value:
+    return context.make_array(array_type)(context, builder, array).data
 
 
-def _element(context: Any, builder: Any, signature: Any, arguments: Any, position: int = 0) -> Any:
-    """The address of an array argument's element, whose flat index is the next argument."""
-    return builder.gep(_data(context, builder, signature, arguments, position), [arguments[position + 1]])
+def element_address(
+    context: BaseContext, builder: ir.IRBuilder, array_type: types.Array, array: ir.Value, index: ir.Value
+) -> ir.Value:
+    return builder.gep(first_address(context, builder, array_type, array), [index])
 
 
-def _atomic(operation: str) -> Any:
-    """An operation on an array's int64 that returns its old value."""
+def make_atomic(operation: str) -> Any:
+    """An intrinsic `(array, index, value)` that updates an int64 atomically, and returns what it was before."""
 
-    def update(_: Any, array: Any, index: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            address = _element(context, builder, signature, arguments)
-            return builder.atomic_rmw(operation, address, arguments[2], "acq_rel")
+    def update(_: Context, array_type: types.Array, index_type: types.Type, value_type: types.Type) -> Definition:
+        def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+            array, index, value = arguments
+            address = element_address(context, builder, array_type, array, index)
+            return builder.atomic_rmw(operation, address, value, "acq_rel")
 
-        return types.int64(array, types.intp, types.int64), emit
+        return types.int64(array_type, types.intp, types.int64), emit
 
     return intrinsic(update)
 
 
-atomic_add, atomic_max, atomic_swap = _atomic("add"), _atomic("max"), _atomic("xchg")
+atomic_add = make_atomic("add")
+atomic_max = make_atomic("max")
+atomic_swap = make_atomic("xchg")
 
 
 @intrinsic
-def atomic_load(_: Any, array: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load_atomic(_element(context, builder, signature, arguments), "acquire", 8)
+def atomic_load(_: Context, array_type: types.Array, index_type: types.Type) -> Definition:
+    """Read an int64, and see all that was written before the atomic update that left it."""
 
-    return types.int64(array, types.intp), emit
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+        array, index = arguments
+        return builder.load_atomic(element_address(context, builder, array_type, array, index), "acquire", align=8)
+
+    return types.int64(array_type, types.intp), emit
 
 
 @intrinsic
-def yield_processor(_: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def yield_processor(_: Context) -> Definition:
+    """Let the operating system run another thread on this core."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
         name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-        builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(INT32, []), name), [])
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(INT32, []), name)
+        builder.call(function, [])
 
     return types.void(), emit
 
 
 @intrinsic
-def call_operation(_: Any, address: Any, table: Any, thread: Any) -> Any:
-    """Call a compiled `operation(state, thread)` by its address."""
+def call_operation(
+    _: Context, address_type: types.Type, table_type: types.Array, thread_type: types.Type
+) -> Definition:
+    """Call a compiled `operation(state, thread)` by its address, given the state's table."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
+        address, table, thread = arguments
         function_type = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT64])
-        state = builder.bitcast(_data(context, builder, signature, arguments, 1), BYTE.as_pointer())
-        builder.call(builder.inttoptr(arguments[0], function_type.as_pointer()), [state, arguments[2]])
+        state = builder.bitcast(first_address(context, builder, table_type, table), BYTE.as_pointer())
+        builder.call(builder.inttoptr(address, function_type.as_pointer()), [state, thread])
 
-    return types.void(types.int64, table, types.int64), emit
+    return types.void(types.int64, table_type, types.int64), emit
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = builder.bitcast(_element(context, builder, signature, arguments), BYTE.as_pointer())
+def prefetch(_: Context, array_type: types.Array, index_type: types.Type) -> Definition:
+    """Start to load an element into the cache. The index may lie outside the array."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
+        array, index = arguments
+        address = builder.bitcast(element_address(context, builder, array_type, array, index), BYTE.as_pointer())
         function_type = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
-        hint = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        builder.call(hint, [address, INT32(0), INT32(3), INT32(1)])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        for_reading = INT32(0)
+        into_all_cache_levels = INT32(3)
+        as_data = INT32(1)
+        builder.call(function, [address, for_reading, into_all_cache_levels, as_data])
 
-    return types.void(array, types.intp), emit
+    return types.void(array_type, types.intp), emit
 
 
 @intrinsic
-def float_bits(_: Any, value: Any) -> Any:
+def float_bits(_: Context, value_type: types.Type) -> Definition:
     """A float32's bits, as a non-negative int64."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.zext(builder.bitcast(arguments[0], INT32), INT64)
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+        (value,) = arguments
+        return builder.zext(builder.bitcast(value, INT32), INT64)
 
     return types.int64(types.float32), emit
 
 
 @intrinsic
-def copy_tile(_: Any, target: Any, target_index: Any, source: Any, source_index: Any) -> Any:
-    """Copy TILE_BYTES bytes."""
+def copy_tile_row(
+    _: Context, to_type: types.Array, to_index_type: types.Type, from_type: types.Array, from_index_type: types.Type
+) -> Definition:
+    """Copy TILE_BYTES bytes to an array and index from another array and index."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer_type = ir.VectorType(BYTE, TILE_BYTES).as_pointer()
-        to, start = (builder.bitcast(_element(context, builder, signature, arguments, k), pointer_type) for k in (0, 2))
-        builder.store(builder.load(start, align=1), to, align=1)
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
+        to_array, to_index, from_array, from_index = arguments
+        vector_pointer = ir.VectorType(BYTE, TILE_BYTES).as_pointer()
+        to_address = element_address(context, builder, to_type, to_array, to_index)
+        from_address = element_address(context, builder, from_type, from_array, from_index)
+        vector = builder.load(builder.bitcast(from_address, vector_pointer), align=1)
+        builder.store(vector, builder.bitcast(to_address, vector_pointer), align=1)
 
-    return types.void(target, types.intp, source, types.intp), emit
+    return types.void(to_type, types.intp, from_type, types.intp), emit
+
+
+def emit_cell_loop(
+    builder: ir.IRBuilder,
+    cell_type: ir.Type,
+    cells: ir.Value,
+    codes: ir.Value,
+    addends: ir.Value,
+    offsets: Sequence[ir.Value],
+    n_rows: ir.Value,
+) -> None:
+    """Emit the loop of `add_to_cells` for one type of cell. `cells`, `codes` and `addends` are addresses."""
+    cells = builder.bitcast(cells, cell_type.as_pointer())
+    addends = builder.bitcast(addends, cell_type.as_pointer())
+    with cgutils.for_range(builder, n_rows) as loop:
+        addend = builder.load(builder.gep(addends, [loop.index]), align=8)
+        row_codes = builder.gep(codes, [builder.mul(loop.index, INT64(TILE_BYTES))])
+        for feature, offset in enumerate(offsets):
+            code = builder.zext(builder.load(builder.gep(row_codes, [offset])), INT64)
+            cell = builder.gep(cells, [builder.add(code, INT64(feature * N_BINS))])
+            builder.store(builder.add(builder.load(cell, align=8), addend), cell, align=8)
 
 
 @intrinsic(prefer_literal=True)
-def add_to_cells(_: Any, cells: Any, tiles: Any, offsets: Any, values: Any, n_rows: Any, group: Any, words: Any) -> Any:
-    """For `group` features, add each row's value of `words` int64s to the cell of its bin, in one vector add.
+def add_to_cells(
+    _: Context,
+    cells_type: types.Array,
+    codes_type: types.Array,
+    addends_type: types.Array,
+    offsets_type: types.Array,
+    n_rows_type: types.Type,
+    n_words_type: types.Type,
+    n_features: types.IntegerLiteral,
+) -> Definition:
+    """The innermost loop of a fit. With flat arrays for these shapes, and `n_words` being 1 or 2, it does:
 
-    Row i's bin for feature k is `tiles[i * TILE_BYTES + offsets[k]]`. `cells` is [feature, bin, word].
+        for row in range(n_rows):
+            for feature in range(n_features):
+                cells[feature, codes[row, offsets[feature]], :n_words] += addends[row, :n_words]
+
+    The loop over features is unrolled, so `n_features` must be a constant. Two words take one vector add.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        cell_type = INT64 if words.literal_value == 1 else ir.VectorType(INT64, words.literal_value)
-        first_cell, first_tile, first_offset, first_value = (
-            _data(context, builder, signature, arguments, position) for position in range(4)
-        )
-        first_cell, first_value = (builder.bitcast(each, cell_type.as_pointer()) for each in (first_cell, first_value))
-        places = [builder.load(builder.gep(first_offset, [INT64(k)])) for k in range(group.literal_value)]
-        with cgutils.for_range(builder, arguments[4]) as loop:
-            value = builder.load(builder.gep(first_value, [loop.index]), align=8)
-            tile = builder.gep(first_tile, [builder.mul(loop.index, INT64(TILE_BYTES))])
-            for feature, place in enumerate(places):
-                bin_number = builder.zext(builder.load(builder.gep(tile, [place])), INT64)
-                cell = builder.gep(first_cell, [builder.add(bin_number, INT64(feature * N_BINS))])
-                builder.store(builder.add(builder.load(cell, align=8), value), cell, align=8)
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
+        cells_array, codes_array, addends_array, offsets_array, n_rows, n_words, _ = arguments
+        cells = first_address(context, builder, cells_type, cells_array)
+        codes = first_address(context, builder, codes_type, codes_array)
+        addends = first_address(context, builder, addends_type, addends_array)
+        offsets = [
+            builder.load(element_address(context, builder, offsets_type, offsets_array, INT64(feature)))
+            for feature in range(n_features.literal_value)
+        ]
+        with builder.if_else(builder.icmp_signed("==", n_words, INT64(1))) as (one_word, two_words):
+            with one_word:
+                emit_cell_loop(builder, INT64, cells, codes, addends, offsets, n_rows)
+            with two_words:
+                emit_cell_loop(builder, ir.VectorType(INT64, 2), cells, codes, addends, offsets, n_rows)
 
-    return types.void(cells, tiles, offsets, values, types.intp, group, words), emit
+    return types.void(cells_type, codes_type, addends_type, offsets_type, types.intp, types.int64, n_features), emit

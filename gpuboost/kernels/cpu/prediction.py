@@ -1,15 +1,18 @@
-"""Walking fitted trees. In prediction, several rows step down together, so that no step waits for the last."""
+"""Rows walking down fitted trees, for their scores.
 
-from typing import Any
+One row's steps form a chain of loads, each of which waits for the last. So several rows step down a tree together, and
+their loads overlap. A leaf is its own left child and sends every row left, so all rows simply take as many steps as
+the tree is deep. `protocol.PackedTrees` describes the trees, and `rows` is always [row, feature].
+"""
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, kernel
-from gpuboost.kernels.records import MISSING_LEFT, N_BINS, N_POINTS
+from gpuboost.kernels.split_rules import value_goes_left
 
-WALKERS = 64
-ONE = np.uint64(1)
+CHUNK_ROWS = 64  # the rows that go through all the trees together
+FEATURES_SCANNED_PER_TREE = 8  # A tree's faster walk repays a look through this many features for missing values.
 
 
 @helper
@@ -17,46 +20,63 @@ def has_missing(rows: HostArray) -> bool:
     found = False
     for index in range(len(rows)):
         for feature in range(rows.shape[1]):
-            found |= rows[index, feature] != rows[index, feature]
+            value = rows[index, feature]
+            found |= value != value  # Without an early return, the loop runs on vectors.
     return found
 
 
 @helper
-def step(branches: HostArray, node: int, rows: HostArray, index: int) -> int:
+def step_plainly(branches: HostArray, node: int, rows: HostArray, index: int) -> int:
+    """The child that a row goes to: `value_goes_left` for a branch with a threshold and a value that is present."""
     branch = branches[np.uint32(node)]
-    return branch["left"] + (rows[index, np.uint32(branch["feature"])] > branch["threshold"])
+    goes_right = rows[index, np.uint32(branch["feature"])] > branch["threshold"]
+    return branch["left"] + goes_right
 
 
 @helper
-def walk_eight(branches: HostArray, root: int, depth: int, rows: HostArray, nodes: HostArray) -> None:
-    """For thresholds and present values only. The eight nodes stay in registers."""
-    a = b = c = d = e = f = g = h = root
+def walk_eight(branches: HostArray, root: int, depth: int, rows: HostArray, leaves: HostArray) -> None:
+    """Find the leaves of eight rows without missing values, in a tree without category sets.
+
+    Each row's node has a variable of its own, so that all eight stay in registers.
+    """
+    node_0 = root
+    node_1 = root
+    node_2 = root
+    node_3 = root
+    node_4 = root
+    node_5 = root
+    node_6 = root
+    node_7 = root
     for _ in range(depth):
-        a, b = step(branches, a, rows, 0), step(branches, b, rows, 1)
-        c, d = step(branches, c, rows, 2), step(branches, d, rows, 3)
-        e, f = step(branches, e, rows, 4), step(branches, f, rows, 5)
-        g, h = step(branches, g, rows, 6), step(branches, h, rows, 7)
-    nodes[0], nodes[1], nodes[2], nodes[3], nodes[4], nodes[5], nodes[6], nodes[7] = a, b, c, d, e, f, g, h
-
-
-@helper
-def goes_right(branch: Any, sets: HostArray, value: float) -> bool:
-    right = value > branch["threshold"]
-    if len(sets) > 1:
-        code = np.uint8(value if (value >= 0) & (value < N_BINS) else 0)
-        outside = sets[branch["rule"] >> 1, code >> 5] >> (code & 31) & 1 == 0
-        right = outside if (branch["rule"] > MISSING_LEFT) & (value == value) else right
-    return right | (value != value) & (branch["rule"] & MISSING_LEFT == 0)
+        node_0 = step_plainly(branches, node_0, rows, 0)
+        node_1 = step_plainly(branches, node_1, rows, 1)
+        node_2 = step_plainly(branches, node_2, rows, 2)
+        node_3 = step_plainly(branches, node_3, rows, 3)
+        node_4 = step_plainly(branches, node_4, rows, 4)
+        node_5 = step_plainly(branches, node_5, rows, 5)
+        node_6 = step_plainly(branches, node_6, rows, 6)
+        node_7 = step_plainly(branches, node_7, rows, 7)
+    leaves[0] = node_0
+    leaves[1] = node_1
+    leaves[2] = node_2
+    leaves[3] = node_3
+    leaves[4] = node_4
+    leaves[5] = node_5
+    leaves[6] = node_6
+    leaves[7] = node_7
 
 
 @helper
 def walk_any(branches: HostArray, sets: HostArray, root: int, depth: int, rows: HostArray, nodes: HostArray) -> None:
+    """Find the leaves of any rows in any tree, and leave them in `nodes`."""
     for index in range(len(rows)):
         nodes[index] = root
     for _ in range(depth):
         for index in range(len(rows)):
             branch = branches[nodes[index]]
-            nodes[index] = branch["left"] + goes_right(branch, sets, rows[index, np.uint32(branch["feature"])])
+            value = rows[index, np.uint32(branch["feature"])]
+            goes_right = not value_goes_left(branch, sets, value)
+            nodes[index] = branch["left"] + goes_right
 
 
 @kernel
@@ -68,54 +88,27 @@ def add_trees(
     depths: HostArray,
     sets: HostArray,
     scores: HostArray,
-    nodes: HostArray,
+    leaves: HostArray,
 ) -> None:
-    """`nodes` is room for WALKERS node numbers."""
-    for start in range(0, len(block), WALKERS):
-        rows, own_scores, output = block[start : start + WALKERS], scores[start:], 0
-        is_plain = len(sets) == 1 and rows.shape[1] < 8 * len(roots) and not has_missing(rows)  # if worth a look
-        n_plain = len(rows) // 8 * 8 if is_plain else 0
+    """Add the trees, in order, to the scores of a block of rows, which are [row, output].
+
+    `leaves` is room for CHUNK_ROWS node numbers.
+    """
+    has_only_thresholds = len(sets) == 1
+    scan_pays = block.shape[1] < FEATURES_SCANNED_PER_TREE * len(roots)
+    for start in range(0, len(block), CHUNK_ROWS):
+        rows = block[start : start + CHUNK_ROWS]
+        chunk_scores = scores[start:]
+        n_plain = 0  # the rows that can take the faster walk
+        if has_only_thresholds and scan_pays and not has_missing(rows):
+            n_plain = len(rows) // 8 * 8
+        output = 0
         for tree in range(len(roots)):
             for first in range(0, n_plain, 8):
-                walk_eight(branches, roots[tree], depths[tree], rows[first:], nodes[first:])
-            walk_any(branches, sets, roots[tree], depths[tree], rows[n_plain:], nodes[n_plain:])
+                walk_eight(branches, roots[tree], depths[tree], rows[first:], leaves[first:])
+            walk_any(branches, sets, roots[tree], depths[tree], rows[n_plain:], leaves[n_plain:])
             for index in range(len(rows)):
-                own_scores[index, output] += values[nodes[index]]
-            output = output + 1 if output + 1 < scores.shape[1] else 0
-
-
-@kernel
-def add_credits(
-    block: HostArray,
-    branches: HostArray,
-    sets: HostArray,
-    edges: HostArray,
-    factors: HostArray,
-    credits: HostArray,
-    tree_starts: HostArray,
-    values: HostArray,
-    marks: HostArray,
-    sums: HostArray,
-) -> None:
-    """SHAP. By depth, `marks` has room for an edge and its case, and `sums` for a product and a sum of leaves."""
-    marks[0, 1] = 2
-    for point in range(N_POINTS):
-        sums[0, 0, point] = 1.0
-    for tree in range(len(tree_starts) - 1):
-        for row in range(len(block)):
-            for number in range(tree_starts[tree], tree_starts[tree + 1]):
-                edge = edges[np.uint64(number)]
-                branch, depth = branches[np.uint32(edge["parent"])], np.uint64(edge["depth"])
-                right = goes_right(branch, sets, block[row, np.uint32(branch["feature"])])
-                case = np.uint64((marks[np.uint32(edge["earlier"]), 1] >> 1) * (1 + (right == edge["right"])))
-                marks[depth, 0], marks[depth, 1] = number, case
-                for point in range(N_POINTS):
-                    product = sums[depth - ONE, 0, point] * factors[np.uint64(number), case, point]
-                    sums[depth, 0, point], sums[depth, 1, point] = product, product * edge["value"]
-                for _ in range(edge["n_closed"]):
-                    own, total = credits[np.uint64(marks[depth, 0]), np.uint64(marks[depth, 1])], sums[depth, 1]
-                    credit = (own[0] * total[0] + own[1] * total[1]) + (own[2] * total[2] + own[3] * total[3])
-                    values[row, np.uint32(edges[np.uint64(marks[depth, 0])]["credited"])] += credit
-                    depth -= ONE
-                    for point in range(N_POINTS):
-                        sums[depth, 1, point] += total[point]
+                chunk_scores[index, output] += values[leaves[index]]
+            output += 1
+            if output == scores.shape[1]:
+                output = 0

@@ -1,34 +1,47 @@
-"""LambdaMART's ranks and pair sums, for a range of queries."""
+"""LambdaMART's ranks and pair sums, for a range of queries.
 
-import json
+`protocol.Queries` describes the arrays. Here `starts` has the first place of each query in the range, and then the
+place after the last query. Queries share no rows, so threads can work on different ranges of the same arrays.
+"""
+
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.expression import Program
-from gpuboost.kernels.cpu.compiler import compile_cached, kernel
-from gpuboost.kernels.cpu.formula import evaluate
+from gpuboost.exact.program import Program
+from gpuboost.kernels.cpu.compiler import allocating_kernel, kernel, widen
+from gpuboost.kernels.cpu.formula import evaluate, program_text
+
+PairKernel = Callable[[HostArray, HostArray, HostArray, HostArray, HostArray, int, HostArray], None]
 
 
-def _rank_rows(scores: HostArray, rows: HostArray, starts: HostArray, ranked: HostArray) -> None:
+class PairInputs(NamedTuple):
+    """The values that `program_inputs.PAIR_INPUTS` names."""
+
+    score_difference: float
+    ndcg_change: float
+
+
+@allocating_kernel
+def rank_rows(scores: HostArray, rows: HostArray, starts: HostArray, ranked: HostArray) -> None:
+    """Write each query's rows to its places in `ranked`, by falling score. Ties keep their order."""
     for query in range(len(starts) - 1):
-        own = rows[starts[query] : starts[query + 1]]
-        keys = np.empty(len(own))
-        for index in range(len(own)):
-            keys[index] = -scores[own[index]]
-        for index, place in enumerate(np.argsort(keys, kind="mergesort")):
-            ranked[starts[query] + index] = own[place]
-
-
-rank_rows = compile_cached(njit, _rank_rows, _nrt=True)  # it allocates
+        start = starts[query]
+        own_rows = rows[start : starts[query + 1]]
+        keys = np.empty(len(own_rows))
+        for index in range(len(own_rows)):
+            keys[index] = -scores[own_rows[index]]
+        for rank, index in enumerate(np.argsort(keys, kind="mergesort")):
+            ranked[start + rank] = own_rows[index]
 
 
 @cache
-def pair_kernel(program: Program) -> Callable[..., None]:
-    text = json.dumps(program)
+def pair_kernel(program: Program) -> PairKernel:
+    """The kernel that adds each pair's terms to `sums`, which is [gradient or hessian, row]."""
+    text = program_text(program)
 
     @kernel
     def sum_pairs(
@@ -36,21 +49,30 @@ def pair_kernel(program: Program) -> Callable[..., None]:
         ranked: HostArray,
         starts: HostArray,
         gain: HostArray,
-        worth: HostArray,
+        ndcg_per_gain: HostArray,
         top_ranks: int,
         sums: HostArray,
     ) -> None:
         for query in range(len(starts) - 1):
-            for upper in range(starts[query], min(starts[query] + top_ranks, starts[query + 1])):
-                for lower in range(upper + 1, starts[query + 1]):
-                    high, low = ranked[upper], ranked[lower]
-                    if gain[high] != gain[low]:
-                        sign = 1 if gain[high] > gain[low] else -1
-                        change = abs(gain[high] - gain[low]) * (worth[upper] - worth[lower])
-                        pull, curvature = evaluate(text, (sign * (scores[high] - scores[low]), change))
-                        sums[0, high] -= sign * np.int64(pull)
-                        sums[0, low] += sign * np.int64(pull)
-                        sums[1, high] += np.int64(curvature)
-                        sums[1, low] += np.int64(curvature)
+            start = starts[query]
+            stop = starts[query + 1]
+            for upper_place in range(start, min(start + top_ranks, stop)):
+                for lower_place in range(upper_place + 1, stop):
+                    upper_row = ranked[upper_place]
+                    lower_row = ranked[lower_place]
+                    if gain[upper_row] == gain[lower_row]:
+                        continue
+                    # The pair pulls its more relevant row up, and the other one down.
+                    sign = 1 if gain[upper_row] > gain[lower_row] else -1
+                    gain_difference = abs(gain[upper_row] - gain[lower_row])
+                    inputs = PairInputs(
+                        score_difference=sign * (scores[upper_row] - scores[lower_row]),
+                        ndcg_change=gain_difference * (ndcg_per_gain[upper_place] - ndcg_per_gain[lower_place]),
+                    )
+                    pull, curvature = evaluate(text, inputs)
+                    sums[0, upper_row] -= sign * widen(pull)
+                    sums[0, lower_row] += sign * widen(pull)
+                    sums[1, upper_row] += widen(curvature)
+                    sums[1, lower_row] += widen(curvature)
 
     return sum_pairs

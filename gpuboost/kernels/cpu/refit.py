@@ -1,89 +1,150 @@
-"""Each leaf's exact quantile of residuals, by selection; `portable/refit.py` has the definition."""
+"""New steps for a grown tree's leaves, from an exact quantile of their residuals.
+
+A thread takes one leaf at a time, gathers the residuals and integer weights of its drawn rows, and selects the quantile
+without sorting. `tree_builder.settle_values` then turns the steps into values. `portable/refit.py` has the definition.
+"""
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels import tree_builder
 from gpuboost.kernels.cpu.compiler import helper, widen
-from gpuboost.kernels.cpu.rows import fill_sides
-from gpuboost.kernels.cpu.state import State
+from gpuboost.kernels.cpu.rows import fill_left_table
+from gpuboost.kernels.cpu.state import DRAWN, START, STOP, State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.records import GROWN, HUBER_REFIT
+from gpuboost.kernels.records import GROWN, HUBER_REFIT, Node, RecordArray
+from gpuboost.kernels.tree_builder import ROOT, current_output, log_row
+
+# Park and Miller's generator picks the pivots. They decide only how long a selection takes.
+RANDOM_MULTIPLIER = 48271
+RANDOM_MODULUS = 2**31 - 1
 
 
 @helper
-def select(residuals: HostArray, weights: HostArray, wanted: int) -> float:
-    """The least residual with `wanted` weight at or below it. Both arrays are reordered."""
-    start, stop, seed = 0, len(residuals), 1
+def select(residuals: HostArray, weights: HostArray, wanted_weight: int) -> float:
+    """The least residual with `wanted_weight` at or below it, by quickselect. Both arrays are reordered."""
+    n_candidates = len(residuals)  # The answer is among this many at the front.
+    random = 1
     while True:
-        seed = (seed * 48271) % 2147483647
-        pivot, below, equal = residuals[start + seed % (stop - start)], 0, 0
-        for index in range(start, stop):
-            below += weights[index] * (residuals[index] < pivot)
-            equal += weights[index] * (residuals[index] == pivot)
-        if below < wanted <= below + equal or equal == 0:  # the latter for NaN
+        random = random * RANDOM_MULTIPLIER % RANDOM_MODULUS
+        pivot = residuals[random % n_candidates]
+        weight_below = 0
+        weight_equal = 0
+        for index in range(n_candidates):
+            weight_below += weights[index] * (residuals[index] < pivot)
+            weight_equal += weights[index] * (residuals[index] == pivot)
+        pivot_is_nan = weight_equal == 0
+        if weight_below < wanted_weight <= weight_below + weight_equal or pivot_is_nan:
             return pivot
-        keeps_lower, end = wanted <= below, start
-        for index in range(start, stop):  # swap the side that is kept to the front, without branches
-            residual, weight = residuals[index], weights[index]
-            residuals[index], weights[index] = residuals[end], weights[end]
-            residuals[end], weights[end] = residual, weight
-            end += residual < pivot if keeps_lower else residual > pivot
-        if end == start:
+
+        # Move the side that has the answer to the front. Every residual is swapped, and stays if it is then counted.
+        answer_is_below = wanted_weight <= weight_below
+        n_kept = 0
+        for index in range(n_candidates):
+            residual = residuals[index]
+            weight = weights[index]
+            residuals[index] = residuals[n_kept]
+            weights[index] = weights[n_kept]
+            residuals[n_kept] = residual
+            weights[n_kept] = weight
+            is_kept = residual < pivot if answer_is_below else residual > pivot
+            n_kept += is_kept
+        if n_kept == 0:
             return pivot
-        stop, wanted = end, wanted if keeps_lower else wanted - below - equal
+        n_candidates = n_kept
+        if not answer_is_below:
+            wanted_weight -= weight_below + weight_equal
+
+
+@helper
+def quantile(residuals: HostArray, weights: HostArray, level: float) -> float:
+    """The least residual with a share `level` of the weight at or below it. Both arrays are reordered."""
+    wanted_weight = widen(np.ceil(level * weights.sum()))
+    return select(residuals, weights, wanted_weight) + 0.0  # Either zero could be selected, and this makes both +0.
+
+
+@helper
+def huber_step(residuals: HostArray, weights: HostArray, delta: float) -> float:
+    """Friedman's step: the median, plus the mean deviation from it, with each deviation clipped at ±delta."""
+    median = quantile(residuals, weights, 0.5)
+    sum_deviations = 0  # Its terms are in units of delta and rounded, so that their order does not matter.
+    for index in range(len(residuals)):
+        deviation = (residuals[index] - median) / delta
+        clipped = min(max(deviation, -1.0), 1.0)
+        sum_deviations += widen(np.rint(clipped * weights[index]))
+    return median + sum_deviations / weights.sum() * delta
+
+
+@helper
+def count_rows_to_the_left(nodes: RecordArray[Node], node: int) -> int:
+    """The drawn rows of all the leaves to the left of a node."""
+    n_rows = 0
+    while node != ROOT:
+        parent = nodes[node].parent
+        left_child = nodes[parent].left
+        if node != left_child:
+            n_rows += nodes[left_child].count
+        node = parent
+    return n_rows
 
 
 @helper
 def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weights: HostArray) -> None:
-    """The residuals and weights of a leaf's drawn rows."""
-    nodes, splits = state.nodes[tree_builder.log_row(state)], state.splits[tree_builder.log_row(state)]
-    scores, sides = state.scores[tree_builder.current_output(state)], state.sides[thread]
-    target, filled = state.target[tree_builder.current_output(state) % len(state.target)], 0
-    holder, side = leaf, -1
-    if leaf and not nodes[nodes[leaf]["parent"]]["moves_rows"]:  # its rows are still mixed with its sibling's
-        holder, side = widen(nodes[leaf]["parent"]), leaf % 2
-        fill_sides(splits[holder], sides)
-    bins, order = (
-        state.columns_memory[state.column_starts[splits[holder]["feature"] if side >= 0 else 0] :],
-        state.order[nodes[holder]["depth"] % 2],
-    )
-    for row_list in range(0, len(state.bounds), 2):
-        rows = order[state.bounds[row_list, holder, 0] : state.bounds[row_list, holder, 1]]
+    """Fill the two arrays with the residuals and weights of a leaf's drawn rows."""
+    nodes = state.nodes[log_row(state)]
+    output = current_output(state)
+    scores = state.scores[output]
+    target = state.target[output % len(state.target)]
+    left_table = state.left_table[thread]
+
+    holder = leaf  # the node in whose ranges the rows are
+    feature = 0
+    is_mixed_with_sibling = leaf != ROOT and not nodes[nodes[leaf].parent].moves_rows
+    if is_mixed_with_sibling:
+        holder = nodes[leaf].parent
+        split = state.splits[log_row(state), holder]
+        feature = split.feature
+        fill_left_table(split, left_table)
+    is_left_child = nodes[holder].left == leaf
+    codes = state.routing_codes[state.feature_starts[feature] :]
+    stride = state.row_stride[0]
+    order = state.order[nodes[holder].depth % 2]
+
+    n_gathered = 0
+    for row_block in range(len(state.node_ranges)):
+        ranges = state.node_ranges[row_block, DRAWN]
+        rows = order[ranges[holder, START] : ranges[holder, STOP]]
         for index in range(len(rows)):
             row = rows[index]
-            if side < 0 or sides[bins[row * state.row_stride[0]]] == side:
-                residuals[filled], weights[filled] = target[row] - scores[row], state.integer_weights[row]
-                filled += 1
+            if is_mixed_with_sibling and left_table[codes[row * stride]] != is_left_child:
+                continue
+            residuals[n_gathered] = target[row] - scores[row]
+            weights[n_gathered] = state.integer_weights[row]
+            n_gathered += 1
 
 
 def refit_leaves(state: State, thread: int) -> None:
-    if state.tree_state[0]["status"] != GROWN or state.tree_state[0]["first_new"] == 0:
+    """Leave each leaf's refitted step in its `value`.
+
+    Under a leaf budget the CPU kernels expand one node in a wave. So no node is surplus, and a leaf's rows are in its
+    own ranges or in its parent's.
+    """
+    tree_state = state.tree_state[0]
+    has_non_finite_root = tree_state.first_new == ROOT  # Only such a tree is grown without a wave.
+    if tree_state.status != GROWN or has_non_finite_root:
         return
-    # Waves under a leaf budget are one node wide here, so there are no surplus nodes.
-    nodes, parameter = state.nodes[tree_builder.log_row(state)], state.parameters[tree_builder.current_output(state)]
-    is_huber = state.settings[0].refit == HUBER_REFIT
-    leaf = thread
-    while leaf < state.tree_state[0]["n_nodes"]:
-        if not nodes[leaf]["is_split"] and nodes[leaf]["count"]:
-            start, node = 0, leaf
-            while node:  # leaves lie in the buffers from left to right
-                start += nodes[node - 1]["count"] if node % 2 == 0 else 0
-                node = widen(nodes[node]["parent"])
-            residuals = state.residuals[start : start + nodes[leaf]["count"]]
-            weights = state.residual_weights[start : start + nodes[leaf]["count"]]
-            gather_leaf(state, thread, leaf, residuals, weights)
-            total = weights.sum()
-            value = select(residuals, weights, widen(np.ceil((0.5 if is_huber else parameter) * total))) + 0.0
-            if is_huber:
-                pull = 0
-                for index in range(len(residuals)):
-                    pull += widen(np.rint(min(max((residuals[index] - value) / parameter, -1.0), 1.0) * weights[index]))
-                value += pull / total * parameter
-            nodes[leaf]["value"] = value
-        leaf = next_item(state.team)
-
-
-def settle_values(state: State, thread: int) -> None:
-    if thread == 0:
-        tree_builder.settle_values(state)
+    nodes = state.nodes[log_row(state)]
+    parameter = state.parameters[current_output(state)]
+    node = thread
+    while node < tree_state.n_nodes:
+        record = nodes[node]
+        if not record.is_split and record.count > 0:
+            # The leaves share two buffers, in which they lie from left to right.
+            start = count_rows_to_the_left(nodes, node)
+            residuals = state.residuals[start : start + record.count]
+            weights = state.residual_weights[start : start + record.count]
+            gather_leaf(state, thread, node, residuals, weights)
+            if state.settings[0].refit == HUBER_REFIT:
+                record.value = huber_step(residuals, weights, parameter)
+            else:
+                record.value = quantile(residuals, weights, parameter)
+        node = next_item(state.team)

@@ -1,162 +1,180 @@
-"""Which rows and columns a round draws, and which node holds each row.
+"""Which node holds each row, and the addition of a finished tree to its rows' scores.
 
-Rows are cut into shards. Shard s has two lists in `order`: list 2s has a row once for each draw, and list
-2s + 1 has the other rows, which only need their scores. A node's rows are a range of each list, in rising
-or falling order. Even and odd levels take turns in two copies of `order`.
+The rows are cut into row blocks, and a thread works on one block at a time. Each block has its own stretch of
+`State.order`, which holds two lists of row numbers. The DRAWN list has a row once for each of its draws, and feeds the
+histograms. The UNDRAWN list has the other rows, validation rows too, which only need their scores.
+
+A node's rows are a range of each list, and `State.node_ranges` says which. A split moves that range into the other of
+the two copies of `order`, so a node's rows are in the copy `depth % 2`:
+
+    order[0]   [ 0  1  2  3  4  5  6 ]    the parent, of which 0, 3 and 4 go left
+    order[1]   [ 0  3  4 | 6  5  2  1 ]   its left child, and its right child
+
+So a node's rows always rise or always fall, and reading them sweeps through memory in one direction.
 """
 
-from typing import Any
-
-import numpy as np
-
 from gpuboost.array_types import HostArray
-from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
-from gpuboost.kernels.cpu.compiler import helper, widen
-from gpuboost.kernels.cpu.state import State
+from gpuboost.kernels.cpu.compiler import helper, unsigned, widen
+from gpuboost.kernels.cpu.state import DRAWN, START, STOP, UNDRAWN, State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.records import GROWN, IDLE, MISSING_BIN, N_BINS
-from gpuboost.kernels.tree_builder import current_output, current_round, log_row
+from gpuboost.kernels.records import GROWN, IDLE, MISSING_BIN, N_BINS, Split
+from gpuboost.kernels.split_rules import bin_goes_left
+from gpuboost.kernels.tree_builder import ROOT, current_output, log_row
+
+N_LISTS = 2  # DRAWN and UNDRAWN
 
 
 @helper
-def draw_columns(state: State) -> None:
-    settings, positions, tile_width = state.settings[0], state.positions, state.by_tile.shape[2]
-    n_features, key = settings.n_features, derive_key(settings.seed, TREE_COLUMNS, current_round(state))
-    for feature in range(n_features):
-        positions[feature] = -1
-    for position in range(settings.tree_features):
-        positions[shuffle(key, position, n_features) if settings.tree_features < n_features else position] = position
-    n_drawn = 0
-    for feature in range(n_features):
-        if positions[feature] >= 0:
-            state.columns[n_drawn], state.tile_offsets[n_drawn] = feature, feature % tile_width
-            n_drawn += 1
-        state.tile_starts[feature // tile_width + 1] = n_drawn
-
-
-@helper
-def draw_shard(state: State, shard: int) -> None:
-    settings, first_row = state.settings[0], state.shards[shard, 0]
-    draws = state.draws[first_row : state.shards[shard + 1, 0]]
-    training = draws[: max(settings.n_train - first_row, 0)]
-    key, limits = derive_key(settings.seed, ROW_SAMPLE, current_round(state)), state.draw_limits
-    numbers = state.row_numbers[first_row:]
-    if len(limits) == 1:
-        limit = limits[0]
-        for index in range(len(training)):
-            training[index] = combine(key, numbers[index] if len(numbers) else first_row + index) >= limit
-    elif len(limits):
-        for index in range(len(training)):
-            row_hash, count = combine(key, numbers[index] if len(numbers) else first_row + index), 0
-            for position in range(len(limits)):
-                count += row_hash >= limits[position]
-            training[index] = count
-
-
-@helper
-def list_root_rows(state: State, shard: int) -> None:
-    first_row, start, stop = state.shards[shard, 0], state.shards[shard, 1], state.shards[shard + 1, 1]
-    order, draws = state.order[0], state.draws[first_row : state.shards[shard + 1, 0]]
-    front, back = start, stop
+def list_root_rows(state: State, row_block: int) -> None:
+    """Fill a block's stretch of `order` with its drawn rows from the front, and with the others from the back."""
+    first_row = state.block_first_rows[row_block]
+    draws = state.draws[first_row : state.block_first_rows[row_block + 1]]
+    start = state.block_first_places[row_block]
+    stop = state.block_first_places[row_block + 1]
+    order = state.order[0]
     if len(state.draw_limits):
+        drawn_stop = start
+        undrawn_start = stop
         for index in range(len(draws)):
-            order[np.uint64(front)] = order[np.uint64(back - 1)] = first_row + index
-            for copy in range(1, draws[index]):
-                order[front + copy] = first_row + index
-            front += draws[index]
-            back -= draws[index] == 0
+            # The row is written at both ends, and stays at the end that then moves on.
+            row = first_row + index
+            order[unsigned(drawn_stop)] = row
+            order[unsigned(undrawn_start - 1)] = row
+            for repeat in range(1, draws[index]):
+                order[drawn_stop + repeat] = row
+            drawn_stop += draws[index]
+            undrawn_start -= draws[index] == 0
     else:
+        # All training rows are drawn, and they come before the validation rows.
         rows = order[start:stop]
         for index in range(len(rows)):
             rows[index] = first_row + index
-        front = back = start + min(max(state.settings[0].n_train - first_row, 0), len(rows))
-    state.bounds[2 * shard, 0, 0], state.bounds[2 * shard, 0, 1] = start, front
-    state.bounds[2 * shard + 1, 0, 0], state.bounds[2 * shard + 1, 0, 1] = back, stop
-
-
-def draw_samples(state: State, thread: int) -> None:
-    if not state.loop_state[0]["new_round"]:
-        return
-    if thread == 0:
-        draw_columns(state)
-    shard = thread
-    while shard < len(state.shards) - 1:
-        draw_shard(state, shard)
-        shard = next_item(state.team)
+        n_training_rows = min(max(state.settings[0].n_train - first_row, 0), len(rows))
+        drawn_stop = start + n_training_rows
+        undrawn_start = drawn_stop
+    ranges = state.node_ranges[row_block]
+    ranges[DRAWN, ROOT, START] = start
+    ranges[DRAWN, ROOT, STOP] = drawn_stop
+    ranges[UNDRAWN, ROOT, START] = undrawn_start
+    ranges[UNDRAWN, ROOT, STOP] = stop
 
 
 @helper
-def fill_sides(split: Any, sides: HostArray) -> None:
-    """1 for each bin that goes left."""
-    if split["categorical"]:
-        for index in range(N_BINS):
-            sides[index] = split["left_bins"][index >> 5] >> (index & 31) & 1
+def fill_left_table(split: Split, left_table: HostArray) -> None:
+    """Write `bin_goes_left` for every code as 1 or 0, so that a row needs only a look-up."""
+    if split.categorical:
+        for code in range(N_BINS):
+            left_table[code] = bin_goes_left(split, code)
     else:
-        last_bin = split["bin"]
-        for index in range(N_BINS):
-            sides[index] = index <= last_bin
-        sides[MISSING_BIN] = split["missing_left"]
+        # This is the rule's last case on its own, so that it takes only a few vector instructions.
+        last_bin = split.bin
+        for code in range(N_BINS):
+            left_table[code] = code <= last_bin
+        left_table[MISSING_BIN] = bin_goes_left(split, MISSING_BIN)
 
 
 @helper
-def partition(source: HostArray, target: HostArray, bins: HostArray, stride: int, sides: HostArray) -> int:
-    """Fill `target` with the left rows from its front and the others from its back, without branches."""
-    front = 0
-    for index in range(len(source)):
-        row = source[index]
-        target[np.uint64(front)] = target[np.uint64(len(source) - 1 - index + front)] = row
-        front += widen(sides[bins[row * stride]])
-    return front
+def partition(rows: HostArray, parted: HostArray, codes: HostArray, stride: int, left_table: HostArray) -> int:
+    """Fill `parted` from its front with the rows that go left, and from its back with the others. Count the former."""
+    n_left = 0
+    for index in range(len(rows)):
+        # The row is written at both ends, and stays at the end that then moves on.
+        row = rows[index]
+        n_right = index - n_left
+        parted[unsigned(n_left)] = row
+        parted[unsigned(len(rows) - 1 - n_right)] = row
+        n_left += widen(left_table[codes[row * stride]])
+    return n_left
+
+
+@helper
+def route_node(state: State, thread: int, row_block: int, node: int) -> None:
+    """Move a block's rows from an expanded node to its children."""
+    parent = state.nodes[log_row(state), node]
+    split = state.splits[log_row(state), node]
+    left_table = state.left_table[thread]
+    fill_left_table(split, left_table)
+    codes = state.routing_codes[state.feature_starts[split.feature] :]
+    parent_order = state.order[parent.depth % 2]
+    child_order = state.order[(parent.depth + 1) % 2]
+    for row_list in range(N_LISTS):
+        ranges = state.node_ranges[row_block, row_list]
+        start = ranges[node, START]
+        stop = ranges[node, STOP]
+        n_left = partition(parent_order[start:stop], child_order[start:stop], codes, state.row_stride[0], left_table)
+        ranges[parent.left, START] = start
+        ranges[parent.left, STOP] = start + n_left
+        ranges[parent.left + 1, START] = start + n_left
+        ranges[parent.left + 1, STOP] = stop
 
 
 def route_rows(state: State, thread: int) -> None:
-    tree_state, sides = state.tree_state[0], state.sides[thread]
-    if tree_state["status"] == IDLE or (tree_state["n_tasks"] == 0 and tree_state["first_new"]):
+    """Give a new root its rows, or move the rows of the nodes that the last wave expanded."""
+    tree_state = state.tree_state[0]
+    is_first_wave = tree_state.first_new == ROOT
+    # Even a root that needs no histogram must have its rows, for `update_scores`.
+    has_work = is_first_wave or tree_state.n_tasks > 0
+    if tree_state.status == IDLE or not has_work:
         return
-    nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
-    shard = thread
-    while shard < len(state.shards) - 1:
-        if tree_state["first_new"] == 0:
-            list_root_rows(state, shard)
-        for index in range((tree_state["n_nodes"] - tree_state["first_new"]) // 2):
+    nodes = state.nodes[log_row(state)]
+    n_expanded = (tree_state.n_nodes - tree_state.first_new) // 2
+    row_block = thread
+    while row_block < len(state.node_ranges):
+        if is_first_wave:
+            list_root_rows(state, row_block)
+        for index in range(n_expanded):
             node = state.chosen[index]
-            if not nodes[node]["moves_rows"]:
-                continue
-            fill_sides(splits[node], sides)
-            left, depth = nodes[node]["left"], widen(nodes[node]["depth"])
-            source, target = state.order[depth % 2], state.order[1 - depth % 2]
-            bins = state.columns_memory[state.column_starts[splits[node]["feature"]] :]
-            for row_list in range(2 * shard, 2 * shard + 2):
-                bounds = state.bounds[row_list]
-                start, stop = bounds[node, 0], bounds[node, 1]
-                middle = start + partition(source[start:stop], target[start:stop], bins, state.row_stride[0], sides)
-                bounds[left, 0], bounds[left, 1] = start, middle
-                bounds[left + 1, 0], bounds[left + 1, 1] = middle, stop
-        shard = next_item(state.team)
+            if nodes[node].moves_rows:
+                route_node(state, thread, row_block, node)
+        row_block = next_item(state.team)
+
+
+@helper
+def add_leaf_values(state: State, thread: int, row_block: int, node: int) -> None:
+    """Add their leaves' values to the scores of a block's rows that ended at this node.
+
+    If neither child of a node needed a histogram, its rows were never moved. They take that last step down here.
+    """
+    nodes = state.nodes[log_row(state)]
+    split = state.splits[log_row(state), node]
+    left_table = state.left_table[thread]
+    fill_left_table(split, left_table)
+    values = state.side_values[thread]  # It is indexed by an entry of `left_table`.
+    left_child = nodes[node].left
+    if left_child:
+        feature = split.feature
+        values[0] = nodes[left_child + 1].value
+        values[1] = nodes[left_child].value
+    else:
+        # The split is a leftover. Both sides get the same value, so any feature and any table will do.
+        feature = 0
+        values[0] = nodes[node].value
+        values[1] = nodes[node].value
+
+    codes = state.routing_codes[state.feature_starts[feature] :]
+    stride = state.row_stride[0]
+    scores = state.scores[current_output(state)]
+    order = state.order[nodes[node].depth % 2]
+    for row_list in range(N_LISTS):
+        ranges = state.node_ranges[row_block, row_list]
+        rows = order[ranges[node, START] : ranges[node, STOP]]
+        previous_row = -1
+        for index in range(len(rows)):
+            row = rows[index]
+            if row != previous_row:  # The draws of one row stand together, and only the first counts.
+                scores[row] += values[left_table[codes[row * stride]]]
+            previous_row = widen(row)
 
 
 def update_scores(state: State, thread: int) -> None:
-    """Also takes the last step down, which no histogram needed."""
-    if state.tree_state[0]["status"] != GROWN:
+    tree_state = state.tree_state[0]
+    if tree_state.status != GROWN:
         return
-    nodes, splits = state.nodes[log_row(state)], state.splits[log_row(state)]
-    scores, sides, values = state.scores[current_output(state)], state.sides[thread], state.ratios[thread]
-    shard = thread
-    while shard < len(state.shards) - 1:
-        for node in range(state.tree_state[0]["n_nodes"]):
-            if nodes[node]["moves_rows"] or (node and not nodes[nodes[node]["parent"]]["moves_rows"]):
-                continue
-            left = nodes[node]["left"]
-            fill_sides(splits[node], sides)  # without a split, both sides get the node's own value
-            values[0], values[1] = nodes[left + 1 if left else node]["value"], nodes[left or node]["value"]
-            bins = state.columns_memory[state.column_starts[splits[node]["feature"] if left else 0] :]
-            stride = state.row_stride[0]
-            order = state.order[nodes[node]["depth"] % 2]
-            for row_list in range(2 * shard, 2 * shard + 2):
-                rows, previous = order[state.bounds[row_list, node, 0] : state.bounds[row_list, node, 1]], -1
-                for index in range(len(rows)):
-                    row = rows[index]
-                    if row != previous:  # a row's draws stand together
-                        scores[row] += values[sides[bins[row * stride]]]
-                    previous = widen(row)
-        shard = next_item(state.team)
+    nodes = state.nodes[log_row(state)]
+    row_block = thread
+    while row_block < len(state.node_ranges):
+        for node in range(tree_state.n_nodes):
+            received_rows = node == ROOT or nodes[nodes[node].parent].moves_rows != 0
+            if received_rows and not nodes[node].moves_rows:
+                add_leaf_values(state, thread, row_block, node)
+        row_block = next_item(state.team)

@@ -1,242 +1,272 @@
-"""Sibling subtraction and split search; `portable/search.py` has the definition."""
+"""The best split of each new node, from its histogram.
 
-from typing import Any, NamedTuple
+The round's features are cut into groups. A thread takes one node and one group, gets the histograms that come by
+subtraction, scans each feature, and leaves the group's best split in `State.candidates`. `tree_builder.accept_split`
+then picks among a node's candidates. This module only enumerates splits: `split_rules.py` judges them.
+
+One feature's histogram is [channel, code]. Only its first `n_value_bins` codes and MISSING_BIN are written.
+"""
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.hashing import shuffle
-from gpuboost.kernels import tree_builder
-from gpuboost.kernels.cpu.compiler import helper, widen
-from gpuboost.kernels.cpu.histogram import UNWRITTEN
-from gpuboost.kernels.cpu.state import State
+from gpuboost.kernels.cpu.compiler import helper, hot_helper, widen
+from gpuboost.kernels.cpu.histogram import reset_tile_status
+from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.records import BY_SUBTRACTION, LAST_VALUE_BIN, MISSING_BIN, SET_WORDS
+from gpuboost.kernels.records import BY_SUBTRACTION, LAST_VALUE_BIN, MISSING_BIN, SET_WORDS, Node, Split
+from gpuboost.kernels.split_rules import (
+    NO_SPLIT,
+    SplitRules,
+    Sums,
+    category_order_key,
+    category_penalty,
+    is_better_split,
+    may_use_feature,
+    missing_goes_left,
+    split_score,
+)
+from gpuboost.kernels.tree_builder import ROOT, log_row, sibling
 
-GROUP = 8  # columns searched for one candidate
-NEARLY_ONE = 1 - 2.0**-40  # far more than rounding can move a product
-
-
-Sums = tuple[int, int, int]  # count, gradient, hessian
-
-
-class Rules(NamedTuple):
-    min_count: int
-    min_hessian: int
-    hessian_unit: float
-    l2: float
-    # For constrained splits only:
-    constrained: bool
-    gradient_unit: float
-    l1: float
-    lower: float
-    upper: float
-    direction: int
+FEATURES_PER_GROUP = 8
+NO_FEATURE = -1  # of a candidate without a split
+SHELL_SORT_GAPS = (57, 23, 10, 4, 1)  # Ciura's sequence
+FULL_WORD = 0xFFFFFFFF
 
 
 @helper
-def read_rules(state: State, node: Any, feature: int) -> Rules:
-    settings, tree_state = state.settings[0], state.tree_state[0]
-    return Rules(
-        widen(settings.min_samples_leaf),
-        tree_state["min_hessian"],
-        1.0 / tree_state["hessian_scale"],
-        settings.l2,
-        settings.constrained != 0,
-        1.0 / tree_state["gradient_scale"],
-        settings.l1,
-        node["lower"],
-        node["upper"],
-        widen(state.monotone[feature]),
+def read_rules(state: State, node: Node, feature: int) -> SplitRules:
+    settings = state.settings[0]
+    tree_state = state.tree_state[0]
+    return SplitRules(
+        min_samples_leaf=widen(settings.min_samples_leaf),
+        min_hessian=tree_state.min_hessian,
+        gradient_unit=1.0 / tree_state.gradient_scale,
+        hessian_unit=1.0 / tree_state.hessian_scale,
+        l2=settings.l2,
+        constrained=settings.constrained != 0,
+        l1=settings.l1,
+        lower=node.lower,
+        upper=node.upper,
+        direction=widen(state.monotone[feature]),
+    )
+
+
+@hot_helper
+def add_bin(sums: Sums, histogram: HostArray, hessian_channel: int, code: int) -> Sums:
+    return Sums(
+        sums.n_rows + histogram[COUNTS, code],
+        sums.gradient + histogram[GRADIENTS, code],
+        sums.hessian + histogram[hessian_channel, code],
     )
 
 
 @helper
-def step_and_quality(gradient_sum: int, hessian_sum: int, rules: Rules) -> tuple[float, float]:
-    gradient, weight = gradient_sum * rules.gradient_unit, hessian_sum * rules.hessian_unit + rules.l2
-    step = min(max(tree_builder.newton_step(gradient, weight, rules.l1), rules.lower), rules.upper)
-    return step, -((2.0 * gradient + weight * step) * step + 2.0 * rules.l1 * abs(step))
+def find_hessian_channel(state: State) -> int:
+    return COUNTS if state.settings[0].constant_hessian else HESSIANS
 
 
 @helper
-def constrained_gain(left: Sums, total: Sums, rules: Rules) -> float:
-    left_step, left_quality = step_and_quality(left[1], left[2], rules)
-    right_step, right_quality = step_and_quality(total[1] - left[1], total[2] - left[2], rules)
-    if rules.direction * (right_step - left_step) < 0:
-        return -1.0
-    return left_quality + right_quality - step_and_quality(total[1], total[2], rules)[1]
+def replace_best(best: Split, score: float, feature: int, left: Sums) -> None:
+    """Write what thresholds and subsets have in common."""
+    best.split_score = score
+    best.feature = feature
+    best.left_count = left.n_rows
+    best.left_gradient = left.gradient
+    best.left_hessian = left.hessian
 
 
 @helper
-def rank_split(left: Sums, total: Sums, rules: Rules, best_rank: float) -> float:
-    """The split's rank if it is allowed and could reach `best_rank`, else −1."""
-    left_hessian = float(left[2]) * rules.hessian_unit + rules.l2
-    right_hessian = float(total[2] - left[2]) * rules.hessian_unit + rules.l2
-    gap = float(left[1]) * right_hessian - float(total[1] - left[1]) * left_hessian
-    if gap * gap < best_rank * NEARLY_ONE * (left_hessian * right_hessian) and not rules.constrained:
-        return -1.0  # which saves most divisions
-    if min(left[0], total[0] - left[0]) < rules.min_count or min(left[2], total[2] - left[2]) < rules.min_hessian:
-        return -1.0
-    return constrained_gain(left, total, rules) if rules.constrained else gap * gap / (left_hessian * right_hessian)
-
-
-@helper
-def may_use(state: State, node: int, feature: int) -> bool:
-    settings, path = state.settings[0], state.nodes[tree_builder.log_row(state), node]["path"]
-    n_columns, shared = widen(settings.tree_features), 0 if settings.interaction_words else 1
-    for word in range(settings.interaction_words):
-        shared |= tree_builder.shared_interaction_sets(state, node, word) & state.interaction_sets[feature, word]
-    return shared != 0 and (
-        settings.node_features == n_columns
-        or shuffle(path, state.positions[feature], n_columns) < settings.node_features
-    )
-
-
-@helper
-def search_thresholds(state: State, histogram: HostArray, feature: int, total: Sums, rules: Rules, best: Any) -> None:
-    """Improve `best` with a feature's splits."""
-    counts, gradients = histogram[0], histogram[1]
-    hessians = histogram[0 if state.settings[0].constant_hessian else 2]
-    n_missing, best_rank = counts[MISSING_BIN], max(best["split_score"], 0.0)
-    for missing_left in range(2 if n_missing else 1):
-        count, gradient = missing_left * n_missing, missing_left * gradients[MISSING_BIN]
-        hessian = missing_left * hessians[MISSING_BIN]
-        for last_bin in range(state.bin_counts[feature]):
-            count += counts[last_bin]
-            gradient += gradients[last_bin]
-            hessian += hessians[last_bin]
-            if count < rules.min_count:
+def search_thresholds(
+    state: State, histogram: HostArray, feature: int, total: Sums, rules: SplitRules, best: Split
+) -> None:
+    """Improve `best` with a numeric feature's splits: each threshold with missing values on the right, then left."""
+    hessian_channel = find_hessian_channel(state)
+    n_missing = histogram[COUNTS, MISSING_BIN]
+    score_to_reach = max(best.split_score, 0.0)
+    n_scans = 2 if n_missing else 1
+    for missing_left in range(n_scans):
+        left = Sums(0, 0, 0)
+        if missing_left:
+            left = add_bin(left, histogram, hessian_channel, MISSING_BIN)
+        for last_bin in range(state.n_value_bins[feature]):
+            left = add_bin(left, histogram, hessian_channel, last_bin)
+            # These two tests only save time: `split_score` would refuse the same splits.
+            if left.n_rows < rules.min_samples_leaf:
                 continue
-            if total[0] - count < rules.min_count:
+            if total.n_rows - left.n_rows < rules.min_samples_leaf:
                 break
-            rank = rank_split((count, gradient, hessian), total, rules, best_rank)
-            if rank < best_rank or counts[last_bin] == 0:
+            score = split_score(left, total, rules, score_to_reach)
+            if score < score_to_reach:
                 continue
-            if rank > best_rank or (best["feature"] == feature and last_bin < best["bin"]):
-                best_rank, best["bin"], best["missing_left"], best["categorical"] = rank, last_bin, missing_left, 0
-                best["split_score"], best["feature"] = rank, feature
-                best["left_count"], best["left_gradient"], best["left_hessian"] = count, gradient, hessian
-    if best["feature"] == feature:
-        if not best["missing_left"] and best["left_count"] + n_missing == total[0]:
-            best["bin"] = LAST_VALUE_BIN
+            ends_in_occupied_bin = histogram[COUNTS, last_bin] > 0
+            if score > 0 and ends_in_occupied_bin and is_better_split(score, feature, last_bin, best):
+                score_to_reach = score
+                replace_best(best, score, feature, left)
+                best.bin = last_bin
+                best.missing_left = missing_left
+                best.categorical = False
+
+    if best.feature == feature:
+        # Settle the side of values that training never brought to this node.
+        only_missing_go_right = not best.missing_left and best.left_count + n_missing == total.n_rows
+        if only_missing_go_right:
+            best.bin = LAST_VALUE_BIN
         if n_missing == 0:
-            best["missing_left"] = 2 * best["left_count"] >= total[0]
+            best.missing_left = missing_goes_left(best.left_count, total.n_rows)
 
 
 @helper
-def sort_levels(levels: HostArray, ratios: HostArray) -> None:
-    """Shell sort by ratio, then level."""
-    for gap in (57, 23, 10, 4, 1):
+def sort_levels(levels: HostArray, keys: HostArray) -> None:
+    """Sort both arrays by key, and then by level. This is a Shell sort, which needs no memory."""
+    for gap in SHELL_SORT_GAPS:
         for index in range(gap, len(levels)):
-            level, ratio, place = levels[index], ratios[index], index
-            while place >= gap and (
-                ratios[place - gap] > ratio or (ratios[place - gap] == ratio and levels[place - gap] > level)
-            ):
-                levels[place], ratios[place] = levels[place - gap], ratios[place - gap]
-                place -= gap
-            levels[place], ratios[place] = level, ratio
+            level = levels[index]
+            key = keys[index]
+            place = index
+            while place >= gap:
+                earlier = place - gap
+                is_out_of_order = keys[earlier] > key or (keys[earlier] == key and levels[earlier] > level)
+                if not is_out_of_order:
+                    break
+                levels[place] = levels[earlier]
+                keys[place] = keys[earlier]
+                place = earlier
+            levels[place] = level
+            keys[place] = key
+
+
+@helper
+def write_subset(split: Split, levels: HostArray, n_left: int, total: Sums) -> None:
+    """Make a split send the first `n_left` of the node's sorted levels to the left.
+
+    A level that training never brought to the node goes where missing values go.
+    """
+    missing_left = missing_goes_left(split.left_count, total.n_rows)
+    for index in range(len(levels)):
+        if levels[index] == MISSING_BIN:
+            missing_left = index < n_left
+    split.categorical = True
+    split.missing_left = missing_left
+    # Start with every bin on the side of missing values, and flip those that belong on the other.
+    for word in range(SET_WORDS):
+        split.left_bins[word] = FULL_WORD if missing_left else 0
+    for index in range(len(levels)):
+        goes_left = index < n_left
+        if goes_left != missing_left:
+            code = levels[index]
+            split.left_bins[code >> 5] ^= 1 << (code & 31)
 
 
 @helper
 def search_subsets(
-    state: State, thread: int, histogram: HostArray, feature: int, total: Sums, rules: Rules, best: Any
+    state: State, thread: int, histogram: HostArray, feature: int, total: Sums, rules: SplitRules, best: Split
 ) -> None:
-    counts, gradients, levels, ratios = histogram[0], histogram[1], state.levels[thread], state.ratios[thread]
-    hessians = histogram[0 if state.settings[0].constant_hessian else 2]
-    node_ratio = float(total[1]) / float(max(total[2], 1))
-    prior = float(max(total[2], 1)) / float(total[0]) * state.settings[0].category_smoothing + 1.0
+    """Improve `best` with a categorical feature's splits: sort the node's levels, and cut that order at each place.
+
+    Missing values are a level like any other.
+    """
+    settings = state.settings[0]
+    hessian_channel = find_hessian_channel(state)
+    n_value_bins = state.n_value_bins[feature]
+    no_rows = Sums(0, 0, 0)
     n_levels = 0
-    for index in range(state.bin_counts[feature] + 1):
-        level = index if index < state.bin_counts[feature] else MISSING_BIN
-        if counts[level]:
-            centred = float(gradients[level]) - float(hessians[level]) * node_ratio
-            levels[n_levels], ratios[n_levels] = level, centred / (float(hessians[level]) + prior)
+    for index in range(n_value_bins + 1):
+        code = index if index < n_value_bins else MISSING_BIN
+        level = add_bin(no_rows, histogram, hessian_channel, code)
+        if level.n_rows > 0:
+            state.levels[thread, n_levels] = code
+            state.level_keys[thread, n_levels] = category_order_key(level, total, settings)
             n_levels += 1
-    sort_levels(levels[:n_levels], ratios)
-    left, n_left = (0, 0, 0), 0
-    noise = state.tree_state[0]["noise"] * (
-        1.0 if rules.constrained else float(total[2]) * rules.hessian_unit + 2.0 * rules.l2
-    )
-    penalty = max(n_levels - 2, 0) * state.settings[0].category_penalty * noise
+    levels = state.levels[thread, :n_levels]
+    sort_levels(levels, state.level_keys[thread, :n_levels])
+
+    penalty = category_penalty(n_levels, total, settings, state.tree_state[0])
+    left = no_rows
+    best_n_left = 0
     for index in range(n_levels):
-        level = levels[index]
-        left = (left[0] + counts[level], left[1] + gradients[level], left[2] + hessians[level])
-        rank = rank_split(left, total, rules, best["split_score"]) - penalty
-        if rank > best["split_score"]:
-            best["split_score"], best["feature"], best["categorical"], n_left = rank, feature, 1, index + 1
-            best["left_count"], best["left_gradient"], best["left_hessian"] = left
-    if n_left:
-        missing_left = 2 * best["left_count"] >= total[0]
-        for index in range(n_levels):
-            missing_left = index < n_left if levels[index] == MISSING_BIN else missing_left
-        best["missing_left"] = missing_left
-        for word in range(SET_WORDS):
-            best["left_bins"][word] = 0xFFFFFFFF * missing_left
-        for index in range(n_levels):
-            if (index < n_left) != missing_left:
-                best["left_bins"][levels[index] >> 5] ^= 1 << (levels[index] & 31)
+        left = add_bin(left, histogram, hessian_channel, levels[index])
+        score = split_score(left, total, rules, best.split_score) - penalty
+        if score > best.split_score:  # Features and cuts come in rising order, so in a tie the earlier one stays.
+            replace_best(best, score, feature, left)
+            best_n_left = index + 1
+    if best_n_left > 0:
+        write_subset(best, levels, best_n_left, total)
 
 
 @helper
-def sum_bins(sums: HostArray, n_bins: int) -> int:
-    total = sums[MISSING_BIN]
-    for index in range(n_bins):
-        total += sums[index]
+def sum_root(state: State, feature: int) -> Sums:
+    """The root's sums, which any feature's bins add up to."""
+    histogram = state.pool[ROOT, feature]
+    hessian_channel = find_hessian_channel(state)
+    total = add_bin(Sums(0, 0, 0), histogram, hessian_channel, MISSING_BIN)
+    for code in range(state.n_value_bins[feature]):
+        total = add_bin(total, histogram, hessian_channel, code)
     return total
 
 
 @helper
-def search_group(state: State, thread: int, node: int, group: int, best: Any) -> None:
-    settings, pool, record = state.settings[0], state.pool, state.nodes[tree_builder.log_row(state), node]
-    n_columns, n_channels = widen(settings.tree_features), 2 if settings.constant_hessian else 3
-    best["split_score"], best["feature"] = -1.0, -1
-    total = (record["count"], record["gradient"], record["hessian"])
-    if node == 0:  # nobody knows its sums yet
-        feature = state.columns[group * GROUP]
-        n_bins, histogram = state.bin_counts[feature], pool[0, feature]
-        total = (total[0], sum_bins(histogram[1], n_bins), sum_bins(histogram[2 if n_channels == 3 else 0], n_bins))
+def subtract_histogram(state: State, node: int, parent: int, feature: int) -> None:
+    """Write a node's histogram of one feature as its parent's less its sibling's."""
+    n_slots = len(state.pool)
+    n_channels = 2 if state.settings[0].constant_hessian else 3
+    for channel in range(n_channels):
+        own_sums = state.pool[node % n_slots, feature, channel]
+        parent_sums = state.pool[parent % n_slots, feature, channel]
+        sibling_sums = state.pool[sibling(node) % n_slots, feature, channel]
+        for code in range(state.n_value_bins[feature]):
+            own_sums[code] = parent_sums[code] - sibling_sums[code]
+        own_sums[MISSING_BIN] = parent_sums[MISSING_BIN] - sibling_sums[MISSING_BIN]
+
+
+@helper
+def search_group(state: State, thread: int, node: int, group: int, best: Split) -> None:
+    """Make `best` a node's best split among one group of the round's features."""
+    settings = state.settings[0]
+    nodes = state.nodes[log_row(state)]
+    splits = state.splits[log_row(state)]
+    record = nodes[node]
+    first = group * FEATURES_PER_GROUP
+    features = state.drawn_features[first : min(first + FEATURES_PER_GROUP, settings.tree_features)]
+    best.split_score = NO_SPLIT
+    best.feature = NO_FEATURE
+
+    total = Sums(record.count, record.gradient, record.hessian)
+    if node == ROOT:
+        # No parent has told the root its sums. Groups run at the same time, so each finds them, and one keeps them.
+        has_histogram = record.count > 0  # A round may draw no row at all.
+        total = sum_root(state, features[0]) if has_histogram else Sums(0, 0, 0)
         if group == 0:
-            record["gradient"], record["hessian"] = (total[1], total[2]) if total[0] else (0, 0)
-    for column in range(group * GROUP, min((group + 1) * GROUP, n_columns) if total[0] else 0):
-        feature = state.columns[column]
-        histogram = pool[node % len(pool), feature]
-        if record["histogram_source"] == BY_SUBTRACTION:
-            parent, built = (
-                pool[record["parent"] % len(pool), feature],
-                pool[tree_builder.sibling(node) % len(pool), feature],
-            )
-            for channel in range(n_channels):
-                own, whole, part = histogram[channel], parent[channel], built[channel]
-                for index in range(state.bin_counts[feature]):
-                    own[index] = whole[index] - part[index]
-                own[MISSING_BIN] = whole[MISSING_BIN] - part[MISSING_BIN]
-        if may_use(state, node, feature):
-            rules = read_rules(state, record, feature)
-            if state.categorical[feature]:
-                search_subsets(state, thread, histogram, feature, total, rules, best)
-            else:
-                search_thresholds(state, histogram, feature, total, rules, best)
+            record.gradient = total.gradient
+            record.hessian = total.hessian
+        if not has_histogram:
+            return
+
+    for index in range(len(features)):
+        feature = features[index]
+        if record.histogram_source == BY_SUBTRACTION:  # Its children may need even a feature that it may not use.
+            subtract_histogram(state, node, record.parent, feature)
+        draw_position = state.draw_positions[feature]
+        if not may_use_feature(settings, nodes, splits, state.interaction_sets, node, feature, draw_position):
+            continue
+        histogram = state.pool[node % len(state.pool), feature]
+        rules = read_rules(state, record, feature)
+        if state.categorical[feature]:
+            search_subsets(state, thread, histogram, feature, total, rules, best)
+        else:
+            search_thresholds(state, histogram, feature, total, rules, best)
 
 
 def search_splits(state: State, thread: int) -> None:
-    tree_state, n_groups = state.tree_state[0], state.candidates.shape[1]
-    if tree_state["n_tasks"] == 0:
+    tree_state = state.tree_state[0]
+    if tree_state.n_tasks == 0:
         return
     if thread == 0:
-        for task in range(tree_state["n_tasks"]):
-            for tile in range(state.flushes.shape[1]):
-                state.flushes[task, tile] = UNWRITTEN
+        reset_tile_status(state)
+    n_new_nodes = tree_state.n_nodes - tree_state.first_new
+    n_groups = len(state.candidates[0])
     item = thread
-    while item < (tree_state["n_nodes"] - tree_state["first_new"]) * n_groups:
-        index, group = divmod(item, n_groups)
-        if state.nodes[tree_builder.log_row(state), tree_state["first_new"] + index]["needs_search"]:
-            search_group(state, thread, tree_state["first_new"] + index, group, state.candidates[index, group])
+    while item < n_new_nodes * n_groups:
+        new_node, group = divmod(item, n_groups)
+        node = tree_state.first_new + new_node
+        if state.nodes[log_row(state), node].needs_search:
+            search_group(state, thread, node, group, state.candidates[new_node, group])
         item = next_item(state.team)
-
-
-def choose_splits(state: State, thread: int) -> None:
-    if thread == 0:
-        tree_builder.choose_splits(state)
-
-
-def close_trees(state: State, thread: int) -> None:
-    if thread == 0:
-        tree_builder.close_trees(state)

@@ -1,140 +1,208 @@
 """A fit's arrays behind one pointer, so that every operation has the signature `(state, thread)`.
 
-Compiled code reads `state.name` from a table of addresses and shapes.
+`State` declares the arrays, and `workspace.py` allocates them. Compiled code does not get that object but a table of
+the arrays' addresses and shapes, and this module teaches Numba to read `state.name` from the table. So an operation
+names just the arrays that it uses, and a team of threads can call any operation by its address.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_args
 
 import numpy as np
+from llvmlite import ir
 from numba import cfunc, from_dtype, types
+from numba.core.base import BaseContext
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 from numba.np.arrayobj import populate_array
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact import hashing
-from gpuboost.kernels import tree_builder
-from gpuboost.kernels.cpu.compiler import compile_cached, helper
+from gpuboost.kernels.cpu.compiler import compile_cached
 from gpuboost.kernels.cpu.intrinsics import INT64
-from gpuboost.kernels.records import LoopState, Node, Settings, Split, Task, TreeState
+from gpuboost.kernels.records import LoopState, Node, RecordArray, Settings, Split, Task, TreeState
+from gpuboost.kernels.tree_builder import HostState, RecordTable
 
-State = Any
-Operation = Callable[[State, int], None]
+# The channels of a histogram. With constant hessians the third is not written, and the counts stand for it.
+COUNTS = 0
+GRADIENTS = 1
+HESSIANS = 2
 
-# Each array's type and number of axes. `workspace.py` says what they hold.
-ARRAYS: dict[str, tuple[Any, int]] = {
-    "settings": (Settings.struct, 1),
-    "loop_state": (LoopState.struct, 1),
-    "tree_state": (TreeState.struct, 1),
-    "nodes": (Node.struct, 2),
-    "splits": (Split.struct, 2),
-    "candidates": (Split.struct, 2),
-    "tasks": (Task.struct, 1),
-    "queue": ("i4", 1),
-    "chosen": ("i4", 1),
-    "buckets": ("i8", 4),
-    "team": ("i8", 1),
-    "by_tile": ("u1", 3),
-    "columns_memory": ("u1", 1),
-    "column_starts": ("i8", 1),
-    "row_stride": ("u8", 1),
-    "row_numbers": ("i8", 1),
-    "bin_counts": ("i8", 1),
-    "categorical": ("?", 1),
-    "monotone": ("i4", 1),
-    "interaction_sets": ("u4", 2),
-    "parameters": ("f8", 1),
-    "integer_weights": ("i8", 1),
-    "residuals": ("f8", 1),
-    "residual_weights": ("i8", 1),
-    "target": ("f8", 2),
-    "weight": ("f4", 1),
-    "scores": ("f8", 2),
-    "derivatives": ("f4", 2),
-    "draw_limits": ("i8", 1),
-    "draws": ("u1", 1),
-    "columns": ("i8", 1),
-    "positions": ("i8", 1),
-    "tile_offsets": ("i8", 1),
-    "tile_starts": ("i8", 1),
-    "shards": ("i8", 2),
-    "order": ("u4", 2),
-    "bounds": ("u4", 3),
-    "exponents": ("i8", 4),
-    "count_bits": ("i8", 1),
-    "pool": ("i8", 4),
-    "flushes": ("i8", 2),
-    "cells": ("i8", 2),
-    "block_rows": ("u4", 2),
-    "block_tiles": ("u1", 2),
-    "block_values": ("i8", 2),
-    "block_peaks": ("f8", 3),
-    "block_terms": ("f4", 3),
-    "own_buckets": ("i8", 3),
-    "levels": ("i8", 2),
-    "ratios": ("f8", 2),
-    "sides": ("u1", 2),
-}
-TABLE_WIDTH = 5  # an address, and up to four lengths
+# The two lists of a row block, and the two ends of a node's range in a list.
+DRAWN = 0
+UNDRAWN = 1
+START = 0
+STOP = 1
 
 
-def make_table(owner: object) -> HostArray:
-    """The table of an object's arrays, which must outlive it."""
+class State(HostState):
+    """The arrays that compiled operations can reach. Each annotation gives the element type, and names the axes."""
+
+    # The tree's bookkeeping, which `HostState` explains and allocates.
+    settings: Annotated[RecordArray[Settings], Settings.struct, "one"]
+    loop_state: Annotated[RecordArray[LoopState], LoopState.struct, "one"]
+    tree_state: Annotated[RecordArray[TreeState], TreeState.struct, "one"]
+    monotone: Annotated[HostArray, np.int32, "feature"]
+    interaction_sets: Annotated[HostArray, np.uint32, "feature, word"]
+    nodes: Annotated[RecordTable[Node], Node.struct, "logged tree, node"]
+    splits: Annotated[RecordTable[Split], Split.struct, "logged tree, node"]
+    buckets: Annotated[HostArray, np.int64, "logged round, training or validation, metric, bucket"]
+    candidates: Annotated[RecordTable[Split], Split.struct, "new node, group of features"]
+    tasks: Annotated[RecordArray[Task], Task.struct, "task"]
+    queue: Annotated[HostArray, np.int32, "position"]
+    chosen: Annotated[HostArray, np.int32, "expanded node"]
+
+    # The counters by which the threads take turns; see `team.py`.
+    team: Annotated[HostArray, np.int64, "counter"]
+
+    # The binned features; see `binning.py`. In either of its layouts, routing finds the code of a row's bin at
+    # `routing_codes[feature_starts[feature] + row * row_stride[0]]`.
+    by_tile: Annotated[HostArray, np.uint8, "tile, row, feature of the tile"]
+    routing_codes: Annotated[HostArray, np.uint8, "byte"]
+    feature_starts: Annotated[HostArray, np.int64, "feature"]
+    row_stride: Annotated[HostArray, np.uint64, "one"]
+    n_value_bins: Annotated[HostArray, np.int64, "feature"]
+    categorical: Annotated[HostArray, np.bool_, "feature"]
+
+    # What the loss reads and writes; see `gradients.py`.
+    target: Annotated[HostArray, np.float64, "output or one, row"]
+    weight: Annotated[HostArray, np.float32, "row"]  # It is empty without sample weights.
+    parameters: Annotated[HostArray, np.float64, "output"]
+    scores: Annotated[HostArray, np.float64, "output, row"]
+    derivatives: Annotated[HostArray, np.float32, "output, each row's gradient and then its hessian"]
+    exponent_counts: Annotated[HostArray, np.int64, "thread, output, gradient or hessian, exponent"]
+
+    # What a round draws; see `sampling.py`.
+    draw_limits: Annotated[HostArray, np.int64, "limit"]
+    row_numbers: Annotated[HostArray, np.int64, "training row"]  # It is empty unless the fit is distributed.
+    draws: Annotated[HostArray, np.uint8, "row"]  # how often the row is drawn
+    draw_positions: Annotated[HostArray, np.int64, "feature"]  # how many were drawn before it, or NOT_DRAWN
+    drawn_features: Annotated[HostArray, np.int64, "drawn feature"]  # rising; only `tree_features` are in use
+    tile_offsets: Annotated[HostArray, np.int64, "drawn feature"]  # where it stands within its tile
+    tile_starts: Annotated[HostArray, np.int64, "tile and one more"]  # the tile's first entry in `drawn_features`
+
+    # Which node holds each row; see `rows.py`.
+    block_first_rows: Annotated[HostArray, np.int64, "row block and one more"]
+    block_first_places: Annotated[HostArray, np.int64, "row block and one more"]  # in `order`
+    order: Annotated[HostArray, np.uint32, "even or odd depth, place"]  # a row's number
+    node_ranges: Annotated[HostArray, np.uint32, "row block, DRAWN or UNDRAWN, node, START or STOP"]  # in `order`
+
+    # Histograms; see `histogram.py`.
+    pool: Annotated[HostArray, np.int64, "histogram slot, feature, channel, code"]
+    tile_status: Annotated[HostArray, np.int64, "task, tile"]  # UNWRITTEN, LOCKED or WRITTEN
+    count_bits: Annotated[HostArray, np.int64, "one"]  # the low bits of a cell that count its rows
+
+    # The refitting of leaves; see `refit.py`.
+    integer_weights: Annotated[HostArray, np.int64, "training row"]
+    residuals: Annotated[HostArray, np.float64, "draw"]
+    residual_weights: Annotated[HostArray, np.int64, "draw"]
+
+    # Each thread's scratch for `gradients.py`.
+    chunk_max_score: Annotated[HostArray, np.float64, "thread, row of the chunk"]
+    chunk_argmax: Annotated[HostArray, np.float64, "thread, row of the chunk"]
+    chunk_sum_exp: Annotated[HostArray, np.float32, "thread, row of the chunk"]
+    chunk_metric_terms: Annotated[HostArray, np.float32, "thread, metric, row of the chunk"]
+    thread_buckets: Annotated[HostArray, np.int64, "thread, training or validation, metric and bucket"]
+
+    # Each thread's scratch for `rows.py`.
+    left_table: Annotated[HostArray, np.uint8, "thread, code"]  # 1 if the split at hand sends the bin left
+    side_values: Annotated[HostArray, np.float64, "thread, right or left and then padding"]
+
+    # Each thread's scratch for `histogram.py`.
+    chunk_rows: Annotated[HostArray, np.uint32, "thread, row of the chunk"]
+    chunk_codes: Annotated[HostArray, np.uint8, "thread, row of the chunk and feature of the tile"]
+    chunk_addends: Annotated[HostArray, np.int64, "thread, row of the chunk and word"]
+    cells: Annotated[HostArray, np.int64, "thread, drawn feature of the tile and code and word"]
+
+    # Each thread's scratch for `search.py`: a categorical feature's levels, and the keys that sort them.
+    levels: Annotated[HostArray, np.int64, "thread, level"]
+    level_keys: Annotated[HostArray, np.float64, "thread, level"]
+
+
+Operation = Callable[[State, int], None]  # It takes the state and a thread's number.
+
+
+class Declaration(NamedTuple):
+    """One array of `State`."""
+
+    table_row: int
+    dtype: np.dtype[Any]
+    n_axes: int
+
+    @property
+    def numba_type(self) -> types.Array:
+        return types.Array(from_dtype(self.dtype), self.n_axes, "C")
+
+
+def read_declarations() -> dict[str, Declaration]:
+    declarations = {}
+    for table_row, (name, annotation) in enumerate(State.__annotations__.items()):
+        _, dtype, axes = get_args(annotation)
+        declarations[name] = Declaration(table_row, np.dtype(dtype), n_axes=len(axes.split(",")))
+    return declarations
+
+
+ARRAYS = read_declarations()
+TABLE_WIDTH = 1 + max(declaration.n_axes for declaration in ARRAYS.values())
+
+
+def make_table(state: State) -> HostArray:
+    """For each array, a row with its address and then its shape. The arrays must outlive the table."""
     table = np.zeros((len(ARRAYS), TABLE_WIDTH), np.int64)
-    for entry, (name, (dtype, n_axes)) in zip(table, ARRAYS.items(), strict=True):
-        array = getattr(owner, name)
+    for name, (table_row, dtype, n_axes) in ARRAYS.items():
+        array = getattr(state, name)
         if array.dtype != dtype or array.ndim != n_axes or not array.flags.c_contiguous:
-            raise TypeError(f"{name} must be a contiguous {n_axes}-D array of {np.dtype(dtype)}.")
-        entry[: 1 + n_axes] = array.ctypes.data, *array.shape
+            raise TypeError(f"{name} must be a contiguous {n_axes}-D array of {dtype}.")
+        table[table_row, 0] = array.ctypes.data
+        table[table_row, 1 : 1 + n_axes] = array.shape
     return table
 
 
 class StateType(types.Opaque):
-    pass
+    """How Numba sees a `State`: as a pointer to its table."""
 
 
 register_model(StateType)(models.OpaqueModel)
-STATE = StateType("gpuboost_state")
-
-
-def array_type(name: str) -> Any:
-    dtype, n_axes = ARRAYS[name]
-    return types.Array(from_dtype(np.dtype(dtype)), n_axes, "C")
+STATE_TYPE = StateType("gpuboost_state")
 
 
 @infer_getattr
 class StateAttributes(AttributeTemplate):
+    """Tells Numba the type of `state.name`."""
+
     key = StateType
 
-    def generic_resolve(self, state: Any, name: str) -> Any:
-        return array_type(name)
+    def generic_resolve(self, state_type: StateType, name: str) -> types.Array:
+        return ARRAYS[name].numba_type
 
 
 @lower_getattr_generic(StateType)
-def read_array(context: Any, builder: Any, state_type: Any, table: Any, name: str) -> Any:
-    dtype, n_axes = ARRAYS[name]
-    words, first = builder.bitcast(table, INT64.as_pointer()), list(ARRAYS).index(name) * TABLE_WIDTH
-    address, *shape = (builder.load(builder.gep(words, [INT64(first + k)])) for k in range(1 + n_axes))
-    for load in (address, *shape):  # so that loops need not read the table again after each store
-        load.set_metadata("invariant.load", builder.module.add_metadata([]))
-    strides = [INT64(np.dtype(dtype).itemsize)]
+def emit_array(
+    context: BaseContext, builder: ir.IRBuilder, state_type: StateType, table: ir.Value, name: str
+) -> ir.Value:
+    """Emit the code for `state.name`, which builds an array from its row of the table."""
+    declaration = ARRAYS[name]
+    words = builder.bitcast(table, INT64.as_pointer())
+
+    def load_entry(column: int) -> ir.Value:
+        entry = builder.load(builder.gep(words, [INT64(declaration.table_row * TABLE_WIDTH + column)]))
+        # Without this promise, a loop would read the table again after each of its stores.
+        entry.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return entry
+
+    address = load_entry(0)
+    shape = [load_entry(1 + axis) for axis in range(declaration.n_axes)]
+    item_size = INT64(declaration.dtype.itemsize)
+    strides = [item_size]
     for length in reversed(shape[1:]):
         strides.insert(0, builder.mul(strides[0], length))
-    array = context.make_array(array_type(name))(context, builder)
+    array = context.make_array(declaration.numba_type)(context, builder)
     data = builder.inttoptr(address, array.data.type)
-    populate_array(array, data=data, shape=shape, strides=strides, itemsize=strides[-1], meminfo=None)
+    populate_array(array, data=data, shape=shape, strides=strides, itemsize=item_size, meminfo=None)
     return array._getvalue()
 
 
 @cache
 def compile_operation(operation: Operation) -> Any:
-    """An object that keeps the machine code alive, and whose `address` is its entry."""
-    return compile_cached(cfunc, operation, types.void(STATE, types.int64))
-
-
-for _module in (hashing, tree_builder):
-    for _function in list(vars(_module).values()):
-        if isinstance(_function, type(make_table)) and _function.__module__ == _module.__name__:
-            helper(_function)
+    """An object whose `address` is the operation's entry. The cache keeps it, and so its machine code, alive."""
+    return compile_cached(cfunc, operation, types.void(STATE_TYPE, types.int64))

@@ -1,0 +1,75 @@
+"""Which rows and features a round draws.
+
+Each draw is a hash of the seed, the round, and the row's or feature's number. So it does not depend on how the rows are
+shared among threads or workers.
+"""
+
+from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
+from gpuboost.kernels.cpu.compiler import helper
+from gpuboost.kernels.cpu.state import State
+from gpuboost.kernels.cpu.team import next_item
+from gpuboost.kernels.tree_builder import current_round
+
+NOT_DRAWN = -1  # in `State.draw_positions`
+
+
+@helper
+def draw_features(state: State) -> None:
+    """Draw the round's features, and list them in rising order, which is also tile by tile."""
+    settings = state.settings[0]
+    n_features = settings.n_features
+    key = derive_key(settings.seed, TREE_COLUMNS, current_round(state))
+    for feature in range(n_features):
+        state.draw_positions[feature] = NOT_DRAWN
+    draws_all = settings.tree_features == n_features
+    for position in range(settings.tree_features):
+        feature = position if draws_all else shuffle(key, position, n_features)
+        state.draw_positions[feature] = position
+
+    tile_width = state.by_tile.shape[2]
+    n_drawn = 0
+    for feature in range(n_features):
+        if state.draw_positions[feature] != NOT_DRAWN:
+            state.drawn_features[n_drawn] = feature
+            state.tile_offsets[n_drawn] = feature % tile_width
+            n_drawn += 1
+        next_tile = feature // tile_width + 1
+        state.tile_starts[next_tile] = n_drawn
+
+
+@helper
+def draw_rows(state: State, row_block: int) -> None:
+    """Draw each training row of a block once for each limit that its hash reaches."""
+    settings = state.settings[0]
+    limits = state.draw_limits
+    key = derive_key(settings.seed, ROW_SAMPLE, current_round(state))
+    first_row = state.block_first_rows[row_block]
+    stop_row = min(state.block_first_rows[row_block + 1], settings.n_train)
+    draws = state.draws[first_row:stop_row]
+    row_numbers = state.row_numbers[first_row:]
+    is_distributed = len(row_numbers) > 0
+    if len(limits) == 1:
+        # Sampling without replacement has a loop of its own, which can run on vectors.
+        limit = limits[0]
+        for index in range(len(draws)):
+            row_number = row_numbers[index] if is_distributed else first_row + index
+            draws[index] = combine(key, row_number) >= limit
+    elif len(limits) > 1:
+        for index in range(len(draws)):
+            row_number = row_numbers[index] if is_distributed else first_row + index
+            row_hash = combine(key, row_number)
+            n_reached = 0
+            for limit_index in range(len(limits)):
+                n_reached += row_hash >= limits[limit_index]
+            draws[index] = n_reached
+
+
+def draw_samples(state: State, thread: int) -> None:
+    if not state.loop_state[0].new_round:
+        return
+    if thread == 0:
+        draw_features(state)
+    row_block = thread
+    while row_block < len(state.node_ranges):
+        draw_rows(state, row_block)
+        row_block = next_item(state.team)
