@@ -1,39 +1,53 @@
-"""Peak memory of a piece of work, beyond what was in use before it. Linux only."""
+"""Peak memory of a piece of work, in bytes beyond what was in use before it. Linux only."""
 
 import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+RESET_PEAK = "5"  # Written to /proc/self/clear_refs, this sets the peak resident size to the present one.
+POLL_SECONDS = 0.002
+
 
 def status_bytes(field: str) -> int:
+    """One of the sizes in /proc/self/status, which gives them in KiB."""
     status = Path("/proc/self/status").read_text(encoding="utf-8")
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", status)[0])
+    (kibibytes,) = re.findall(rf"{field}:\s+(\d+)", status)
+    return 1024 * int(kibibytes)
 
 
 def host_peak(work: Callable[[], object]) -> int:
-    Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")  # resets the high-water mark
-    before = status_bytes("VmRSS")
+    """The peak of this process's resident memory."""
+    Path("/proc/self/clear_refs").write_text(RESET_PEAK, encoding="utf-8")
+    resident_before = status_bytes("VmRSS")
     work()
-    return status_bytes("VmHWM") - before
+    resident_peak = status_bytes("VmHWM")
+    return resident_peak - resident_before
 
 
 def device_peak(work: Callable[[], object]) -> int:
-    """Polled from the driver, so that every library's allocator counts. Nothing else may use the GPU."""
+    """The GPU's peak, polled from the driver so that every library's allocator counts. Nothing else may use the GPU."""
     import cupy
 
+    def free_bytes() -> int:
+        free, _total = cupy.cuda.runtime.memGetInfo()
+        return free
+
     cupy.get_default_memory_pool().free_all_blocks()
-    free, done = [cupy.cuda.runtime.memGetInfo()[0]], threading.Event()
+    free_before = free_bytes()
+    least_free = free_before
+    is_done = threading.Event()
 
     def poll() -> None:
-        while not done.wait(0.002):
-            free.append(cupy.cuda.runtime.memGetInfo()[0])
+        nonlocal least_free
+        while not is_done.wait(POLL_SECONDS):
+            least_free = min(least_free, free_bytes())
 
     watcher = threading.Thread(target=poll)
     watcher.start()
     try:
         work()
     finally:
-        done.set()
+        is_done.set()
         watcher.join()
-    return free[0] - min(free)
+    return free_before - least_free

@@ -1,35 +1,75 @@
-"""Each library's whole fit, binning included, with matched settings. A fit returns a function that predicts."""
+"""Each library's whole fit, binning included, with settings that match as nearly as the libraries allow.
+
+A fit takes a `Task`, the features and the target, and returns a function that predicts values or probabilities.
+Each library is imported only by its own fit, so that none needs to be installed for the others to run.
+"""
 
 import importlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from benchmarks.workloads import Workload
 
-Predict = Callable[[Any], Any]
+if TYPE_CHECKING:
+    from gpuboost import BoostingClassifier, BoostingRegressor
+
+Array = Any  # of NumPy or of CuPy
+Predict = Callable[[Array], Array]
+
+# Every workload has these settings, and samples neither rows nor features.
+LEARNING_RATE = 0.1
+MAX_BINS = 255
+L2_REGULARIZATION = 1
+MIN_SAMPLES_LEAF = 20
+
+# These libraries need a depth even where the workload has none.
+BONSAI_MAX_DEPTH = 32
+CATBOOST_MAX_DEPTH = 16
 
 
 class Task(NamedTuple):
+    """A workload, and where it is to run."""
+
     workload: Workload
-    device: str
+    device: str  # "cpu" or "cuda"
     threads: int
 
-    def pick(self, regression: Any, binary: Any, multiclass: Any) -> Any:
-        return regression if not self.workload.classes else binary if self.workload.classes == 2 else multiclass
+    @property
+    def is_multiclass(self) -> bool:
+        return self.workload.classes > 2
+
+    def objective(self, *, regression: str, binary: str, multiclass: str) -> str:
+        """Of a library's three names for its objectives, the one for this workload."""
+        if self.workload.classes == 0:
+            return regression
+        if self.is_multiclass:
+            return multiclass
+        return binary
 
 
-def gpuboost_model(task: Task, **changes: Any) -> Any:
+def depth_limit(workload: Workload, *, unlimited: int | None) -> int | None:
+    """The workload's depth, or a library's own way to say that there is no limit."""
+    return workload.depth if workload.depth else unlimited
+
+
+def most_leaves(workload: Workload) -> int:
+    """The workload's leaf budget, or else the leaves of a full tree of its depth."""
+    return workload.leaves if workload.leaves else 2**workload.depth
+
+
+def gpuboost_model(task: Task, **changes: Any) -> "BoostingClassifier | BoostingRegressor":
+    """An unfitted estimator for the task. `changes` replace its parameters."""
     from gpuboost import BoostingClassifier, BoostingRegressor
 
     workload = task.workload
-    settings = {
+    parameters = {
         "n_estimators": workload.trees,
-        "learning_rate": 0.1,
-        "max_depth": workload.depth or None,
-        "max_leaf_nodes": workload.leaves or None,
-        "min_samples_leaf": 20,
-        "l2_regularization": 1.0,
+        "learning_rate": LEARNING_RATE,
+        "max_depth": depth_limit(workload, unlimited=None),
+        "max_leaf_nodes": workload.leaves if workload.leaves else None,
+        "min_samples_leaf": MIN_SAMPLES_LEAF,
+        "l2_regularization": float(L2_REGULARIZATION),
         "subsample": 1.0,
         "max_features": 1.0,
         "early_stopping": False,
@@ -38,115 +78,142 @@ def gpuboost_model(task: Task, **changes: Any) -> Any:
         "n_jobs": task.threads,
         "verbose": False,
     }
-    return (BoostingClassifier if workload.classes else BoostingRegressor)(**settings | changes)
+    estimator = BoostingClassifier if workload.classes else BoostingRegressor
+    return estimator(**parameters | changes)
 
 
-def gpuboost(task: Task, x: Any, y: Any, **changes: Any) -> Predict:
-    model = gpuboost_model(task, **changes).fit(x, y)
+def fit_gpuboost(task: Task, X: Array, y: Array, **changes: Any) -> Predict:
+    model = gpuboost_model(task, **changes).fit(X, y)
     return model.predict_proba if task.workload.classes else model.predict
 
 
 def xgboost_parameters(task: Task) -> dict[str, Any]:
     workload = task.workload
-    return {
-        "objective": task.pick("reg:squarederror", "binary:logistic", "multi:softprob"),
+    objective = task.objective(regression="reg:squarederror", binary="binary:logistic", multiclass="multi:softprob")
+    parameters = {
+        "objective": objective,
         "device": task.device,
         "nthread": task.threads,
-        "max_bin": 255,
-        "eta": 0.1,
+        "max_bin": MAX_BINS,
+        "eta": LEARNING_RATE,
         "max_depth": workload.depth,
         "max_leaves": workload.leaves,
-        "lambda": 1,
+        "lambda": L2_REGULARIZATION,
         "grow_policy": "lossguide" if workload.leaves else "depthwise",
-        "min_child_weight": 1 if workload.classes else 20,  # it has no minimum of rows
-    } | task.pick({}, {}, {"num_class": workload.classes})
+        # XGBoost limits a leaf's hessian sum and not its rows. The two are equal only under squared error.
+        "min_child_weight": 1 if workload.classes else MIN_SAMPLES_LEAF,
+    }
+    if task.is_multiclass:
+        parameters["num_class"] = workload.classes
+    return parameters
 
 
-def xgboost(task: Task, x: Any, y: Any) -> Predict:
-    import xgboost as library
+def fit_xgboost(task: Task, X: Array, y: Array) -> Predict:
+    import xgboost
 
-    data = library.QuantileDMatrix(x, y, max_bin=255, nthread=task.threads)
-    return library.train(xgboost_parameters(task), data, task.workload.trees).inplace_predict
-
-
-def hessboost(task: Task, x: Any, y: Any) -> Predict:
-    import hessboost as library
-
-    data = library.DMatrix(x, label=y)
-    return library.train(xgboost_parameters(task), data, num_boost_round=task.workload.trees).predict
+    data = xgboost.QuantileDMatrix(X, y, max_bin=MAX_BINS, nthread=task.threads)
+    booster = xgboost.train(xgboost_parameters(task), data, task.workload.trees)
+    return booster.inplace_predict
 
 
-def lightgbm_family(module: str, task: Task, x: Any, y: Any, **extra: Any) -> Predict:
-    library, workload = importlib.import_module(module), task.workload
+def fit_hessboost(task: Task, X: Array, y: Array) -> Predict:
+    import hessboost
+
+    data = hessboost.DMatrix(X, label=y)
+    booster = hessboost.train(xgboost_parameters(task), data, num_boost_round=task.workload.trees)
+    return booster.predict
+
+
+def fit_like_lightgbm(module: str, task: Task, X: Array, y: Array, **extra_parameters: Any) -> Predict:
+    """`module` names LightGBM, or a library with its interface."""
+    library = importlib.import_module(module)
+    workload = task.workload
     parameters = {
-        "objective": task.pick("regression", "binary", "multiclass"),
-        "num_class": task.pick(1, 1, workload.classes),
+        "objective": task.objective(regression="regression", binary="binary", multiclass="multiclass"),
+        "num_class": workload.classes if task.is_multiclass else 1,
         "device_type": task.device,
         "num_threads": task.threads,
-        "max_bin": 255,
-        "learning_rate": 0.1,
-        "max_depth": workload.depth or -1,
-        "num_leaves": workload.leaves or 2**workload.depth,
-        "lambda_l2": 1,
-        "min_data_in_leaf": 20,
+        "max_bin": MAX_BINS,
+        "learning_rate": LEARNING_RATE,
+        "max_depth": depth_limit(workload, unlimited=-1),
+        "num_leaves": most_leaves(workload),
+        "lambda_l2": L2_REGULARIZATION,
+        "min_data_in_leaf": MIN_SAMPLES_LEAF,
         "verbose": -1,
-    } | extra
-    return library.train(parameters, library.Dataset(x, y, params=parameters), workload.trees).predict
+    }
+    parameters.update(extra_parameters)
+    data = library.Dataset(X, y, params=parameters)
+    return library.train(parameters, data, workload.trees).predict
 
 
-def bonsai(task: Task, x: Any, y: Any) -> Predict:
-    import bonsai as library
+def fit_bonsai(task: Task, X: Array, y: Array) -> Predict:
+    import bonsai
 
-    workload, grower = task.workload, "leafwise" if task.workload.leaves else "depthwise"
+    workload = task.workload
+    grower = "leafwise" if workload.leaves else "depthwise"
+    if task.device == "cuda":
+        grower = f"cuda_{grower}"
     parameters = {
-        "dispatch.objective_name": task.pick("mse", "logloss", "softmax"),
-        "dispatch.grower_name": f"cuda_{grower}" if task.device == "cuda" else grower,
+        "dispatch.objective_name": task.objective(regression="mse", binary="logloss", multiclass="softmax"),
+        "dispatch.grower_name": grower,
         "booster.n_iters": workload.trees,
-        "booster.learning_rate": 0.1,
-        "tree.max_depth": workload.depth or 32,
-        "tree.max_leaves": workload.leaves or 2**workload.depth,
-    } | task.pick({}, {}, {"objective.n_classes": workload.classes})
-    model = library.train(parameters, library.Dataset(x, y, max_bin=255, device=task.device))
+        "booster.learning_rate": LEARNING_RATE,
+        "tree.max_depth": depth_limit(workload, unlimited=BONSAI_MAX_DEPTH),
+        "tree.max_leaves": most_leaves(workload),
+    }
+    if task.is_multiclass:
+        parameters["objective.n_classes"] = workload.classes
+    data = bonsai.Dataset(X, y, max_bin=MAX_BINS, device=task.device)
+    model = bonsai.train(parameters, data)
     return model.predict_proba if workload.classes else model.predict
 
 
-def catboost(task: Task, x: Any, y: Any) -> Predict:
-    import catboost as library
+def fit_catboost(task: Task, X: Array, y: Array) -> Predict:
+    import catboost
 
     workload = task.workload
     parameters = {
-        "loss_function": task.pick("RMSE", "Logloss", "MultiClass"),
+        "loss_function": task.objective(regression="RMSE", binary="Logloss", multiclass="MultiClass"),
         "task_type": "GPU" if task.device == "cuda" else "CPU",
         "thread_count": task.threads,
         "iterations": workload.trees,
-        "learning_rate": 0.1,
-        "depth": workload.depth or 16,
-        "border_count": 254,
-        "l2_leaf_reg": 1,
+        "learning_rate": LEARNING_RATE,
+        "depth": depth_limit(workload, unlimited=CATBOOST_MAX_DEPTH),
+        "border_count": MAX_BINS - 1,
+        "l2_leaf_reg": L2_REGULARIZATION,
         "bootstrap_type": "No",
         "leaf_estimation_iterations": 1,
         "verbose": False,
         "allow_writing_files": False,
-    } | ({"grow_policy": "Lossguide", "max_leaves": workload.leaves} if workload.leaves else {})
-    kind = "Probability" if workload.classes else "RawFormulaVal"
-    return partial(library.CatBoost(parameters).fit(library.Pool(x, y)).predict, prediction_type=kind)
+    }
+    if workload.leaves:
+        parameters["grow_policy"] = "Lossguide"
+        parameters["max_leaves"] = workload.leaves
+    model = catboost.CatBoost(parameters).fit(catboost.Pool(X, y))
+    prediction_type = "Probability" if workload.classes else "RawFormulaVal"
+    return partial(model.predict, prediction_type=prediction_type)
 
 
 class Library(NamedTuple):
-    module: str
-    fit: Callable[[Task, Any, Any], Predict]
-    default_on: tuple[str, ...]
-    fits_device_data: bool = False
+    module: str  # The library counts as installed if this can be imported.
+    fit: Callable[[Task, Array, Array], Predict]
+    default_on: tuple[str, ...]  # the devices on which it is run without being named
+    fits_device_data: bool = False  # Whether `fit` takes CuPy features.
     predicts_device_data: bool = False
 
 
+BOTH_DEVICES = ("cpu", "cuda")
+fit_portable = partial(fit_gpuboost, kernels="portable")
+fit_lightgbm = partial(fit_like_lightgbm, "lightgbm")
+fit_falcata = partial(fit_like_lightgbm, "falcata", quant_mode="fixedpoint")
+
 LIBRARIES = {
-    "gpuboost": Library("gpuboost", gpuboost, ("cpu", "cuda"), True, True),
-    "portable": Library("gpuboost", partial(gpuboost, kernels="portable"), (), True, True),
-    "xgboost": Library("xgboost", xgboost, ("cpu", "cuda"), True, True),
-    "lightgbm": Library("lightgbm", partial(lightgbm_family, "lightgbm"), ("cpu",)),
-    "falcata": Library("falcata", partial(lightgbm_family, "falcata", quant_mode="fixedpoint"), ("cuda",), True),
-    "bonsai": Library("bonsai", bonsai, ("cpu", "cuda"), True),
-    "hessboost": Library("hessboost", hessboost, ("cpu", "cuda")),
-    "catboost": Library("catboost", catboost, ()),
+    "gpuboost": Library("gpuboost", fit_gpuboost, BOTH_DEVICES, fits_device_data=True, predicts_device_data=True),
+    "portable": Library("gpuboost", fit_portable, default_on=(), fits_device_data=True, predicts_device_data=True),
+    "xgboost": Library("xgboost", fit_xgboost, BOTH_DEVICES, fits_device_data=True, predicts_device_data=True),
+    "lightgbm": Library("lightgbm", fit_lightgbm, default_on=("cpu",)),
+    "falcata": Library("falcata", fit_falcata, default_on=("cuda",), fits_device_data=True),
+    "bonsai": Library("bonsai", fit_bonsai, BOTH_DEVICES, fits_device_data=True),
+    "hessboost": Library("hessboost", fit_hessboost, BOTH_DEVICES),
+    "catboost": Library("catboost", fit_catboost, default_on=()),
 }

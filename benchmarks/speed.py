@@ -4,97 +4,139 @@ import argparse
 import json
 import math
 import os
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import memory, report, stages
-from benchmarks.peers import LIBRARIES, Task
-from benchmarks.workloads import DEFAULTS, WORKLOADS, generate
+from benchmarks.peers import LIBRARIES, Array, Library, Predict, Task
+from benchmarks.report import Result
+from benchmarks.timing import WARM_UP_ROWS, WARM_UP_TREES, in_fresh_process, timed
+from benchmarks.workloads import DEFAULTS, WORKLOADS, Workload, generate
 
-FRESH_ROWS = 200_000
-
-
-def timed(work: Callable[[], Any], repeats: int, device: str) -> dict[str, float]:
-    seconds = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        work()
-        if device == "cuda":
-            import cupy
-
-            cupy.cuda.Device().synchronize()
-        seconds.append(time.perf_counter() - began)
-    return {"median": statistics.median(seconds), "low": min(seconds), "high": max(seconds)}
+FRESH_ROWS = 200_000  # the most rows on which prediction is timed and the loss is measured
+FEWEST_ROWS = 100  # however small `--scale` is
+ONE_ROW_REPEATS = 200
+ERROR_CHARACTERS = 200
 
 
-def fresh_loss(task: Task, y: np.ndarray, predicted: Any) -> float:
-    """RMSE, or log loss."""
-    values = np.asarray(predicted, np.float64).reshape(len(y), -1)
+class Data(NamedTuple):
+    """A workload's training rows, and fresh rows of the same problem. Files carry them to each library's process."""
+
+    X: np.ndarray
+    y: np.ndarray
+    fresh_X: np.ndarray
+    fresh_y: np.ndarray
+
+
+def save_data(workload: Workload, folder: Path) -> None:
+    X, y = generate(workload)
+    fresh_X, fresh_y = generate(workload, min(FRESH_ROWS, workload.rows), seed=1)
+    for name, array in Data(X, y, fresh_X, fresh_y)._asdict().items():
+        np.save(folder / f"{name}.npy", array)
+
+
+def load_data(folder: Path) -> Data:
+    return Data._make(np.load(folder / f"{name}.npy") for name in Data._fields)
+
+
+def fresh_loss(task: Task, y: np.ndarray, predicted: Array) -> float:
+    """The RMSE of predicted values, or the log loss of predicted probabilities."""
+    predictions = np.asarray(predicted, np.float64).reshape(len(y), -1)
     if not task.workload.classes:
-        return math.sqrt(np.mean((values[:, 0] - y) ** 2))
-    values = np.hstack([1 - values, values]) if values.shape[1] == 1 else values
-    return float(-np.log(values[np.arange(len(y)), y.astype(int)]).mean())
+        return math.sqrt(np.mean((predictions[:, 0] - y) ** 2))
+    if predictions.shape[1] == 1:  # Of two classes, some libraries give only the second one's probability.
+        predictions = np.hstack([1 - predictions, predictions])
+    probability_of_label = predictions[np.arange(len(y)), y.astype(int)]
+    return float(-np.log(probability_of_label).mean())
 
 
-def measure(name: str, task: Task, folder: Path, repeats: int) -> dict[str, Any]:
-    library, fits = LIBRARIES[name], []
-    x, y, fresh_x, fresh_y = (np.load(folder / f"{index}.npy") for index in range(4))
-    library.fit(task._replace(workload=replace(task.workload, trees=2)), x[:5000], y[:5000])(fresh_x[:5000])
+def warm_up(library: Library, task: Task, data: Data) -> None:
+    short_task = task._replace(workload=replace(task.workload, trees=WARM_UP_TREES))
+    predict = library.fit(short_task, data.X[:WARM_UP_ROWS], data.y[:WARM_UP_ROWS])
+    predict(data.fresh_X[:WARM_UP_ROWS])
 
-    def fit(features: Any = x) -> None:
-        fits[:] = [library.fit(task, features, y)]
 
-    result: dict[str, Any] = {}
-    result["host_bytes"] = memory.host_peak(lambda: result.update(fit_host=timed(fit, repeats, task.device)))
-    (predict,) = fits
-    result["loss"] = fresh_loss(task, fresh_y, predict(fresh_x))
-    result["predict_host"] = timed(lambda: predict(fresh_x), repeats, task.device)
-    result["predict_row"] = timed(lambda: predict(fresh_x[:1]), 200, "cpu")
-    if task.device == "cuda":
-        import cupy
+def measure_from_host(library: Library, task: Task, data: Data, repeats: int) -> tuple[Result, Predict]:
+    """The measurements with NumPy input, and the prediction function of the last fit."""
+    result = Result()
+    predict: Predict
 
-        result["device_bytes"] = memory.device_peak(fit)
-        if library.fits_device_data:
-            device_x = cupy.asarray(x)
-            result["fit_device"] = timed(lambda: fit(device_x), repeats, task.device)
-        if library.predicts_device_data:
-            device_fresh = cupy.asarray(fresh_x)
-            predict(device_fresh)
-            result["predict_device"] = timed(lambda: predict(device_fresh), repeats, task.device)
+    def fit() -> None:
+        nonlocal predict
+        predict = library.fit(task, data.X, data.y)
+
+    def time_fits() -> None:
+        result["fit_host"] = timed(fit, repeats, task.device)
+
+    result["host_bytes"] = memory.host_peak(time_fits)
+    result["loss"] = fresh_loss(task, data.fresh_y, predict(data.fresh_X))
+    result["predict_host"] = timed(lambda: predict(data.fresh_X), repeats, task.device)
+    # One row's prediction is on the host when it returns, and waiting for the GPU as well would add to its time.
+    result["predict_row"] = timed(lambda: predict(data.fresh_X[:1]), ONE_ROW_REPEATS, "cpu")
+    return result, predict
+
+
+def measure_on_device(library: Library, task: Task, data: Data, repeats: int, predict: Predict) -> Result:
+    """The GPU's peak memory, and the times with CuPy input where the library takes it."""
+    import cupy
+
+    result = Result()
+    result["device_bytes"] = memory.device_peak(lambda: library.fit(task, data.X, data.y))
+    if library.fits_device_data:
+        device_X = cupy.asarray(data.X)
+        result["fit_device"] = timed(lambda: library.fit(task, device_X, data.y), repeats, task.device)
+    if library.predicts_device_data:
+        device_fresh_X = cupy.asarray(data.fresh_X)
+        predict(device_fresh_X)  # The first call may compile.
+        result["predict_device"] = timed(lambda: predict(device_fresh_X), repeats, task.device)
     return result
 
 
-def run_workload(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    workload = replace(WORKLOADS[name], rows=max(int(WORKLOADS[name].rows * options.scale), 100))
-    task, results = Task(workload, options.device, options.threads), []
+def measure(library_name: str, task: Task, folder: Path, repeats: int) -> Result:
+    """All measurements of one library, on the data that is saved in a folder."""
+    library = LIBRARIES[library_name]
+    data = load_data(folder)
+    warm_up(library, task, data)
+    result, predict = measure_from_host(library, task, data, repeats)
+    if task.device == "cuda":
+        result.update(measure_on_device(library, task, data, repeats, predict))
+    return result
+
+
+def run_workload(name: str, options: argparse.Namespace) -> list[Result]:
+    """Measure each library in turn, and print its row of the table."""
+    n_rows = max(int(WORKLOADS[name].rows * options.scale), FEWEST_ROWS)
+    workload = replace(WORKLOADS[name], rows=n_rows)
+    task = Task(workload, options.device, options.threads)
+
+    results = []
     with tempfile.TemporaryDirectory() as folder:
-        fresh_rows = min(FRESH_ROWS, workload.rows)
-        for index, array in enumerate([*generate(workload), *generate(workload, fresh_rows, seed=1)]):
-            np.save(Path(folder) / f"{index}.npy", array)
+        save_data(workload, Path(folder))
         for library in options.libraries:
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                try:
-                    result = process.submit(measure, library, task, Path(folder), options.repeats).result()
-                except Exception as error:  # one library's failure is a result, and the others still run
-                    result = {"error": repr(error)[:200]}
-            results.append({"workload": name, "library": library} | result)
-            print(report.table_row(results[-1], results), flush=True)
+            result = Result(workload=name, library=library)
+            try:
+                result.update(in_fresh_process(measure, library, task, Path(folder), options.repeats))
+            except Exception as error:  # One library's failure is a result, and the others still run.
+                result["error"] = repr(error)[:ERROR_CHARACTERS]
+            results.append(result)
+            print(report.table_row(result, reference=results[0]), flush=True)
+
     if options.stages:
-        results[0]["stages"] = stages.profile(task, *generate(workload))
+        X, y = generate(workload)
+        results[0]["stages"] = stages.profile(task, X, y)
     return results
 
 
-def main(arguments: list[str] | None = None) -> None:
+def default_libraries(device: str) -> list[str]:
+    return [name for name, library in LIBRARIES.items() if device in library.default_on and find_spec(library.module)]
+
+
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("device", choices=DEFAULTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
@@ -106,15 +148,25 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--plot", type=Path, help="draw the fit times here")
     options = parser.parse_args(arguments)
-    installed = [
-        name for name, each in LIBRARIES.items() if options.device in each.default_on and find_spec(each.module)
-    ]
-    options.libraries = options.libraries or installed
-    os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(options.threads)
+    if options.workloads is None:
+        options.workloads = DEFAULTS[options.device]
+    if options.libraries is None:
+        options.libraries = default_libraries(options.device)
+    return options
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse_options(arguments)
+    # The libraries' processes inherit these, which limit the thread pools that no parameter reaches.
+    os.environ["OMP_NUM_THREADS"] = str(options.threads)
+    os.environ["RAYON_NUM_THREADS"] = str(options.threads)
 
     print(report.TABLE_HEAD)
-    results = [each for name in options.workloads or DEFAULTS[options.device] for each in run_workload(name, options)]
+    results = []
+    for name in options.workloads:
+        results += run_workload(name, options)
     print(report.summary(results))
+
     if options.json:
         document = {"device": options.device, "threads": options.threads, "results": results}
         options.json.write_text(json.dumps(document), encoding="utf-8")

@@ -1,8 +1,13 @@
-"""Where a fit's time goes. Each operation is waited for, and the cost of waiting is taken off."""
+"""Where a fit's time goes, and how little its rounds could take at the speed of the memory.
 
+A stage is a method of the workspace. For the profile, the grower drives a `TimedWorkspace`, which waits for the device
+after each call. The cost of that waiting is then taken off.
+"""
+
+import importlib
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -10,66 +15,109 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.peers import Task, gpuboost_model
+from benchmarks.timing import WARM_UP_ROWS, WARM_UP_TREES, seconds_of
 from gpuboost.engine import booster
 from gpuboost.engine.grower import Grower
+from gpuboost.kernels.protocol import Workspace, repeater
 
 COPY_LENGTH = 1 << 25  # Float64 values, far more than any cache holds.
+COPIES_PER_RUN = 4
+COPY_RUNS = 4
+
+# What an ideal fit moves for one row.
+BIN_BYTES = 1
+ROW_NUMBER_BYTES = 4
+DERIVATIVE_BYTES = 8  # a gradient and a hessian
+TREE_BYTES = 32  # its score, target and derivatives, once for each tree
 
 
 class TimedWorkspace:
-    """Notes each call's seconds."""
+    """Stands in for a workspace, and adds the seconds of each call to `call_seconds` under the method's name."""
 
-    def __init__(self, workspace: Any, calls: dict[str, list[float]]) -> None:
-        self.workspace, self.calls = workspace, calls
+    def __init__(self, workspace: Workspace, call_seconds: defaultdict[str, list[float]]) -> None:
+        self.workspace = workspace
+        self.call_seconds = call_seconds
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+        def timed_call(*arguments: Any) -> Any:
             began = time.perf_counter()
             result = getattr(self.workspace, name)(*arguments)
-            self.workspace.next_tree()  # waits
-            self.calls.setdefault(name, []).append(time.perf_counter() - began)
+            self.workspace.next_tree()  # This waits for the device.
+            self.call_seconds[name].append(time.perf_counter() - began)
             return result
 
-        return call
+        return timed_call
 
-    def record(self, operations: Callable[[], None]) -> Callable[[int], list[None]]:
-        return lambda times: [operations() for _ in range(times)]
+    def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
+        """Record nothing, since a replay would run the operations without passing through this object."""
+        return repeater(operations)
 
 
-def bytes_moved(table: dict[str, np.ndarray], n_rows: int, n_features: int) -> float:
-    """The least that these trees need: the bins, gradients and numbers of the rows in each root and smaller
-    child, a bin and a row number for each routed row, and each round's scores, targets and gradients."""
-    roots, is_split = np.flatnonzero(table["node"] == 0), table["left"] > 0
-    left = (roots[table["tree"]] + table["left"])[is_split]
-    routed = is_split[left] | is_split[left + 1]
-    built = len(roots) * n_rows + np.minimum(table["count"][left], table["count"][left + 1])[routed].sum()
-    return float(built * (n_features + 12) + 5 * table["count"][is_split].sum() + 32 * n_rows * len(roots))
+def bytes_moved(tree_table: dict[str, np.ndarray], n_rows: int, n_features: int) -> float:
+    """The least that must be read and written to grow these trees."""
+    counts = tree_table["count"]
+    roots = np.flatnonzero(tree_table["node"] == 0)
+    is_split = tree_table["left"] > 0
+    # The table numbers nodes within their tree, and a right child follows its sibling.
+    left_children = (roots[tree_table["tree"]] + tree_table["left"])[is_split]
+    right_children = left_children + 1
+
+    # Histograms are summed for each root, and for the smaller of two siblings if either is split further.
+    root_rows = len(roots) * n_rows
+    smaller_counts = np.minimum(counts[left_children], counts[right_children])
+    needs_histogram = is_split[left_children] | is_split[right_children]
+    summed_rows = root_rows + smaller_counts[needs_histogram].sum()
+    histogram_bytes = summed_rows * (n_features * BIN_BYTES + DERIVATIVE_BYTES + ROW_NUMBER_BYTES)
+
+    routed_rows = counts[is_split].sum()
+    routing_bytes = routed_rows * (BIN_BYTES + ROW_NUMBER_BYTES)
+    return float(histogram_bytes + routing_bytes + root_rows * TREE_BYTES)
 
 
 def bandwidth(device: str, threads: int, copy_length: int) -> float:
-    """Bytes read and written in a second by large copies. On the CPU, one core's times the threads."""
-    xp = __import__("cupy" if device == "cuda" else "numpy")
+    """Bytes read and written in a second by large copies. On the CPU, this is one core's figure times the threads."""
+    xp = importlib.import_module("cupy" if device == "cuda" else "numpy")
     source = xp.ones(copy_length)
     target = xp.ones(copy_length)
-    seconds = []
-    for _ in range(4):
-        began = time.perf_counter()
-        for _ in range(4):
+
+    def run_copies() -> None:
+        for _ in range(COPIES_PER_RUN):
             xp.copyto(target, source)
-        float(target[0])
-        seconds.append(time.perf_counter() - began)
-    return 8 * source.nbytes / min(seconds) * (threads if device == "cpu" else 1)
+        float(target[0])  # This waits for the device.
+
+    best_seconds = min(seconds_of(run_copies) for _ in range(COPY_RUNS))
+    bytes_per_second = COPIES_PER_RUN * (source.nbytes + target.nbytes) / best_seconds
+    if device == "cpu":
+        return bytes_per_second * threads
+    return bytes_per_second
 
 
-def profile(task: Task, x: np.ndarray, y: np.ndarray, copy_length: int = COPY_LENGTH) -> dict[str, float]:
-    gpuboost_model(task, n_estimators=2).fit(x[:5000], y[:5000])
-    calls: dict[str, list[float]] = {}
-    with mock.patch.object(booster, "Grower", lambda space, *rest: Grower(TimedWorkspace(space, calls), *rest)):
-        began = time.perf_counter()
-        model = gpuboost_model(task).fit(x, y)
-        outside = time.perf_counter() - began - sum(map(sum, calls.values()))
-    wait = statistics.median(calls["close_trees"])  # which does next to nothing
-    seconds = Counter({name: sum(each) - wait * len(each) for name, each in calls.items()})
-    seconds = +seconds + Counter({"binning and the host": outside})
-    floor = bytes_moved(model.tree_table(), *x.shape) / bandwidth(task.device, task.threads, copy_length)
-    return dict(seconds.most_common()) | {"floor of the rounds, by bandwidth": floor}
+def seconds_by_stage(call_seconds: dict[str, list[float]], fit_seconds: float) -> dict[str, float]:
+    """The stages that took a measurable time, the slowest first."""
+    # `close_trees` does next to nothing, so its time is what calling and waiting add to every call.
+    overhead = statistics.median(call_seconds["close_trees"])
+    stages = Counter()
+    for name, seconds in call_seconds.items():
+        stages[name] = sum(seconds) - overhead * len(seconds)
+    workspace_seconds = sum(sum(seconds) for seconds in call_seconds.values())
+    stages["binning and the host"] = fit_seconds - workspace_seconds
+    return {name: seconds for name, seconds in stages.most_common() if seconds > 0}
+
+
+def profile(task: Task, X: np.ndarray, y: np.ndarray, copy_length: int = COPY_LENGTH) -> dict[str, float]:
+    """Fit once, and return the seconds of each stage, followed by the floor that the memory's bandwidth sets."""
+    gpuboost_model(task, n_estimators=WARM_UP_TREES).fit(X[:WARM_UP_ROWS], y[:WARM_UP_ROWS])
+    call_seconds: defaultdict[str, list[float]] = defaultdict(list)
+
+    def make_timed_grower(workspace: Workspace, *other_arguments: Any) -> Grower:
+        return Grower(TimedWorkspace(workspace, call_seconds), *other_arguments)
+
+    model = gpuboost_model(task)
+    with mock.patch.object(booster, "Grower", make_timed_grower):
+        fit_seconds = seconds_of(lambda: model.fit(X, y))
+
+    n_rows, n_features = X.shape
+    least_bytes = bytes_moved(model.tree_table(), n_rows, n_features)
+    stages = seconds_by_stage(call_seconds, fit_seconds)
+    stages["floor of the rounds, by bandwidth"] = least_bytes / bandwidth(task.device, task.threads, copy_length)
+    return stages

@@ -1,9 +1,12 @@
-"""Small fits that together reach every CUDA kernel and each of its paths, and a way to break a kernel on purpose."""
+"""Small fits that together reach every CUDA kernel and each of its paths, and a way to break a kernel on purpose.
+
+Some paths are otherwise taken only by large data or on other cards. A case reaches those with little data, by changing
+the kernel set's limits or its launch shapes. No result depends on either.
+"""
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import numpy as np
 import pytest
@@ -12,56 +15,82 @@ from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, Boos
 from gpuboost.kernels.cuda import kernels, launch, source
 from tests.support import PLAIN, make_data
 
-SHORT_POOL_BYTES = 8 * 32 * 256 * 24  # eight histograms of one tile
+SMALL_MODEL = PLAIN | {"n_estimators": 2, "max_depth": 3}
+OUTLIER_SPACING = 400
+N_VALIDATION_ROWS = 133
+ROWS_PER_QUERY = 40
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Case:
-    estimator: Any = BoostingRegressor
-    parameters: dict = field(default_factory=dict)
+    """An estimator, a description of its data, and the limits under which it is fitted."""
+
+    estimator: type = BoostingRegressor
+    parameters: dict = field(default_factory=dict)  # changes to `SMALL_MODEL`
     n_rows: int = 600
     n_features: int = 5
-    n_classes: int = 0
-    dtype: Any = np.float32
+    n_classes: int = 0  # 0 gives a continuous target.
+    dtype: type = np.float32
     has_outliers: bool = False
     has_weights_and_validation: bool = False
     shapes: dict = field(default_factory=dict)  # changes to the launch shapes
-    limits: dict = field(default_factory=dict)  # changes to the CUDA kernels' limits
+    limits: dict = field(default_factory=dict)  # changes to the CUDA kernels' `Limits`
 
     def data(self):
-        """The features, the target and the other arguments of `fit`. Columns 3 and 4 have few values."""
+        """The features, the target and the other arguments of `fit`."""
         X, y = make_data(self.n_rows, self.n_features, self.n_classes, missing=0.05, dtype=self.dtype)
+        # These two columns have few values, so that a case can declare them categorical.
         X[:, 3] = np.rint(2 * X[:, 0])
         X[:, 4] = X[:, 4] > 1
-        options = {}
         if self.has_outliers:
-            y[::400] *= 1e6
-        if self.has_weights_and_validation:
-            options = {"sample_weight": 1.0 + np.arange(self.n_rows) % 5, "X_val": X[:133], "y_val": y[:133]}
+            y[::OUTLIER_SPACING] *= 1e6
+
+        row_numbers = np.arange(self.n_rows)
+        fit_arguments = {}
         if self.estimator is BoostingRanker:
-            options = {"qid": np.arange(self.n_rows) // 40}
-        return X, y, options
+            fit_arguments["qid"] = row_numbers // ROWS_PER_QUERY
+        elif self.has_weights_and_validation:
+            fit_arguments["sample_weight"] = 1.0 + row_numbers % 5
+            fit_arguments["X_val"] = X[:N_VALIDATION_ROWS]
+            fit_arguments["y_val"] = y[:N_VALIDATION_ROWS]
+        return X, y, fit_arguments
 
     def fit(self, **kernel_set):
-        X, y, options = self.data()
-        parameters = PLAIN | {"n_estimators": 2, "max_depth": 3} | self.parameters | kernel_set
-        return self.estimator(**parameters).fit(X, y, **options)
+        X, y, fit_arguments = self.data()
+        parameters = SMALL_MODEL | self.parameters | kernel_set
+        return self.estimator(**parameters).fit(X, y, **fit_arguments)
 
     def apply_limits(self, monkeypatch):
+        """Give the CUDA kernels this case's launch shapes and limits, until the test ends."""
         shapes = kernels.device_shapes(0)._replace(**self.shapes)
+        limits = kernels.CudaKernels.limits._replace(**self.limits)
         monkeypatch.setattr(kernels, "device_shapes", lambda _: shapes)
-        monkeypatch.setattr(kernels.CudaKernels, "limits", kernels.CudaKernels.limits._replace(**self.limits))
+        monkeypatch.setattr(kernels.CudaKernels, "limits", limits)
 
 
 BEST_FIRST = {"max_depth": None, "max_leaf_nodes": 12, "n_estimators": 1}
+
+# A tile has 32 features of 256 bins, and a bin has at most three 8-byte sums.
+TILE_HISTOGRAM_BYTES = 32 * 256 * 3 * 8
+# So few histograms fit that some parents lose theirs, and have both children built from rows.
+SHORT_POOL_BYTES = 8 * TILE_HISTOGRAM_BYTES
+
 CASES = {
     "outliers, in several blocks": Case(n_rows=5001, has_outliers=True, limits={"block_cells": 9000}),
     "two tiles on a 64 KB card": Case(
-        BoostingClassifier, {"n_estimators": 1}, n_features=37, n_classes=2, shapes={"shared_bytes": 65_536}
+        estimator=BoostingClassifier,
+        parameters={"n_estimators": 1},
+        n_features=37,
+        n_classes=2,
+        shapes={"shared_bytes": 65_536},
     ),
-    "best first": Case(BoostingClassifier, BEST_FIRST, n_classes=2),
+    "best first": Case(estimator=BoostingClassifier, parameters=BEST_FIRST, n_classes=2),
     "classes in two turns": Case(
-        BoostingClassifier, {"max_depth": 2}, n_classes=3, has_weights_and_validation=True, limits={"tree_slots": 2}
+        estimator=BoostingClassifier,
+        parameters={"max_depth": 2},
+        n_classes=3,
+        has_weights_and_validation=True,
+        limits={"tree_slots": 2},
     ),
     "samples and categories": Case(
         parameters={
@@ -92,25 +121,38 @@ CASES = {
         },
         dtype=np.float64,
     ),
-    "ranking": Case(BoostingRanker, {"max_depth": 2}, n_classes=4),
-    "survival": Case(BoostingSurvival, {"max_depth": 2}),
+    "ranking": Case(estimator=BoostingRanker, parameters={"max_depth": 2}, n_classes=4),
+    "survival": Case(estimator=BoostingSurvival, parameters={"max_depth": 2}),
     "more nodes than threads": Case(
         parameters=BEST_FIRST | {"max_leaf_nodes": 100, "min_samples_leaf": 1},
         n_rows=200,
         shapes={"choose_threads": 32},
     ),
     "many processors": Case(
-        BoostingClassifier, {"n_estimators": 1}, n_rows=4500, n_classes=2, shapes={"processors": 16, "min_share": 128}
+        estimator=BoostingClassifier,
+        parameters={"n_estimators": 1},
+        n_rows=4500,
+        n_classes=2,
+        shapes={"processors": 16, "min_share": 128},
     ),
 }
 
 
 @contextmanager
 def changed_kernel(file, old, new):
-    """Within this context, one piece of a CUDA file is replaced."""
-    original = source.read_file
-    assert original(file).count(old) == 1
+    """Within this context, the one occurrence of the text `old` in a CUDA file is replaced by `new`."""
+    read_original = source.read_file
+    assert read_original(file).count(old) == 1
+
+    def read_changed(name):
+        text = read_original(name)
+        if name == file:
+            return text.replace(old, new)
+        return text
+
+    # A cache of its own keeps the changed kernels from other tests, and the sound ones from this context.
+    compile_afresh = cache(launch._compile.__wrapped__)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "read_file", lambda name: original(name).replace(old, new if name == file else old))
-        patch.setattr(launch, "_compile", cache(launch._compile.__wrapped__))
+        patch.setattr(source, "read_file", read_changed)
+        patch.setattr(launch, "_compile", compile_afresh)
         yield

@@ -1,3 +1,5 @@
+"""The cross-validating estimators: they agree with separate fits, leak no targets, and share work between fits."""
+
 import cupy
 import numpy as np
 import pytest
@@ -7,112 +9,173 @@ from gpuboost import BoostingClassifierCV, BoostingRegressorCV
 from gpuboost.kernels.cpu import CpuKernels
 from tests.support import KERNEL_SETS, PLAIN, fit_everywhere, make_data, regressor
 
-GRID = {"max_leaf_nodes": [2, 4]}
-SETTINGS = PLAIN | {"n_estimators": 12, "param_grid": GRID, "cv": KFold(3)}
+LEAF_BUDGETS = [2, 4]
+N_FOLDS = 3
+SPLITTER = KFold(N_FOLDS)
+SEARCH_PARAMETERS = PLAIN | {"n_estimators": 12, "param_grid": {"max_leaf_nodes": LEAF_BUDGETS}, "cv": SPLITTER}
+
+# These overfit, so that the best round comes before the last.
+OVERFITTING = {"n_estimators": 60, "learning_rate": 0.9, "early_stopping": False}
 
 
-def test_agrees_with_separate_fits():
-    X, y = make_data(240, 4)
-    settings = {"n_estimators": 60, "learning_rate": 0.9, "early_stopping": False}
-    model = BoostingRegressorCV(**SETTINGS | settings).fit(X, y)
-    means = {}
-    for curve, leaves in zip(model.cv_curves_, GRID["max_leaf_nodes"], strict=True):
-        fits = [
-            regressor(**settings, max_leaf_nodes=leaves).fit(X[a], y[a], X_val=X[b], y_val=y[b])
-            for a, b in KFold(3).split(X)
-        ]
-        assert curve.folds.tolist() == [each.history_["validation"]["loss"].tolist() for each in fits]
-        means |= {(leaves, done): mean for done, mean in enumerate(curve.folds.mean(axis=0), 1)}
-    leaves, rounds = min(means, key=means.get)
-    assert 1 < rounds < 60
-    assert model.best_params_ == {"max_leaf_nodes": leaves, "n_estimators": rounds, "learning_rate": 0.9}
-    assert (
-        model.fingerprint_
-        == model.best_estimator_.fingerprint_
-        == regressor(**model.best_params_).fit(X, y).fingerprint_
-    )
-    for estimator, (training, held) in zip(model.fold_estimators_, KFold(3).split(X), strict=True):
-        assert estimator.fingerprint_ == regressor(**model.best_params_).fit(X[training], y[training]).fingerprint_
-        assert model.oof_prediction_[held].tolist() == estimator.predict(X[held]).tolist()
+def regressor_search(**parameters):
+    return BoostingRegressorCV(**SEARCH_PARAMETERS | parameters)
+
+
+def classifier_search(**parameters):
+    return BoostingClassifierCV(**SEARCH_PARAMETERS | parameters)
+
+
+@pytest.fixture(scope="module")
+def searched():
+    """A fitted search, with its features and target."""
+    X, y = make_data(n_rows=240, n_features=4)
+    return regressor_search(**OVERFITTING).fit(X, y), X, y
+
+
+def test_curves_are_those_of_separate_fits(searched):
+    search, X, y = searched
+    for curve, n_leaves in zip(search.cv_curves_, LEAF_BUDGETS, strict=True):
+        losses_by_fold = []
+        for train, held_out in SPLITTER.split(X):
+            model = regressor(**OVERFITTING, max_leaf_nodes=n_leaves)
+            model.fit(X[train], y[train], X_val=X[held_out], y_val=y[held_out])
+            losses_by_fold.append(model.history_["validation"]["loss"].tolist())
+        assert curve.folds.tolist() == losses_by_fold
+
+
+def test_best_parameters_have_the_lowest_mean_loss(searched):
+    search, _, _ = searched
+    mean_losses = {}
+    for curve, n_leaves in zip(search.cv_curves_, LEAF_BUDGETS, strict=True):
+        for n_rounds, mean_loss in enumerate(curve.folds.mean(axis=0), start=1):
+            mean_losses[n_leaves, n_rounds] = mean_loss
+
+    best_leaves, best_rounds = min(mean_losses, key=mean_losses.get)
+    assert 1 < best_rounds < OVERFITTING["n_estimators"]
+    assert search.best_params_ == {"max_leaf_nodes": best_leaves, "n_estimators": best_rounds, "learning_rate": 0.9}
+
+
+def test_models_are_those_of_separate_fits(searched):
+    search, X, y = searched
+    on_all_rows = regressor(**search.best_params_).fit(X, y)
+    assert search.fingerprint_ == on_all_rows.fingerprint_
+    assert search.best_estimator_.fingerprint_ == on_all_rows.fingerprint_
+
+    for estimator, (train, held_out) in zip(search.fold_estimators_, SPLITTER.split(X), strict=True):
+        on_fold = regressor(**search.best_params_).fit(X[train], y[train])
+        assert estimator.fingerprint_ == on_fold.fingerprint_
+        assert search.oof_prediction_[held_out].tolist() == estimator.predict(X[held_out]).tolist()
 
 
 def test_same_bytes_on_every_kernel_set():
-    X, y = make_data(150, 4, n_classes=3)
-    model = BoostingClassifierCV(**SETTINGS | {"n_estimators": 4, "cv": 2, "subsample": 0.8})
-    expected = fit_everywhere(model, X, y, sample_weight=np.arange(150) % 5)
-    assert not np.isnan(expected.oof_prediction_).any()
-    model.set_params(**KERNEL_SETS["cuda"]).fit(X, y, np.arange(150) % 5)
-    assert model.oof_prediction_.tobytes() == expected.oof_prediction_.tobytes()
+    X, y = make_data(n_rows=150, n_features=4, n_classes=3)
+    weight = np.arange(len(y)) % 5
+    search = classifier_search(n_estimators=4, cv=2, subsample=0.8)
+    on_cpu = fit_everywhere(search, X, y, sample_weight=weight)
+    # Rows of weight zero are not trained on, but they too get a prediction.
+    assert not np.isnan(on_cpu.oof_prediction_).any()
+
+    on_gpu = search.set_params(**KERNEL_SETS["cuda"]).fit(X, y, weight)
+    assert on_gpu.oof_prediction_.tobytes() == on_cpu.oof_prediction_.tobytes()
 
 
 def test_held_out_targets_do_not_reach_training():
-    X, y = make_data(900, 4, n_classes=2)
-    X[:, 3] = np.arange(900) % 280
-    settings = SETTINGS | {"n_estimators": 1, "param_grid": {}, "categorical_features": [3], "class_weight": "balanced"}
-    fits = [BoostingClassifierCV(**settings).fit(X, labels) for labels in (y, np.r_[np.ones(300, int), y[300:]])]
-    assert fits[0].fold_estimators_[0].fingerprint_ == fits[1].fold_estimators_[0].fingerprint_
-    assert fits[0].fold_estimators_[1].fingerprint_ != fits[1].fold_estimators_[1].fingerprint_
+    """They could do so through a category's target statistics, or through balanced class weights."""
+    X, y = make_data(n_rows=900, n_features=4, n_classes=2)
+    X[:, 3] = np.arange(len(y)) % 280  # More categories than bins, so they are encoded by target statistics.
+    _, held_out_of_first_fold = next(SPLITTER.split(X))
+    changed_y = y.copy()
+    changed_y[held_out_of_first_fold] = 1
+
+    parameters = {"n_estimators": 1, "param_grid": {}, "categorical_features": [3], "class_weight": "balanced"}
+    original_folds = classifier_search(**parameters).fit(X, y).fold_estimators_
+    changed_folds = classifier_search(**parameters).fit(X, changed_y).fold_estimators_
+    assert original_folds[0].fingerprint_ == changed_folds[0].fingerprint_
+    assert original_folds[1].fingerprint_ != changed_folds[1].fingerprint_
 
 
-@pytest.mark.parametrize("cv", [3, GroupKFold(3)], ids=str)
+@pytest.mark.parametrize("cv", [N_FOLDS, GroupKFold(N_FOLDS)], ids=str)
 def test_groups_stay_together(cv):
-    groups = np.arange(600) // 20
-    y = np.random.default_rng(0).normal(size=30)[groups]
-    X, model = np.random.default_rng(1).permutation(30)[groups, None], BoostingRegressorCV(**SETTINGS | {"cv": cv})
-    assert np.mean((model.fit(X, y, groups=groups).oof_prediction_ - y) ** 2) > 0.7 * y.var()
+    """Each group has a random target, which can be predicted only from other rows of that group."""
+    n_groups = 30
+    groups = np.repeat(np.arange(n_groups), 20)
+    target_of_group = np.random.default_rng(0).normal(size=n_groups)
+    feature_of_group = np.random.default_rng(1).permutation(n_groups)
+    X = feature_of_group[groups, None]
+    y = target_of_group[groups]
+
+    search = regressor_search(cv=cv).fit(X, y, groups=groups)
+    squared_error = np.mean((search.oof_prediction_ - y) ** 2)
+    assert squared_error > 0.7 * y.var()
 
 
 def test_rows_that_no_fold_holds_out_have_no_prediction():
-    model = BoostingRegressorCV(**SETTINGS | {"cv": TimeSeriesSplit(3)}).fit(*make_data(200))
-    assert np.isnan(model.oof_prediction_).tolist() == [True] * 50 + [False] * 150
+    X, y = make_data(n_rows=200)
+    search = regressor_search(cv=TimeSeriesSplit(3)).fit(X, y)
+    is_in_first_quarter = np.arange(200) < 50
+    assert np.isnan(search.oof_prediction_).tolist() == is_in_first_quarter.tolist()
 
 
 @pytest.mark.parametrize("metric", ["loss", "auc"])
 def test_class_missing_from_a_fold(metric):
-    X, y = make_data(150, 4, n_classes=2)
-    y[0] = 2
-    model = BoostingClassifierCV(**SETTINGS, metrics=[metric], class_weight="balanced").fit(X, y)
-    np.testing.assert_allclose(model.oof_prediction_.sum(axis=1), 1)
-    assert model.oof_prediction_.shape == (150, 3)
-    assert np.isfinite(model.cv_curves_[0].mean).all()
+    X, y = make_data(n_rows=150, n_features=4, n_classes=2)
+    y[0] = 2  # This class has one row, so each fold lacks it either in training or in validation.
+    search = classifier_search(metrics=[metric], class_weight="balanced").fit(X, y)
+    np.testing.assert_allclose(search.oof_prediction_.sum(axis=1), 1)
+    assert search.oof_prediction_.shape == (150, 3)
+    assert np.isfinite(search.cv_curves_[0].mean).all()
 
 
-def test_bins_once_a_fold(monkeypatch):
-    calls, bin_rows = [], CpuKernels.bin
-    monkeypatch.setattr(CpuKernels, "bin", lambda *arguments: calls.append(1) or bin_rows(*arguments))
-    BoostingRegressorCV(**SETTINGS | {"param_grid": {"max_depth": [1, 2, 3], "max_bins": [8, 255]}}).fit(*make_data())
-    assert len(calls) == 2 * 3 + 1
+def test_candidates_with_the_same_bins_share_each_folds_binning(monkeypatch):
+    n_binnings = 0
+    original_bin = CpuKernels.bin
+
+    def counted_bin(*arguments):
+        nonlocal n_binnings
+        n_binnings += 1
+        return original_bin(*arguments)
+
+    monkeypatch.setattr(CpuKernels, "bin", counted_bin)
+    X, y = make_data()
+    grid = {"max_depth": [1, 2, 3], "max_bins": [8, 255]}
+    regressor_search(param_grid=grid).fit(X, y)
+    n_refits = 1
+    assert n_binnings == len(grid["max_bins"]) * N_FOLDS + n_refits
 
 
 def test_features_go_to_the_device_once(machine, no_self_check):
-    X, y = make_data(3000, 64)
-    BoostingRegressorCV(**SETTINGS | {"device": "cuda", "n_estimators": 1, "max_bins": 16}).fit(X, y)
+    X, y = make_data(n_rows=3000, n_features=64)
+    regressor_search(device="cuda", n_estimators=1, max_bins=16).fit(X, y)
     assert X.nbytes < machine.counters["bytes_to_device"] < 2 * X.nbytes
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("parameters", "message"),
     [
         ({"param_grid": {"depth": [1]}}, "cannot vary.*depth"),
         ({"param_grid": {"max_depth": [0]}}, "max_depth"),
         ({"cv": 1}, "cv must"),
     ],
 )
-def test_bad_search(changes, message):
+def test_bad_search_parameter_is_named(parameters, message):
+    X, y = make_data()
     with pytest.raises(ValueError, match=message):
-        BoostingRegressorCV(**SETTINGS | changes).fit(*make_data())
+        regressor_search(**parameters).fit(X, y)
 
 
-def test_no_arguments():
-    (X, y), fresh = make_data(300, 4), make_data(300, 4, seed=1)
-    model = BoostingRegressorCV(device="cpu").fit(X, y)
-    assert len(model.cv_curves_) > 1
-    assert model.score(*fresh) > 0.85
+def test_default_search_tries_several_candidates_and_generalises():
+    X, y = make_data(n_rows=300, n_features=4)
+    X_test, y_test = make_data(n_rows=300, n_features=4, seed=1)
+    search = BoostingRegressorCV(device="cpu").fit(X, y)
+    assert len(search.cv_curves_) > 1
+    assert search.score(X_test, y_test) > 0.85
 
 
 def test_folds_may_be_given_as_device_arrays():
-    X, y = make_data(200)
-    halves = np.arange(100), np.arange(100, 200)
-    on_host = BoostingRegressorCV(**SETTINGS | {"cv": [halves]}).fit(X, y)
-    on_device = BoostingRegressorCV(**SETTINGS | {"cv": [tuple(map(cupy.asarray, halves))]}).fit(X, y)
+    X, y = make_data(n_rows=200)
+    train = np.arange(100)
+    held_out = np.arange(100, 200)
+    on_host = regressor_search(cv=[(train, held_out)]).fit(X, y)
+    on_device = regressor_search(cv=[(cupy.asarray(train), cupy.asarray(held_out))]).fit(X, y)
     assert on_device.fingerprint_ == on_host.fingerprint_

@@ -1,5 +1,6 @@
 """Stored results, so that a change in any bit is deliberate, and shows on any other machine.
 
+For each fit below, tests/stored/fingerprints.json holds the model's fingerprint and a hash of its outputs.
 After a deliberate change, run `python -m tests.test_fingerprints` and say why in CHANGELOG.md.
 """
 
@@ -13,37 +14,60 @@ from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, Boos
 from tests.support import CPU, PLAIN, ROOT, classifier, make_data, on_each_kernel_set, regressor
 from tests.test_saving import make_table
 
-STORED = ROOT / "tests/stored/fingerprints.json"
-X, Y = make_data(800, 8, missing=0.05)
-GRADES = np.digitize(Y, [1, 2, 3])
-CASES = {
+STORED_PATH = ROOT / "tests/stored/fingerprints.json"
+N_EXPLAINED_ROWS = 20
+ROWS_PER_QUERY = 40
+
+X, Y = make_data(n_rows=800, n_features=8, missing=0.05)
+GRADES = np.digitize(Y, [1, 2, 3])  # from 0 to 3
+TABLE, TABLE_LABELS = make_table()
+
+# Each has an estimator, the features, the target, and the other arguments of `fit`.
+FITS = {
     "squared error": (regressor(), X, Y, {}),
     "best first, float32": (regressor(max_depth=None, max_leaf_nodes=12), X.astype(np.float32), Y, {}),
     "logistic, weighted": (classifier(), X, GRADES > 1, {"sample_weight": GRADES / 7}),
     "softmax, sampled": (classifier(subsample=0.7, bootstrap=True, max_features=0.5), X, GRADES, {}),
-    "table": (classifier(), *make_table(), {}),
+    "table": (classifier(), TABLE, TABLE_LABELS, {}),
     "defaults": (BoostingRegressor(n_estimators=4), X, Y, {}),
     "defaults, two classes": (BoostingClassifier(n_estimators=4), X, GRADES > 1, {}),
     "tweedie, monotone": (regressor(loss="tweedie", monotonic_cst={0: 1}), X, np.abs(Y), {"offset": GRADES / 9}),
     "huber": (regressor(loss="huber"), X, Y, {}),
     "survival": (BoostingSurvival(**PLAIN), X, Y, {"event": GRADES != 1}),
-    "ranking": (BoostingRanker(**PLAIN), X, GRADES, {"qid": np.arange(800) // 40}),
+    "ranking": (BoostingRanker(**PLAIN), X, GRADES, {"qid": np.arange(len(X)) // ROWS_PER_QUERY}),
 }
 
 
-def results(name, kernel_set):
-    model, features, target, options = CASES[name]
-    model.set_params(**kernel_set).fit(features, target, **options)
-    outputs = [getattr(model, "predict_proba", model.predict)(features), *model.history_["train"].values()]
-    outputs.append(model.shap_values(features[:20]))
-    return [model.fingerprint_, hashlib.sha256(b"".join(each.tobytes() for each in outputs)).hexdigest()]
+def hash_outputs(model, features):
+    """One SHA-256 of a fitted model's predictions, training metrics and SHAP values."""
+    digest = hashlib.sha256()
+    predict = getattr(model, "predict_proba", model.predict)
+    digest.update(predict(features).tobytes())
+    for metric_values in model.history_["train"].values():
+        digest.update(metric_values.tobytes())
+    digest.update(model.shap_values(features[:N_EXPLAINED_ROWS]).tobytes())
+    return digest.hexdigest()
+
+
+def compute_results(name, kernel_set):
+    """A fit's entry in the stored file."""
+    model, features, target, fit_arguments = FITS[name]
+    model.set_params(**kernel_set)
+    model.fit(features, target, **fit_arguments)
+    return [model.fingerprint_, hash_outputs(model, features)]
 
 
 @on_each_kernel_set
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FITS)
 def test_results_are_the_stored_ones(name, kernel_set):
-    assert results(name, kernel_set) == json.loads(STORED.read_text(encoding="utf-8"))[name]
+    stored = json.loads(STORED_PATH.read_text(encoding="utf-8"))
+    assert compute_results(name, kernel_set) == stored[name]
+
+
+def store_results():
+    results = {name: compute_results(name, CPU) for name in FITS}
+    STORED_PATH.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
-    STORED.write_text(json.dumps({name: results(name, CPU) for name in CASES}, indent=1) + "\n", encoding="utf-8")
+    store_results()
