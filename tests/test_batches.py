@@ -1,5 +1,6 @@
-"""Batches, bins in host memory, shards on threads, and checkpoints: all give the fingerprint of one plain fit."""
+"""Fits from batches, from shards on threads and from checkpoints all give the outcome of one plain fit."""
 
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from sklearn.base import clone
 from gpuboost.communicator import Communicator
 from gpuboost.data import binning
 from gpuboost.data.batches import Batch
-from gpuboost.data.sources import Source
+from gpuboost.data.sources import TRAINING, VALIDATION, Source
 from gpuboost.estimators.sharding import fit_shard
 from tests.support import (
     KERNEL_SETS,
@@ -33,44 +34,67 @@ from tests.test_losses import LogCosh
 
 
 def make_table(n_classes, n_rows=700, seed=0):
-    """Sorted by the target, so that batches differ in their classes, labels and ranges."""
+    """A data frame, its targets and its weights, of which every fifth is zero.
+
+    The rows are sorted by the target, so that batches differ in their classes, labels and ranges.
+    """
     X, y = make_data(n_rows, 4, n_classes, seed, missing=0.1)
-    X, y, rows = X[np.argsort(y, kind="stable")], np.sort(y), np.arange(n_rows)
-    frame = pd.DataFrame(
-        {"a": X[:, 0], "b": X[:, 1], "few": np.floor(X[:, 2] * 3), "late": np.where(rows > 400, X[:, 3], np.nan)}
-    )
-    frame["wood"] = pd.array(np.where(rows < 40, None, np.array(["ash", "oak", "yew"])[rows * 3 // n_rows]), "str")
-    frame["shop"] = [f"s{row // 2}" for row in rows]
-    return frame, y, rows % 5 / 7
+    X = X[np.argsort(y, kind="stable")]
+    y = np.sort(y)
+    rows = np.arange(n_rows)
+    wood = np.array(["ash", "oak", "yew"])[rows * 3 // n_rows]
+    columns = {
+        "a": X[:, 0],
+        "b": X[:, 1],
+        "few": np.floor(X[:, 2] * 3),  # It has fewer values than there are bins.
+        "late": np.where(rows > 400, X[:, 3], np.nan),  # The first batches have no value of it.
+        "wood": pd.array(np.where(rows < 40, None, wood), "str"),
+        "shop": [f"s{row // 2}" for row in rows],  # It has so many labels that it gets target statistics.
+    }
+    weight = rows % 5 / 7
+    return pd.DataFrame(columns), y, weight
 
 
 def cut(arrays, bounds):
-    return [
-        tuple(each[start:stop] for each in arrays) for start, stop in zip([0, *bounds], [*bounds, None], strict=True)
-    ]
+    """Batches of these arrays. The first starts at row 0, and another at each bound."""
+    batches = []
+    for start, stop in zip([0, *bounds], [*bounds, None], strict=True):
+        batches.append(tuple(array[start:stop] for array in arrays))
+    return batches
+
+
+def as_validation(arrays):
+    """Features, targets and any weights as the keyword arguments that make them validation rows."""
+    return dict(zip(("X_val", "y_val", "sample_weight_val"), arrays, strict=False))
+
+
+# Batches
 
 
 @on_each_kernel_set
 @pytest.mark.parametrize("n_classes", [0, 3])
 @pytest.mark.parametrize("bounds", [[], [1, 1, 30, 333], range(50, 700, 50)], ids=["one", "uneven", "many"])
 def test_any_batch_size(bounds, n_classes, kernel_set, monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 200)
-    training, validation = make_table(n_classes), make_table(n_classes, 90, seed=1)
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", 200)  # The bin edges then come from a sample, as with large data.
+    training = make_table(n_classes)
+    validation = make_table(n_classes, n_rows=90, seed=1)
     model = model_for(n_classes, n_estimators=6, learning_rate=1.0, n_iter_no_change=1, subsample=0.7, max_bins=32)
-    expected = clone(model).fit(
-        *training, **dict(zip(("X_val", "y_val", "sample_weight_val"), validation, strict=True))
-    )
-    model.set_params(**kernel_set).fit_batches(lambda: iter(cut(training, bounds)), validation=cut(validation, [20]))
-    assert_same_outcome(outcome(expected, training[0]), outcome(model, training[0]))
+    expected = clone(model).fit(*training, **as_validation(validation))
+
+    model.set_params(**kernel_set)
+    model.fit_batches(lambda: iter(cut(training, bounds)), validation=cut(validation, [20]))
+    X = training[0]
+    assert_same_outcome(outcome(expected, X), outcome(model, X))
 
 
 def test_parquet_row_groups_with_offsets_and_held_out_rows(tmp_path):
-    X, y, offset = make_table(0)
-    pq.write_table(pa.table(X.assign(y=y, offset=offset)), tmp_path / "rows.parquet", row_group_size=128)
+    path = tmp_path / "rows.parquet"
+    X, y, offset = make_table(n_classes=0)
+    pq.write_table(pa.table(X.assign(y=y, offset=offset)), path, row_group_size=128)
 
     def batches():
-        for batch in pq.ParquetFile(tmp_path / "rows.parquet").iter_batches(128):
-            table = pa.table(batch)
+        for row_group in pq.ParquetFile(path).iter_batches(128):
+            table = pa.table(row_group)
             yield {"X": table.drop_columns(["y", "offset"]), "y": table["y"], "offset": table["offset"]}
 
     model = regressor(loss="huber", early_stopping=True)
@@ -81,23 +105,32 @@ def test_parquet_row_groups_with_offsets_and_held_out_rows(tmp_path):
 
 
 def test_memory_map_and_only_a_few_batches_alive(tmp_path):
-    X, y = make_data(2000, dtype=np.float32)
-    np.save(tmp_path / "rows.npy", np.c_[X, y.astype(np.float32)])
-    mapped, alive = np.load(tmp_path / "rows.npy", mmap_mode="r"), []
+    n_batches = 20
+    batch_size = 100
+    n_passes = 3
+    X, y = make_data(n_batches * batch_size, dtype=np.float32)
+    y = y.astype(np.float32)
+    np.save(tmp_path / "rows.npy", np.column_stack([X, y]))
+    mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    blocks_read = []
 
     def batches():
-        for start in range(0, 2000, 100):
-            block = np.array(mapped[start : start + 100])
-            alive.append(weakref.ref(block))
-            assert sum(each() is not None for each in alive) <= 4
+        for start in range(0, len(mapped), batch_size):
+            block = np.array(mapped[start : start + batch_size])
+            blocks_read.append(weakref.ref(block))
+            n_alive = sum(reference() is not None for reference in blocks_read)
+            assert n_alive <= 4
             yield block[:, :-1], block[:, -1]
 
-    expected = regressor().fit(X, y.astype(np.float32)).fingerprint_
+    expected = regressor().fit(X, y).fingerprint_
     assert regressor().fit_batches(batches).fingerprint_ == expected
-    assert len(alive) == 3 * 20
-    assert regressor().fit_batches(cut((mapped[:, :-1], mapped[:, -1]), [700])).fingerprint_ == expected
+    assert len(blocks_read) == n_passes * n_batches
+
+    views_of_the_file = cut((mapped[:, :-1], mapped[:, -1]), [700])
+    assert regressor().fit_batches(views_of_the_file).fingerprint_ == expected
 
 
+# Each gives the batches of a later pass over a source whose first pass gave [(X, y)].
 CHANGES = {
     "a value": lambda X, y: [(X.assign(a=X["a"].shift()), y)],
     "a label": lambda X, y: [(X.replace({"wood": {"oak": "elm"}}), y)],
@@ -108,16 +141,24 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-@pytest.mark.parametrize("good_passes", [1, 3])
-def test_source_that_changes_is_refused(change, good_passes):
-    X, y, _ = make_table(0)
-    passes = iter([[(X, y)]] * good_passes + [change(X, y)] * 9)
+@pytest.mark.parametrize("n_good_passes", [1, 3])
+def test_source_that_changes_is_refused(change, n_good_passes):
+    X, y, _ = make_table(n_classes=0)
+    n_passes = 0
+
+    def batches():
+        nonlocal n_passes
+        n_passes += 1
+        if n_passes <= n_good_passes:
+            return [(X, y)]
+        return change(X, y)
+
     with pytest.raises(ValueError, match="different rows on a later pass"):
-        regressor().fit_batches(lambda: next(passes))
+        regressor().fit_batches(batches)
 
 
 def test_bad_sources():
-    X, y, weight = make_table(0)
+    X, y, weight = make_table(n_classes=0)
     with pytest.raises(TypeError, match="generator function itself"):
         regressor().fit_batches(iter([(X, y)]))
     with pytest.raises(TypeError, match="A batch must be"):
@@ -132,133 +173,195 @@ def test_bad_sources():
             regressor().fit_batches(batches)
 
 
+# Shards
+
+WORKER_KERNEL_SETS = [KERNEL_SETS[name] for name in ("portable", "numba", "cuda")]  # by rank
+BARRIER_SECONDS = 60
+
+
 class ThreadCommunicator(Communicator):
+    """Workers are threads here. Each writes its value on a shared board, and reads those of all."""
+
     def __init__(self, rank, board, barrier):
-        self.rank, self.size, self.board, self.barrier = rank, len(board), board, barrier
+        self.rank = rank
+        self.size = len(board)
+        self.board = board
+        self.barrier = barrier
 
     def allgather(self, value):
         self.board[self.rank] = value
-        self.barrier.wait(60)
+        self.barrier.wait(BARRIER_SECONDS)  # All have written.
         values = list(self.board)
-        self.barrier.wait(60)
+        self.barrier.wait(BARRIER_SECONDS)  # All have read, so the board may be written again.
         return values
 
     def allreduce(self, integers):
         return sum(self.allgather(integers.copy()))
 
 
-def fit_on_threads(model, parts, owners):
-    """Each of three shards has another kernel set."""
-    board, barrier = [None] * 3, threading.Barrier(3)
+def own_source(batches, suffix, owners, communicator):
+    """Those of the batches that belong to one worker. `owners` has a rank for each position."""
+    positions = [position for position in range(len(batches)) if owners[position] == communicator.rank]
+    return Source([Batch(*batches[position]) for position in positions], suffix, communicator, positions)
 
-    def fit(rank, choice):
-        communicator, sources = ThreadCommunicator(rank, board, barrier), []
-        for batches, suffix in zip(parts, ("", "_val"), strict=False):
-            places = [place for place in range(len(batches)) if owners[place] == rank]
-            sources.append(Source([Batch(*batches[place]) for place in places], suffix, communicator, places))
+
+def fit_on_threads(model, training_batches, validation_batches, owners):
+    """Every worker's fitted estimator, from a distributed fit in which each has another kernel set."""
+    n_workers = len(WORKER_KERNEL_SETS)
+    board = [None] * n_workers
+    barrier = threading.Barrier(n_workers)
+
+    def fit(rank):
+        communicator = ThreadCommunicator(rank, board, barrier)
+        sources = [own_source(training_batches, TRAINING, owners, communicator)]
+        if validation_batches:
+            sources.append(own_source(validation_batches, VALIDATION, owners, communicator))
         try:
-            estimator = clone(model).set_params(**choice)
+            estimator = clone(model).set_params(**WORKER_KERNEL_SETS[rank])
             estimator.fit_result_ = fit_shard(estimator, sources)
             return estimator
         except threading.BrokenBarrierError:
-            return None
+            return None  # Another worker has failed, and its error is the one to show.
         except BaseException:
             barrier.abort()
             raise
 
-    with ThreadPoolExecutor(3) as pool:
-        return list(pool.map(fit, range(3), KERNEL_SETS.values()))
+    with ThreadPoolExecutor(n_workers) as pool:
+        return list(pool.map(fit, range(n_workers)))
+
+
+def make_positive_table(n_classes, n_rows, is_weighted):
+    """The targets are not negative, so that they suit the Poisson loss too."""
+    X, y, weight = make_table(n_classes, n_rows, seed=n_rows)
+    if is_weighted:
+        return X, np.abs(y), weight
+    return X, np.abs(y)
 
 
 @settings(max_examples=30)
 @given(
     parameters=PARAMETERS,
-    loss=st.sampled_from(["squared_error", "poisson", LogCosh(), 2, 3]),
+    loss_or_n_classes=st.sampled_from(["squared_error", "poisson", LogCosh(), 2, 3]),
     owners=st.permutations([0, 1, 2, 0, 2]),
-    weighted=st.booleans(),
+    is_weighted=st.booleans(),
     stopping=st.sampled_from([None, "validation", "held out"]),
 )
-def test_shards_with_different_kernel_sets(parameters, loss, owners, weighted, stopping):
-    n_classes = loss if isinstance(loss, int) else 0
-    training, validation = (list(make_table(n_classes, n_rows, n_rows))[: 2 + weighted] for n_rows in (640, 60))
-    for arrays in (training, validation):
-        arrays[1] = np.abs(arrays[1])
-    parameters = parameters | {"max_depth": parameters["max_depth"] or 5, "early_stopping": stopping is not None}
-    model = model_for(n_classes, **parameters, **{"class_weight": "balanced"} if n_classes else {"loss": loss})
-    names = ("X_val", "y_val", "sample_weight_val") if stopping == "validation" else ()
-    expected = outcome(clone(model).fit(*training, **dict(zip(names, validation, strict=False))), training[0])
-    parts = [cut(training, [9, 200, 220, 500]), *[cut(validation, [25])] * bool(names)]
-    for fitted in fit_on_threads(model, parts, owners):
-        assert_same_outcome(expected, outcome(fitted, training[0]))
+def test_shards_with_different_kernel_sets(parameters, loss_or_n_classes, owners, is_weighted, stopping):
+    parameters = parameters | {"early_stopping": stopping is not None}
+    if parameters["max_depth"] is None:
+        parameters["max_depth"] = 5
+    if isinstance(loss_or_n_classes, int):
+        n_classes = loss_or_n_classes
+        model = model_for(n_classes, **parameters, class_weight="balanced")
+    else:
+        n_classes = 0
+        model = regressor(**parameters, loss=loss_or_n_classes)
+
+    training = make_positive_table(n_classes, 640, is_weighted)
+    training_batches = cut(training, [9, 200, 220, 500])
+    validation = ()
+    validation_batches = []
+    if stopping == "validation":
+        validation = make_positive_table(n_classes, 60, is_weighted)
+        validation_batches = cut(validation, [25])  # There are two, so at least one worker has none.
+
+    X = training[0]
+    expected = outcome(clone(model).fit(*training, **as_validation(validation)), X)
+    for fitted in fit_on_threads(model, training_batches, validation_batches, owners):
+        assert_same_outcome(expected, outcome(fitted, X))
 
 
-class Cut(Exception):
-    pass
+# Checkpoints
 
 
-def cut_off_at(round_number):
-    def callback(done, _):
-        if done == round_number:
-            raise Cut
+class Break(Exception):
+    """Stands for whatever breaks off a fit."""
 
-    return [callback]
+
+def break_at(round_number):
+    def callback(n_done, _):
+        if n_done == round_number:
+            raise Break
+
+    return callback
 
 
 @on_each_kernel_set
-@pytest.mark.parametrize("stop_at", [2, 9])
-def test_checkpoint_resumes_on_any_kernels_and_from_batches(stop_at, kernel_set, tmp_path):
-    (X, y, weight), seen = make_table(0), []
+@pytest.mark.parametrize("last_round", [2, 9])
+def test_checkpoint_resumes_on_any_kernels_and_from_batches(last_round, kernel_set, tmp_path):
+    X, y, weight = make_table(n_classes=0)
     model = regressor(n_estimators=60, learning_rate=1.0, subsample=0.7, early_stopping=True, n_iter_no_change=8)
     expected = outcome(clone(model).fit(X, y, weight), X)
-    with pytest.raises(Cut):
-        model.set_params(checkpoint=tmp_path / "state", callbacks=cut_off_at(stop_at)).fit(X, y, weight)
-    model.set_params(**kernel_set, callbacks=[lambda done, _: seen.append(done)])
-    assert_same_outcome(expected, outcome(model.fit_batches(cut((X, y, weight), [300])), X))
-    assert min(seen, default=99) > stop_at
-    assert_same_outcome(expected, outcome(model.fit(X, y, weight), X))
+
+    model.set_params(checkpoint=tmp_path / "state", callbacks=[break_at(last_round)])
+    with pytest.raises(Break):
+        model.fit(X, y, weight)
+
+    rounds_seen = []
+    model.set_params(**kernel_set, callbacks=[lambda n_done, _: rounds_seen.append(n_done)])
+    model.fit_batches(cut((X, y, weight), [300]))
+    assert_same_outcome(expected, outcome(model, X))
+    assert all(round_number > last_round for round_number in rounds_seen)
+
+    # The checkpoint is now that of a finished fit.
+    model.fit(X, y, weight)
+    assert_same_outcome(expected, outcome(model, X))
 
 
 def test_checkpoint_survives_a_kill(tmp_path):
     printed = run_python(f"""
-        import multiprocessing, os
+        import multiprocessing, os, signal
         from gpuboost.engine import checkpoint
         from tests.support import make_data, regressor
 
-        checkpoint.SAVE_SECONDS, seen = 0, []
-        model = regressor(n_estimators=700, subsample=0.5, checkpoint={str(tmp_path / "state")!r})
-        model.set_params(callbacks=[lambda done, _: done == 600 and os.kill(os.getpid(), 9)])
+        def die_late(n_done, _):
+            if n_done == 600:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        checkpoint.SAVE_SECONDS = 0
+        model = regressor(n_estimators=700, subsample=0.5, checkpoint={str(tmp_path / "state")!r}, callbacks=[die_late])
         child = multiprocessing.get_context("fork").Process(target=model.fit, args=make_data())
-        child.start(), child.join()
-        model.set_params(callbacks=[lambda done, _: seen.append(done)]).fit(*make_data())
-        print(child.exitcode, 1 < seen[0] <= 600, model.fingerprint_)
+        child.start()
+        child.join()
+
+        rounds_seen = []
+        model.set_params(callbacks=[lambda n_done, _: rounds_seen.append(n_done)])
+        model.fit(*make_data())
+        print(child.exitcode, rounds_seen[0], model.fingerprint_)
     """)
-    assert printed.split() == ["-9", "True", regressor(n_estimators=700, subsample=0.5).fit(*make_data()).fingerprint_]
+    exit_code, first_resumed_round, fingerprint = printed.split()
+    assert int(exit_code) == -signal.SIGKILL
+    assert 1 < int(first_resumed_round) <= 600
+    assert fingerprint == regressor(n_estimators=700, subsample=0.5).fit(*make_data()).fingerprint_
 
 
 def test_checkpoint_of_something_else_is_refused_and_kept(tmp_path):
+    path = tmp_path / "state"
     X, y = make_data()
-    path, changed = tmp_path / "state", X.copy()
-    changed[77, 5] = np.nextafter(X[77, 5], 9)
+    one_bit_changed = X.copy()
+    one_bit_changed[77, 5] = np.nextafter(X[77, 5], np.inf)
     model = regressor(checkpoint=path).fit(X, y)
-    before = path.read_bytes()
-    for other, arguments, message in [
-        (model, (changed, y), "other data"),
-        (model, (X, -y), "other data"),
-        (model, (X[::-1], y[::-1]), "other data"),
-        (regressor(checkpoint=path, max_depth=3), (X, y), "other parameters"),
-        (regressor(checkpoint=path, loss="huber"), (X, y), "other parameters"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            other.fit(*arguments)
-        assert path.read_bytes() == before
-    for write in (model.save, lambda target: target.write_text("notes", encoding="utf-8")):
-        write(path)
+
+    def assert_refused_and_kept(estimator, features, target, message):
         before = path.read_bytes()
-        with pytest.raises(ValueError, match="left as it is"):
-            model.fit(X, y)
+        with pytest.raises(ValueError, match=message):
+            estimator.fit(features, target)
         assert path.read_bytes() == before
+
+    assert_refused_and_kept(model, one_bit_changed, y, "other data")
+    assert_refused_and_kept(model, X, -y, "other data")
+    assert_refused_and_kept(model, X[::-1], y[::-1], "other data")
+    assert_refused_and_kept(regressor(checkpoint=path, max_depth=3), X, y, "other parameters")
+    assert_refused_and_kept(regressor(checkpoint=path, loss="huber"), X, y, "other parameters")
+
+    model.save(path)
+    assert_refused_and_kept(model, X, y, "left as it is")
+    path.write_text("notes", encoding="utf-8")
+    assert_refused_and_kept(model, X, y, "left as it is")
 
 
 def test_checkpoint_goes_on_from_where_a_callback_stopped(tmp_path):
-    model = regressor(n_estimators=40, checkpoint=tmp_path / "state", callbacks=[lambda done, _: done >= 3])
-    assert [model.fit(*make_data()).n_estimators_ for _ in range(2)] == [3, 4]
+    X, y = make_data()
+    model = regressor(n_estimators=40, checkpoint=tmp_path / "state", callbacks=[lambda n_done, _: n_done >= 3])
+    assert model.fit(X, y).n_estimators_ == 3
+    assert model.fit(X, y).n_estimators_ == 4

@@ -1,6 +1,8 @@
-"""On a real cluster of processes, bound to 127.0.0.1."""
+"""Fits and predictions with Dask equal the local ones. They run on a real cluster of processes, bound to 127.0.0.1."""
 
+import logging
 import os
+import signal
 import time
 from functools import partial
 
@@ -15,41 +17,55 @@ from sklearn.base import clone
 import gpuboost.dask
 from gpuboost import BoostingRanker, BoostingRegressorCV
 from tests.support import assert_same_outcome, classifier, make_data, outcome, regressor
-from tests.test_batches import cut, make_table
+from tests.test_batches import as_validation, cut, make_table
 
-pytestmark = pytest.mark.xdist_group("dask")
+pytestmark = pytest.mark.xdist_group("dask")  # One process runs all these tests, so that they share one cluster.
+
+N_WORKERS = 3
+MODEL = classifier(
+    n_estimators=25, learning_rate=1.0, n_iter_no_change=2, subsample=0.7, max_features=0.6, max_leaf_nodes=9
+)
+TRAINING = make_table(n_classes=3)
+VALIDATION = make_table(n_classes=3, n_rows=90, seed=1)
+FEATURES = TRAINING[0]
 
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with (
-        LocalCluster(n_workers=3, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options) as cluster,
-        Client(cluster) as client,
-    ):
+    cluster = LocalCluster(
+        n_workers=N_WORKERS,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        silence_logs=logging.CRITICAL,
+    )
+    with cluster, Client(cluster) as client:
         yield client
 
 
-def place(client, arrays, bounds, n_workers):
-    """A frame and series whose partitions lie on the workers in turn, and can be computed again if one is lost."""
-    workers, (frame, *others) = sorted(client.nthreads())[:n_workers], arrays
-    table = frame.assign(**{f"_{index}": each for index, each in enumerate(others)})
-    parts = [
-        client.submit(
-            lambda part: part, part, workers=[workers[index % n_workers]], allow_other_workers=True, pure=False
-        )
-        for index, (part,) in enumerate(cut([table], bounds))
-    ]
+def worker_addresses(client):
+    return sorted(client.nthreads())
+
+
+def distribute(client, arrays, bounds, n_workers):
+    """A data frame and its further arrays as Dask collections, whose partitions lie on the workers in turn.
+
+    A task makes each partition, so that Dask can make it again if its worker is lost.
+    """
+    frame, *others = arrays
+    other_columns = {f"_{index}": values for index, values in enumerate(others)}
+    table = frame.assign(**other_columns)
+
+    addresses = worker_addresses(client)
+    partitions = []
+    for position, (rows,) in enumerate(cut([table], bounds)):
+        address = addresses[position % n_workers]
+        partition = client.submit(lambda rows: rows, rows, workers=[address], allow_other_workers=True, pure=False)
+        partitions.append(partition)
     with dask.config.set({"dataframe.convert-string": False}):
-        table = dd.from_delayed(parts, meta=table[:0], verify_meta=False)
-    return table[list(frame)], *(table[f"_{index}"] for index in range(len(others)))
-
-
-MODEL = classifier(
-    n_estimators=25, learning_rate=1.0, n_iter_no_change=2, subsample=0.7, max_features=0.6, max_leaf_nodes=9
-)
-TRAINING, VALIDATION = make_table(3), make_table(3, 90, seed=1)
-NAMES = ("X_val", "y_val", "sample_weight_val")
+        collection = dd.from_delayed(partitions, meta=table[:0], verify_meta=False)
+    return collection[list(frame)], *(collection[name] for name in other_columns)
 
 
 @pytest.mark.parametrize(
@@ -58,95 +74,129 @@ NAMES = ("X_val", "y_val", "sample_weight_val")
     ids=str,
 )
 def test_any_workers_and_partitions_give_the_local_fit(client, n_workers, bounds):
-    expected = clone(MODEL).fit(*TRAINING, **dict(zip(NAMES, VALIDATION, strict=True)))
-    assert expected.n_estimators_ < 20
-    training, validation = place(client, TRAINING, bounds, n_workers), place(client, VALIDATION, [0, 40], 3)
-    model = gpuboost.dask.fit(clone(MODEL), *training, **dict(zip(NAMES, validation, strict=True)), client=client)
-    assert_same_outcome(outcome(expected, TRAINING[0]), outcome(model, TRAINING[0]))
+    """The validation rows lie on all workers, so some must move when fewer of them train."""
+    expected = clone(MODEL).fit(*TRAINING, **as_validation(VALIDATION))
+    assert expected.n_estimators_ < 20  # It stops early.
+
+    training = distribute(client, TRAINING, bounds, n_workers)
+    validation = distribute(client, VALIDATION, [0, 40], N_WORKERS)
+    model = gpuboost.dask.fit(clone(MODEL), *training, **as_validation(validation), client=client)
+    assert_same_outcome(outcome(expected, FEATURES), outcome(model, FEATURES))
 
 
 @pytest.mark.parametrize("method", ["predict", "predict_proba", "shap_values"])
 def test_prediction_of_frames_with_empty_partitions(client, method):
-    model, X = clone(MODEL).fit(*TRAINING), dd.from_pandas(TRAINING[0], npartitions=4)
-    predicted = gpuboost.dask.predict(model, X[X["wood"] == "yew"], method=method).compute()
-    assert predicted.tobytes() == getattr(model, method)(TRAINING[0].query("wood == 'yew'")).tobytes()
+    model = clone(MODEL).fit(*TRAINING)
+    expected = getattr(model, method)(FEATURES.query("wood == 'yew'"))
+
+    frame = dd.from_pandas(FEATURES, npartitions=4)
+    last_third = frame[frame["wood"] == "yew"]
+    predicted = gpuboost.dask.predict(model, last_third, method=method).compute()
+    assert predicted.tobytes() == expected.tobytes()
 
 
 def test_arrays_with_offsets(client):
-    X, y = make_data(3000, 40, missing=0.05)
-    y, offset, model = np.abs(y), np.arange(3000) % 3 / 2, regressor(loss="poisson", early_stopping=True)
+    """The arrays are cut at different rows, and the features between their columns too."""
+    n_rows = 3000
+    X, y = make_data(n_rows, 40, missing=0.05)
+    y = np.abs(y)
+    offset = np.arange(n_rows) % 3 / 2
+    model = regressor(loss="poisson", early_stopping=True)
     expected = clone(model).fit(X, y, offset=offset)
-    X_dask, offset_dask = da.from_array(X, (500, 25)), da.from_array(offset, 1100)
-    gpuboost.dask.fit(model, X_dask, da.from_array(y, 700), offset=offset_dask)
+
+    X_dask = da.from_array(X, chunks=(500, 25))
+    y_dask = da.from_array(y, chunks=700)
+    offset_dask = da.from_array(offset, chunks=1100)
+    gpuboost.dask.fit(model, X_dask, y_dask, offset=offset_dask)
     assert model.fingerprint_ == expected.fingerprint_
+    assert model.model_.has_offset
+
     predicted = gpuboost.dask.predict(model, X_dask, offset=offset_dask)
-    assert (predicted.shape, predicted.compute().tobytes()) == ((3000,), expected.predict(X, offset=offset).tobytes())
+    assert predicted.shape == (n_rows,)
+    assert predicted.compute().tobytes() == expected.predict(X, offset=offset).tobytes()
 
 
-def note_and_kill(folder, victim, done, _):
-    """Runs on the first worker. It kills a worker of this test's own cluster, once."""
+def note_round_and_kill(folder, process_id, n_done, _):
+    """A callback that kills a worker of this test's own cluster, once. Without a `process_id` it kills its own."""
     with open(folder / "rounds", "a", encoding="utf-8") as file:
-        print(done, file=file)
-    if done == 4 and not (folder / "killed").exists():
+        print(n_done, file=file)
+    if n_done == 4 and not (folder / "killed").exists():
         (folder / "killed").touch()
-        os.kill(victim or os.getpid(), 9)
+        os.kill(os.getpid() if process_id is None else process_id, signal.SIGKILL)
+
+
+def wait_for_replacement_worker(client):
+    deadline = time.monotonic() + 60
+    while len(worker_addresses(client)) < N_WORKERS and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 @pytest.mark.parametrize("victim", ["another", "the first"])
 def test_fit_goes_on_when_a_worker_is_killed(client, victim, tmp_path):
-    process = client.run(os.getpid)[sorted(client.nthreads())[1]] if victim == "another" else None
+    """The first worker is the one that runs the callbacks and returns the result."""
+    process_id = None
+    if victim == "another":
+        process_id = client.run(os.getpid)[worker_addresses(client)[1]]
     model = clone(MODEL).set_params(n_estimators=10)
-    expected = outcome(clone(model).fit(*TRAINING), TRAINING[0])
-    model.set_params(callbacks=[partial(note_and_kill, tmp_path, process)])
-    gpuboost.dask.fit(model, *place(client, TRAINING, [100, 400], 3), client=client)
-    assert_same_outcome(expected, outcome(model, TRAINING[0]))
+    expected = clone(model).fit(*TRAINING)
+
+    model.set_params(callbacks=[partial(note_round_and_kill, tmp_path, process_id)])
+    gpuboost.dask.fit(model, *distribute(client, TRAINING, [100, 400], N_WORKERS), client=client)
+    assert_same_outcome(outcome(expected, FEATURES), outcome(model, FEATURES))
     assert (tmp_path / "killed").exists()
     rounds_seen = (tmp_path / "rounds").read_text(encoding="utf-8").split()
     assert rounds_seen.count("1") == 1  # It did not start again from nothing.
-    deadline = time.monotonic() + 60
-    while len(client.nthreads()) < 3 and time.monotonic() < deadline:  # for its replacement
-        time.sleep(0.1)
+    wait_for_replacement_worker(client)
 
 
-def fail_at(round_number, done, _):
-    if done == round_number:
+def fail_at(round_number, n_done, _):
+    if n_done == round_number:
         raise KeyError("the cause")
 
 
 def test_workers_error_reaches_the_caller_and_the_checkpoint_resumes(client, tmp_path):
-    training, model = place(client, TRAINING, [350], 2), clone(MODEL).set_params(n_estimators=8)
+    path = tmp_path / "state"
+    X, y, weight = distribute(client, TRAINING, [350], n_workers=2)
+    model = clone(MODEL).set_params(n_estimators=8)
     expected = clone(model).fit(*TRAINING).fingerprint_
-    model.set_params(checkpoint=tmp_path / "state", callbacks=[partial(fail_at, 5)])
+
+    model.set_params(checkpoint=path, callbacks=[partial(fail_at, 5)])
     with pytest.raises(KeyError, match="the cause"):
-        gpuboost.dask.fit(model, *training)
-    halfway = (tmp_path / "state").read_bytes()
+        gpuboost.dask.fit(model, X, y, weight)
+    halfway = path.read_bytes()
+
+    # From here on, a fit that started from nothing would fail.
     model.set_params(callbacks=[partial(fail_at, 2)])
     with pytest.raises(ValueError, match="other data"):
-        gpuboost.dask.fit(model, *training[:2])
-    assert (tmp_path / "state").read_bytes() == halfway
-    assert gpuboost.dask.fit(model, *place(client, TRAINING, [100, 400], 3)).fingerprint_ == expected
-    (tmp_path / "state").write_bytes(halfway)
+        gpuboost.dask.fit(model, X, y)
+    assert path.read_bytes() == halfway
+
+    on_more_workers = distribute(client, TRAINING, [100, 400], N_WORKERS)
+    assert gpuboost.dask.fit(model, *on_more_workers).fingerprint_ == expected
+
+    # A local fit can go on from the cluster's checkpoint too.
+    path.write_bytes(halfway)
     assert model.fit(*TRAINING).fingerprint_ == expected
 
 
 def test_bad_rows_on_one_worker_are_named(client):
-    X, y, _ = make_table(0)
+    X, y, _ = make_table(n_classes=0)
+    y[-1] = np.nan
     with pytest.raises(ValueError, match="y must be finite"):
-        gpuboost.dask.fit(regressor(), *place(client, (X, np.r_[y[:-1], np.nan]), [350], 2))
+        gpuboost.dask.fit(regressor(), *distribute(client, (X, y), [350], n_workers=2))
 
 
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [
-        (regressor(loss="huber"), "huber"),
-        (regressor(loss="quantile", quantile=0.9), "quantile"),
-        (regressor(loss=gpuboost.losses.AbsoluteError()), "absolute_error"),
-        (classifier(metrics=["auc"]), "auc"),
-        (BoostingRanker(), "BoostingRanker"),
-        (BoostingRegressorCV(), "BoostingRegressorCV"),
-    ],
-    ids=lambda each: each if isinstance(each, str) else "",
-)
-def test_what_cannot_be_sharded_is_refused_by_name(model, name):
+NOT_SHARDABLE = {
+    "huber": regressor(loss="huber"),
+    "quantile": regressor(loss="quantile", quantile=0.9),
+    "absolute_error": regressor(loss=gpuboost.losses.AbsoluteError()),
+    "auc": classifier(metrics=["auc"]),
+    "BoostingRanker": BoostingRanker(),
+    "BoostingRegressorCV": BoostingRegressorCV(),
+}
+
+
+@pytest.mark.parametrize("name", NOT_SHARDABLE)
+def test_what_cannot_be_sharded_is_refused_by_name(name):
     with pytest.raises(ValueError, match=f"{name}.*cannot be sharded"):
-        gpuboost.dask.fit(model, da.zeros((4, 1)), da.zeros(4))
+        gpuboost.dask.fit(NOT_SHARDABLE[name], da.zeros((4, 1)), da.zeros(4))

@@ -1,7 +1,6 @@
 """What a distributed fit needs of an estimator: whether it can be sharded, and one worker's part of the fit."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from gpuboost.data.sources import Source
 from gpuboost.engine.checkpoint import Checkpointer
@@ -15,19 +14,23 @@ from gpuboost.estimators.task import name_of_function
 from gpuboost.losses.regression import NAMED_LOSSES
 
 
-def check_shardable(estimator: Any) -> None:
+def check_shardable(estimator: object) -> None:
     """Refuse, by name, whatever needs all rows in one place."""
     if not isinstance(estimator, BoostingRegressor | BoostingClassifier):
         raise ValueError(f"{type(estimator).__name__} cannot be sharded: use BoostingRegressor or BoostingClassifier.")
     task = estimator._make_task()
     check_parameters(estimator, task)
+
+    # A classifier's losses are not among the named ones here, and all of them can be sharded.
     loss = NAMED_LOSSES.get(estimator.loss) if isinstance(estimator.loss, str) else estimator.loss
     if loss is not None and loss.refits:
         raise ValueError(f"The {loss.name} loss cannot be sharded: its leaves need a quantile of all their rows.")
+
     for metric in estimator.metrics:
         if callable(metric) or isinstance(task.find_metric(metric), ScoreMetric):
             name = name_of_function(metric) if callable(metric) else metric
             raise ValueError(f"The metric {name!r} cannot be sharded: it needs all scores in one place.")
+
     if estimator.warm_start:
         raise ValueError("warm_start cannot be used in a sharded fit. To go on after a break, use checkpoint.")
 
@@ -35,5 +38,8 @@ def check_shardable(estimator: Any) -> None:
 def fit_shard(
     estimator: BaseBoosting, sources: Sequence[Source], checkpointer: Checkpointer | None = None
 ) -> FitResult:
-    """Every worker calls this with its own partitions, and all get the same result."""
+    """One worker's part of a fit. All workers call this at the same time, and all get the same result.
+
+    `sources` has the worker's training batches, and then any validation batches, with the communicator to its peers.
+    """
     return fit_sources(estimator, estimator._make_task(), sources, checkpointer=checkpointer)
