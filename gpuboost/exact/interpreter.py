@@ -3,6 +3,7 @@
 This defines what each operation means: the compiled CPU and CUDA translations must give the same bits.
 """
 
+import operator
 from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
@@ -15,8 +16,17 @@ from gpuboost.exact.program import Program, Step
 
 BLOCK_CELLS = 1 << 14  # A few temporaries of this size fit in a core's cache.
 
-# These need the step's type. Every other operation is the array API's function of the same name.
+# An operation is the array API's function of the same name, except for two groups. The first need the step's type.
 TYPED_OPERATIONS = ("constant", "astype", "power_of_two", "exponent")
+# The second are operators, because torch's functions refuse a Python number as their first argument.
+OPERATORS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+}
 
 
 class ScheduledStep(NamedTuple):
@@ -44,6 +54,8 @@ def run(program: Program, inputs: Mapping[str, Array]) -> list[Array]:
                 operands = [values[position] for position in step.operands]
                 if step.operation in TYPED_OPERATIONS:
                     values.append(_run_typed_step(xp, input_device, step, operands))
+                elif step.operation in OPERATORS:
+                    values.append(OPERATORS[step.operation](*operands))
                 else:
                     values.append(getattr(xp, step.operation)(*operands))
                 operands.clear()  # The list would keep alive the arrays that are freed below.

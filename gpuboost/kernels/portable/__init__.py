@@ -175,10 +175,10 @@ class PortableKernels:
         codes = xp.empty((layout.n_features, n_rows), dtype=xp.uint8, device=self.array_device)
 
         def bin_block(matrix: Matrix, rows: slice, first_row: int) -> None:
-            block = xp.astype(flush(self.load(matrix.read(rows))), xp.float64)
+            block = flush(self.load(matrix.read(rows)))
             stop_row = first_row + block.shape[0]
             for feature in range(layout.n_features):
-                values = block[:, feature]
+                values = xp.astype(block[:, feature], xp.float64)  # This copies, so the search reads no strided view.
                 n_edges_below = xp.searchsorted(edges[feature, :], values)
                 code = xp.where(xp.isnan(values), MISSING_BIN, n_edges_below)
                 codes[feature, first_row:stop_row] = xp.astype(code, xp.uint8)
