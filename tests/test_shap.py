@@ -77,7 +77,7 @@ def expectation(model, node, row, known_columns):
         return record["value"]
     left = forest.left[node]
     right = left + 1
-    if model.schema.sources[record["feature"]] in known_columns:
+    if model.schema.column_of_feature[record["feature"]] in known_columns:
         child = left if goes_left(forest, node, row) else right
         return expectation(model, child, row, known_columns)
     total = sum(forest.nodes["count"][child] * expectation(model, child, row, known_columns) for child in (left, right))
@@ -103,7 +103,7 @@ def test_agrees_with_the_shapley_sum_on_categories():
     X = X[["b", "c", "shop", "day"]]
     estimator = model_for(n_classes, n_estimators=1, max_depth=5).fit(X, y)
     model = estimator.model_
-    assert len(model.schema.sources) == 6
+    assert len(model.schema.column_of_feature) == 6
 
     rows = X[:12]
     encoded = estimator.encode(rows)

@@ -13,7 +13,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 from gpuboost.engine import loop
 from gpuboost.estimators.holdout import hold_out
-from gpuboost.exact.expression import run, trace
+from gpuboost.exact.interpreter import run
+from gpuboost.exact.program import trace
 from gpuboost.losses.base import ROW
 from gpuboost.losses.classification import Exponential
 from tests.support import KERNEL_SETS, classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor

@@ -23,7 +23,8 @@ from gpuboost.data.matrix import ArrayMatrix, RowSubset
 from gpuboost.data.quantiles import edges_between, quantile_edges
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
 from gpuboost.kernels.arrays import flush, to_host
-from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Kernels, Matrix, spans
+from gpuboost.kernels.blocks import Matrix, spans
+from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Kernels
 from gpuboost.kernels.records import N_BINS
 
 SAMPLE_ROWS = 1 << 17

@@ -9,7 +9,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.matrix import RowSubset
 from gpuboost.data.targets import Targets
-from gpuboost.kernels.protocol import Matrix
+from gpuboost.kernels.blocks import Matrix
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from array_api_compat import array_namespace, is_numpy_array
 
 from gpuboost.array_types import Array, HostArray, Namespace
 from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, take_rows
-from gpuboost.kernels.protocol import Kernels, Matrix, row_blocks
+from gpuboost.kernels.blocks import Matrix, row_blocks
+from gpuboost.kernels.protocol import Kernels
 
 ALL = slice(None)
 

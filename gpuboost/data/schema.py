@@ -25,11 +25,12 @@ from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix
 from gpuboost.data.names import align_columns, column_name, find_column
 from gpuboost.data.tables import Table
-from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.records import MISSING_BIN
 
 MAX_NATIVE_LABELS = MISSING_BIN  # Up to this many labels get a bin each. A column with more gets target statistics.
-MOST_STATISTICS = 16  # A column has one for each output, up to this number.
+MAX_STATISTICS = 16  # A column has one for each output, up to this number.
 
 FLOAT32_FRACTION_LIMIT = 2**23  # From here on, every float32 is a whole number.
 FLOAT32_INTEGER_LIMIT = 2**24  # Up to here, every whole number is a float32.
@@ -66,7 +67,7 @@ class Schema:
         return all(kind == NUMBER for kind in self.kinds)
 
     @cached_property
-    def sources(self) -> HostArray:
+    def column_of_feature(self) -> HostArray:
         """[feature]: the column that it comes from."""
         with_statistics = [column for column, labels in self.labels.items() if len(labels) > MAX_NATIVE_LABELS]
         columns = list(range(len(self.kinds)))
@@ -75,20 +76,20 @@ class Schema:
         return np.array(columns, np.intp)
 
     @cached_property
-    def level_counts(self) -> HostArray:
+    def label_counts(self) -> HostArray:
         """[feature]: the number of its column's labels, which is 0 unless that is categorical."""
-        counts = [len(self.labels.get(column, ())) for column in self.sources.tolist()]
+        counts = [len(self.labels.get(column, ())) for column in self.column_of_feature.tolist()]
         return np.array(counts, np.int64)
 
     @cached_property
     def categorical(self) -> HostArray:
         """[feature]: whether its labels have a bin each, so that its splits are sets of labels."""
-        return (self.level_counts > 0) & (self.level_counts <= MAX_NATIVE_LABELS)
+        return (self.label_counts > 0) & (self.label_counts <= MAX_NATIVE_LABELS)
 
     @cached_property
     def statistic_features(self) -> list[int]:
         """The features whose codes are replaced with target statistics."""
-        return np.flatnonzero(self.level_counts > MAX_NATIVE_LABELS).tolist()
+        return np.flatnonzero(self.label_counts > MAX_NATIVE_LABELS).tolist()
 
     def matrix(self, table: Table, kernels: Kernels, owner: str) -> Matrix:
         """Check a table's columns, and give its features as [row, feature], with codes where statistics will be.
@@ -106,7 +107,7 @@ class Schema:
         for column, position in enumerate(positions):
             numbers = self.encode(column, table.column(position))
             encoded_columns.append(kernels.adopt(numbers))
-        return ColumnMatrix([encoded_columns[column] for column in self.sources])
+        return ColumnMatrix([encoded_columns[column] for column in self.column_of_feature])
 
     @cached_property
     def _accepts_sparse(self) -> bool:

@@ -18,10 +18,11 @@ from gpuboost.data.checks import check_offset, check_weights
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset
 from gpuboost.data.schema import Schema
-from gpuboost.data.survey import Survey
+from gpuboost.data.summary import ColumnSummary
 from gpuboost.data.tables import MAX_ROWS, Table, read_table
 from gpuboost.data.targets import Targets
-from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.protocol import Kernels
 
 TRAINING = ""  # The suffix of the arguments' names, as in X and X_val.
 VALIDATION = "_val"
@@ -54,7 +55,7 @@ class Source:
         # `scan` fills these in.
         self.kept_rows: list[HostArray | None] = []  # by batch: the rows whose weight is above zero, or None for all
         self.kept_counts: list[int] = []
-        self.survey: Survey | None = None
+        self.summary: ColumnSummary | None = None
         self.data_like: Array = np.empty(0)  # an empty array of the library and on the device of the features
 
     def __iter__(self) -> Iterator[tuple[Batch, Table]]:
@@ -81,15 +82,15 @@ class Source:
     def scan(self, read_target: ReadTarget, categorical_features: Any) -> Targets:
         """The first pass. It returns the targets as the user gave them, without the rows whose weight is zero.
 
-        The columns are surveyed unless `categorical_features` is None.
+        The columns are summarised unless `categorical_features` is None.
         """
         parts = []
         for index, (batch, table) in enumerate(self):
             with self.naming_the_batch(index):
                 parts.append(self.read_targets(batch, table.shape[0], read_target))
                 if categorical_features is not None:
-                    found = Survey.of(table, self.kept_rows[index], categorical_features)
-                    self.survey = found if self.survey is None else self.survey.add(found)
+                    found = ColumnSummary.of(table, self.kept_rows[index], categorical_features)
+                    self.summary = found if self.summary is None else self.summary.add(found)
             if index == 0:
                 self.data_like = table.data_like[:0, ...]
         self.check_row_count()
@@ -98,8 +99,8 @@ class Source:
         assert target is not None
         weight = self.join([part.weight for part in parts], "sample_weight")
         offset = self.join([part.offset for part in parts], "offset")
-        if self.survey is not None and self.communicator.size > 1:
-            self.survey = self.merge_surveys(self.survey)
+        if self.summary is not None and self.communicator.size > 1:
+            self.summary = self.merge_summaries(self.summary)
         return Targets(target, weight, offset, self.communicator)
 
     def read_targets(self, batch: Batch, n_rows: int, read_target: ReadTarget) -> Targets:
@@ -143,8 +144,8 @@ class Source:
             return np.empty((0, *row_shape))
         return given[0] if len(given) == 1 else np.concatenate(given)
 
-    def merge_surveys(self, own: Survey) -> Survey:
-        """All workers' surveys as one. The first batch decides the order of the columns, as in a local fit."""
+    def merge_summaries(self, own: ColumnSummary) -> ColumnSummary:
+        """All workers' summaries as one. The first batch decides the order of the columns, as in a local fit."""
         by_first_position = dict(self.communicator.allgather((self.positions[0], own)))
         first, *others = (by_first_position[position] for position in sorted(by_first_position))
         merged = copy.deepcopy(first)
@@ -190,7 +191,7 @@ class Source:
                 elif len(kept_rows):
                     yield RowSubset(matrix, kept_rows)
 
-        n_features = len(schema.sources)
+        n_features = len(schema.column_of_feature)
         if self.is_streamed:
             return Dataset(encode_batches, n_features, targets, is_streamed=True)
         matrices = list(encode_batches())

@@ -21,7 +21,7 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ALL
 from gpuboost.exact.hashing import STATISTIC_FOLDS, combine, derive_key
 from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
-from gpuboost.kernels.protocol import Matrix
+from gpuboost.kernels.blocks import Matrix
 
 N_FOLDS = 5
 SUM_BITS = 52  # Whole numbers of this many bits add exactly in float64, in any order.

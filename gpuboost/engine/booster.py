@@ -3,23 +3,25 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.engine.grower import Grower, collect_trees
-from gpuboost.engine.metrics import MeanMetric, Metric, Scored, ScoreMetric
+from gpuboost.engine.metrics import MeanMetric, Metric, ScoredRows, ScoreMetric
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import Plan, allows_large_trees, draw_limits, make_plan
 from gpuboost.engine.training_data import TRAIN, TrainingData
-from gpuboost.exact.expression import Program, trace, where
+from gpuboost.exact.program import Program, trace
 from gpuboost.exact.sums import bucket_total
+from gpuboost.exact.values import where
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.distributed import distribute
-from gpuboost.kernels.protocol import FinishedTrees, TrainingInputs
+from gpuboost.kernels.protocol import FinishedTrees
+from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.losses.base import ROW
-from gpuboost.losses.listwise import Arrangement, ListLoss
+from gpuboost.losses.listwise import ListwiseCache, ListwiseLoss
 from gpuboost.model.forest import Forest
 
 
@@ -36,14 +38,14 @@ def trace_row_program(data: TrainingData, metrics: Sequence[Metric]) -> Program:
     results = [gradient, where(hessian < 0, 0, hessian)]  # This keeps a NaN, which then ends the fit with an error.
     results += [metric.term(data.loss, ROW) for metric in metrics if isinstance(metric, MeanMetric)]
     # A listwise loss has applied the weights itself.
-    if data.targets.weight is not None and not isinstance(data.loss, ListLoss):
+    if data.targets.weight is not None and not isinstance(data.loss, ListwiseLoss):
         results = [result * ROW.weight for result in results]
     return trace(results)
 
 
-def listwise_derivatives(arrangement: Arrangement, n_train: int, scores: Array) -> tuple[Array, Array]:
+def listwise_derivatives(listwise_cache: ListwiseCache, n_train: int, scores: Array) -> tuple[Array, Array]:
     """The training rows' gradients and hessians, from all rows' scores as [1, row]."""
-    return arrangement.derivatives(scores[0, :n_train])
+    return listwise_cache.derivatives(scores[0, :n_train])
 
 
 def start_scores(data: TrainingData, forest: Forest) -> HostArray:
@@ -99,11 +101,12 @@ class Booster:
         # Coupled outputs share one term of a metric. Separate outputs have a term each, and are averaged.
         terms_per_row = loss.n_outputs if loss.coupling(ROW) is None else 1
         self.total_weights = [float(targets.total_weight) * terms_per_row for targets in targets_by_part]
-        self.arrangements: list[Any] = [None] * len(data.parts)
+        self.listwise_caches: list[ListwiseCache | None] = [None] * len(data.parts)
         derivatives = None
-        if isinstance(loss, ListLoss):
-            self.arrangements = [loss.arrange(targets, data.kernels) for targets in targets_by_part]
-            derivatives = partial(listwise_derivatives, self.arrangements[TRAIN], data.n_train)
+        if isinstance(loss, ListwiseLoss):
+            caches = [loss.make_cache(targets, data.kernels) for targets in targets_by_part]
+            self.listwise_caches = list(caches)
+            derivatives = partial(listwise_derivatives, caches[TRAIN], data.n_train)
 
         inputs = self.training_inputs(parameters, plan, program, loss_parameters)
         self.workspace = data.kernels.workspace(data.binned, inputs)
@@ -136,7 +139,7 @@ class Booster:
             interaction_sets=plan.interaction_sets,
             parameters=loss_parameters,
             target=np.ascontiguousarray(target_by_column),
-            weight=None if isinstance(data.loss, ListLoss) else data.targets.weight,
+            weight=None if isinstance(data.loss, ListwiseLoss) else data.targets.weight,
             scores=start_scores(data, forest),
             program=program,
             coupling=None if coupling is None else trace([coupling]),
@@ -195,13 +198,13 @@ class Booster:
                     values[part, index] = metric.compute(self.scored(part))
         return values
 
-    def scored(self, part: int) -> Scored:
+    def scored(self, part: int) -> ScoredRows:
         """A part's present scores and its targets, in the user's units."""
         data = self.data
         scaled_scores = self.workspace.read_scores()[:, data.rows_of(part)].T
         scores = scaled_scores * math.ldexp(1.0, -data.target_shift)
         targets = data.targets_of(part)._replace(target=data.parts[part].targets.target, offset=None)
-        return Scored(data.loss, scores, targets, self.arrangements[part], data.kernels)
+        return ScoredRows(data.loss, scores, targets, self.listwise_caches[part], data.kernels)
 
     def result(self) -> Rounds:
         """All trees so far, and the metrics of the rounds that this fit has added."""

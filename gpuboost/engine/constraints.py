@@ -46,7 +46,7 @@ def monotone_directions(monotonic_cst: Any, schema: Schema) -> HostArray:
         if direction != 0 and schema.kinds[column] == CATEGORY:
             raise ValueError(f"monotonic_cst cannot hold for {schema.name_of(column)!r}: categories have no order.")
         directions[column] = direction
-    return directions[schema.sources]
+    return directions[schema.column_of_feature]
 
 
 def interaction_sets_by_feature(interaction_cst: Any, schema: Schema) -> HostArray:
@@ -55,7 +55,7 @@ def interaction_sets_by_feature(interaction_cst: Any, schema: Schema) -> HostArr
     The columns that the user lists in no set form one more.
     """
     if interaction_cst is None:
-        return np.zeros((len(schema.sources), 0), np.uint32)
+        return np.zeros((len(schema.column_of_feature), 0), np.uint32)
     n_listed_sets = len(interaction_cst)
     n_words = n_listed_sets // BITS_PER_WORD + 1
     is_member = np.zeros((len(schema.kinds), n_words * BITS_PER_WORD), bool)  # [column, set]
@@ -66,4 +66,4 @@ def interaction_sets_by_feature(interaction_cst: Any, schema: Schema) -> HostArr
         is_member[columns, index] = True
     is_unlisted = ~is_member.any(axis=1)
     is_member[:, n_listed_sets] = is_unlisted
-    return np.packbits(is_member[schema.sources], axis=1, bitorder="little").view("<u4")
+    return np.packbits(is_member[schema.column_of_feature], axis=1, bitorder="little").view("<u4")

@@ -13,7 +13,7 @@ from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.kernels.arrays import flush, to_host
-from gpuboost.kernels.protocol import row_blocks
+from gpuboost.kernels.blocks import row_blocks
 
 Identity = dict[str, str]  # the digests of "data" and of "parameters"
 

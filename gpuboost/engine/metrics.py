@@ -21,7 +21,7 @@ from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses.base import Loss, Row
 from gpuboost.losses.classification import ClassLoss
-from gpuboost.losses.listwise import Arrangement
+from gpuboost.losses.listwise import ListwiseCache
 from gpuboost.losses.ranking import Rankings
 from gpuboost.losses.survival import RiskSets
 
@@ -44,13 +44,13 @@ class MeanMetric:
             return float(np.ldexp(scaled_metric, -degree * target_shift))
 
 
-class Scored(NamedTuple):
+class ScoredRows(NamedTuple):
     """The training or the validation rows with their present scores: all that a `ScoreMetric` may read."""
 
     loss: Loss
     scores: Array  # [row, output], in the user's units
     rows: Targets
-    arrangement: Arrangement | None  # what a listwise loss has prepared for these rows
+    listwise_cache: ListwiseCache | None  # what a listwise loss has prepared for these rows
     kernels: Kernels  # The scores are on its device.
 
 
@@ -59,7 +59,7 @@ class ScoreMetric:
     """A function of all scores."""
 
     name: str
-    compute: Callable[[Scored], float]
+    compute: Callable[[ScoredRows], float]
     higher_is_better: bool = False
 
 
@@ -111,7 +111,7 @@ def area_under_curve(scores: Array, is_positive: HostArray, weight: HostArray | 
     return float(fixed_point_sum(half_wins) / (2 * all_pairs))
 
 
-def mean_area_under_curve(scored: Scored) -> float:
+def mean_area_under_curve(scored: ScoredRows) -> float:
     """The ROC AUC. With several classes, the mean over the classes present of each against the rest."""
     target = scored.rows.target
     weight = scored.rows.weight
@@ -122,19 +122,19 @@ def mean_area_under_curve(scored: Scored) -> float:
     return math.fsum(areas) / len(areas)
 
 
-def cox_loss(scored: Scored) -> float:
-    assert isinstance(scored.arrangement, RiskSets)
-    return scored.arrangement.loss(scored.scores[:, 0])
+def cox_loss(scored: ScoredRows) -> float:
+    assert isinstance(scored.listwise_cache, RiskSets)
+    return scored.listwise_cache.loss(scored.scores[:, 0])
 
 
-def concordance_index(scored: Scored) -> float:
-    assert isinstance(scored.arrangement, RiskSets)
-    return scored.arrangement.concordance(scored.scores[:, 0])
+def concordance_index(scored: ScoredRows) -> float:
+    assert isinstance(scored.listwise_cache, RiskSets)
+    return scored.listwise_cache.concordance(scored.scores[:, 0])
 
 
-def mean_ndcg(scored: Scored, cutoff: int | None) -> float:
-    assert isinstance(scored.arrangement, Rankings)
-    return scored.arrangement.ndcg(scored.scores[:, 0], cutoff)
+def mean_ndcg(scored: ScoredRows, cutoff: int | None) -> float:
+    assert isinstance(scored.listwise_cache, Rankings)
+    return scored.listwise_cache.ndcg(scored.scores[:, 0], cutoff)
 
 
 def ndcg_metric(cutoff: int | None) -> Metric:

@@ -186,7 +186,7 @@ def size_buffers(bounds: TreeBounds, limits: Limits, n_rows: int, n_tree_feature
     useful_slots = count_useful_slots(bounds, node_capacity, grows_by_levels)
     affordable_slots = count_affordable_slots(limits, n_tree_features)
     # A node with few rows is summed again faster than its histogram is fetched from a large pool.
-    worthwhile_slots = max(n_rows // limits.rows_per_slot, SLOTS_FOR_SIX_LEVELS)
+    worthwhile_slots = max(n_rows // limits.rows_per_histogram_slot, SLOTS_FOR_SIX_LEVELS)
     n_histogram_slots = min(useful_slots, affordable_slots, worthwhile_slots)
     n_tree_slots = count_tree_slots(limits, n_outputs, affordable_slots // useful_slots)
 

@@ -95,7 +95,7 @@ def make_model(data: TrainingData, forest: Forest) -> Model:
         forest=forest,
         schema=data.schema,
         statistics=data.statistics,
-        landmarks=data.landmarks,
+        typical_values=data.typical_values,
         loss_name=loss.name,
         link=loss.prediction_link(),
         classes=data.objective.classes,

@@ -89,9 +89,9 @@ class TrainingData:
         if schema.statistic_features:
             self.encode_many_labels(binning, earlier_statistics)
 
-        label_counts = np.where(schema.categorical, schema.level_counts, 0)
+        label_counts = np.where(schema.categorical, schema.label_counts, 0)
         training = self.encoded_parts[TRAIN]
-        edges, self.landmarks = find_edges(training, label_counts, kernels, binning.max_bins, binning.seed)
+        edges, self.typical_values = find_edges(training, label_counts, kernels, binning.max_bins, binning.seed)
         matrices = chain.from_iterable(part.read_matrices() for part in self.encoded_parts)
         layout = BinLayout(edges, schema.categorical)
         self.binned = kernels.bin(matrices, layout, self.targets.n_rows, training.is_streamed)
@@ -175,20 +175,20 @@ class TrainingData:
         training = self.parts[TRAIN]
         targets = self.targets_of(TRAIN)
         weight = np.ones(self.n_train) if targets.weight is None else targets.weight.astype(np.float64)
-        columns = sorted(set(schema.sources[schema.statistic_features].tolist()))
+        columns = sorted(set(schema.column_of_feature[schema.statistic_features].tolist()))
         codes_by_column = read_codes(training, columns)
 
         tables = {}
         for feature in schema.statistic_features:
-            column = schema.sources[feature]
+            column = schema.column_of_feature[feature]
             # With several outputs a column has several features, and each is for another output.
-            n_earlier_copies = int(np.count_nonzero(schema.sources[:feature] == column))
+            n_earlier_copies = int(np.count_nonzero(schema.column_of_feature[:feature] == column))
             target = self.loss.statistic_target(targets, n_earlier_copies)
             centred = target - rough_median(target, training)
             centred = np.ldexp(
                 centred, shift_of_statistics(self.communicator.max_magnitude(centred), self.target_shift)
             )
-            n_labels = schema.level_counts[feature]
+            n_labels = schema.label_counts[feature]
             codes = codes_by_column[column]
             tables[feature] = learn_statistics(codes, folds, n_labels, centred, weight, smoothing, self.communicator)
         return tables

@@ -24,7 +24,7 @@ from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.task import Task
 from gpuboost.explain import coordinates, dependence, shapley, trees
 from gpuboost.kernels.arrays import flush, to_host
-from gpuboost.kernels.protocol import row_blocks
+from gpuboost.kernels.blocks import row_blocks
 from gpuboost.model.model import Finish, Model
 from gpuboost.model.rows import EncodedRows, squeeze
 

@@ -26,7 +26,8 @@ from gpuboost.estimators.holdout import stratified_order
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.estimators.task import Task
 from gpuboost.kernels.arrays import cuda_index, to_host
-from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.protocol import Kernels
 from gpuboost.model.rows import EncodedRows, squeeze
 
 SEARCHABLE = [field.name for field in fields(Parameters)]

@@ -15,7 +15,7 @@ from gpuboost.engine.parameters import Parameters
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.losses import Loss, Tweedie
 from gpuboost.losses.classification import Logistic
-from gpuboost.losses.listwise import ListLoss
+from gpuboost.losses.listwise import ListwiseLoss
 
 USUAL_RATE = 0.1  # This goes with a given n_estimators. A rate that depended on that number would break warm starts.
 LOWEST_STOPPING_RATE = 0.04
@@ -41,7 +41,7 @@ def total_learning(loss: Loss, n_rows: int) -> float:
     """The aim for the learning rate times the rounds. The more the rows show, the further a model may follow them."""
     total = min(max(cube_root(n_rows), 16), 100)
     # A yes or no, a count or a place in an order says less about its row than a measured number does.
-    has_noisy_target = isinstance(loss, Logistic | Tweedie | ListLoss)
+    has_noisy_target = isinstance(loss, Logistic | Tweedie | ListwiseLoss)
     return total * (0.5 if has_noisy_target else 1.0)
 
 

@@ -82,8 +82,8 @@ class Fit:
             self.targets.append(self.encode(source.scan(self.read_target, categorical_features=None), source))
 
         if start is None:
-            assert training.survey is not None
-            self.schema = training.survey.schema(self.objective.loss.n_outputs)
+            assert training.summary is not None
+            self.schema = training.summary.schema(self.objective.loss.n_outputs)
         else:
             self.schema = start.schema
         self.n_rows = training.communicator.total_count(targets.n_rows)
@@ -150,7 +150,7 @@ class Fit:
     def reserve(self, kernels: Kernels, folds: Sequence[Sequence[Dataset]]) -> None:
         """Tell the kernel set of the folds, each as its parts, that will be held at the same time."""
         row_counts = [sum(part.n_rows for part in parts) for parts in folds]
-        kernels.reserve(row_counts, len(self.schema.sources), self.objective.loss.n_outputs)
+        kernels.reserve(row_counts, len(self.schema.column_of_feature), self.objective.loss.n_outputs)
 
     def prepare(
         self, kernels: Kernels, parts: Sequence[Dataset], parameters: Parameters, start: Model | None = None

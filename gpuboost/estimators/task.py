@@ -10,7 +10,7 @@ from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_column
 from gpuboost.data.dataset import Dataset
-from gpuboost.engine.metrics import Metric, Scored, ScoreMetric
+from gpuboost.engine.metrics import Metric, ScoredRows, ScoreMetric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.holdout import hold_out
 from gpuboost.estimators.rules import Rule
@@ -71,7 +71,7 @@ def name_of_function(function: Callable[..., float]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def call_metric_function(function: Callable[..., float], objective: Objective, scored: Scored) -> float:
+def call_metric_function(function: Callable[..., float], objective: Objective, scored: ScoredRows) -> float:
     """Call a user's metric with NumPy arrays: the targets as they were given, and the predictions."""
     predictions = to_host(squeeze(objective.loss.prediction_link().predictions(scored.scores)))
     if len(objective.class_labels) == 2:

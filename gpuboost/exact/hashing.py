@@ -15,8 +15,8 @@ SHUFFLE_STEPS = 8
 # The purposes of random draws. Each has its own number, so that one seed gives them unrelated keys.
 BIN_SAMPLE = 1  # the rows from which bin edges are found
 ROW_SAMPLE = 2  # the rows of a round
-TREE_COLUMNS = 3  # the features of a round's trees
-NODE_COLUMNS = 4  # the features of a node
+TREE_FEATURES = 3  # the features of a round's trees
+NODE_FEATURES = 4  # the features of a node
 HOLD_OUT = 5  # the rows set aside for early stopping
 STATISTIC_FOLDS = 6  # the folds of target statistics
 

@@ -54,7 +54,7 @@ def default_grid(model: Model, column: int) -> HostArray:
     kind = model.schema.kinds[column]
     if kind == CATEGORY:
         return np.array(model.schema.labels[column], object)
-    padded = model.landmarks[column]
+    padded = model.typical_values[column]
     values = padded[~np.isnan(padded)]
     if len(values) == 0:
         values = np.zeros(1)  # A grid needs a point, and any will do for a column without values.
@@ -70,7 +70,7 @@ def encode_grid(model: Model, column: int, grid: Any) -> Points:
         given = given._replace(kind=ZONED_DATE)
     numbers = to_host(schema.encode(column, given)).astype(np.float64)
 
-    features = np.flatnonzero(schema.sources == column)
+    features = np.flatnonzero(schema.column_of_feature == column)
     values = np.empty((len(features), len(numbers)))
     for position, feature in enumerate(features.tolist()):
         if feature in model.statistics:

@@ -71,7 +71,7 @@ def all_walks(model: Model) -> Iterator[Walk]:
     for rounds in spans(forest.n_rounds, rounds_at_once):
         part = forest.rounds(rounds.start, rounds.stop)
         first_node = forest.starts[rounds.start * forest.n_outputs]
-        yield from make_walks(part, model.schema.sources, first_node)
+        yield from make_walks(part, model.schema.column_of_feature, first_node)
 
 
 def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[Walk]:

@@ -15,13 +15,13 @@ NO_CHILD = -1  # The tree table has this in place of a leaf's children.
 def column_of_node(model: Model) -> HostArray:
     """[node]: the column that it splits on, or LEAF. Several features may come from one column."""
     forest = model.forest
-    return np.where(forest.is_leaf, LEAF, model.schema.sources[forest.nodes["feature"]])
+    return np.where(forest.is_leaf, LEAF, model.schema.column_of_feature[forest.nodes["feature"]])
 
 
 def feature_importances(model: Model) -> HostArray:
     """[column]: its share of the gain of all splits. Without any gain, all shares are zero."""
     splits = model.forest.nodes[~model.forest.is_leaf]
-    columns = model.schema.sources[splits["feature"]]
+    columns = model.schema.column_of_feature[splits["feature"]]
     gains = np.bincount(columns, weights=splits["gain"], minlength=len(model.schema.kinds))
     total_gain = math.fsum(gains)
     if total_gain == 0:

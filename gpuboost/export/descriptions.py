@@ -37,7 +37,7 @@ def codes_opposite_missing(model: Model) -> dict[int, HostArray]:
     splits = np.flatnonzero(nodes["categorical"]).tolist()
     codes = {}
     for node, code_goes_left in zip(splits, unpack_sets(model.forest.sets), strict=True):
-        n_labels = model.schema.level_counts[nodes["feature"][node]]
+        n_labels = model.schema.label_counts[nodes["feature"][node]]
         codes[node] = np.flatnonzero(code_goes_left[:n_labels] != nodes["missing_left"][node])
     return codes
 
@@ -46,7 +46,7 @@ def describe_inputs(model: Model) -> str:
     """JSON from which a server can encode rows without gpuboost: the classes, and where each feature comes from."""
     schema = model.schema
     features = []
-    for feature, column in enumerate(schema.sources.tolist()):
+    for feature, column in enumerate(schema.column_of_feature.tolist()):
         description: dict[str, object] = {"column": schema.name_of(column), "kind": schema.kinds[column]}
         if column in schema.labels:
             description["numbers"] = numbers_of_labels(model, feature, column)

@@ -34,7 +34,7 @@ def to_onnx(model: Model) -> ModelProto:
     graph = helper.make_graph(
         steps,
         name="gpuboost",
-        inputs=[declare_matrix("X", len(model.schema.sources))],
+        inputs=[declare_matrix("X", len(model.schema.column_of_feature))],
         outputs=[declare_matrix("prediction", prediction_width), declare_matrix("score", model.n_outputs)],
         initializer=[numpy_helper.from_array(values, name) for name, values in constants.items()],
     )

@@ -39,7 +39,7 @@ def start_model(model: Model) -> ModelBuilder:
         annotation = TreeAnnotation(num_tree=forest.n_trees, target_id=outputs, class_id=zeros)
 
     metadata = Metadata(
-        num_feature=len(model.schema.sources),
+        num_feature=len(model.schema.column_of_feature),
         task_type=task,
         average_tree_output=False,
         num_target=len(n_classes_of_target),

@@ -26,7 +26,7 @@ class Buffers(Protocol):
     def bins(self) -> HostArray:
         """The binned matrix's codes, as [feature, row]."""
 
-    def columns(self) -> HostArray:
+    def features(self) -> HostArray:
         """The round's features, rising."""
 
     def draws(self) -> HostArray:

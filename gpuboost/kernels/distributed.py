@@ -22,6 +22,13 @@ def distribute(local: Workspace, communicator: Communicator, layout: BinLayout, 
     return cast(Workspace, DistributedWorkspace(local, communicator, layout, settings))
 
 
+def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
+    """Give Task records this worker's own counts of rows, and return their total."""
+    tasks["count"] = counts
+    tasks["start"] = np.cumsum(counts) - counts
+    return int(counts.sum())
+
+
 class DistributedWorkspace:
     """Wraps one worker's workspace, and adds an exchange to two of its operations."""
 

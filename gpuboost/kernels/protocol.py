@@ -9,19 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import Program
+from gpuboost.exact.program import Program
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
-from gpuboost.kernels.blocks import Matrix as Matrix
-from gpuboost.kernels.blocks import row_blocks as row_blocks
-from gpuboost.kernels.blocks import spans as spans
+from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.buffers import Buffers
-from gpuboost.kernels.program_inputs import PAIR_INPUTS as PAIR_INPUTS
-from gpuboost.kernels.program_inputs import PAIR_SCALE as PAIR_SCALE
-from gpuboost.kernels.program_inputs import ROW_INPUTS as ROW_INPUTS
-from gpuboost.kernels.training_inputs import TrainingInputs as TrainingInputs
+from gpuboost.kernels.training_inputs import TrainingInputs
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,7 +25,9 @@ class Limits(NamedTuple):
 
     block_cells: int  # the cells in a block of features
     pool_bytes: int  # for all histograms
-    rows_per_slot: int  # The pool gets a histogram slot for this many rows. Smaller nodes are cheap to sum again.
+    rows_per_histogram_slot: (
+        int  # The pool gets a histogram slot for this many rows. Smaller nodes are cheap to sum again.
+    )
     log_bytes: int  # for the finished trees that may wait to be read
     tree_slots: int  # the trees that grow side by side
     wave_width: int  # the nodes of a tree that one wave expands
@@ -41,7 +36,13 @@ class Limits(NamedTuple):
 
 # All workers of a distributed fit plan with these, whatever their kernel sets, so that their waves are the same.
 DISTRIBUTED_LIMITS = Limits(
-    block_cells=1 << 21, pool_bytes=1 << 29, rows_per_slot=1, log_bytes=0, tree_slots=1, wave_width=256, speculation=256
+    block_cells=1 << 21,
+    pool_bytes=1 << 29,
+    rows_per_histogram_slot=1,
+    log_bytes=0,
+    tree_slots=1,
+    wave_width=256,
+    speculation=256,
 )
 
 
@@ -67,8 +68,8 @@ class Queries(NamedTuple):
     query: Array  # [place]: the query's number
     starts: Array  # each query's first place, and then the number of places
     gain: Array  # [row]: what the row's relevance counts for in NDCG
-    worth: Array  # [place]: what a unit of gain there adds to its query's NDCG
-    top_ranks: int  # A pair counts if one of its rows is ranked among this many.
+    ndcg_per_gain: Array  # [place]: what a unit of gain there adds to its query's NDCG
+    truncation_level: int  # A pair counts if one of its rows is ranked among this many.
 
 
 class Walk(NamedTuple):
@@ -176,13 +177,6 @@ def repeater(operations: Callable[[], None]) -> Callable[[int], None]:
             operations()
 
     return repeat
-
-
-def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
-    """In a distributed fit, give Task records this worker's own counts of rows, and return their total."""
-    tasks["count"] = counts
-    tasks["start"] = np.cumsum(counts) - counts
-    return int(counts.sum())
 
 
 class Kernels(Protocol):

@@ -44,9 +44,12 @@ def layout(**fields: Any) -> np.dtype[np.void]:
     return np.dtype(list(fields.items()), align=True)
 
 
-def field_property(name: str, is_array: bool) -> property:
+def field_property(name: str, dtype: np.dtype[Any]) -> property:
+    """A field as an attribute. Numbers come as Python's own, whose arithmetic cannot overflow."""
+    convert = np.asarray if dtype.shape else {"f": float, "i": int, "u": int}[dtype.kind]
+
     def read(record: np.void) -> Any:
-        return record[name] if is_array else record[name].item()
+        return convert(record[name])
 
     def write(record: np.void, value: Any) -> None:
         record[name] = value
@@ -70,7 +73,7 @@ class Record(RecordBase):
         fields = {name: get_args(annotation)[1] for name, annotation in cls.__annotations__.items()}
         cls.struct = np.dtype((cls, layout(**fields)))
         for name in fields:
-            setattr(cls, name, field_property(name, is_array=bool(cls.struct[name].shape)))
+            setattr(cls, name, field_property(name, cls.struct[name]))
 
     @classmethod
     def zeros(cls) -> Self:
@@ -105,6 +108,23 @@ class RecordArray(Protocol[RecordType]):
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Iterator[RecordType]: ...
+
+
+class RecordTable(Protocol[RecordType]):
+    """How mypy sees a two-dimensional NumPy array of records."""
+
+    @overload
+    def __getitem__(self, row: int, /) -> RecordArray[RecordType]: ...
+
+    @overload
+    def __getitem__(self, row_and_column: tuple[int, int], /) -> RecordType: ...
+
+    @overload
+    def __getitem__(self, field_or_rows: str | slice, /) -> HostArray: ...
+
+    def __setitem__(
+        self, rows_and_column: tuple[HostArray, int], records: HostArray | RecordArray[RecordType], /
+    ) -> None: ...
 
 
 class Settings(Record):

@@ -70,7 +70,7 @@ class Snapshots:
         return {"bins": self.buffers.bins()}
 
     def draw_samples(self) -> Snapshot:
-        return {"draws": self.buffers.draws(), "features": self.buffers.columns()}
+        return {"draws": self.buffers.draws(), "features": self.buffers.features()}
 
     def compute_gradients(self) -> Snapshot:
         is_drawn = self.buffers.draws()[:, None] > 0

@@ -61,7 +61,7 @@ class SplitRules(NamedTuple):
     l1: float
     lower: float  # the node's bounds on steps
     upper: float
-    direction: int  # the feature's monotone constraint: −1, 0 or 1
+    monotone: int  # the feature's constraint: −1, 0 or 1
 
 
 # What a leaf is worth
@@ -87,7 +87,7 @@ def leaf_step(node: Node, parent: Node, settings: Settings, tree_state: TreeStat
     return clip_step(step, parent.lower, parent.upper)
 
 
-def bound_children(parent: Node, left: Node, right: Node, direction: int) -> None:
+def bound_children(parent: Node, left: Node, right: Node, monotone: int) -> None:
     """Give two children, whose values are still steps, the bounds on all steps below them.
 
     After a split on a monotone feature, the middle of the two steps parts the two subtrees. So a node's bounds depend
@@ -99,10 +99,10 @@ def bound_children(parent: Node, left: Node, right: Node, direction: int) -> Non
     left.upper = upper
     right.lower = lower
     right.upper = upper
-    if direction == 0:
+    if monotone == 0:
         return
     middle = 0.5 * clip_step(left.value, lower, upper) + 0.5 * clip_step(right.value, lower, upper)
-    if direction > 0:
+    if monotone > 0:
         left.upper = middle
         right.lower = middle
     else:
@@ -176,7 +176,7 @@ def split_score(left: Sums, total: Sums, rules: SplitRules, score_to_reach: floa
             return NO_SPLIT
         left_reduction, left_step = loss_reduction(left, rules)
         right_reduction, right_step = loss_reduction(right, rules)
-        breaks_monotone_order = rules.direction * (right_step - left_step) < 0
+        breaks_monotone_order = rules.monotone * (right_step - left_step) < 0
         if breaks_monotone_order:
             return NO_SPLIT
         node_reduction, _ = loss_reduction(total, rules)
@@ -217,27 +217,27 @@ def is_better_split(score: float, feature: int, last_bin: int, best: Split) -> b
     return last_bin < best.bin
 
 
-def category_order_key(level: Sums, total: Sums, settings: Settings) -> float:
-    """The key that sorts a categorical feature's levels. The splits that are tried send the first levels left.
+def category_order_key(category: Sums, total: Sums, settings: Settings) -> float:
+    """The key that sorts a categorical feature's categories. The splits that are tried send the first categories left.
 
-    It is the level's gradient per hessian, less the node's. It shrinks towards zero as if the level also had
-    `category_smoothing` of the node's average rows, so that rare levels stay away from both ends of the order.
+    It is the category's gradient per hessian, less the node's. It shrinks towards zero as if the category also had
+    `category_smoothing` of the node's average rows, so that rare categories stay away from both ends of the order.
     """
     node_hessian = float(max(total.hessian, 1))
     node_ratio = float(total.gradient) / node_hessian
-    centred_gradient = float(level.gradient) - float(level.hessian) * node_ratio
+    centred_gradient = float(category.gradient) - float(category.hessian) * node_ratio
     prior_hessian = node_hessian / float(total.n_rows) * settings.category_smoothing + 1.0  # The 1 rules out 0 / 0.
-    return centred_gradient / (float(level.hessian) + prior_hessian)
+    return centred_gradient / (float(category.hessian) + prior_hessian)
 
 
-def category_penalty(n_levels: int, total: Sums, settings: Settings, tree_state: TreeState) -> float:
-    """What a categorical split's score loses, because sorting many levels finds a gain even in pure noise."""
+def category_penalty(n_categories: int, total: Sums, settings: Settings, tree_state: TreeState) -> float:
+    """What a categorical split's score loses, because sorting many categories finds a gain even in pure noise."""
     noise = tree_state.noise
     if not settings.constrained:
         # The noise is a gain, and a unit of gain is h + 2λ units of score.
         hessian_unit = 1.0 / tree_state.hessian_scale
         noise *= float(total.hessian) * hessian_unit + 2.0 * settings.l2
-    return max(n_levels - 2, 0) * settings.category_penalty * noise
+    return max(n_categories - 2, 0) * settings.category_penalty * noise
 
 
 # Where a row goes

@@ -6,7 +6,7 @@ from math import isqrt
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.expression import Program
+from gpuboost.exact.program import Program
 from gpuboost.exact.sums import integer_weights
 from gpuboost.kernels.records import LoopState, Settings
 
@@ -46,7 +46,7 @@ class TrainingInputs:
         return len(self.draw_limits) > 0
 
     @property
-    def draws_columns(self) -> bool:
+    def draws_features(self) -> bool:
         """Whether each round draws some of the features for its trees."""
         return self.settings.tree_features < self.settings.n_features
 

@@ -16,12 +16,12 @@ at the end, and the nodes below it are "surplus".
 """
 
 import math
-from typing import Protocol, cast, overload
+from typing import cast
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.hashing import NODE_COLUMNS, combine, derive_key
+from gpuboost.exact.hashing import NODE_FEATURES, combine, derive_key
 from gpuboost.exact.sums import HIGHEST_SHIFT, N_BUCKETS, NON_FINITE
 from gpuboost.kernels.protocol import FinishedTrees
 from gpuboost.kernels.records import (
@@ -34,7 +34,7 @@ from gpuboost.kernels.records import (
     LoopState,
     Node,
     RecordArray,
-    RecordType,
+    RecordTable,
     Settings,
     Split,
     Task,
@@ -48,23 +48,6 @@ NO_PARENT = -1
 EXPONENT_BIAS = 127  # A float32 with the exponent field e is at least 2**(e − 127), and less than twice that.
 LOWEST_USED_EXPONENT = EXPONENT_BIAS - 1 - HIGHEST_SHIFT  # Values with a lower field round to zero at every scale.
 LARGEST_MIN_HESSIAN = 2.0**62  # It is above every sum, and still fits in an int64.
-
-
-class RecordTable(Protocol[RecordType]):
-    """How mypy sees a two-dimensional NumPy array of records."""
-
-    @overload
-    def __getitem__(self, row: int, /) -> RecordArray[RecordType]: ...
-
-    @overload
-    def __getitem__(self, row_and_column: tuple[int, int], /) -> RecordType: ...
-
-    @overload
-    def __getitem__(self, field_or_rows: str | slice, /) -> HostArray: ...
-
-    def __setitem__(
-        self, rows_and_column: tuple[HostArray, int], records: HostArray | RecordArray[RecordType], /
-    ) -> None: ...
 
 
 class HostState:
@@ -198,7 +181,7 @@ def plant_root(state: HostState, exponent_counts: HostArray, gradient_scale: flo
     settings = state.settings[0]
     count = exponent_counts[0].sum()
     root = state.nodes[log_row(state), ROOT]
-    start_node(root, NO_PARENT, 0, derive_key(settings.seed, NODE_COLUMNS, state.loop_state[0].tree))
+    start_node(root, NO_PARENT, 0, derive_key(settings.seed, NODE_FEATURES, state.loop_state[0].tree))
     root.count = count
     root.value = np.nan
     root.lower = -settings.max_step

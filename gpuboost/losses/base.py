@@ -21,7 +21,7 @@ from gpuboost.exact.functions import log
 from gpuboost.exact.interpreter import run_in_blocks
 from gpuboost.exact.program import trace
 from gpuboost.exact.values import Value, as_value, inexact_error, variable
-from gpuboost.kernels.protocol import ROW_INPUTS
+from gpuboost.kernels.program_inputs import ROW_INPUTS
 from gpuboost.losses.links import INVERSE_LINKS, Link, apply
 
 # The default bound on a leaf in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.

@@ -16,18 +16,18 @@ from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses.base import LARGEST_LOG_ODDS_STEP, Loss, Row
 
 
-class Arrangement(Protocol):
+class ListwiseCache(Protocol):
     """The tables that a listwise loss builds once for a set of rows. With them, it needs only the scores."""
 
     def derivatives(self, scores: Array) -> tuple[Array, Array]:
         """The gradients and hessians, with the sample weights applied. All three arrays are float64 [row]."""
 
 
-class ListLoss(Loss, ABC):
+class ListwiseLoss(Loss, ABC):
     """A listwise loss with one output. Its target is [row, 2], and each subclass says what the columns are."""
 
     @abstractmethod
-    def arrange(self, rows: Targets, kernels: Kernels) -> Arrangement:
+    def make_cache(self, rows: Targets, kernels: Kernels) -> ListwiseCache:
         """Build the tables for these rows on the kernels' device. The result also computes this loss's metrics."""
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:

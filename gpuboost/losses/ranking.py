@@ -30,9 +30,10 @@ from gpuboost.exact.functions import LOG2_E, log
 from gpuboost.exact.program import Program, trace
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.exact.values import variable
-from gpuboost.kernels.protocol import PAIR_INPUTS, PAIR_SCALE, Kernels, Queries
+from gpuboost.kernels.program_inputs import PAIR_INPUTS, PAIR_SCALE
+from gpuboost.kernels.protocol import Kernels, Queries
 from gpuboost.losses.links import apply, sigmoid_pair
-from gpuboost.losses.listwise import ListLoss
+from gpuboost.losses.listwise import ListwiseLoss
 
 TRUNCATION_LEVEL = 30  # A pair counts only if one of its rows is within this many positions of the top.
 HIGHEST_RELEVANCE = 31
@@ -107,8 +108,8 @@ class Rankings:
             query=kernels.load(self.query),
             starts=kernels.load(self.starts),
             gain=kernels.load(gain),
-            worth=kernels.load(self.discount * inverse_ideal_dcg),
-            top_ranks=TRUNCATION_LEVEL,
+            ndcg_per_gain=kernels.load(self.discount * inverse_ideal_dcg),
+            truncation_level=TRUNCATION_LEVEL,
         )
 
     def ndcg_weights(self, cutoff: int | None) -> HostArray:
@@ -158,7 +159,7 @@ class Rankings:
         )
 
 
-class LambdaRank(ListLoss):
+class LambdaRank(ListwiseLoss):
     """LambdaMART's objective. The target's columns are the relevance and the number of the query.
 
     Take two rows i and j of one query, of which i is the more relevant. Let d be the change in the query's NDCG if they
@@ -169,5 +170,5 @@ class LambdaRank(ListLoss):
 
     name = "lambdarank"
 
-    def arrange(self, rows: Targets, kernels: Kernels) -> Rankings:
+    def make_cache(self, rows: Targets, kernels: Kernels) -> Rankings:
         return Rankings(rows, kernels)

@@ -17,7 +17,7 @@ from gpuboost.exact.functions import exp, log
 from gpuboost.exact.sums import fixed_point_sum, running_sums
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses.links import apply
-from gpuboost.losses.listwise import ListLoss
+from gpuboost.losses.listwise import ListwiseLoss
 
 # A score counts as at most this far below the highest. Further down, the squares of the risk sums would underflow.
 WIDEST_SCORE_SPREAD = 200.0
@@ -173,7 +173,7 @@ class RiskSets:
         return n_half_wins / (2 * n_pairs)
 
 
-class Cox(ListLoss):
+class Cox(ListwiseLoss):
     """Cox's negative log partial likelihood. The target's columns are the time, and 1 for an event or 0 if censored.
 
     Let r[i] be a row's sample weight times exp(score[i]), and d[i] its sample weight if it had an event and else 0.
@@ -192,5 +192,5 @@ class Cox(ListLoss):
         """Whether each row had an event."""
         return rows.target[:, 1]
 
-    def arrange(self, rows: Targets, kernels: Kernels) -> RiskSets:
+    def make_cache(self, rows: Targets, kernels: Kernels) -> RiskSets:
         return RiskSets(rows, kernels)

@@ -16,9 +16,9 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.data.schema import Schema
 from gpuboost.data.statistics import with_statistics
 from gpuboost.data.tables import Table
-from gpuboost.exact.expression import Value
 from gpuboost.exact.functions import exp
 from gpuboost.exact.reductions import first_largest
+from gpuboost.exact.values import Value
 from gpuboost.kernels.arrays import convert_like, device_of, to_host
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses.links import Link, apply
@@ -48,7 +48,7 @@ class Model:
     forest: Forest
     schema: Schema
     statistics: Mapping[int, HostArray]  # by feature: the target statistic of each of its many labels
-    landmarks: HostArray  # [feature, value]: typical values in training, filled up with NaN, for grids and plots
+    typical_values: HostArray  # [feature, value]: typical values in training, filled up with NaN, for grids and plots
     loss_name: str
     link: Link
     classes: HostArray | None = None
@@ -165,7 +165,7 @@ class Model:
 
     def arrays(self) -> dict[str, HostArray]:
         """By their names in a file."""
-        arrays = self.forest.tables() | {"landmarks": self.landmarks, "baseline": self.baseline}
+        arrays = self.forest.tables() | {"landmarks": self.typical_values, "baseline": self.baseline}
         return arrays | {f"statistics/{feature}": table for feature, table in self.statistics.items()}
 
     def to_contents(self) -> Contents:
@@ -199,7 +199,7 @@ class Model:
             forest=forest,
             schema=schema,
             statistics=sections.restore_statistics(contents.arrays, schema),
-            landmarks=sections.restore_landmarks(contents.arrays, schema),
+            typical_values=sections.restore_typical_values(contents.arrays, schema),
             loss_name=str(header["loss"]),
             link=link,
             classes=classes,

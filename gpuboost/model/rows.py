@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from gpuboost.array_types import Array
 from gpuboost.kernels.arrays import convert_like
-from gpuboost.kernels.protocol import Kernels, Matrix
+from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.protocol import Kernels
 from gpuboost.model.forest import Forest
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, KINDS
-from gpuboost.data.schema import MOST_STATISTICS, Schema
+from gpuboost.data.schema import MAX_STATISTICS, Schema
 from gpuboost.losses.links import LINKS, Link
 from gpuboost.model.forest import require
 
@@ -41,7 +41,7 @@ def restore_schema(header: Mapping[str, Any]) -> Schema:
         require(type(column) is int and has_no_repeats(own_labels), "category labels")
 
     n_statistics = header["n_statistics"]
-    require(type(n_statistics) is int and 1 <= n_statistics <= MOST_STATISTICS, "statistics")
+    require(type(n_statistics) is int and 1 <= n_statistics <= MAX_STATISTICS, "statistics")
     return Schema(names, kinds, labels, n_statistics)
 
 
@@ -96,13 +96,15 @@ def restore_classes(description: Mapping[str, Any] | None) -> HostArray | None:
 def restore_statistics(arrays: Mapping[str, HostArray], schema: Schema) -> dict[int, HostArray]:
     statistics = {feature: arrays[f"statistics/{feature}"] for feature in schema.statistic_features}
     for feature, table in statistics.items():
-        require(table.shape == (schema.level_counts[feature],) and table.dtype == np.float32, "statistics")
+        require(table.shape == (schema.label_counts[feature],) and table.dtype == np.float32, "statistics")
     return statistics
 
 
-def restore_landmarks(arrays: Mapping[str, HostArray], schema: Schema) -> HostArray:
+def restore_typical_values(arrays: Mapping[str, HostArray], schema: Schema) -> HostArray:
     values = arrays["landmarks"]
-    require(values.ndim == 2 and len(values) == len(schema.sources) and values.dtype == np.float64, "landmarks")
+    require(
+        values.ndim == 2 and len(values) == len(schema.column_of_feature) and values.dtype == np.float64, "landmarks"
+    )
     return values
 
 

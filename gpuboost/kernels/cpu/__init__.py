@@ -42,7 +42,7 @@ class CpuKernels(PortableKernels):
     limits = Limits(
         block_cells=1 << 18,
         pool_bytes=1 << 29,
-        rows_per_slot=4096,
+        rows_per_histogram_slot=4096,
         log_bytes=1 << 20,
         tree_slots=1,
         wave_width=1024,
@@ -145,7 +145,7 @@ class CpuKernels(PortableKernels):
         add_pairs = ranking.pair_kernel(program)
 
         def sum_queries(starts: HostArray) -> None:
-            add_pairs(scores, ranked, starts, queries.gain, queries.worth, queries.top_ranks, sums)
+            add_pairs(scores, ranked, starts, queries.gain, queries.ndcg_per_gain, queries.truncation_level, sums)
 
         self.map_queries(sum_queries, queries)
         return sums

@@ -15,7 +15,7 @@ class CpuBuffers(HostRecords):
         by_feature = self.state.by_tile.transpose(0, 2, 1).reshape(-1, self.settings.n_rows)
         return by_feature[: self.settings.n_features]  # The last tile may have room to spare.
 
-    def columns(self) -> HostArray:
+    def features(self) -> HostArray:
         return self.state.drawn_features[: self.settings.tree_features]
 
     def draws(self) -> HostArray:
@@ -33,7 +33,7 @@ class CpuBuffers(HostRecords):
         return np.concatenate([order[start:stop] for start, stop in state.node_ranges[:, DRAWN, node]])
 
     def histogram(self, node: int) -> HostArray:
-        return self.state.pool[node % self.settings.n_histogram_slots, self.columns()]
+        return self.state.pool[node % self.settings.n_histogram_slots, self.features()]
 
     def scores(self) -> HostArray:
         return self.state.scores

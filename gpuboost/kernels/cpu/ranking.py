@@ -50,13 +50,13 @@ def pair_kernel(program: Program) -> PairKernel:
         starts: HostArray,
         gain: HostArray,
         ndcg_per_gain: HostArray,
-        top_ranks: int,
+        truncation_level: int,
         sums: HostArray,
     ) -> None:
         for query in range(len(starts) - 1):
             start = starts[query]
             stop = starts[query + 1]
-            for upper_place in range(start, min(start + top_ranks, stop)):
+            for upper_place in range(start, min(start + truncation_level, stop)):
                 for lower_place in range(upper_place + 1, stop):
                     upper_row = ranked[upper_place]
                     lower_row = ranked[lower_place]

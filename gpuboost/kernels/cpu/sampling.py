@@ -4,7 +4,7 @@ Each draw is a hash of the seed, the round, and the row's or feature's number. S
 shared among threads or workers.
 """
 
-from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
+from gpuboost.exact.hashing import ROW_SAMPLE, TREE_FEATURES, combine, derive_key, shuffle
 from gpuboost.kernels.cpu.compiler import helper
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
@@ -18,7 +18,7 @@ def draw_features(state: State) -> None:
     """Draw the round's features, and list them in rising order, which is also tile by tile."""
     settings = state.settings[0]
     n_features = settings.n_features
-    key = derive_key(settings.seed, TREE_COLUMNS, current_round(state))
+    key = derive_key(settings.seed, TREE_FEATURES, current_round(state))
     for feature in range(n_features):
         state.draw_positions[feature] = NOT_DRAWN
     draws_all = settings.tree_features == n_features

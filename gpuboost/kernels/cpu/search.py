@@ -46,7 +46,7 @@ def read_rules(state: State, node: Node, feature: int) -> SplitRules:
         l1=settings.l1,
         lower=node.lower,
         upper=node.upper,
-        direction=widen(state.monotone[feature]),
+        monotone=widen(state.monotone[feature]),
     )
 
 
@@ -115,44 +115,44 @@ def search_thresholds(
 
 
 @helper
-def sort_levels(levels: HostArray, keys: HostArray) -> None:
-    """Sort both arrays by key, and then by level. This is a Shell sort, which needs no memory."""
+def sort_categories(categories: HostArray, keys: HostArray) -> None:
+    """Sort both arrays by key, and then by category. This is a Shell sort, which needs no memory."""
     for gap in SHELL_SORT_GAPS:
-        for index in range(gap, len(levels)):
-            level = levels[index]
+        for index in range(gap, len(categories)):
+            category = categories[index]
             key = keys[index]
             place = index
             while place >= gap:
                 earlier = place - gap
-                is_out_of_order = keys[earlier] > key or (keys[earlier] == key and levels[earlier] > level)
+                is_out_of_order = keys[earlier] > key or (keys[earlier] == key and categories[earlier] > category)
                 if not is_out_of_order:
                     break
-                levels[place] = levels[earlier]
+                categories[place] = categories[earlier]
                 keys[place] = keys[earlier]
                 place = earlier
-            levels[place] = level
+            categories[place] = category
             keys[place] = key
 
 
 @helper
-def write_subset(split: Split, levels: HostArray, n_left: int, total: Sums) -> None:
-    """Make a split send the first `n_left` of the node's sorted levels to the left.
+def write_subset(split: Split, categories: HostArray, n_left: int, total: Sums) -> None:
+    """Make a split send the first `n_left` of the node's sorted categories to the left.
 
-    A level that training never brought to the node goes where missing values go.
+    A category that training never brought to the node goes where missing values go.
     """
     missing_left = missing_goes_left(split.left_count, total.n_rows)
-    for index in range(len(levels)):
-        if levels[index] == MISSING_BIN:
+    for index in range(len(categories)):
+        if categories[index] == MISSING_BIN:
             missing_left = index < n_left
     split.categorical = True
     split.missing_left = missing_left
     # Start with every bin on the side of missing values, and flip those that belong on the other.
     for word in range(SET_WORDS):
         split.left_bins[word] = FULL_WORD if missing_left else 0
-    for index in range(len(levels)):
+    for index in range(len(categories)):
         goes_left = index < n_left
         if goes_left != missing_left:
-            code = levels[index]
+            code = categories[index]
             split.left_bins[code >> 5] ^= 1 << (code & 31)
 
 
@@ -160,36 +160,36 @@ def write_subset(split: Split, levels: HostArray, n_left: int, total: Sums) -> N
 def search_subsets(
     state: State, thread: int, histogram: HostArray, feature: int, total: Sums, rules: SplitRules, best: Split
 ) -> None:
-    """Improve `best` with a categorical feature's splits: sort the node's levels, and cut that order at each place.
+    """Improve `best` with a categorical feature's splits: sort the node's categories, and cut that order at each place.
 
-    Missing values are a level like any other.
+    Missing values are a category like any other.
     """
     settings = state.settings[0]
     hessian_channel = find_hessian_channel(state)
     n_value_bins = state.n_value_bins[feature]
     no_rows = Sums(0, 0, 0)
-    n_levels = 0
+    n_categories = 0
     for index in range(n_value_bins + 1):
         code = index if index < n_value_bins else MISSING_BIN
-        level = add_bin(no_rows, histogram, hessian_channel, code)
-        if level.n_rows > 0:
-            state.levels[thread, n_levels] = code
-            state.level_keys[thread, n_levels] = category_order_key(level, total, settings)
-            n_levels += 1
-    levels = state.levels[thread, :n_levels]
-    sort_levels(levels, state.level_keys[thread, :n_levels])
+        category = add_bin(no_rows, histogram, hessian_channel, code)
+        if category.n_rows > 0:
+            state.categories[thread, n_categories] = code
+            state.category_keys[thread, n_categories] = category_order_key(category, total, settings)
+            n_categories += 1
+    categories = state.categories[thread, :n_categories]
+    sort_categories(categories, state.category_keys[thread, :n_categories])
 
-    penalty = category_penalty(n_levels, total, settings, state.tree_state[0])
+    penalty = category_penalty(n_categories, total, settings, state.tree_state[0])
     left = no_rows
     best_n_left = 0
-    for index in range(n_levels):
-        left = add_bin(left, histogram, hessian_channel, levels[index])
+    for index in range(n_categories):
+        left = add_bin(left, histogram, hessian_channel, categories[index])
         score = split_score(left, total, rules, best.split_score) - penalty
         if score > best.split_score:  # Features and cuts come in rising order, so in a tie the earlier one stays.
             replace_best(best, score, feature, left)
             best_n_left = index + 1
     if best_n_left > 0:
-        write_subset(best, levels, best_n_left, total)
+        write_subset(best, categories, best_n_left, total)
 
 
 @helper

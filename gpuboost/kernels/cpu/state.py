@@ -20,8 +20,8 @@ from numba.np.arrayobj import populate_array
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import compile_cached
 from gpuboost.kernels.cpu.intrinsics import INT64
-from gpuboost.kernels.records import LoopState, Node, RecordArray, Settings, Split, Task, TreeState
-from gpuboost.kernels.tree_builder import HostState, RecordTable
+from gpuboost.kernels.records import LoopState, Node, RecordArray, RecordTable, Settings, Split, Task, TreeState
+from gpuboost.kernels.tree_builder import HostState
 
 # The channels of a histogram. With constant hessians the third is not written, and the counts stand for it.
 COUNTS = 0
@@ -114,9 +114,9 @@ class State(HostState):
     chunk_addends: Annotated[HostArray, np.int64, "thread, row of the chunk and word"]
     cells: Annotated[HostArray, np.int64, "thread, drawn feature of the tile and code and word"]
 
-    # Each thread's scratch for `search.py`: a categorical feature's levels, and the keys that sort them.
-    levels: Annotated[HostArray, np.int64, "thread, level"]
-    level_keys: Annotated[HostArray, np.float64, "thread, level"]
+    # Each thread's scratch for `search.py`: a categorical feature's categories, and the keys that sort them.
+    categories: Annotated[HostArray, np.int64, "thread, category"]
+    category_keys: Annotated[HostArray, np.float64, "thread, category"]
 
 
 Operation = Callable[[State, int], None]  # It takes the state and a thread's number.

@@ -19,7 +19,8 @@ from gpuboost.kernels.cpu.buffers import CpuBuffers
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
 from gpuboost.kernels.cpu.state import DRAWN, START, STOP, Operation, State, compile_operation, make_table
 from gpuboost.kernels.cpu.team import LINE_WORDS, make_team, run_together
-from gpuboost.kernels.protocol import BuiltHistograms, lay_out_tasks
+from gpuboost.kernels.distributed import lay_out_tasks
+from gpuboost.kernels.protocol import BuiltHistograms
 from gpuboost.kernels.records import N_BINS
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.kernels.tree_builder import current_output, may_plant
@@ -121,8 +122,8 @@ class CpuWorkspace(State):
         self.cells = np.zeros((n_threads, TILE_BYTES * N_BINS * most_words), np.int64)
 
     def allocate_search(self, n_threads: int) -> None:
-        self.levels = np.empty((n_threads, N_BINS), np.int64)
-        self.level_keys = np.empty((n_threads, N_BINS))
+        self.categories = np.empty((n_threads, N_BINS), np.int64)
+        self.category_keys = np.empty((n_threads, N_BINS))
 
     def allocate_refit(self) -> None:
         self.integer_weights = self.inputs.refit_weights
@@ -154,7 +155,7 @@ class CpuWorkspace(State):
     # The operations of a step
 
     def draw_samples(self) -> None:
-        if self.inputs.draws_rows or self.inputs.draws_columns:
+        if self.inputs.draws_rows or self.inputs.draws_features:
             self.submit(sampling.draw_samples)
 
     def compute_gradients(self) -> None:

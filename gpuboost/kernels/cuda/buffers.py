@@ -11,7 +11,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cuda.declarations import TILE
 from gpuboost.kernels.cuda.launch import divide_rounding_up
-from gpuboost.kernels.protocol import TrainingInputs
+from gpuboost.kernels.training_inputs import TrainingInputs
 
 
 def untile(tiles: HostArray) -> HostArray:
@@ -52,7 +52,7 @@ class CudaBuffers:
         """The round's features by position, which is not in rising order."""
         return self.values["drawn_features"].get()[: self.settings.tree_features]
 
-    def columns(self) -> HostArray:
+    def features(self) -> HostArray:
         return np.sort(self.drawn_features())
 
     def draws(self) -> HostArray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuboost.exact import hashing, sums
 from gpuboost.kernels import records
-from gpuboost.kernels.protocol import PAIR_INPUTS, ROW_INPUTS
+from gpuboost.kernels.program_inputs import PAIR_INPUTS, ROW_INPUTS
 from gpuboost.kernels.records import layout
 
 TILE = 32  # the features of a tile of a histogram: one for each bank of shared memory
@@ -40,8 +40,8 @@ CONSTANTS = {
     "MISSING_LEFT": records.MISSING_LEFT,
     "SHUFFLE_STEPS": hashing.SHUFFLE_STEPS,
     "ROW_SAMPLE": hashing.ROW_SAMPLE,
-    "TREE_COLUMNS": hashing.TREE_COLUMNS,
-    "NODE_COLUMNS": hashing.NODE_COLUMNS,
+    "TREE_FEATURES": hashing.TREE_FEATURES,
+    "NODE_FEATURES": hashing.NODE_FEATURES,
     "LOWEST_SHIFT": sums.LOWEST_SHIFT,
     "HIGHEST_SHIFT": sums.HIGHEST_SHIFT,
     "NON_FINITE": sums.NON_FINITE,

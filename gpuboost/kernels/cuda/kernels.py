@@ -11,16 +11,16 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import Program
+from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.cuda import prediction, transfer
 from gpuboost.kernels.cuda.context import GpuContext
+from gpuboost.kernels.cuda.declarations import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
 from gpuboost.kernels.cuda.launch import Kernel, device_shapes, load_kernels
 from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.prediction import describe
-from gpuboost.kernels.cuda.source import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.portable.ranking import rank_rows
 from gpuboost.kernels.protocol import Item, Limits, PackedTrees, Queries, Result, SortedColumns, Walk, Workspace
@@ -40,7 +40,7 @@ class CudaKernels:
     limits = Limits(
         block_cells=1 << 23,
         pool_bytes=1 << 30,
-        rows_per_slot=1,
+        rows_per_histogram_slot=1,
         log_bytes=1 << 23,
         tree_slots=32,
         wave_width=MAX_WAVE_WIDTH,

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.cuda import is_out_of_memory
-from gpuboost.kernels.cuda.source import TILE
+from gpuboost.kernels.cuda.declarations import TILE
 from gpuboost.kernels.protocol import Limits
 from gpuboost.kernels.records import N_BINS
 
@@ -18,9 +18,9 @@ MEBIBYTE = 2**20
 # Rough sizes of a workspace's buffers.
 BYTES_PER_ROW = 12  # the target and the weight
 BYTES_PER_ROW_AND_OUTPUT = 16  # the score, the gradient and the hessian
-BYTES_PER_ROW_AND_LANE = 6  # the node's number, and the row's place in a list
+BYTES_PER_ROW_AND_TREE_SLOT = 6  # the node's number, and the row's place in a list
 HISTOGRAM_BYTES_PER_FEATURE = N_BINS * 3 * 8
-HISTOGRAMS_PER_LANE = 64
+HISTOGRAMS_PER_TREE_SLOT = 64
 
 
 def give_back_cached_memory() -> None:
@@ -83,8 +83,8 @@ class FitMemory:
         n_tree_slots = min(n_outputs, limits.tree_slots)
         padded_features = -(-n_features // TILE) * TILE
         bin_bytes = n_rows * (n_features + padded_features)  # once by column, and once by row
-        row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_LANE * n_tree_slots
-        histogram_bytes = HISTOGRAMS_PER_LANE * n_tree_slots * padded_features * HISTOGRAM_BYTES_PER_FEATURE
+        row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_TREE_SLOT * n_tree_slots
+        histogram_bytes = HISTOGRAMS_PER_TREE_SLOT * n_tree_slots * padded_features * HISTOGRAM_BYTES_PER_FEATURE
         other_bytes = n_rows * row_bytes + len(row_counts) * min(histogram_bytes, limits.pool_bytes)
 
         self.bins_on_host = not can_allocate(bin_bytes + other_bytes) and can_allocate(other_bytes)

@@ -6,9 +6,10 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import load_broadcast
-from gpuboost.kernels.protocol import Matrix, PackedTrees, Walk, spans
+from gpuboost.kernels.protocol import PackedTrees, Walk
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # the most that a processor holds at once

@@ -55,7 +55,7 @@ extern "C" __global__ void draw_rows(
 __device__ inline int drawn_feature(const Settings& settings, const LoopState* loop_state, int position) {
   position = min(position, settings.tree_features - 1);
   if (settings.tree_features == settings.n_features) return position;
-  const u32 key = derive_key(settings.seed, TREE_COLUMNS, current_round(settings, loop_state));
+  const u32 key = derive_key(settings.seed, TREE_FEATURES, current_round(settings, loop_state));
   return shuffle(key, position, settings.n_features);
 }
 
@@ -77,7 +77,7 @@ __device__ __forceinline__ void copy_tile_of_row(const Settings& settings, const
 //
 // The grid is (any number of blocks, tiles). Tiles count from `first_tile`, since there may be more of them than a
 // grid can be high. A thread takes one row at a time.
-extern "C" __global__ void draw_columns(
+extern "C" __global__ void draw_features(
     const Settings settings,
     const LoopState* loop_state,
     int first_tile,

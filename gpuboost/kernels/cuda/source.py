@@ -13,19 +13,8 @@ from typing import Any
 import numpy as np
 
 from gpuboost.exact.program import Program
-from gpuboost.kernels.cuda.declarations import (
-    CONSTANTS,
-    DISTINCT_SLOTS,
-    MAX_WAVE_WIDTH,
-    SCALAR_TYPEDEFS,
-    STRUCTS,
-    TILE,
-    declare_constant,
-    declare_type,
-)
+from gpuboost.kernels.cuda.declarations import CONSTANTS, SCALAR_TYPEDEFS, STRUCTS, declare_constant, declare_type
 from gpuboost.kernels.cuda.programs import define_function
-
-__all__ = ["DISTINCT_SLOTS", "HELPERS", "MAX_WAVE_WIDTH", "OPTIONS", "TILE", "Definition", "assemble", "read_file"]
 
 # A variant gives each name that a file leaves open a constant, a type or a function.
 Definition = int | np.dtype[Any] | Program

@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(N_EXPONENTS, 1) plant_roots(
   if (!settings.constant_hessian) hessians = measure_magnitudes(exponent_counts + N_EXPONENTS, /* power */ 1);
   if (threadIdx.x != 0) return;
 
-  const u32 path = derive_key(settings.seed, NODE_COLUMNS, loop_state->tree + tree_slot);
+  const u32 path = derive_key(settings.seed, NODE_FEATURES, loop_state->tree + tree_slot);
   Node& root = nodes[log_offset(settings, loop_state, tree_slot)];
   Route& route = routes[node_offset(settings, tree_slot)];
   Task& task = tasks[wave_offset(settings, tree_slot)];

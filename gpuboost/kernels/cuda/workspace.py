@@ -15,6 +15,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
+from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.cuda.buffers import CudaBuffers, tile, untile
 from gpuboost.kernels.cuda.declarations import (
@@ -33,8 +34,10 @@ from gpuboost.kernels.cuda.declarations import (
 )
 from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, divide_rounding_up, load_kernels
 from gpuboost.kernels.cuda.transfer import load_broadcast
-from gpuboost.kernels.protocol import BuiltHistograms, FinishedTrees, TrainingInputs, lay_out_tasks, spans
+from gpuboost.kernels.distributed import lay_out_tasks
+from gpuboost.kernels.protocol import BuiltHistograms, FinishedTrees
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, LoopState, Node, Split, Task, TreeState
+from gpuboost.kernels.training_inputs import TrainingInputs
 
 WARP_SIZE = 32
 SHARED_CELL_BYTES = 4  # of a histogram's cell in shared memory
@@ -90,8 +93,8 @@ class CudaWorkspace:
         self.values |= self.allocate_search()
         if self.refits:
             self.values |= self.allocate_refit()
-        if not inputs.draws_columns:
-            self.draw_columns()  # Every round has all features, so `by_row` is filled only once.
+        if not inputs.draws_features:
+            self.draw_features()  # Every round has all features, so `by_row` is filled only once.
 
     def shared_bytes_for(self, span: int) -> int:
         return self.n_channels * N_BINS * span * SHARED_CELL_BYTES
@@ -218,16 +221,16 @@ class CudaWorkspace:
         """Launch a kernel that has one block for each tree slot."""
         self.kernels[name].launch((self.settings.n_tree_slots,), threads, self.values)
 
-    def draw_columns(self) -> None:
+    def draw_features(self) -> None:
         for tiles in spans(self.n_tiles, MAX_GRID_HEIGHT):
             self.values["first_tile"] = tiles.start
-            self.launch_on_rows("draw_columns", grid_height=tiles.stop - tiles.start)
+            self.launch_on_rows("draw_features", grid_height=tiles.stop - tiles.start)
 
     def draw_samples(self) -> None:
         if self.inputs.draws_rows:
             self.launch_on_rows("draw_rows", rows_per_thread=ROWS_PER_THREAD)
-        if self.inputs.draws_columns:
-            self.draw_columns()
+        if self.inputs.draws_features:
+            self.draw_features()
 
     def compute_gradients(self) -> None:
         if self.inputs.coupling is not None:

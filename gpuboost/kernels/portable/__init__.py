@@ -25,7 +25,7 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import Program
+from gpuboost.exact.program import Program
 from gpuboost.exact.reductions import any_true, count_true
 from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
@@ -62,7 +62,7 @@ class PortableKernels:
     limits = Limits(
         block_cells=1 << 21,
         pool_bytes=1 << 28,
-        rows_per_slot=1,
+        rows_per_histogram_slot=1,
         log_bytes=1 << 21,
         tree_slots=1,
         wave_width=256,

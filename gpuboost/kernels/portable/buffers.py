@@ -21,7 +21,7 @@ class PortableBuffers(HostRecords):
     def bins(self) -> HostArray:
         return to_host(self.workspace.codes)
 
-    def columns(self) -> HostArray:
+    def features(self) -> HostArray:
         return self.workspace.features
 
     def draws(self) -> HostArray:

@@ -6,7 +6,8 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import Program, run_in_blocks
+from gpuboost.exact.interpreter import run_in_blocks
+from gpuboost.exact.program import Program
 from gpuboost.kernels.portable.scatter import count_exponents, sum_in_buckets
 
 # The first axis of a round's metric sums.

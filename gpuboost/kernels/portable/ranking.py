@@ -6,7 +6,8 @@ A place is a position among the ranked rows of all queries, so that each query h
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array
-from gpuboost.exact.expression import Program, run_in_blocks
+from gpuboost.exact.interpreter import run_in_blocks
+from gpuboost.exact.program import Program
 from gpuboost.kernels.protocol import Queries
 
 
@@ -38,7 +39,7 @@ def sum_pairs(scores: Array, ranked: Array, queries: Queries, program: Program) 
 
     gradients = xp.zeros_like(place)
     hessians = xp.zeros_like(place)
-    for rank in range(queries.top_ranks):
+    for rank in range(queries.truncation_level):
         place_of_rank = query_start + rank
         # A row that is not below that rank is paired with itself, which adds nothing.
         upper = xp.minimum(place_of_rank, place)
@@ -46,7 +47,7 @@ def sum_pairs(scores: Array, ranked: Array, queries: Queries, program: Program) 
         sign = xp.sign(gain_difference)  # 1 if the upper row is the more relevant one
         pair_inputs = {
             "score_difference": sign * (xp.take(score, upper) - score),
-            "ndcg_change": xp.abs(gain_difference) * (xp.take(queries.worth, upper) - queries.worth),
+            "ndcg_change": xp.abs(gain_difference) * (xp.take(queries.ndcg_per_gain, upper) - queries.ndcg_per_gain),
         }
         pull, curvature = run_in_blocks(program, pair_inputs)
         pair_gradient = xp.astype(pull, xp.int64) * xp.astype(sign, xp.int64)

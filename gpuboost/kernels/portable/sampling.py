@@ -6,7 +6,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.hashing import ROW_SAMPLE, TREE_COLUMNS, combine, derive_key, shuffle
+from gpuboost.exact.hashing import ROW_SAMPLE, TREE_FEATURES, combine, derive_key, shuffle
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.records import Settings
 from gpuboost.kernels.training_inputs import TrainingInputs
@@ -29,7 +29,7 @@ def draw_rows(training_rows: Array, inputs: TrainingInputs, round_number: int) -
 
 
 def draw_features(settings: Settings, round_number: int) -> FeatureDraw:
-    key = derive_key(settings.seed, TREE_COLUMNS, round_number)
+    key = derive_key(settings.seed, TREE_FEATURES, round_number)
     drawn = shuffle(key, np.arange(settings.tree_features), settings.n_features)
     positions = np.argsort(drawn)
     return FeatureDraw(drawn[positions], positions)

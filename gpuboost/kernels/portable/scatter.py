@@ -9,7 +9,7 @@ import numpy as np
 from array_api_compat import array_namespace, is_cupy_array, is_numpy_array
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import floor_log2
+from gpuboost.exact.interpreter import floor_log2
 from gpuboost.exact.sums import N_BUCKETS, NON_FINITE
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.blocks import spans

@@ -55,9 +55,9 @@ def best_thresholds(histograms: Array, context: SplitContext) -> HostArray:
 
 
 def best_subsets(histograms: Array, context: SplitContext) -> HostArray:
-    """For categorical features. A split sends the first few levels left, by `category_order_key`.
+    """For categorical features. A split sends the first few categories left, by `category_order_key`.
 
-    A bin is a level, and "missing" is a level like any other. Levels with equal keys keep the order of their bins.
+    A bin is a category, and "missing" is one like any other. Those with equal keys keep the order of their bins.
     """
     xp = array_namespace(histograms)
     n_bins = histograms.shape[3]
@@ -68,8 +68,8 @@ def best_subsets(histograms: Array, context: SplitContext) -> HostArray:
     left = xp.cumulative_sum(sorted_bins, axis=3)
 
     is_candidate = find_candidates(sorted_bins, context)
-    n_levels = xp.astype(count_true(is_candidate, axis=2), xp.float64)[:, :, None]
-    scores = split_score(left, total, context) - category_penalty(n_levels, total, context)
+    n_categories = xp.astype(count_true(is_candidate, axis=2), xp.float64)[:, :, None]
+    scores = split_score(left, total, context) - category_penalty(n_categories, total, context)
     best_score, (feature, last_place) = first_best(xp.where(is_candidate, scores, NO_SPLIT))
 
     left_sums = fetch(left, feature * n_bins + last_place)
@@ -85,7 +85,7 @@ def best_subsets(histograms: Array, context: SplitContext) -> HostArray:
 
 
 def set_subsets(splits: HostArray, goes_left: HostArray, has_rows: HostArray, default_left: HostArray) -> None:
-    """Give categorical splits their sets. A level that training never brought to the node goes with missing values.
+    """Give categorical splits their sets. A category that training never brought to the node goes with missing values.
 
     `goes_left` and `has_rows` are [node, bin]. `default_left` is [node], for nodes without missing values.
     """

@@ -165,36 +165,36 @@ def loss_reduction(gradient: Array, hessian: Array, step: Array, l1: float) -> A
 
 
 def category_order_key(histograms: Array, total: Array, smoothing: float) -> Array:
-    """As [node, feature, bin], the key that sorts a feature's levels. A split sends the first few of them left.
+    """As [node, feature, bin], the key that sorts a feature's categories. A split sends the first few of them left.
 
-    It is how far the level's G / H lies from the node's, as if the level had `smoothing` more rows that are average
-    for the node. So a rare level sorts near the middle.
+    It is how far the category's G / H lies from the node's, as if it had `smoothing` more rows that are average
+    for the node. So a rare category sorts near the middle.
     """
     xp = array_namespace(histograms)
-    level_sums = xp.astype(histograms, xp.float64)
+    category_sums = xp.astype(histograms, xp.float64)
     node_sums = xp.astype(total, xp.float64)
     node_count = xp.where(node_sums[COUNT, ...] == 0, 1.0, node_sums[COUNT, ...])
     node_hessian = xp.where(node_sums[HESSIAN, ...] == 0, 1.0, node_sums[HESSIAN, ...])
 
-    expected_gradient = level_sums[HESSIAN, ...] * (node_sums[GRADIENT, ...] / node_hessian)
-    prior_hessian = node_hessian / node_count * smoothing + 1.0  # The 1 keeps an empty level's divisor above zero.
-    key = (level_sums[GRADIENT, ...] - expected_gradient) / (level_sums[HESSIAN, ...] + prior_hessian)
+    expected_gradient = category_sums[HESSIAN, ...] * (node_sums[GRADIENT, ...] / node_hessian)
+    prior_hessian = node_hessian / node_count * smoothing + 1.0  # The 1 keeps an empty category's divisor above zero.
+    key = (category_sums[GRADIENT, ...] - expected_gradient) / (category_sums[HESSIAN, ...] + prior_hessian)
     return key + 0.0  # This turns −0 into 0. Some sorts would put it first, and others see a tie.
 
 
-def category_penalty(n_levels: Array, total: Array, context: SplitContext) -> Array:
-    """What is taken off the scores of a feature that has `n_levels` levels in a node, both as [node, feature, 1].
+def category_penalty(n_categories: Array, total: Array, context: SplitContext) -> Array:
+    """What is taken off the scores of a feature that has `n_categories` in a node, both as [node, feature, 1].
 
-    Sorting the levels finds some gain even in pure noise, and more with each level beyond two.
+    Sorting the categories finds some gain even in pure noise, and more with each category beyond two.
     """
     xp = array_namespace(total)
     settings = context.settings
-    extra_levels = xp.where(n_levels > 2, n_levels - 2, 0.0)
+    extra_categories = xp.where(n_categories > 2, n_categories - 2, 0.0)
     score_of_noise = context.tree_state.noise
     if not settings.constrained:
         # The noise is a gain, and here a unit of gain is H + 2·L2 units of score.
         score_of_noise = score_of_noise * (unscaled_hessian(total, context) + 2.0 * settings.l2)
-    return extra_levels * settings.category_penalty * score_of_noise
+    return extra_categories * settings.category_penalty * score_of_noise
 
 
 # Which way a row goes
@@ -216,7 +216,7 @@ def bin_goes_left(splits: RecordArray[Split]) -> HostArray:
 def value_goes_left(
     values: Array, threshold: Array, missing_left: Array, set_start: Array | None, code_goes_left: Array
 ) -> Array:
-    """In a fitted tree: whether each value goes left at its branch. A categorical value is its level's code.
+    """In a fitted tree: whether each value goes left at its branch. A categorical value is its category's code.
 
     The other arguments are as in `Branches`, but the first three have an entry for each value, or one for all values.
     `set_start` may be None if no branch is categorical.

@@ -10,7 +10,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.expression import run_in_blocks
+from gpuboost.exact.interpreter import run_in_blocks
 from gpuboost.exact.sums import choose_shift
 from gpuboost.kernels import tree_builder
 from gpuboost.kernels.arrays import convert_like, to_host
@@ -102,7 +102,7 @@ class PortableWorkspace(tree_builder.HostState):
         round_number = int(tree_builder.current_round(self))
         if self.inputs.draws_rows:
             self.drawn_rows = sampling.draw_rows(self.training_rows, self.inputs, round_number)
-        if self.inputs.draws_columns:
+        if self.inputs.draws_features:
             self.features, self.draw_positions = sampling.draw_features(self.inputs.settings, round_number)
 
     def compute_gradients(self) -> None:

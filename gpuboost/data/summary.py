@@ -13,7 +13,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label
 from gpuboost.data.names import align_columns, column_name, find_column, plain_names
-from gpuboost.data.schema import MOST_STATISTICS, Schema
+from gpuboost.data.schema import MAX_STATISTICS, Schema
 from gpuboost.data.tables import Table
 
 # Text that stands for a number or a date, as people and spreadsheets write them.
@@ -48,7 +48,7 @@ MAX_EXAMPLES = 3  # of the other labels, in the error message
 
 
 @dataclass
-class Survey:
+class ColumnSummary:
     """What some of the training rows show of the columns."""
 
     names: list[Hashable] | None  # [column]
@@ -57,7 +57,7 @@ class Survey:
     text_columns: set[int]  # those that are categorical only because they hold text
 
     @classmethod
-    def of(cls, table: Table, rows: HostArray | None, categorical_features: str | Iterable[object]) -> "Survey":
+    def of(cls, table: Table, rows: HostArray | None, categorical_features: str | Iterable[object]) -> "ColumnSummary":
         """Summarise one table. Labels are taken only from `rows`, or from all rows if that is None."""
         n_columns = table.shape[1]
         names = None if table.names is None else plain_names(table.names)
@@ -80,7 +80,7 @@ class Survey:
                     summary.text_columns.add(index)
         return summary
 
-    def add(self, other: "Survey") -> "Survey":
+    def add(self, other: "ColumnSummary") -> "ColumnSummary":
         """Merge the summary of other rows into this one, and return this. Named columns may be in another order."""
         positions = align_columns(self.names, len(self.kinds), other.names, len(other.kinds), "the first batch")
         for index, other_index in enumerate(positions):
@@ -105,7 +105,7 @@ class Survey:
         labels = {index: sorted(self.labels[index], key=numbers_before_text) for index in sorted(self.labels)}
         for index in sorted(self.text_columns):
             refuse_values_written_as_text(column_name(self.names, index), labels[index])
-        return Schema(self.names, self.kinds, labels, n_statistics=min(n_outputs, MOST_STATISTICS))
+        return Schema(self.names, self.kinds, labels, n_statistics=min(n_outputs, MAX_STATISTICS))
 
 
 def declared_columns(table: Table, categorical_features: str | Iterable[object]) -> set[int]:
