@@ -21,7 +21,7 @@ from benchmarks.peers import MAX_BINS, Task, gpuboost_model, xgboost_parameters
 from benchmarks.timing import Work, medians_in_turn, seconds_of
 from benchmarks.workloads import WORKLOADS, generate
 from gpuboost import BoostingRanker, BoostingRegressor, BoostingSurvival, losses
-from gpuboost.exact.expression import Value
+from gpuboost.exact.values import Value
 
 OUR_PARAMETERS = MATCHED["gpuboost"]
 LIGHTGBM_PARAMETERS = MATCHED["lightgbm"] | {"verbose": -1}

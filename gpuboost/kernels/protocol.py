@@ -25,9 +25,7 @@ class Limits(NamedTuple):
 
     block_cells: int  # the cells in a block of features
     pool_bytes: int  # for all histograms
-    rows_per_histogram_slot: (
-        int  # The pool gets a histogram slot for this many rows. Smaller nodes are cheap to sum again.
-    )
+    rows_per_histogram_slot: int  # The pool gets a slot for this many rows. Smaller nodes are cheap to sum again.
     log_bytes: int  # for the finished trees that may wait to be read
     tree_slots: int  # the trees that grow side by side
     wave_width: int  # the nodes of a tree that one wave expands
