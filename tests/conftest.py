@@ -10,10 +10,17 @@ from tests import backend, standin
 
 backend.choose()
 
+WITHOUT_NUMBA = ("test_formats.py", "test_nvrtc.py", "test_structure.py")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Start with tests that need no Numba. Meanwhile the process with Dask's tests fills its cache for all."""
+    items.sort(key=lambda item: item.path.name not in WITHOUT_NUMBA)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -79,14 +79,15 @@ def assert_same_outcome(first, second):
     assert [key for key in first if first[key] != second[key]] == []
 
 
-def fit_everywhere(model, X, y, *, has_many_nodes=False, **options):
+def fit_everywhere(model, X, y, *, is_costly=False, **options):
     """Fit on all kernel sets, check that they give the same bytes, and return the Numba fit.
 
-    The portable kernels on CuPy take minutes for many nodes on the stand-in driver, so only a GPU runs those.
+    On the stand-in driver, the portable kernels on CuPy take ten times as long as all other sets together. So they run
+    a costly fit only on a GPU: one with many nodes or rounds, or one of a property test's many examples.
     """
     fitted = {}
     for name, choice in KERNEL_SETS.items():
-        if not (name == "portable on cupy" and has_many_nodes and ON_STAND_IN):
+        if not (name == "portable on cupy" and is_costly and ON_STAND_IN):
             fitted[name] = clone(model).set_params(**choice).fit(X, y, **options)
     expected = outcome(fitted["portable"], X)
     for name, each in fitted.items():
@@ -94,6 +95,11 @@ def fit_everywhere(model, X, y, *, has_many_nodes=False, **options):
         assert each.device_.startswith(KERNEL_SETS[name]["device"])
         assert_same_outcome(expected, outcome(each, X))
     return fitted["numba"]
+
+
+def is_spared(parameters):
+    """Whether a property test counts the example with these parameters as costly, which three in four are."""
+    return parameters["random_state"] % 4 != 1
 
 
 def run_python(code, with_gpu=False, **environment):

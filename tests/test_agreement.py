@@ -20,6 +20,7 @@ from tests.support import (
     KERNEL_SETS,
     assert_same_outcome,
     fit_everywhere,
+    is_spared,
     make_data,
     model_for,
     on_each_kernel_set,
@@ -88,7 +89,8 @@ def test_awkward_data(parameters, kinds, copies, n_rows, n_classes, dtype, outli
     if weighted and n_rows > 7:
         weight = rng.choice([0.25, 1.0, 7.0, 1e-30], n_rows, p=[0.3, 0.4, 0.29, 0.01])
     has_many_nodes = n_rows > 40 and parameters["max_depth"] != 1
-    fit_everywhere(model_for(n_classes, **parameters), X, y, has_many_nodes=has_many_nodes, sample_weight=weight)
+    is_costly = has_many_nodes or is_spared(parameters)
+    fit_everywhere(model_for(n_classes, **parameters), X, y, is_costly=is_costly, sample_weight=weight)
 
 
 @pytest.mark.parametrize("n_classes", [0, 2])
@@ -116,7 +118,7 @@ def test_more_classes_than_tree_slots():
     n_classes = 35
     X, y = make_data(400, 3, n_classes)
     model = model_for(n_classes, n_estimators=2, max_depth=None, max_leaf_nodes=4)
-    fit_everywhere(model, X, y, has_many_nodes=True)
+    fit_everywhere(model, X, y, is_costly=True)
 
 
 def test_trees_deeper_than_a_word_has_bits():
@@ -132,7 +134,7 @@ def test_more_nodes_in_a_wave_than_threads_in_a_block():
     X, y = make_data(2500, 2)
     for max_leaf_nodes in (None, 700):
         model = regressor(n_estimators=1, max_depth=12, max_leaf_nodes=max_leaf_nodes, min_samples_leaf=1)
-        fit_everywhere(model, X, y, has_many_nodes=True)
+        fit_everywhere(model, X, y, is_costly=True)
 
 
 WAYS_TO_GROW = {

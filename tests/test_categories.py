@@ -12,7 +12,16 @@ from hypothesis import strategies as st
 from gpuboost.communicator import ALONE
 from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.statistics import fold_of, learn_statistics, with_statistics
-from tests.support import KERNEL_SETS, classifier, fit_everywhere, model_for, on_each_kernel_set, outcome, regressor
+from tests.support import (
+    KERNEL_SETS,
+    classifier,
+    fit_everywhere,
+    is_spared,
+    model_for,
+    on_each_kernel_set,
+    outcome,
+    regressor,
+)
 from tests.test_agreement import PARAMETERS
 
 # One split, whose two leaves predict their rows' mean targets.
@@ -62,7 +71,8 @@ def test_same_bytes_on_every_kernel_set(parameters, label_counts, n_numeric, n_c
     model.set_params(category_smoothing=smoothing, categorical_features=range(n_numeric, X.shape[1]))
     if model.max_depth is None:
         model.set_params(max_depth=7)
-    fit_everywhere(model, X[:n_train], y[:n_train], X_val=X[n_train:], y_val=y[n_train:])
+    is_costly = is_spared(parameters)
+    fit_everywhere(model, X[:n_train], y[:n_train], X_val=X[n_train:], y_val=y[n_train:], is_costly=is_costly)
 
 
 @on_each_kernel_set

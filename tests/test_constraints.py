@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuboost import losses
-from tests.support import classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
+from tests.support import classifier, fit_everywhere, is_spared, make_data, model_for, on_each_kernel_set, regressor
 from tests.test_agreement import PARAMETERS
 
 LOSSES = st.sampled_from(["squared_error", "log_loss", "absolute_error", "huber", losses.Quantile([0.2, 0.8])])
@@ -23,7 +23,7 @@ def fit_constrained(parameters, loss, **constraints):
     X, y = make_data(250, N_COLUMNS, n_classes, seed=parameters["random_state"], missing=0.1)
     X[:, CATEGORICAL_COLUMN] = np.floor(X[:, CATEGORICAL_COLUMN] * 2)
     model = model_for(n_classes, **parameters, **constraints, loss=loss, categorical_features=[CATEGORICAL_COLUMN])
-    return fit_everywhere(model, X, y), X
+    return fit_everywhere(model, X, y, is_costly=is_spared(parameters)), X
 
 
 @settings(max_examples=50)

@@ -17,7 +17,7 @@ from gpuboost.exact.interpreter import run
 from gpuboost.exact.program import trace
 from gpuboost.losses.base import ROW
 from gpuboost.losses.classification import ClassLoss, Exponential, Logistic, Softmax
-from tests.support import PLAIN, classifier, fit_everywhere, make_data, on_each_kernel_set, regressor
+from tests.support import PLAIN, classifier, fit_everywhere, is_spared, make_data, on_each_kernel_set, regressor
 from tests.test_agreement import PARAMETERS
 
 N_ROWS = 300
@@ -250,7 +250,8 @@ def test_leaves_are_the_exact_quantile_of_their_residuals(level, max_leaf_nodes,
 def test_refitted_leaves_are_the_same_bytes_everywhere(parameters, loss, n_rows, digits, weighted):
     X, y = make_data(n_rows, 4, seed=parameters["random_state"], missing=0.1)
     weight = 0.1 + np.arange(n_rows) % 7 if weighted else None
-    fit_everywhere(regressor(**parameters, loss=loss), X, y.round(digits), sample_weight=weight)
+    model = regressor(**parameters, loss=loss)
+    fit_everywhere(model, X, y.round(digits), sample_weight=weight, is_costly=is_spared(parameters))
 
 
 @pytest.mark.parametrize("loss", ["absolute_error", "huber"])
@@ -377,7 +378,7 @@ def test_log_links_learn_small_targets(loss, scale):
     y = np.exp(y / y.std() / 2)
     model = regressor(loss=loss, n_estimators=30)
     usual_r2 = model.fit(X, y).score(X, y)
-    small_r2 = fit_everywhere(model, X, y * scale).score(X, y * scale)
+    small_r2 = fit_everywhere(model, X, y * scale, is_costly=True).score(X, y * scale)
     assert usual_r2 > 0.72
     assert small_r2 > usual_r2 - 0.02
 

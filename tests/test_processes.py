@@ -8,7 +8,7 @@ import joblib
 import pytest
 
 from gpuboost.kernels.threads import count_threads
-from tests.support import KERNEL_SETS, ON_STAND_IN, make_data, on_each_kernel_set, regressor, run_python
+from tests.support import KERNEL_SETS, ON_STAND_IN, ROOT, make_data, on_each_kernel_set, regressor, run_python
 
 N_ROWS = 8000
 X, y = make_data(N_ROWS, 8)
@@ -89,6 +89,13 @@ def test_ctrl_c_leaves_the_finished_rounds(kernels):
     assert run_python(code).split() == ["True", "True"]
 
 
+def traced_bytes():
+    """Without the stand-in driver's table of handles, whose reallocation now and then would look like growth."""
+    not_handles = tracemalloc.Filter(inclusive=False, filename_pattern=str(ROOT / "tests/standin/api.py"))
+    snapshot = tracemalloc.take_snapshot().filter_traces([not_handles])
+    return sum(trace.size for trace in snapshot.traces)
+
+
 @on_each_kernel_set
 def test_repeated_fits_leak_nothing(kernel_set):
     options = affordable_options(kernel_set)
@@ -97,8 +104,7 @@ def test_repeated_fits_leak_nothing(kernel_set):
     for _ in range(5):
         fit_and_predict(**options, **kernel_set)
         gc.collect()
-        current, _ = tracemalloc.get_traced_memory()
-        bytes_in_use.append(current)
+        bytes_in_use.append(traced_bytes())
     tracemalloc.stop()
 
     # The first two fits fill caches. If the other three each kept one byte a row, that would be over the limit.

@@ -244,7 +244,7 @@ def test_early_stopping_keeps_the_best_round(n_classes, metric, find_best):
     model = model_for(
         n_classes, n_estimators=500, learning_rate=0.8, n_iter_no_change=patience, metrics=[metric, "loss"]
     )
-    model = fit_everywhere(model, X, y, X_val=X_val, y_val=y_val)
+    model = fit_everywhere(model, X, y, X_val=X_val, y_val=y_val, is_costly=n_classes > 2)
 
     curve = model.history_["validation"][metric]
     best_round = find_best(curve) + 1
