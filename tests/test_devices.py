@@ -147,7 +147,7 @@ LAUNCHES_PER_WAVE = 4
 
 
 @pytest.mark.parametrize(
-    ("n_classes", "parameters", "most_steps", "waves_per_step", "other_launches_per_step"),
+    ("n_classes", "parameters", "most_steps", "waves_per_cycle", "other_launches_per_step"),
     [
         (0, {"max_depth": 4}, 1, 4, 4),
         (5, {"max_depth": 4, "subsample": 0.5, "max_features_per_tree": 0.5}, 1, 4, 7),
@@ -156,16 +156,16 @@ LAUNCHES_PER_WAVE = 4
     ids=["levels", "classes and samples", "best first"],
 )
 def test_host_does_not_wait_for_each_tree(
-    n_classes, parameters, most_steps, waves_per_step, other_launches_per_step, machine, no_self_check, monkeypatch
+    n_classes, parameters, most_steps, waves_per_cycle, other_launches_per_step, machine, no_self_check, monkeypatch
 ):
     """A round is at most `most_steps` replays of one CUDA graph, and the host waits only after a batch of rounds."""
     # A GPU does all these rounds within the time of one batch. The stand-in is far slower.
-    monkeypatch.setattr(loop, "BATCH_SECONDS", 1e9)
+    monkeypatch.setattr(loop, "BURST_SECONDS", 1e9)
     X, y = make_data(n_rows=300, n_features=4, n_classes=n_classes)
     model = model_for(n_classes, device="cuda", **parameters)
     per_round = counters_per_round(machine, model, X, y)
 
-    launches_per_step = waves_per_step * LAUNCHES_PER_WAVE + other_launches_per_step
+    launches_per_step = waves_per_cycle * LAUNCHES_PER_WAVE + other_launches_per_step
     assert per_round["waits"] <= 0.15
     assert per_round["launches"] <= most_steps * launches_per_step
     assert per_round["graph_launches"] <= most_steps

@@ -112,7 +112,7 @@ class Booster:
         self.workspace = data.kernels.workspace(data.binned, inputs)
         if inputs.is_distributed:
             self.workspace = distribute(self.workspace, data.communicator, data.binned.layout, inputs.settings)
-        self.grower = Grower(self.workspace, inputs, plan.waves_per_step, derivatives)
+        self.grower = Grower(self.workspace, inputs, plan.waves_per_cycle, derivatives)
 
         has_score_metric = any(isinstance(metric, ScoreMetric) for metric in metrics)
         needs_host_each_round = derivatives is not None or inputs.is_distributed or has_score_metric

@@ -1,8 +1,8 @@
 """The grower, which drives a workspace through the rounds, and the reading of the trees that it leaves.
 
 Trees grow in waves. A wave routes the rows of the nodes that were just expanded, builds the children's histograms,
-searches them for splits, and chooses the nodes to expand next. A step is a fixed number of waves, between the
-operations that start and finish trees. An operation with nothing to do does nothing, so the same step serves every
+searches them for splits, and chooses the nodes to expand next. A cycle is a fixed number of waves, between the
+operations that start and finish trees. An operation with nothing to do does nothing, so the same cycle serves every
 stage of a fit: it is recorded once, and replayed without waiting for the device.
 """
 
@@ -20,7 +20,7 @@ from gpuboost.model.forest import LEAF, TREE_NODE
 # From the scores as [output, row] to the training rows' gradients and hessians.
 Derivatives = Callable[[Array], tuple[Array, Array]]
 
-STEP_MARGIN = 1.1  # A few idle steps cost less than waiting for the device once more.
+CYCLE_MARGIN = 1.1  # A few idle cycles cost less than waiting for the device once more.
 
 
 def open_round(workspace: Workspace) -> None:
@@ -28,7 +28,7 @@ def open_round(workspace: Workspace) -> None:
     workspace.compute_gradients()
 
 
-def take_step(workspace: Workspace, n_waves: int, opens_next_round: bool) -> None:
+def run_cycle(workspace: Workspace, n_waves: int, opens_next_round: bool) -> None:
     workspace.plant_roots()
     for _ in range(n_waves):
         workspace.route_rows()
@@ -43,7 +43,7 @@ def take_step(workspace: Workspace, n_waves: int, opens_next_round: bool) -> Non
 
 
 class Grower:
-    """Drives a workspace. One step grows whole trees if their depth is known, and else some waves of them."""
+    """Drives a workspace. One cycle grows whole trees if their depth is known, and else some waves of them."""
 
     def __init__(
         self, workspace: Workspace, inputs: TrainingInputs, n_waves: int, derivatives: Derivatives | None
@@ -53,18 +53,18 @@ class Grower:
         self.derivatives = derivatives
         self.n_outputs = inputs.settings.n_outputs
         self.next_tree = inputs.first_tree
-        # A round takes at least a step for each batch of trees that grow side by side. `grow` corrects this estimate.
-        self.steps_per_round: float = math.ceil(self.n_outputs / inputs.settings.n_tree_slots)
+        # A round takes at least a cycle for each set of trees that grow side by side. `grow` corrects this estimate.
+        self.cycles_per_round: float = math.ceil(self.n_outputs / inputs.settings.n_tree_slots)
 
         opens_own_rounds = derivatives is None
         if opens_own_rounds:
             open_round(workspace)
         # A bound method here would make a cycle, and the device's memory would wait for the garbage collector.
-        step = partial(take_step, workspace, n_waves, opens_next_round=opens_own_rounds)
-        self.replay = workspace.record(step)
+        cycle = partial(run_cycle, workspace, n_waves, opens_next_round=opens_own_rounds)
+        self.replay = workspace.record(cycle)
 
     def grow(self, n_rounds: int) -> FinishedTrees:
-        """Queue the steps that these rounds should take, and only then wait to see whether they were enough.
+        """Queue the cycles that these rounds should take, and only then wait to see whether they were enough.
 
         With `derivatives`, `n_rounds` must be 1.
         """
@@ -76,16 +76,16 @@ class Grower:
             self.workspace.write_derivatives(gradients, hessians)
             open_round(self.workspace)
 
-        n_steps_taken = 0
+        n_cycles_run = 0
         while self.next_tree < stop_tree:
             rounds_left = (stop_tree - self.next_tree) / self.n_outputs
-            n_steps = math.ceil(rounds_left * self.steps_per_round)
-            self.replay(n_steps)
-            n_steps_taken += n_steps
+            n_cycles = math.ceil(rounds_left * self.cycles_per_round)
+            self.replay(n_cycles)
+            n_cycles_run += n_cycles
             self.next_tree = self.workspace.next_tree()
             if self.next_tree < stop_tree:
                 n_trees_grown = max(self.next_tree - first_tree, 1)
-                self.steps_per_round = STEP_MARGIN * n_steps_taken * self.n_outputs / n_trees_grown
+                self.cycles_per_round = CYCLE_MARGIN * n_cycles_run * self.n_outputs / n_trees_grown
         return self.workspace.read_log(n_rounds)
 
 

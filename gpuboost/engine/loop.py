@@ -1,6 +1,6 @@
 """The boosting loop.
 
-Rounds run in batches, without the host in between. A few times a second the loop looks at their metrics, to stop early,
+Rounds run in bursts, without the host in between. A few times a second the loop looks at their metrics, to stop early,
 to report progress and to hear Ctrl-C.
 """
 
@@ -16,8 +16,8 @@ from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.monitor import PART_NAMES, Monitor
 
-BATCH_SECONDS = 0.25  # the time that a batch of rounds should take
-BATCH_GROWTH = 8  # A batch has at most this many times the rounds of the one before it.
+BURST_SECONDS = 0.25  # the time that a burst of rounds should take
+BURST_GROWTH = 8  # A burst has at most this many times the rounds of the one before it.
 QUIET_SECONDS = 2.0  # before an automatic progress bar shows
 
 ShowRound = Callable[[HostArray], None]
@@ -65,7 +65,7 @@ def progress_bar(monitor: Monitor) -> Iterator[ShowRound]:
 
 
 def review_rounds(rounds: HostArray, monitor: Monitor, show_round: ShowRound) -> None:
-    """Show the monitor each round's metrics. A batch may have run past the round at which it stops the fit."""
+    """Show the monitor each round's metrics. A burst may have run past the round at which it stops the fit."""
     for values in rounds:
         if not monitor.n_left:
             return
@@ -73,13 +73,13 @@ def review_rounds(rounds: HostArray, monitor: Monitor, show_round: ShowRound) ->
         show_round(values)
 
 
-def next_batch_size(planned_rounds: int, seconds_per_round: float, boosters: Sequence[Booster]) -> int:
-    rounds_that_fit = int(BATCH_SECONDS / seconds_per_round)
+def next_burst_size(planned_rounds: int, seconds_per_round: float, boosters: Sequence[Booster]) -> int:
+    rounds_that_fit = int(BURST_SECONDS / seconds_per_round)
     most_rounds = min(booster.most_rounds for booster in boosters)
-    return max(min(rounds_that_fit, BATCH_GROWTH * planned_rounds, most_rounds), 1)
+    return max(min(rounds_that_fit, BURST_GROWTH * planned_rounds, most_rounds), 1)
 
 
-def boost(boosters: Sequence[Booster], monitor: Monitor, after_batch: Callable[[], None] = lambda: None) -> None:
+def boost(boosters: Sequence[Booster], monitor: Monitor, after_burst: Callable[[], None] = lambda: None) -> None:
     """Advance one booster, or those of several folds in step, until the monitor is done."""
     is_warm_start = monitor.n_done > 0 and monitor.best_round == 0
     if is_warm_start and monitor.stops_early:
@@ -88,11 +88,11 @@ def boost(boosters: Sequence[Booster], monitor: Monitor, after_batch: Callable[[
         monitor.track_best(start_values)
 
     kernels = boosters[0].data.kernels
-    batch_size = 1
+    burst_size = 1
     with progress_bar(monitor) as show_round:
         while monitor.n_left:
             began = time.perf_counter()
-            n_rounds = min(batch_size, monitor.n_left)
+            n_rounds = min(burst_size, monitor.n_left)
             rounds = mean_over_folds([booster.advance(n_rounds) for booster in boosters])
             with kernels.paused() if monitor.callbacks else nullcontext():
                 review_rounds(rounds, monitor, show_round)
@@ -101,6 +101,6 @@ def boost(boosters: Sequence[Booster], monitor: Monitor, after_batch: Callable[[
                     f"The fit diverged: a gradient or leaf in round {monitor.n_done + 1} is not finite. "
                     "Lower learning_rate or max_delta_step."
                 )
-            after_batch()
+            after_burst()
             seconds = max(time.perf_counter() - began, 1e-6)
-            batch_size = next_batch_size(batch_size, seconds / n_rounds, boosters)
+            burst_size = next_burst_size(burst_size, seconds / n_rounds, boosters)

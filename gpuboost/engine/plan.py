@@ -19,11 +19,13 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.tables import MAX_ROWS
+from gpuboost.data.targets import Targets
 from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
+from gpuboost.losses import Loss
 
 # Sorting L levels by noise gains about (2/π)(L − 1) times what one split on noise does, so many levels would
 # win over real signal. With several classes the noise is misjudged, and a penalty was measured to do harm.
@@ -59,7 +61,7 @@ class Plan:
     interaction_sets: HostArray
     keeps_parents: bool
     log_rounds: int
-    waves_per_step: int  # the waves in the step that the grower records and replays
+    waves_per_cycle: int  # the waves in the cycle that the grower records and replays
 
 
 class TreeBounds(NamedTuple):
@@ -122,6 +124,15 @@ def tree_bounds(parameters: Parameters, n_rows: int) -> TreeBounds:
     return TreeBounds(max_depth, max_leaves, max_splits)
 
 
+def is_constrained(parameters: Parameters, monotone: HostArray) -> bool:
+    """Whether leaves may take other than Newton steps in a way that changes which split is best."""
+    return parameters.l1_regularization > 0 or bool(monotone.any())
+
+
+def has_constant_hessian(loss: Loss, targets: Targets) -> bool:
+    return loss.constant_hessian and targets.weight is None
+
+
 def allows_large_trees(parameters: Parameters) -> bool:
     """Whether a tree could have more nodes than 16 bits can number.
 
@@ -166,11 +177,11 @@ def count_affordable_slots(limits: Limits, n_tree_features: int) -> int:
 def count_tree_slots(limits: Limits, n_outputs: int, n_trees_in_pool: int) -> int:
     """How many of a round's trees grow side by side, if the pool has all useful slots for `n_trees_in_pool` trees.
 
-    The trees are spread evenly over the fewest batches: 35 trees, at most 32 at once, need 18 tree slots and not 32.
+    The trees are spread evenly over the fewest turns: 35 trees, at most 32 at once, need 18 tree slots and not 32.
     """
     most_tree_slots = max(min(n_trees_in_pool, limits.tree_slots), 1)
-    n_batches = divide_rounding_up(n_outputs, most_tree_slots)
-    return divide_rounding_up(n_outputs, n_batches)
+    n_turns = divide_rounding_up(n_outputs, most_tree_slots)
+    return divide_rounding_up(n_outputs, n_turns)
 
 
 def size_buffers(bounds: TreeBounds, limits: Limits, n_rows: int, n_tree_features: int, n_outputs: int) -> BufferSizes:
@@ -211,8 +222,8 @@ def count_log_rounds(limits: Limits, n_outputs: int, node_capacity: int) -> int:
     return min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
 
 
-def count_waves_per_step(bounds: TreeBounds) -> int:
-    """A wave for each level if that is likely to finish a tree. Other trees take several shorter steps."""
+def count_waves_per_cycle(bounds: TreeBounds) -> int:
+    """A wave for each level if that is likely to finish a tree. Other trees take several shorter cycles."""
     if bounds.max_depth <= DEEPEST_TREE_IN_ONE_STEP and not bounds.has_leaf_budget:
         return bounds.max_depth
     return min(bounds.max_depth, WAVES_IN_A_PARTIAL_STEP)
@@ -232,7 +243,7 @@ def describe_data(settings: Settings, data: TrainingData) -> None:
     settings.n_categorical = int(data.schema.categorical.sum())
     settings.n_outputs = data.loss.n_outputs
     settings.n_targets = data.loss.n_outputs if data.targets.target.ndim == 2 else 1
-    settings.constant_hessian = data.loss.constant_hessian and data.targets.weight is None
+    settings.constant_hessian = has_constant_hessian(data.loss, data.targets)
     settings.refit = REFITS[data.loss.refits]
 
 
@@ -273,7 +284,7 @@ def make_plan(data: TrainingData, parameters: Parameters) -> Plan:
 
     monotone = monotone_directions(parameters.monotonic_cst, data.schema)
     interaction_sets = interaction_sets_by_feature(parameters.interaction_cst, data.schema)
-    settings.constrained = parameters.l1_regularization > 0 or bool(monotone.any())
+    settings.constrained = is_constrained(parameters, monotone)
     settings.interaction_words = interaction_sets.shape[1]
 
     bounds = tree_bounds(parameters, n_rows_of_all_workers)
@@ -293,5 +304,5 @@ def make_plan(data: TrainingData, parameters: Parameters) -> Plan:
         # all workers may have most of one worker's rows.
         keeps_parents=sizes.keeps_parents and not is_distributed,
         log_rounds=count_log_rounds(limits, settings.n_outputs, sizes.node_capacity),
-        waves_per_step=count_waves_per_step(bounds),
+        waves_per_cycle=count_waves_per_cycle(bounds),
     )

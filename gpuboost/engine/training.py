@@ -52,7 +52,7 @@ def train(
         return make_result(booster, max(n_rounds, booster.start.n_rounds), history, parameters)
 
     try:
-        boost([booster], monitor, after_batch=note_progress)
+        boost([booster], monitor, after_burst=note_progress)
     except KeyboardInterrupt as interrupt:
         raise TrainingInterrupt(result_so_far()).with_traceback(interrupt.__traceback__) from None
     finally:

@@ -16,7 +16,7 @@ from gpuboost.engine.checkpoint import Checkpointer, FileCheckpointer
 from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
-from gpuboost.engine.plan import allows_large_trees, tree_bounds
+from gpuboost.engine.plan import allows_large_trees, has_constant_hessian, is_constrained, tree_bounds
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.self_check import Variant
 from gpuboost.engine.training import train
@@ -118,10 +118,10 @@ class Fit:
         return devices.fit_seconds(self.n_rows, len(self.schema.kinds), n_trees, depth, leaves)
 
     def kernel_variant(self, parameters: Parameters) -> Variant:
-        is_monotone = bool(monotone_directions(parameters.monotonic_cst, self.schema).any())
+        monotone = monotone_directions(parameters.monotonic_cst, self.schema)
         return Variant(
-            constant_hessian=self.objective.loss.constant_hessian and self.targets[0].weight is None,
-            constrained=is_monotone or parameters.l1_regularization > 0,
+            constant_hessian=has_constant_hessian(self.objective.loss, self.targets[0]),
+            constrained=is_constrained(parameters, monotone),
             has_large_trees=allows_large_trees(parameters),
         )
 

@@ -23,7 +23,7 @@ def distribute(local: Workspace, communicator: Communicator, layout: BinLayout, 
 
 
 def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
-    """Give Task records this worker's own counts of rows, and return their total."""
+    """Give HistogramTask records this worker's own counts of rows, and return their total."""
     tasks["count"] = counts
     tasks["start"] = np.cumsum(counts) - counts
     return int(counts.sum())

@@ -193,7 +193,7 @@ class Node(Record):
     count: Int64  # its training rows, each as often as it was drawn
     gradient: Int64  # the sum of their scaled and rounded gradients
     hessian: Int64  # the same for their hessians
-    path: Int64  # a hash of the tree's number and the turns from its root, which draws the node's features
+    path_hash: Int64  # of the tree's number and the turns from its root; it draws the node's features
     value: Float64
     sum_hessians: Float64  # `hessian` without its scale
     gain: Float64  # 0 until a worthwhile split is found
@@ -223,7 +223,7 @@ class Split(Record):
     left_bins: BinSet  # A categorical split has this in place of `bin`.
 
 
-class Task(Record):
+class HistogramTask(Record):
     """A histogram to sum from rows. In a distributed fit, `start` and `count` are of this worker's own rows."""
 
     node: Int32

@@ -15,7 +15,7 @@ from gpuboost.kernels.records import GROWING, IDLE, LoopState, Node, Settings, S
 
 Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its records
 
-ROOT_FIELDS = ("count", "path", "lower", "upper", "parent", "depth", "histogram_source", "needs_search")
+ROOT_FIELDS = ("count", "path_hash", "lower", "upper", "parent", "depth", "histogram_source", "needs_search")
 TREE_COUNTS = ("status", "n_nodes", "first_new", "n_queued", "n_tasks", "n_listed")
 
 

@@ -25,8 +25,8 @@ For every split of the node, gl + gr is g and Hl + Hr is h + 2λ. So
 Only the score depends on the split, and the gain rises with it. A search therefore compares scores, which cost one
 division each, and `split_gain` applies the last formula once, to the winner.
 
-The identity needs plain Newton steps. When L1 or bounds change the steps (`Settings.constrained`), the score is the
-gain itself, from `loss_reduction`.
+The identity needs plain Newton steps. With L1 or monotone constraints (`Settings.constrained`), the score is the gain
+itself, from `loss_reduction`. `max_delta_step` alone clips the leaves, and does not change the score.
 """
 
 from typing import NamedTuple
@@ -128,7 +128,7 @@ def may_use_feature(
     drew before this one.
     """
     if settings.node_features < settings.tree_features:
-        is_drawn = shuffle(nodes[node].path, draw_position, settings.tree_features) < settings.node_features
+        is_drawn = shuffle(nodes[node].path_hash, draw_position, settings.tree_features) < settings.node_features
         if not is_drawn:
             return False
     if settings.interaction_words == 0:

@@ -1,8 +1,9 @@
 """A growing tree's bookkeeping on the host: which nodes wait, which are expanded next, and when the tree is done.
 
 The portable kernels run this as plain Python, and the CPU kernels compile the same text with Numba. Both grow one tree
-at a time. `cuda/tree_builder.cu` has the same functions for a block of GPU threads. The arithmetic of steps and gains
-is in `split_rules.py`.
+at a time. `cuda/tree_builder.cu` does the same with a block of GPU threads, under the same names, except that its
+`merge_arrivals` queues a whole wave where `enqueue` takes one node. The arithmetic of leaf steps and gains is in
+`split_rules.py`.
 
 A tree starts with `plant_root` and grows in waves. In each wave the kernels sum the histograms that `tasks` lists, and
 leave the new nodes' best splits in `candidates`. Then `choose_splits` queues the new nodes, expands some queued ones
@@ -31,13 +32,13 @@ from gpuboost.kernels.records import (
     GROWN,
     IDLE,
     NO_HISTOGRAM,
+    HistogramTask,
     LoopState,
     Node,
     RecordArray,
     RecordTable,
     Settings,
     Split,
-    Task,
     TreeState,
 )
 from gpuboost.kernels.split_rules import bound_children, clip_step, is_better_split, leaf_step, split_gain
@@ -66,7 +67,7 @@ class HostState:
     splits: RecordTable[Split]  # [logged tree, node]: the best split of each node that has a gain
     buckets: HostArray  # [logged round, training or validation, metric, bucket]
     candidates: RecordTable[Split]  # [new node, group of features]: the best split within each group
-    tasks: RecordArray[Task]  # the histograms that the next wave sums from rows
+    tasks: RecordArray[HistogramTask]  # the histograms that the next wave sums from rows
     queue: HostArray  # [position]: a node's number
     chosen: HostArray  # the nodes that the last wave expanded
 
@@ -83,7 +84,7 @@ class HostState:
         self.splits = cast(RecordTable[Split], np.zeros(log_shape, Split.struct))
         self.buckets = np.zeros((inputs.log_rounds + 1, 2, inputs.n_metrics, N_BUCKETS), np.int64)
         self.candidates = cast(RecordTable[Split], np.zeros((most_new_nodes, candidates_per_node), Split.struct))
-        self.tasks = cast(RecordArray[Task], np.zeros(most_new_nodes, Task.struct))
+        self.tasks = cast(RecordArray[HistogramTask], np.zeros(most_new_nodes, HistogramTask.struct))
         self.queue = np.zeros(settings.node_capacity, np.int32)
         self.chosen = np.zeros(settings.wave_width, np.int32)
 
@@ -137,11 +138,11 @@ def sibling(node: int) -> int:
 # Starting a tree
 
 
-def start_node(node: Node, parent: int, depth: int, path: int) -> None:
+def start_node(node: Node, parent: int, depth: int, path_hash: int) -> None:
     """Make a record, which an earlier tree may have used, into a leaf that needs no work."""
     node.parent = parent
     node.depth = depth
-    node.path = path
+    node.path_hash = path_hash
     node.gain = 0.0
     node.left = 0
     node.histogram_source = NO_HISTOGRAM
@@ -345,7 +346,7 @@ def expand(state: HostState, node: int, first_child: int) -> None:
     right.hessian = parent.hessian - split.left_hessian
     for side in range(2):
         child = nodes[first_child + side]
-        start_node(child, node, parent.depth + 1, combine(parent.path, side))
+        start_node(child, node, parent.depth + 1, combine(parent.path_hash, side))
         child.sum_hessians = child.hessian / tree_state.hessian_scale
         child.value = leaf_step(child, parent, settings, tree_state)
         if can_split(child, parent, settings):
@@ -464,7 +465,7 @@ def settle_values(state: HostState) -> None:
 
 
 def close_trees(state: HostState) -> None:
-    """End a step. If its tree is grown, move on to the next tree, which may open a new round."""
+    """End a cycle. If its tree is grown, move on to the next tree, which may open a new round."""
     loop_state = state.loop_state[0]
     tree_state = state.tree_state[0]
     loop_state.new_round = False

@@ -1,4 +1,4 @@
-"""The steps of `tree_builder.py` as operations of a team. They are short and serial, so one thread does each."""
+"""The functions of `tree_builder.py` as operations of a team. They are short and serial, so one thread does each."""
 
 from gpuboost.kernels import tree_builder
 from gpuboost.kernels.cpu.state import State

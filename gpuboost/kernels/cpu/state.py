@@ -20,7 +20,16 @@ from numba.np.arrayobj import populate_array
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import compile_cached
 from gpuboost.kernels.cpu.intrinsics import INT64
-from gpuboost.kernels.records import LoopState, Node, RecordArray, RecordTable, Settings, Split, Task, TreeState
+from gpuboost.kernels.records import (
+    HistogramTask,
+    LoopState,
+    Node,
+    RecordArray,
+    RecordTable,
+    Settings,
+    Split,
+    TreeState,
+)
 from gpuboost.kernels.tree_builder import HostState
 
 # The channels of a histogram. With constant hessians the third is not written, and the counts stand for it.
@@ -48,7 +57,7 @@ class State(HostState):
     splits: Annotated[RecordTable[Split], Split.struct, "logged tree, node"]
     buckets: Annotated[HostArray, np.int64, "logged round, training or validation, metric, bucket"]
     candidates: Annotated[RecordTable[Split], Split.struct, "new node, group of features"]
-    tasks: Annotated[RecordArray[Task], Task.struct, "task"]
+    tasks: Annotated[RecordArray[HistogramTask], HistogramTask.struct, "task"]
     queue: Annotated[HostArray, np.int32, "position"]
     chosen: Annotated[HostArray, np.int32, "expanded node"]
 

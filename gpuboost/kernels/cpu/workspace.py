@@ -1,6 +1,6 @@
 """A fit on the CPU: this allocates the arrays that `state.py` declares, and hands operations to a team of threads.
 
-`protocol.Workspace` says what each operation does. One that is called while a step is being recorded only joins the
+`protocol.Workspace` says what each operation does. One that is called while a cycle is being recorded only joins the
 recorded list. Otherwise the team runs it at once.
 """
 
@@ -152,7 +152,7 @@ class CpuWorkspace(State):
 
         return replay
 
-    # The operations of a step
+    # The operations of a cycle
 
     def draw_samples(self) -> None:
         if self.inputs.draws_rows or self.inputs.draws_features:

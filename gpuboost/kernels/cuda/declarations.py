@@ -87,7 +87,7 @@ STRUCTS = {
     "TreeState": records.TreeState.struct,
     "Node": records.Node.struct,
     "Split": records.Split.struct,
-    "Task": records.Task.struct,
+    "HistogramTask": records.HistogramTask.struct,
     "Edge": records.Edge.struct,
     "Route": ROUTE,
     "QueueEntry": QUEUE_ENTRY,

@@ -198,7 +198,7 @@ __device__ __forceinline__ Share find_share(const Settings& settings, const Tree
 }
 
 // The last task whose rows begin at or before that place in the list, by binary search.
-__device__ __forceinline__ int find_task(const Task* tasks, int n_tasks, int place) {
+__device__ __forceinline__ int find_task(const HistogramTask* tasks, int n_tasks, int place) {
   int task = 0;
   for (int step = MAX_WAVE_WIDTH; step > 0; step /= 2) {
     if (task + step < n_tasks && tasks[task + step].start <= place) task += step;
@@ -215,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) build_histograms(
     const Settings settings,
     const LoopState* loop_state,
     const TreeState* tree_states,            // [tree slot]
-    const Task* tasks,                       // [tree slot][task]
+    const HistogramTask* tasks,                       // [tree slot][task]
     const uint4* __restrict__ by_row,        // [training row][position], with BINS_PER_LOAD bins in each element
     const float2* __restrict__ derivatives,  // [output][training row]: the gradient and the hessian
     const int* __restrict__ root_rows,       // the drawn rows, or null without row sampling

@@ -22,17 +22,17 @@ constexpr int PLANE_CELLS = N_BINS * TILE;  // A plane is one channel of one til
 
 // All channels of a bin, or of several bins together. The gradient and the hessian are scaled and rounded.
 struct Sums {
-  int count;
+  int n_rows;
   i64 gradient;
   i64 hessian;
 };
 
 __device__ inline Sums operator+(const Sums& first, const Sums& second) {
-  return {first.count + second.count, first.gradient + second.gradient, first.hessian + second.hessian};
+  return {first.n_rows + second.n_rows, first.gradient + second.gradient, first.hessian + second.hessian};
 }
 
 __device__ inline Sums operator-(const Sums& first, const Sums& second) {
-  return {first.count - second.count, first.gradient - second.gradient, first.hessian - second.hessian};
+  return {first.n_rows - second.n_rows, first.gradient - second.gradient, first.hessian - second.hessian};
 }
 
 // Children are made in pairs after the root, so left ones have odd numbers. Counted from node 1, two siblings differ

@@ -19,7 +19,8 @@ struct RowBatch {
 };
 
 // The histogram kernel only adds, and routing comes before it in every wave. A block clears one plane at a time.
-__device__ void clear_histograms(const Settings& settings, int tree_slot, const Task* tasks, int n_tasks, u64* pool) {
+__device__ void clear_histograms(const Settings& settings, int tree_slot, const HistogramTask* tasks, int n_tasks,
+                                 u64* pool) {
   const int planes_per_task = count_tiles(settings) * count_channels(settings);
 #pragma unroll 1
   for (i64 index = blockIdx.x; index < (i64)n_tasks * planes_per_task; index += gridDim.x) {
@@ -109,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
     const Settings settings,
     const LoopState* loop_state,
     const TreeState* tree_states,      // [tree slot]
-    const Task* tasks,                 // [tree slot][task]
+    const HistogramTask* tasks,                 // [tree slot][task]
     const Route* __restrict__ routes,  // [tree slot][node]
     const Split* __restrict__ splits,  // [logged tree][node]
     const u8* __restrict__ by_column,  // [feature][row]

@@ -111,9 +111,9 @@ __device__ __forceinline__ void search_run(const Run& run, const FeatureSums& su
 #pragma unroll
     for (int index = 0; index < BATCH_BINS; ++index) {
       const int bin = warp_in_block() * RUN_BINS + first + index;
-      if (batch[index].count == 0 || bin == MISSING_BIN) continue;
+      if (batch[index].n_rows == 0 || bin == MISSING_BIN) continue;
       up_to_bin = up_to_bin + batch[index];
-      const int n_sides_for_missing = sums.missing.count > 0 ? 2 : 1;
+      const int n_sides_for_missing = sums.missing.n_rows > 0 ? 2 : 1;
 #pragma unroll 1
       for (int missing_left = 0; missing_left < n_sides_for_missing; ++missing_left) {
         const Sums left = missing_left ? up_to_bin + sums.missing : up_to_bin;
@@ -126,9 +126,9 @@ __device__ __forceinline__ void search_run(const Run& run, const FeatureSums& su
 
 // Decides the way of values that training never brought to the node.
 __device__ __forceinline__ void place_unseen_values(const FeatureSums& sums, Threshold& best) {
-  const bool only_missing_go_right = !best.missing_left && best.left.count + sums.missing.count == sums.total.count;
+  const bool only_missing_go_right = !best.missing_left && best.left.n_rows + sums.missing.n_rows == sums.total.n_rows;
   if (only_missing_go_right) best.bin = LAST_VALUE_BIN;  // A larger value stays with the other values.
-  if (sums.missing.count == 0) best.missing_left = missing_goes_left(best.left.count, sums.total.count);
+  if (sums.missing.n_rows == 0) best.missing_left = missing_goes_left(best.left.n_rows, sums.total.n_rows);
 }
 
 // The number of the warp's thread that has its best threshold.
@@ -169,7 +169,7 @@ __device__ inline Threshold best_of_block(const Threshold& own) {
 __device__ inline Split as_split(const Threshold& threshold) {
   Split split = {};
   split.split_score = threshold.split_score;
-  split.left_count = threshold.left.count;
+  split.left_count = threshold.left.n_rows;
   split.left_gradient = threshold.left.gradient;
   split.left_hessian = threshold.left.hessian;
   split.feature = threshold.feature;
@@ -223,7 +223,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1) search_splits(
     const int position = tile * TILE + lane_in_warp();
     const int feature = drawn_features[position];
     Threshold best = {NO_SPLIT, {0, 0, 0}, feature, 0, 0};
-    if (!categorical[feature] && may_use_feature(settings, nodes, splits, interaction_sets, node, position, feature)) {
+    if (!categorical[feature] && may_use_feature(settings, nodes, splits, interaction_sets, node, feature, position)) {
       search_run(run, sums, read_rules(settings, tree_state, nodes[node], monotone[feature]), best);
     }
     place_unseen_values(sums, best);

@@ -11,7 +11,7 @@ __device__ inline Sums load_cell(const i64* cell) {
 }
 
 __device__ inline void store_cell(i64* cell, const Sums& sums) {
-  cell[COUNT_CHANNEL * PLANE_CELLS] = sums.count;
+  cell[COUNT_CHANNEL * PLANE_CELLS] = sums.n_rows;
   cell[GRADIENT_CHANNEL * PLANE_CELLS] = sums.gradient;
   if (CHANNELS == 3) cell[HESSIAN_CHANNEL * PLANE_CELLS] = sums.hessian;
 }

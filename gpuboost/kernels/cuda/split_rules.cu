@@ -55,7 +55,7 @@ __device__ inline void bound_children(const Node& parent, Node& left, Node& righ
 }
 
 __device__ inline bool children_are_large_enough(const Sums& left, const Sums& right, const SplitRules& rules) {
-  return min(left.count, right.count) >= rules.min_samples_leaf &&
+  return min(left.n_rows, right.n_rows) >= rules.min_samples_leaf &&
          min(left.hessian, right.hessian) >= rules.min_hessian;
 }
 
@@ -68,11 +68,12 @@ __device__ inline double loss_reduction(const Sums& sums, const SplitRules& rule
 }
 
 // What orders a node's splits as their gains do, or NO_SPLIT if this one is not allowed. One that is sure to score
-// less than `best_score` may also get NO_SPLIT.
+// less than `score_to_reach` may also get NO_SPLIT.
 //
 // A constrained split's score is its gain. Any other's is (gl * hr - gr * hl)^2 / (hl * hr), with L2 in both hessians.
 template <bool IS_CONSTRAINED>
-__device__ inline double split_score(const Sums& left, const Sums& total, const SplitRules& rules, double best_score) {
+__device__ inline double split_score(const Sums& left, const Sums& total, const SplitRules& rules,
+                                     double score_to_reach) {
   const Sums right = total - left;
   if (!children_are_large_enough(left, right, rules)) return NO_SPLIT;
 
@@ -92,8 +93,8 @@ __device__ inline double split_score(const Sums& left, const Sums& total, const 
   const double numerator = imbalance * imbalance;
   const double denominator = left_hessian * right_hessian;
   // Division is slow, and most splits lose. The margin is far wider than rounding, so no winner or tie is passed over.
-  constexpr double MARGIN = 1 - 0x1p-40;
-  const bool is_sure_to_lose = numerator < best_score * MARGIN * denominator;
+  constexpr double NEARLY_ONE = 1 - 0x1p-40;
+  const bool is_sure_to_lose = numerator < score_to_reach * NEARLY_ONE * denominator;
   if (is_sure_to_lose) return NO_SPLIT;
   return numerator / denominator;
 }
@@ -105,8 +106,8 @@ __device__ inline double split_gain(double score, const Node& node, const Settin
   if (settings.constrained) return score;
   const double gradient = node.gradient;
   const double scale = tree_state.gradient_scale;
-  const double cost_of_l2 = gradient * gradient * settings.l2 / (node.sum_hessians + settings.l2);
-  return (score - cost_of_l2) / (node.sum_hessians + 2 * settings.l2) / (scale * scale);
+  const double cost_of_second_leaf = gradient * gradient * settings.l2 / (node.sum_hessians + settings.l2);
+  return (score - cost_of_second_leaf) / (node.sum_hessians + 2 * settings.l2) / (scale * scale);
 }
 
 // The higher score wins, and then the lower feature. Within a feature the searches keep the first of equal scores.
@@ -118,12 +119,12 @@ __device__ inline bool is_better_split(double score, int feature, double other_s
 __device__ inline bool missing_goes_left(int left_count, int total_count) { return 2ll * left_count >= total_count; }
 
 // A categorical split cuts the categories' order by this key. It is a category's ratio of gradient to hessian less the
-// node's own, shrunk towards zero as if the category had `smoothing` more rows that are like the node's average.
-__device__ inline double category_order_key(const Sums& category, const Sums& total, double smoothing) {
+// node's own, shrunk towards zero as if the category had `category_smoothing` more average rows.
+__device__ inline double category_order_key(const Sums& category, const Sums& total, const Settings& settings) {
   const double node_ratio = (double)total.gradient / total.hessian;
   const double centred_gradient = category.gradient - category.hessian * node_ratio;
-  const double mean_hessian = (double)total.hessian / total.count;
-  const double prior_hessian = mean_hessian * smoothing + 1;  // The 1 keeps the divisor from being 0.
+  const double mean_hessian = (double)total.hessian / total.n_rows;
+  const double prior_hessian = mean_hessian * settings.category_smoothing + 1;  // The 1 rules out 0 / 0.
   return centred_gradient / (category.hessian + prior_hessian);
 }
 
@@ -136,11 +137,11 @@ __device__ inline double category_penalty(int n_categories, const Sums& total, c
   return max(n_categories - 2, 0) * settings.category_penalty * noise_score;
 }
 
-// Whether a node may split on `feature`, which has that position among the round's features. `nodes` and `splits` are
+// Whether a node may split on `feature`, which the round drew at `draw_position`. `nodes` and `splits` are
 // the tree's, and `interaction_sets` is [feature][word], with a bit for each set that has the feature.
 __device__ inline bool may_use_feature(const Settings& settings, const Node* nodes, const Split* splits,
-                                       const u32* interaction_sets, int node, int position, int feature) {
-  const bool is_drawn_for_tree = position < settings.tree_features;
+                                       const u32* interaction_sets, int node, int feature, int draw_position) {
+  const bool is_drawn_for_tree = draw_position < settings.tree_features;
   if (!is_drawn_for_tree) return false;
 
   // One interaction set must have this feature and those of all splits above the node.
@@ -157,7 +158,7 @@ __device__ inline bool may_use_feature(const Settings& settings, const Node* nod
 
   const bool nodes_draw_features = settings.node_features != settings.tree_features;
   if (!nodes_draw_features) return true;
-  return shuffle(nodes[node].path, position, settings.tree_features) < settings.node_features;
+  return shuffle(nodes[node].path_hash, draw_position, settings.tree_features) < settings.node_features;
 }
 
 // The way of a row with this bin at a growing tree's node. Only a categorical split reads more than its route.

@@ -39,12 +39,12 @@ __device__ inline int find_position(const Settings& settings, const int* drawn_f
   return found;
 }
 
-// Nothing is sorted: a category's rank, and the sums up to it, follow from the categories that come no later.
+// The order needs no sort: a category's place in it, and the sums up to there, follow from those that come no later.
 __device__ inline Cut cut_after(const Categories& categories, int category, double key) {
   Cut cut = {ABSENT, {0, 0, 0}};
 #pragma unroll 1
   for (int other = 0; other < N_BINS; ++other) {
-    if (categories.sums[other].count == 0) continue;
+    if (categories.sums[other].n_rows == 0) continue;
     const double other_key = categories.keys[other];
     const bool comes_no_later = other_key < key || (other_key == key && other <= category);
     if (comes_no_later) {
@@ -66,13 +66,13 @@ __device__ inline void find_best_rank(Categories& categories, int n_categories) 
 __device__ inline Split start_split(const Categories& categories, const Cut& cut, const Sums& total, int feature) {
   Split split = {};
   split.split_score = categories.scores[cut.rank];
-  split.left_count = cut.left.count;
+  split.left_count = cut.left.n_rows;
   split.left_gradient = cut.left.gradient;
   split.left_hessian = cut.left.hessian;
   split.feature = feature;
   split.categorical = true;
   if (categories.missing_rank == ABSENT) {
-    split.missing_left = missing_goes_left(cut.left.count, total.count);
+    split.missing_left = missing_goes_left(cut.left.n_rows, total.n_rows);
   } else {
     split.missing_left = categories.missing_rank <= cut.rank;
   }
@@ -85,10 +85,10 @@ __device__ inline void search_categories(const Settings& settings, const TreeSta
                                          int feature, const Sums& own, Split& best) {
   __shared__ Categories categories;
   const int category = threadIdx.x;
-  const bool is_present = own.count != 0;
+  const bool is_present = own.n_rows != 0;
   const SplitRules rules = read_rules(settings, tree_state, node, /* monotone */ 0);
   const Sums total = {(int)node.count, node.gradient, node.hessian};
-  const double key = category_order_key(own, total, settings.category_smoothing);
+  const double key = category_order_key(own, total, settings);
   categories.sums[category] = own;
   categories.keys[category] = key;
   __syncthreads();
@@ -149,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(N_BINS) search_subsets(
     if (threadIdx.x == 0) best = {NO_SPLIT};
     const int position = find_position(settings, drawn_features, feature);
     if (nodes[node].hessian == 0) continue;  // The categories' keys would divide by it.
-    if (!may_use_feature(settings, nodes, splits, interaction_sets, node, position, feature)) continue;
+    if (!may_use_feature(settings, nodes, splits, interaction_sets, node, feature, position)) continue;
 
     const i64* tile = pool + histogram_offset(settings, tree_slot, node, position / TILE);
     const Sums own = load_cell(tile + threadIdx.x * TILE + position % TILE);

@@ -16,11 +16,11 @@ struct Tree {
 
 __device__ inline bool has_leaf_budget(const Settings& settings) { return settings.max_splits != 0; }
 
-// Makes a node a leaf that has no orders yet.
-__device__ inline void start_node(Node& node, Route& route, int parent, int depth, u32 path) {
+// Makes a node a leaf that needs no work.
+__device__ inline void start_node(Node& node, Route& route, int parent, int depth, u32 path_hash) {
   node.parent = parent;
   node.depth = depth;
-  node.path = path;
+  node.path_hash = path_hash;
   node.gain = 0;
   node.left = 0;
   node.histogram_source = NO_HISTOGRAM;
@@ -39,10 +39,10 @@ __device__ inline double estimate_noise(double sum_squared_gradients, double sum
 // Starts a tree, whose first task is the root's histogram. If a derivative is not finite the tree is at once grown, as
 // one leaf of NaN, which the engine reports.
 __device__ inline void plant_root(const Settings& settings, const Magnitudes& gradients, const Magnitudes& hessians,
-                                  u32 path, Node& root, Route& route, TreeState& tree_state, Task& task) {
+                                  u32 path_hash, Node& root, Route& route, TreeState& tree_state, HistogramTask& task) {
   const int n_rows = gradients.n_values;
   const bool is_finite = gradients.are_finite && hessians.are_finite;
-  start_node(root, route, NO_PARENT, /* depth */ 0, path);
+  start_node(root, route, NO_PARENT, /* depth */ 0, path_hash);
   root.count = n_rows;
   root.value = quiet_nan();
   root.lower = -settings.max_step;
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(N_EXPONENTS, 1) plant_roots(
     TreeState* tree_states,  // [tree slot]
     Node* nodes,             // [logged tree][node]
     Route* routes,           // [tree slot][node]
-    Task* tasks              // [tree slot][task]
+    HistogramTask* tasks              // [tree slot][task]
 ) {
   const int tree_slot = blockIdx.x;
   const int output = output_of(settings, loop_state, tree_slot);
@@ -89,11 +89,11 @@ extern "C" __global__ void __launch_bounds__(N_EXPONENTS, 1) plant_roots(
   if (!settings.constant_hessian) hessians = measure_magnitudes(exponent_counts + N_EXPONENTS, /* power */ 1);
   if (threadIdx.x != 0) return;
 
-  const u32 path = derive_key(settings.seed, NODE_FEATURES, loop_state->tree + tree_slot);
+  const u32 path_hash = derive_key(settings.seed, NODE_FEATURES, loop_state->tree + tree_slot);
   Node& root = nodes[log_offset(settings, loop_state, tree_slot)];
   Route& route = routes[node_offset(settings, tree_slot)];
-  Task& task = tasks[wave_offset(settings, tree_slot)];
-  plant_root(settings, gradients, hessians, path, root, route, tree_states[tree_slot], task);
+  HistogramTask& task = tasks[wave_offset(settings, tree_slot)];
+  plant_root(settings, gradients, hessians, path_hash, root, route, tree_states[tree_slot], task);
 }
 
 // From a node's sums, its `sum_hessians`, and as its value the step before the learning rate.
@@ -225,7 +225,7 @@ __device__ int merge_arrivals(const Tree& tree, int n_queued, int n_arrivals, in
 // The outcome of filling `chosen`.
 struct Choice {
   int n_chosen;
-  int n_waiting;  // the queued nodes that are not yet expanded, with the chosen ones
+  int n_waiting;  // the queued nodes that are neither expanded nor chosen
 };
 
 // Under a leaf budget, a wave takes the first queued nodes that are not yet expanded.
@@ -235,25 +235,27 @@ __device__ inline Choice pick_best_nodes(const Tree& tree, int n_arrivals, const
   // Only the first waiting node is sure to be kept. The others may use the room that sure ones never need.
   const int spare_expansions = (settings.node_capacity - tree_state.n_nodes) / 2 - settings.max_splits;
   const int most_chosen = min(max(spare_expansions, 1), settings.wave_width);
-  int n_waiting = 0;
+  int n_unexpanded = 0;
   for (int first = 0; first < tree_state.n_queued; first += blockDim.x) {
     const int position = first + threadIdx.x;
     const bool waits = position < tree_state.n_queued && tree.nodes[tree.queue[position].node].left == 0;
     const Scan scan = scan_block(waits);
-    const int place = n_waiting + scan.before;
+    const int place = n_unexpanded + scan.before;
     if (waits && place < most_chosen) tree.chosen[place] = tree.queue[position].node;
-    n_waiting += scan.total;
+    n_unexpanded += scan.total;
   }
-  return {min(n_waiting, most_chosen), n_waiting};
+  const int n_chosen = min(n_unexpanded, most_chosen);
+  return {n_chosen, n_unexpanded - n_chosen};
 }
 
 // Without a budget the queue is a stack, with the arrivals already on top. A wave takes the newest nodes, while their
 // histograms are still in the pool.
 __device__ inline Choice pick_newest_nodes(const Tree& tree, int n_arrivals, const Settings& settings,
                                            TreeState& tree_state) {
-  const int n_waiting = tree_state.n_queued + n_arrivals;
-  const int n_chosen = min(n_waiting, settings.wave_width);
-  tree_state.n_queued = n_waiting - n_chosen;
+  const int n_unexpanded = tree_state.n_queued + n_arrivals;
+  const int n_chosen = min(n_unexpanded, settings.wave_width);
+  const int n_waiting = n_unexpanded - n_chosen;
+  tree_state.n_queued = n_waiting;
 #pragma unroll 1
   for (int index = threadIdx.x; index < n_chosen; index += blockDim.x) {
     tree.chosen[index] = tree.queue[tree_state.n_queued + index].node;
@@ -264,8 +266,7 @@ __device__ inline Choice pick_newest_nodes(const Tree& tree, int n_arrivals, con
 __device__ inline bool can_split(const Node& child, const Node& parent, const Settings& settings) {
   const bool is_at_max_depth = child.depth >= settings.max_depth;
   const bool has_too_few_rows = child.count / 2 < settings.min_samples_leaf;
-  const int splits_up_to_parent = parent.position + 1;  // It is never 0, which as `max_splits` means no budget.
-  const bool parent_spends_last_leaf = splits_up_to_parent == settings.max_splits;
+  const bool parent_spends_last_leaf = has_leaf_budget(settings) && parent.position == settings.max_splits - 1;
   return !(is_at_max_depth || has_too_few_rows || parent_spends_last_leaf);
 }
 
@@ -298,7 +299,7 @@ __device__ void expand(const Tree& tree, int index, int left, const Settings& se
 #pragma unroll 1
   for (int side = 0; side < 2; ++side) {
     Node& child = tree.nodes[left + side];
-    start_node(child, tree.routes[left + side], index, parent.depth + 1, combine(parent.path, side));
+    start_node(child, tree.routes[left + side], index, parent.depth + 1, combine(parent.path_hash, side));
     set_step(child, parent, settings, tree_state);
     if (can_split(child, parent, settings)) {
       child.needs_search = true;
@@ -324,7 +325,7 @@ __device__ void expand(const Tree& tree, int index, int left, const Settings& se
 
 // Numbers the histograms to sum from rows, and gives each its range of the row list. A task's cursor is where routing
 // is to write its next row.
-__device__ void list_tasks(const Tree& tree, TreeState& tree_state, Task* tasks, int* cursors) {
+__device__ void list_tasks(const Tree& tree, TreeState& tree_state, HistogramTask* tasks, int* cursors) {
   tree_state.n_tasks = 0;
   tree_state.n_listed = 0;
   for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x) {
@@ -363,7 +364,7 @@ __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
 // One wave's decisions for one tree. Every thread of the block must call it, and each keeps its own copy of
 // `tree_state` up to date.
 __device__ inline void grow_one_wave(const Tree& tree, const Split* candidates, const Settings& settings,
-                                     TreeState& tree_state, Task* tasks, int* cursors) {
+                                     TreeState& tree_state, HistogramTask* tasks, int* cursors) {
   QueueEntry* accepted = has_leaf_budget(settings) ? tree.arrivals : tree.queue + tree_state.n_queued;
   const int n_arrivals = accept_splits(tree, candidates, settings, tree_state, accepted);
   __syncthreads();
@@ -380,7 +381,7 @@ __device__ inline void grow_one_wave(const Tree& tree, const Split* candidates, 
   __syncthreads();
 
   list_tasks(tree, tree_state, tasks, cursors);
-  const bool is_finished = tree_state.n_tasks == 0 && choice.n_waiting == choice.n_chosen;
+  const bool is_finished = tree_state.n_tasks == 0 && choice.n_waiting == 0;
   if (is_finished) {
     tree_state.status = GROWN;
     if (has_leaf_budget(settings)) prune(tree.nodes, tree_state.n_nodes, settings.max_splits);
@@ -401,7 +402,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     QueueEntry* queue,        // [tree slot][node]
     QueueEntry* arrivals,     // [tree slot][new node]
     int* chosen,              // [tree slot][new node]
-    Task* tasks,              // [tree slot][task]
+    HistogramTask* tasks,              // [tree slot][task]
     int* cursors,             // [tree slot][task]
     const int* monotone       // [feature]
 ) {

@@ -36,7 +36,7 @@ from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shape
 from gpuboost.kernels.cuda.transfer import load_broadcast
 from gpuboost.kernels.distributed import lay_out_tasks
 from gpuboost.kernels.protocol import BuiltHistograms, FinishedTrees
-from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, LoopState, Node, Split, Task, TreeState
+from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 WARP_SIZE = 32
@@ -181,7 +181,7 @@ class CudaWorkspace:
             "routes": Records.zeros(n_growing_nodes, ROUTE),
             "queue": Records.zeros(n_growing_nodes, QUEUE_ENTRY),
             "arrivals": Records.zeros(self.most_new_nodes, QUEUE_ENTRY),
-            "tasks": Records.zeros(self.most_new_nodes, Task.struct),
+            "tasks": Records.zeros(self.most_new_nodes, HistogramTask.struct),
             "chosen": cupy.empty(self.most_new_nodes, np.int32),
             "cursors": cupy.empty(self.most_new_nodes, np.int32),
         }

@@ -26,7 +26,7 @@ from gpuboost.kernels.portable.split_rules import (
 from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, Split, pack_sets
 
 
-def best_thresholds(histograms: Array, context: SplitContext) -> HostArray:
+def search_thresholds(histograms: Array, context: SplitContext) -> HostArray:
     """For numeric features. A split sends the bins up to some last one left, and missing values to either side."""
     xp = array_namespace(histograms)
     value_bins = histograms[..., :-1]
@@ -54,7 +54,7 @@ def best_thresholds(histograms: Array, context: SplitContext) -> HostArray:
     return splits
 
 
-def best_subsets(histograms: Array, context: SplitContext) -> HostArray:
+def search_subsets(histograms: Array, context: SplitContext) -> HostArray:
     """For categorical features. A split sends the first few categories left, by `category_order_key`.
 
     A bin is a category, and "missing" is one like any other. Those with equal keys keep the order of their bins.
@@ -62,7 +62,7 @@ def best_subsets(histograms: Array, context: SplitContext) -> HostArray:
     xp = array_namespace(histograms)
     n_bins = histograms.shape[3]
     total = xp.sum(histograms[:, :, :1, :], axis=3, keepdims=True)
-    keys = category_order_key(histograms, total, context.settings.category_smoothing)
+    keys = category_order_key(histograms, total, context.settings)
     order = xp.argsort(keys, axis=2, stable=True)
     sorted_bins = xp.take_along_axis(histograms, xp.broadcast_to(order, histograms.shape), axis=3)
     left = xp.cumulative_sum(sorted_bins, axis=3)

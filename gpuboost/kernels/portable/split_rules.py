@@ -4,8 +4,9 @@ The same rules stand under the same names in `kernels/split_rules.py`, for one s
 `kernels/cuda/split_rules.cu`. A change to a rule is made in all three, with the same floating-point operations in the
 same order. `kernels/split_rules.py` also derives the split score from the usual gain.
 
-Four rules have no array form, because they apply once to a node and not to each candidate: `leaf_step`,
-`bound_children`, `split_gain` and `is_better_split`. The portable kernels get those through `kernels/tree_builder.py`.
+Four rules have no array form. `leaf_step`, `bound_children` and `split_gain` apply once to a node, so the portable
+kernels get them through `kernels/tree_builder.py`. In place of `is_better_split`, a scan takes the first of the
+highest scores, with `first_best` in `search.py`.
 
 "Sums" are int64 arrays as [channel, node, feature, bin], whose channels are COUNT, GRADIENT and HESSIAN. A node's own
 sums, `total`, are [channel, node, 1, 1]. Gradients and hessians in them are scaled and rounded; see `TreeState`.
@@ -39,13 +40,13 @@ class SplitContext(NamedTuple):
 
 
 def may_use_feature(
-    searched: HostArray,
+    settings: Settings,
     nodes: RecordArray[Node],
     splits: RecordArray[Split],
+    interaction_sets: HostArray,
+    searched: HostArray,
     features: HostArray,
     draw_positions: HostArray,
-    interaction_sets: HostArray,
-    settings: Settings,
 ) -> HostArray:
     """As [searched node, feature of the round], whether the node has drawn the feature, and no constraint bars it.
 
@@ -55,7 +56,7 @@ def may_use_feature(
     n_features = len(features)
     if settings.node_features < n_features:
         # Each node shuffles the round's features by the hash of its path, and takes the first ones.
-        place_in_shuffle = shuffle(nodes["path"][searched, None], draw_positions, n_features)
+        place_in_shuffle = shuffle(nodes["path_hash"][searched, None], draw_positions, n_features)
         may_use = place_in_shuffle < settings.node_features
     else:
         may_use = np.ones((len(searched), n_features), bool)
@@ -120,22 +121,26 @@ def constrained_gain(left: Array, right: Array, total: Array, context: SplitCont
 
     Such a step is not −G / H, so the shorter formula does not hold, and the gain itself serves as the score.
     """
-    left_step, left_reduction = best_allowed_step(left, context)
-    right_step, right_reduction = best_allowed_step(right, context)
-    _, unsplit_reduction = best_allowed_step(total, context)
+    left_reduction, left_step = loss_reduction(left, context)
+    right_reduction, right_step = loss_reduction(right, context)
+    unsplit_reduction, _ = loss_reduction(total, context)
     direction = convert_like(context.monotone[:, None].astype(float), left)
     is_monotone = direction * (right_step - left_step) >= 0
     return left_reduction + right_reduction - unsplit_reduction, is_monotone
 
 
-def best_allowed_step(sums: Array, context: SplitContext) -> tuple[Array, Array]:
-    """The step of a leaf with these sums, and its `loss_reduction`."""
+def loss_reduction(sums: Array, context: SplitContext) -> tuple[Array, Array]:
+    """Twice what the best allowed step takes off these rows' penalised loss, and that step.
+
+    For a plain Newton step, the reduction is G² / H.
+    """
     xp = array_namespace(sums)
     l1 = context.settings.l1
     gradient = xp.astype(sums[GRADIENT, ...], xp.float64) * (1.0 / context.tree_state.gradient_scale)
     hessian = unscaled_hessian(sums, context) + context.settings.l2
     step = clip_step(newton_step(gradient, hessian, l1), context.nodes)
-    return step, loss_reduction(gradient, hessian, step, l1)
+    loss_change = (2.0 * gradient + hessian * step) * step + 2.0 * l1 * xp.abs(step)
+    return -loss_change, step
 
 
 def newton_step(gradient: Array, hessian: Array, l1: float) -> Array:
@@ -155,20 +160,14 @@ def clip_step(step: Array, nodes: RecordArray[Node]) -> Array:
     return xp.minimum(xp.maximum(step, lower), upper)
 
 
-def loss_reduction(gradient: Array, hessian: Array, step: Array, l1: float) -> Array:
-    """Twice what a step takes off the penalised loss, to second order. At a plain Newton step that is G² / H."""
-    xp = array_namespace(gradient)
-    return -((2.0 * gradient + hessian * step) * step + 2.0 * l1 * xp.abs(step))
-
-
 # Categorical features
 
 
-def category_order_key(histograms: Array, total: Array, smoothing: float) -> Array:
+def category_order_key(histograms: Array, total: Array, settings: Settings) -> Array:
     """As [node, feature, bin], the key that sorts a feature's categories. A split sends the first few of them left.
 
-    It is how far the category's G / H lies from the node's, as if it had `smoothing` more rows that are average
-    for the node. So a rare category sorts near the middle.
+    It is how far the category's G / H lies from the node's, as if it had `category_smoothing` more rows that are
+    average for the node. So a rare category sorts near the middle.
     """
     xp = array_namespace(histograms)
     category_sums = xp.astype(histograms, xp.float64)
@@ -177,7 +176,7 @@ def category_order_key(histograms: Array, total: Array, smoothing: float) -> Arr
     node_hessian = xp.where(node_sums[HESSIAN, ...] == 0, 1.0, node_sums[HESSIAN, ...])
 
     expected_gradient = category_sums[HESSIAN, ...] * (node_sums[GRADIENT, ...] / node_hessian)
-    prior_hessian = node_hessian / node_count * smoothing + 1.0  # The 1 keeps an empty category's divisor above zero.
+    prior_hessian = node_hessian / node_count * settings.category_smoothing + 1.0  # The 1 rules out 0 / 0.
     key = (category_sums[GRADIENT, ...] - expected_gradient) / (category_sums[HESSIAN, ...] + prior_hessian)
     return key + 0.0  # This turns −0 into 0. Some sorts would put it first, and others see a tie.
 

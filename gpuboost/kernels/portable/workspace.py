@@ -28,14 +28,14 @@ from gpuboost.kernels.portable.gradients import (
 )
 from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIAN, MapSlices, TaskRows
 from gpuboost.kernels.portable.routing import move_to_children
-from gpuboost.kernels.portable.search import best_subsets, best_thresholds
+from gpuboost.kernels.portable.search import search_subsets, search_thresholds
 from gpuboost.kernels.portable.split_rules import NO_SPLIT, SplitContext, may_use_feature
 from gpuboost.kernels.protocol import BuiltHistograms, repeater
 from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, Node, RecordArray, Split, TreeState
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 # A node gets a candidate from each search, and `tree_builder.choose_splits` takes the better one.
-SEARCHES = ((False, best_thresholds), (True, best_subsets))  # by whether the features are categorical
+SEARCHES = ((False, search_thresholds), (True, search_subsets))  # by whether the features are categorical
 NO_TASK = -1
 
 
@@ -204,7 +204,7 @@ class PortableWorkspace(tree_builder.HostState):
         searched = first_new + np.flatnonzero(nodes["needs_search"][first_new:])
         self.subtract_histograms(searched, nodes)
         may_use = may_use_feature(
-            searched, nodes, self.tree_splits, self.features, self.draw_positions, self.interaction_sets, settings
+            settings, nodes, self.tree_splits, self.interaction_sets, searched, self.features, self.draw_positions
         )
         self.candidates["split_score"][searched - first_new] = NO_SPLIT
         nodes_at_once = CELLS_AT_ONCE // (len(self.features) * self.n_bins)
