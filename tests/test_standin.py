@@ -1,5 +1,6 @@
 """The stand-in driver is as strict as the other tests need it to be, and the suite says what it ran on."""
 
+import os
 import subprocess
 import sys
 
@@ -98,7 +99,9 @@ def test_card_is_found_without_its_driver(tmp_path, monkeypatch):
 def run_one_test(preamble):
     arguments = ["tests/test_standin.py::test_arithmetic_is_the_gpus", "-p", "no:cacheprovider"]
     code = f"import os, sys, pytest; from tests import backend; {preamble}; sys.exit(pytest.main({arguments}))"
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, encoding="utf-8", cwd=ROOT, timeout=240)
+    command = [sys.executable, "-c", code]
+    environment = os.environ | {"PYTEST_ADDOPTS": ""}  # Those of the outer run could add to the report.
+    return subprocess.run(command, capture_output=True, encoding="utf-8", cwd=ROOT, env=environment, timeout=240)
 
 
 def test_last_lines_say_what_the_tests_ran_on():

@@ -228,7 +228,8 @@ def test_sparse_zeros_are_zeros(to_sparse, kernel_set):
 
 
 def test_sparse_input_is_never_dense_whole(monkeypatch):
-    X = sparse.random_array((9000, 60), density=0.05, rng=0, format="csr")
+    uniform = np.random.default_rng(0).random((9000, 60))
+    X = sparse.csr_array(np.where(uniform < 0.05, uniform, 0))
     to_dense = sparse.csr_array.toarray
     dense_sizes = []
 
