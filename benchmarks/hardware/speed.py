@@ -20,14 +20,14 @@ from benchmarks.hardware import fits
 from benchmarks.hardware.free_memory import fit_bytes, shortage
 from benchmarks.hardware.recorder import Outcome, Recorder, Result
 from benchmarks.peers import LIBRARIES, Task
-from benchmarks.speed import FRESH_ROWS, fresh_loss, timed
+from benchmarks.speed import FRESH_ROWS, fresh_loss
+from benchmarks.timing import WARM_UP_ROWS, timed
 from benchmarks.workloads import DEFAULTS, WORKLOADS, Workload, generate
 from gpuboost.kernels.threads import count_threads
 
 FITS_TABLE = "Whole fits, from host data"
 STAGES_TABLE = "gpuboost's seconds by stage"
 
-WARM_UP_ROWS = 5000
 MOST_RUNS = 3
 REPEAT_WITHIN_SECONDS = 1.5  # A fit is repeated until its runs have taken this long.
 OWN_SHARE = 0.65  # Of the step's time, if there are peers.

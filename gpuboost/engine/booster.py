@@ -147,7 +147,7 @@ class Booster:
             row_numbers=data.parts[TRAIN].row_numbers,
             keeps_parents=plan.keeps_parents,
             has_large_trees=allows_large_trees(parameters),
-            first_tree=len(forest.sizes),
+            first_tree=forest.n_trees,
             log_rounds=plan.log_rounds,
         )
 

@@ -23,6 +23,7 @@ from gpuboost.data.targets import Targets
 from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TRAIN, TrainingData
+from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
 from gpuboost.losses import Loss
@@ -84,10 +85,6 @@ class BufferSizes(NamedTuple):
     n_histogram_slots: int
     wave_width: int
     keeps_parents: bool
-
-
-def divide_rounding_up(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
 
 
 def draw_limits(subsample: float, bootstrap: bool) -> HostArray:

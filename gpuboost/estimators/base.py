@@ -147,7 +147,7 @@ class BaseBoosting(BoostingParameters, ABC):
         """The rows with a kernel set that suits so many passes through the trees."""
         model = self.model_
         table = read_table(features, "X")
-        seconds = n_passes * devices.prediction_seconds(table.shape[0], len(model.forest.sizes))
+        seconds = n_passes * devices.prediction_seconds(table.shape[0], model.forest.n_trees)
         kernels = devices.prediction_kernels(placement_of(self), table.data_like, seconds)
         return model.encode(table, kernels, type(self).__name__)
 

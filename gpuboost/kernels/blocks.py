@@ -22,6 +22,10 @@ class Matrix(Protocol):
         """A dense block with NaN for missing values, wherever the data lives. It may be a view."""
 
 
+def divide_rounding_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
 def spans(length: int, size: int) -> Iterator[slice]:
     """Cut range(length) into slices of at most `size`. A size below 1 counts as 1."""
     size = max(size, 1)

@@ -126,7 +126,7 @@ class Model:
         node_numbers = np.arange(len(forest.nodes), dtype=np.float64) - forest.starts[forest.tree_of_node]
         numbered_trees = forest.packed(rows.matrix.dtype)._replace(values=node_numbers)
         with rows.kernels.active():
-            numbers = rows.kernels.predict(rows.matrix, numbered_trees, np.zeros((1, len(forest.sizes))))
+            numbers = rows.kernels.predict(rows.matrix, numbered_trees, np.zeros((1, forest.n_trees)))
             xp = array_namespace(numbers)
             return rows.deliver(xp.astype(numbers, xp.int32))
 

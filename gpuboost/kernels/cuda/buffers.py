@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cuda.declarations import TILE
-from gpuboost.kernels.cuda.launch import divide_rounding_up
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 

@@ -13,6 +13,7 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cuda.declarations import SCALARS, STRUCTS, VECTORS
 from gpuboost.kernels.cuda.source import OPTIONS, Definition, assemble
 
@@ -25,10 +26,6 @@ DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more than this before 
 MAX_GRID_HEIGHT = 65_535  # CUDA's limit on the second axis
 BLOCKS_PER_PROCESSOR = 8  # enough to keep a processor busy
 NULL_POINTER = np.uint64(0)
-
-
-def divide_rounding_up(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
 
 
 class Records(NamedTuple):

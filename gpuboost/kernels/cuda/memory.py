@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cuda import is_out_of_memory
 from gpuboost.kernels.cuda.declarations import TILE
 from gpuboost.kernels.protocol import Limits
@@ -81,7 +82,7 @@ class FitMemory:
         """Decide where the bins go, for problems with these numbers of rows that are held at the same time."""
         n_rows = sum(row_counts)
         n_tree_slots = min(n_outputs, limits.tree_slots)
-        padded_features = -(-n_features // TILE) * TILE
+        padded_features = divide_rounding_up(n_features, TILE) * TILE
         bin_bytes = n_rows * (n_features + padded_features)  # once by column, and once by row
         row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_TREE_SLOT * n_tree_slots
         histogram_bytes = HISTOGRAMS_PER_TREE_SLOT * n_tree_slots * padded_features * HISTOGRAM_BYTES_PER_FEATURE

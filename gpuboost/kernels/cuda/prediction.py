@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.kernels.blocks import Matrix, spans
+from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import load_broadcast
 from gpuboost.kernels.protocol import PackedTrees, Walk
@@ -43,7 +43,7 @@ def describe(block: Array) -> dict[str, Array]:
 
 
 def grid_for(block: Array) -> tuple[int]:
-    return (-(-len(block) // THREADS),)
+    return (divide_rounding_up(len(block), THREADS),)
 
 
 def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadBlocks, shapes: Shapes) -> Array:

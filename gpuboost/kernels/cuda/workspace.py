@@ -15,7 +15,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
-from gpuboost.kernels.blocks import spans
+from gpuboost.kernels.blocks import divide_rounding_up, spans
 from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.cuda.buffers import CudaBuffers, tile, untile
 from gpuboost.kernels.cuda.declarations import (
@@ -32,7 +32,7 @@ from gpuboost.kernels.cuda.declarations import (
     TILE,
     VECTORS,
 )
-from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, divide_rounding_up, load_kernels
+from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import load_broadcast
 from gpuboost.kernels.distributed import lay_out_tasks
 from gpuboost.kernels.protocol import BuiltHistograms, FinishedTrees

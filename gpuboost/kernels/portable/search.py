@@ -16,7 +16,6 @@ from gpuboost.exact.reductions import any_true, count_true, first_largest
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.portable.histograms import COUNT, GRADIENT, HESSIAN
 from gpuboost.kernels.portable.split_rules import (
-    NO_SPLIT,
     SplitContext,
     category_order_key,
     category_penalty,
@@ -24,6 +23,7 @@ from gpuboost.kernels.portable.split_rules import (
     split_score,
 )
 from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, Split, pack_sets
+from gpuboost.kernels.split_rules import NO_SPLIT
 
 
 def search_thresholds(histograms: Array, context: SplitContext) -> HostArray:

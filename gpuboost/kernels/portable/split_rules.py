@@ -22,8 +22,7 @@ from gpuboost.exact.hashing import shuffle
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.portable.histograms import COUNT, GRADIENT, HESSIAN
 from gpuboost.kernels.records import MISSING_BIN, N_BINS, Node, RecordArray, Settings, Split, TreeState, unpack_sets
-
-NO_SPLIT = -1.0  # the score of a split that is not allowed
+from gpuboost.kernels.split_rules import NO_SPLIT
 
 
 class SplitContext(NamedTuple):

@@ -29,9 +29,10 @@ from gpuboost.kernels.portable.gradients import (
 from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIAN, MapSlices, TaskRows
 from gpuboost.kernels.portable.routing import move_to_children
 from gpuboost.kernels.portable.search import search_subsets, search_thresholds
-from gpuboost.kernels.portable.split_rules import NO_SPLIT, SplitContext, may_use_feature
+from gpuboost.kernels.portable.split_rules import SplitContext, may_use_feature
 from gpuboost.kernels.protocol import BuiltHistograms, repeater
 from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, Node, RecordArray, Split, TreeState
+from gpuboost.kernels.split_rules import NO_SPLIT
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 # A node gets a candidate from each search, and `tree_builder.choose_splits` takes the better one.
