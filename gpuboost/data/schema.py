@@ -12,7 +12,6 @@ others. With three statistics, and with many labels in the columns b and d:
     statistic       0     0  1  1  2  2
 """
 
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +20,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label
+from gpuboost.data.columns import EMPTY, NUMBER, Column, Label
+from gpuboost.data.matching import FittedColumn
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix
 from gpuboost.data.names import align_columns, column_name, find_column
 from gpuboost.data.tables import Table
@@ -31,10 +31,6 @@ from gpuboost.kernels.records import MISSING_BIN
 
 MAX_NATIVE_LABELS = MISSING_BIN  # Up to this many labels get a bin each. A column with more gets target statistics.
 MAX_STATISTICS = 16  # A column has one for each output, up to this number.
-
-FLOAT32_FRACTION_LIMIT = 2**23  # From here on, every float32 is a whole number.
-FLOAT32_INTEGER_LIMIT = 2**24  # Up to here, every whole number is a float32.
-CLOCK_TEXT = re.compile(r"\d:\d\d:\d\d")  # The label of any date or duration has this in it.
 
 
 @dataclass(frozen=True)
@@ -116,82 +112,12 @@ class Schema:
 
     def encode(self, column: int, given: Column) -> Array:
         """The numbers or codes, as [row], of what is given for a column. Missing values and unseen labels are NaN."""
-        kind = self.kinds[column]
-        if kind == given.kind and kind != CATEGORY:
-            return given.values
-
-        # Where either side has no values, there is no kind to compare.
-        if kind == EMPTY or not given.has_values():
-            return np.full(given.values.shape[0], np.nan, np.float32)
-
-        if kind == CATEGORY and self._may_hold_labels(column, given.kind):
-            return self._encode_labels(column, given.as_categories())
-
-        message = f"Column {self.name_of(column)!r} held {kind} in training, but now holds {given.kind}"
-        if given.labels:
-            message += f" such as {given.labels[0]!r}"
-        raise ValueError(f"{message}.")
-
-    def _may_hold_labels(self, column: int, given_kind: str) -> bool:
-        """Whether values of this kind can be the labels of a categorical column."""
-        if given_kind in (CATEGORY, NUMBER):
-            return True
-        # Dates and durations can be only if they were so in training.
-        known_labels = self.labels[column]
-        return bool(known_labels) and CLOCK_TEXT.search(str(known_labels[-1])) is not None
-
-    def _encode_labels(self, column: int, given: Column) -> HostArray:
-        """Translate a categorical column's own codes into the model's."""
-        known_labels = self.labels[column]
-        if known_labels and not share_a_type(known_labels, given):
-            raise ValueError(
-                f"Column {self.name_of(column)!r} had labels like {known_labels[0]!r} in training, "
-                f"but now has {given.labels[0]!r}."
-            )
-        model_codes = [self._code_of(column, label) for label in given.labels]
-        model_codes.append(np.nan)  # MISSING_CODE picks the last entry.
-        dtype = np.float32 if len(known_labels) < FLOAT32_INTEGER_LIMIT else np.float64
-        return np.array(model_codes, dtype)[given.values]
-
-    def _code_of(self, column: int, label: Label) -> float:
-        """A label's code, or NaN if training did not see it. A fraction also matches in the other precision."""
-        codes = self._codes[column]
-        if label in codes:
-            return codes[label]
-        if not isinstance(label, float):
-            return np.nan
-        rounded = round_to_float32(label)
-        if rounded in codes:  # Training had float32, and this is float64.
-            return codes[rounded]
-        return self._float32_codes[column].get(label, np.nan)  # Training had float64, and this is float32.
+        return self.fitted_columns[column].encode(given)
 
     @cached_property
-    def _codes(self) -> dict[int, dict[Label, int]]:
-        """By categorical column: each label's code."""
-        codes = {}
-        for column, labels in self.labels.items():
-            codes[column] = {label: code for code, label in enumerate(labels)}
-        return codes
-
-    @cached_property
-    def _float32_codes(self) -> dict[int, dict[Label, int]]:
-        """The same, with fractions rounded to float32."""
-        codes = {}
-        for column, labels in self.labels.items():
-            codes[column] = {round_to_float32(label): code for code, label in enumerate(labels)}
-        return codes
-
-
-def share_a_type(known_labels: list[Label], given: Column) -> bool:
-    """Whether both have some text, or both some numbers. If not, no label can match, which is surely a mistake."""
-    # The known labels have their numbers first and their text last, so the two ends show all their types.
-    known_types = {isinstance(known_labels[0], str), isinstance(known_labels[-1], str)}
-    given_types = {isinstance(label, str) for label in given.labels}
-    return not known_types.isdisjoint(given_types)
-
-
-def round_to_float32(label: Label) -> Label:
-    """Round a fraction, unless it is too large for float32 to keep it apart from the whole numbers."""
-    if isinstance(label, float) and abs(label) < FLOAT32_FRACTION_LIMIT:
-        return float(np.float32(label))
-    return label
+    def fitted_columns(self) -> list[FittedColumn]:
+        """[column]: what matches given values with those of training. Each keeps the indexes that it builds."""
+        return [
+            FittedColumn(self.name_of(column), kind, self.labels.get(column, ()))
+            for column, kind in enumerate(self.kinds)
+        ]
