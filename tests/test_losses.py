@@ -389,12 +389,6 @@ def test_target_too_small_for_float32_is_refused():
         regressor(loss="poisson").fit(X, np.abs(y) * 1e-50)
 
 
-def test_scoring_without_the_offset_warns():
-    X, y = make_data()
-    with pytest.warns(UserWarning, match="fitted with an offset"):
-        regressor().fit(X, y, offset=X[:, 0]).score(X, y)
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_huber_intercept_of_targets_that_differ_only_in_their_last_digits(seed):
     y = 1e12 + np.random.default_rng(seed).exponential(size=500)

@@ -57,6 +57,9 @@ def predict(
 
     # Dask needs the result's type and further axes in advance. A row of missing values suits any model's columns.
     missing_row = np.full((1, estimator.n_features_in_), np.nan)
+    offset_column = estimator.model_.schema.offset_column
+    if offset_column is not None:  # Only this one cannot be missing.
+        missing_row[0, offset_column] = 0
     empty_result = getattr(estimator, method)(missing_row)[:0]
     function = partial(predict_partition, estimator=estimator, method=method, empty_result=empty_result)
     if is_array(X):

@@ -28,7 +28,8 @@ DURATION = "durations"
 TIME = "times of day"
 CATEGORY = "categories"
 EMPTY = "no values"
-KINDS = (NUMBER, DATE, ZONED_DATE, DURATION, TIME, CATEGORY, EMPTY)
+OFFSET = "the offset"  # Only a model's column can be of this kind: the one that `offset_column` names.
+KINDS = (NUMBER, DATE, ZONED_DATE, DURATION, TIME, CATEGORY, EMPTY, OFFSET)
 
 MISSING_CODE = -1  # As an index it picks the last entry, so a table that is looked up by code ends with one for it.
 REAL_DTYPE_KINDS = "biuf"  # NumPy's letters for booleans, signed and unsigned integers, and floats

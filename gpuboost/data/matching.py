@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label
+from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, OFFSET, Column, Label
 
 FLOAT32_FRACTION_LIMIT = 2**23  # From here on, every float32 is a whole number.
 FLOAT32_INTEGER_LIMIT = 2**24  # Up to here, every whole number is a float32.
@@ -25,6 +25,9 @@ class FittedColumn:
     def encode(self, given: Column) -> Array:
         """The numbers or codes, as [row], of what is given. Missing values and unseen labels are NaN."""
         if self.kind == given.kind and self.kind != CATEGORY:
+            return given.values
+
+        if self.kind == OFFSET:  # No tree reads it, and offsets.py checks it.
             return given.values
 
         # Where either side has no values, there is no kind to compare.

@@ -115,6 +115,37 @@ class RowSubset:
         return self.matrix.read(np.ascontiguousarray(self.rows[rows]), columns)
 
 
+class WithoutColumn:
+    """All but one of the columns of a dense matrix."""
+
+    def __init__(self, matrix: Matrix, position: int) -> None:
+        self.matrix = matrix
+        self.position = position
+        self.shape = (matrix.shape[0], matrix.shape[1] - 1)
+        self.dtype = matrix.dtype
+
+    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
+        start, stop, _ = columns.indices(self.shape[1])
+        if stop <= self.position:
+            return self.matrix.read(rows, slice(start, stop))
+        if start >= self.position:
+            return self.matrix.read(rows, slice(start + 1, stop + 1))
+        block = self.matrix.read(rows, slice(start, stop + 1))
+        gap = self.position - start
+        with device_of(block):
+            return array_namespace(block).concat([block[:, :gap], block[:, gap + 1 :]], axis=1)
+
+
+def without_column(matrix: Matrix, position: int | None) -> Matrix:
+    """The matrix without the column at this position, or as it is for None."""
+    if position is None:
+        return matrix
+    if isinstance(matrix, SparseMatrix):
+        other_columns = np.delete(np.arange(matrix.shape[1]), position)
+        return SparseMatrix(matrix.by_row[:, other_columns])
+    return WithoutColumn(matrix, position)
+
+
 def on_device(matrix: Matrix, kernels: Kernels) -> Matrix:
     """Copy a dense host matrix to the kernels' GPU, which pays if it will be read many times. Others stay in place."""
     if kernels.device == "cpu" or isinstance(matrix, SparseMatrix):

@@ -1,7 +1,7 @@
 """What a model knows of its columns, and how a table becomes the matrix that its trees read.
 
 A "column" is the user's, and a "feature" is a column of that matrix. Each column gives the feature at its own position,
-which holds its numbers or the codes of its labels.
+which holds its numbers or the codes of its labels. But an offset column gives none, and the later ones move up.
 
 A column with more labels than there are bins cannot be split by label. `statistics.py` replaces its codes with target
 statistics, and a model with several outputs wants several of those. So further copies of such columns follow the
@@ -20,9 +20,9 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.columns import EMPTY, NUMBER, Column, Label
+from gpuboost.data.columns import EMPTY, NUMBER, OFFSET, Column, Label
 from gpuboost.data.matching import FittedColumn
-from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix
+from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix, without_column
 from gpuboost.data.names import align_columns, column_name, find_column
 from gpuboost.data.tables import Table
 from gpuboost.kernels.blocks import Matrix
@@ -60,13 +60,28 @@ class Schema:
     @cached_property
     def is_numeric(self) -> bool:
         """Whether all columns hold plain numbers, so that an array needs no encoding."""
-        return all(kind == NUMBER for kind in self.kinds)
+        return all(kind in (NUMBER, OFFSET) for kind in self.kinds)
+
+    @cached_property
+    def offset_column(self) -> int | None:
+        """The position of the column that is the offset and no feature, if there is one."""
+        return self.kinds.index(OFFSET) if OFFSET in self.kinds else None
+
+    @cached_property
+    def feature_columns(self) -> list[int]:
+        """The columns that give features, which are all but the offset's. They give the first features, in order."""
+        return [column for column, kind in enumerate(self.kinds) if kind != OFFSET]
+
+    def first_feature(self, column: int) -> int:
+        """The first of the features that come from a column, which must not be the offset's."""
+        follows_offset = self.offset_column is not None and column > self.offset_column
+        return column - 1 if follows_offset else column
 
     @cached_property
     def column_of_feature(self) -> HostArray:
         """[feature]: the column that it comes from."""
         with_statistics = [column for column, labels in self.labels.items() if len(labels) > MAX_NATIVE_LABELS]
-        columns = list(range(len(self.kinds)))
+        columns = list(self.feature_columns)
         for _ in range(1, self.n_statistics):
             columns.extend(with_statistics)
         return np.array(columns, np.intp)
@@ -95,9 +110,9 @@ class Schema:
         positions = align_columns(self.names, len(self.kinds), table.names, table.shape[1], owner)
         if table.array is not None:
             if issparse(table.array) and self._accepts_sparse:
-                return SparseMatrix(table.array)
+                return without_column(SparseMatrix(table.array), self.offset_column)
             if self.is_numeric:
-                return ArrayMatrix(kernels.adopt(table.array), kernels.take_rows)
+                return without_column(ArrayMatrix(kernels.adopt(table.array), kernels.take_rows), self.offset_column)
 
         encoded_columns = []
         for column, position in enumerate(positions):
@@ -108,7 +123,7 @@ class Schema:
     @cached_property
     def _accepts_sparse(self) -> bool:
         # No tree splits on a column that was empty in training, so its values need not be hidden.
-        return all(kind in (NUMBER, EMPTY) for kind in self.kinds)
+        return all(kind in (NUMBER, EMPTY, OFFSET) for kind in self.kinds)
 
     def encode(self, column: int, given: Column) -> Array:
         """The numbers or codes, as [row], of what is given for a column. Missing values and unseen labels are NaN."""

@@ -14,9 +14,10 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import ALONE, Communicator
 from gpuboost.data.batches import Batch, BatchDigest, as_batch, digest_batch, has_no_rows, open_batches
-from gpuboost.data.checks import check_offset, check_weights
+from gpuboost.data.checks import check_weights
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset
+from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.schema import Schema
 from gpuboost.data.summary import ColumnSummary
 from gpuboost.data.tables import MAX_ROWS, Table, read_table
@@ -79,7 +80,7 @@ class Source:
                 error.add_note(f"This is about batch {position}, counted from 0.")
             raise
 
-    def scan(self, read_target: ReadTarget, categorical_features: Any) -> Targets:
+    def scan(self, read_target: ReadTarget, offsets: OffsetReader, categorical_features: Any) -> Targets:
         """The first pass. It returns the targets as the user gave them, without the rows whose weight is zero.
 
         The columns are summarised unless `categorical_features` is None.
@@ -87,9 +88,11 @@ class Source:
         parts = []
         for index, (batch, table) in enumerate(self):
             with self.naming_the_batch(index):
-                parts.append(self.read_targets(batch, table.shape[0], read_target))
+                parts.append(self.read_targets(batch, table, read_target, offsets))
                 if categorical_features is not None:
-                    found = ColumnSummary.of(table, self.kept_rows[index], categorical_features)
+                    found = ColumnSummary.of(
+                        table, self.kept_rows[index], categorical_features, offsets.position_in(table)
+                    )
                     self.summary = found if self.summary is None else self.summary.add(found)
             if index == 0:
                 self.data_like = table.data_like[:0, ...]
@@ -103,11 +106,12 @@ class Source:
             self.summary = self.merge_summaries(self.summary)
         return Targets(target, weight, offset, self.communicator)
 
-    def read_targets(self, batch: Batch, n_rows: int, read_target: ReadTarget) -> Targets:
+    def read_targets(self, batch: Batch, table: Table, read_target: ReadTarget, offsets: OffsetReader) -> Targets:
         """One batch's targets. This notes which of its rows are kept."""
+        n_rows = table.shape[0]
         weight = check_weights(batch.weight, f"sample_weight{self.suffix}", n_rows)
         target = read_target(batch, n_rows, self.suffix)
-        offset = check_offset(batch.offset, f"offset{self.suffix}", n_rows)
+        offset = offsets.read(table, batch.offset, f"offset{self.suffix}")
         targets = Targets(target, weight, offset)
 
         kept_rows = None if weight is None or weight.all() else np.flatnonzero(weight)

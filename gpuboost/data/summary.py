@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, Column, Label
+from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, OFFSET, Column, Label
 from gpuboost.data.names import align_columns, column_name, find_column, plain_names
 from gpuboost.data.schema import MAX_STATISTICS, Schema
 from gpuboost.data.tables import Table
@@ -57,13 +57,21 @@ class ColumnSummary:
     text_columns: set[int]  # those that are categorical only because they hold text
 
     @classmethod
-    def of(cls, table: Table, rows: HostArray | None, categorical_features: str | Iterable[object]) -> "ColumnSummary":
+    def of(
+        cls,
+        table: Table,
+        rows: HostArray | None,
+        categorical_features: str | Iterable[object],
+        offset_column: int | None,
+    ) -> "ColumnSummary":
         """Summarise one table. Labels are taken only from `rows`, or from all rows if that is None."""
         n_columns = table.shape[1]
         names = None if table.names is None else plain_names(table.names)
         summary = cls(names, kinds=[NUMBER] * n_columns, labels={}, text_columns=set())
 
         declared = declared_columns(table, categorical_features)
+        if offset_column in declared:
+            raise ValueError("The offset_column is no feature, so it cannot be in categorical_features.")
         # An array's columns are known to hold numbers, unless the user declares otherwise.
         columns_to_read = range(n_columns) if table.array is None else sorted(declared)
         for index in columns_to_read:
@@ -78,6 +86,8 @@ class ColumnSummary:
                 summary.labels[index] = labels_in_use(column, rows)
                 if not column.is_declared:
                     summary.text_columns.add(index)
+        if offset_column is not None:
+            summary.kinds[offset_column] = OFFSET
         return summary
 
     def add(self, other: "ColumnSummary") -> "ColumnSummary":

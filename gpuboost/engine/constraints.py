@@ -45,6 +45,8 @@ def monotone_directions(monotonic_cst: Any, schema: Schema) -> HostArray:
             raise ValueError(f"monotonic_cst must be -1, 0 or 1 for {schema.name_of(column)!r}, not {direction!r}.")
         if direction != 0 and schema.kinds[column] == CATEGORY:
             raise ValueError(f"monotonic_cst cannot hold for {schema.name_of(column)!r}: categories have no order.")
+        if direction == -1 and column == schema.offset_column:
+            raise ValueError("monotonic_cst cannot be -1 for the offset_column, which is added to the raw score.")
         directions[column] = direction
     return directions[schema.column_of_feature]
 

@@ -112,6 +112,8 @@ def make_model(data: TrainingData, forest: Forest) -> Model:
 def baseline_hazard(data: TrainingData, forest: Forest) -> HostArray:
     """As `Model.baseline`, from the training rows' scores under the finished forest."""
     (matrix,) = data.encoded_parts[TRAIN].read_matrices()
-    scores = to_host(data.kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
+    offset = data.parts[TRAIN].targets.offset
+    start = forest.intercept[None, :] if offset is None else forest.intercept + offset[:, None]
+    scores = to_host(data.kernels.predict(matrix, forest.packed(matrix.dtype), start))
     risk_sets = RiskSets(data.targets_of(TRAIN), numpy_kernels())
     return np.array(risk_sets.baseline(scores[:, 0]))

@@ -176,7 +176,7 @@ class TrainingData:
         targets = self.targets_of(TRAIN)
         weight = np.ones(self.n_train) if targets.weight is None else targets.weight.astype(np.float64)
         columns = sorted(set(schema.column_of_feature[schema.statistic_features].tolist()))
-        codes_by_column = read_codes(training, columns)
+        codes_by_feature = read_codes(training, [schema.first_feature(column) for column in columns])
 
         tables = {}
         for feature in schema.statistic_features:
@@ -189,7 +189,7 @@ class TrainingData:
                 centred, shift_of_statistics(self.communicator.max_magnitude(centred), self.target_shift)
             )
             n_labels = schema.label_counts[feature]
-            codes = codes_by_column[column]
+            codes = codes_by_feature[schema.first_feature(column)]
             tables[feature] = learn_statistics(codes, folds, n_labels, centred, weight, smoothing, self.communicator)
         return tables
 

@@ -1,7 +1,6 @@
 """`BaseBoosting`: the one base of the estimators. It holds a `FitResult`, and gives its model the user's verbs."""
 
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -11,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.batches import Batch, has_no_rows, is_validation_given, open_batches
-from gpuboost.data.checks import as_column, check_offset, check_weights
+from gpuboost.data.checks import as_column, check_weights
 from gpuboost.data.sources import VALIDATION, Source, StreamedSource
 from gpuboost.data.tables import read_table
 from gpuboost.engine import devices
@@ -143,30 +142,31 @@ class BaseBoosting(BoostingParameters, ABC):
 
     # Prediction
 
-    def _encode_rows(self, features: Any, n_passes: int = 1) -> EncodedRows:
+    def _encode_rows(self, features: Any, n_passes: int = 1, offset: Any = None) -> EncodedRows:
         """The rows with a kernel set that suits so many passes through the trees."""
         model = self.model_
         table = read_table(features, "X")
         seconds = n_passes * devices.prediction_seconds(table.shape[0], model.forest.n_trees)
         kernels = devices.prediction_kernels(placement_of(self), table.data_like, seconds)
-        return model.encode(table, kernels, type(self).__name__)
+        return model.encode(table, kernels, type(self).__name__, offset)
 
     def _predict(self, features: Any, finish: Finish, offset: Any = None, n_estimators: int | None = None) -> Array:
         model = self.model_
         if n_estimators is not None:
             integer(0, model.forest.n_rounds).check("n_estimators", n_estimators)
             model = model.first_rounds(n_estimators)
-        rows = self._encode_rows(features)
-        return model.predict(rows, finish, check_offset(offset, "offset", rows.matrix.shape[0]))
+        return model.predict(self._encode_rows(features, offset=offset), finish)
 
     def _staged_predict(self, features: Any, finish: Finish, offset: Any) -> Iterator[Array]:
-        rows = self._encode_rows(features)
-        return self.model_.staged_predict(rows, finish, check_offset(offset, "offset", rows.matrix.shape[0]))
+        return self.model_.staged_predict(self._encode_rows(features, offset=offset), finish)
 
     def _score(self, metric: Callable[..., float], predicted: Array, y: Any, sample_weight: Any, offset: Any) -> float:
-        if self.model_.has_offset and offset is None:
-            message = f"The model was fitted with an offset, but is scored without one. {ROUTING_HINT}"
-            warnings.warn(message, stacklevel=3)
+        needs_offset = self.model_.has_offset and self.model_.schema.offset_column is None
+        if needs_offset and offset is None:
+            raise ValueError(
+                f"The model was fitted with an offset, so `score` needs `offset`. {ROUTING_HINT} "
+                "With `offset_column` the offset travels inside X, and nothing can drop it."
+            )
         n_rows = predicted.shape[0]
         weight = check_weights(sample_weight, "sample_weight", n_rows)
         target = as_column(y, "y", n_rows, may_be_matrix=True)
@@ -208,7 +208,7 @@ class BaseBoosting(BoostingParameters, ABC):
         return self.model_.leaves(self._encode_rows(X))
 
     def partial_dependence(self, feature_or_pair: Any, grid: Any = None, X: Any = None) -> dependence.PartialDependence:
-        """Compute the mean raw score with a column, or a pair, set to each value of a grid.
+        """Compute the mean raw score with a column, or a pair, set to each value of a grid, and any offset to zero.
 
         Parameters
         ----------
@@ -259,7 +259,8 @@ class BaseBoosting(BoostingParameters, ABC):
         Returns
         -------
         array of shape (n_rows, n_columns) or (n_rows, n_columns, n_outputs)
-            With `expected_value_`, a row's values sum to its raw score without any offset.
+            With `expected_value_`, a row's values sum to its raw score. The value of an `offset_column` is the offset
+            itself.
         """
         rows = self._encode_rows(X, EXPLANATION_PASSES)
         with rows.kernels.active():
@@ -295,11 +296,14 @@ class BaseBoosting(BoostingParameters, ABC):
         Returns
         -------
         ndarray of float64, of shape (n_rows, n_features)
-            Labels are numbers, dates are seconds, and missing values and unseen labels are NaN.
+            Labels are numbers, dates are seconds, and missing values and unseen labels are NaN. An `offset_column`
+            follows the features.
         """
-        matrix = self._encode_rows(X, n_passes=0).matrix
+        encoded = self._encode_rows(X, n_passes=0)
+        matrix = encoded.matrix
         blocks = [flush(to_host(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], ENCODING_BLOCK_CELLS)]
-        return np.concatenate(blocks, dtype=np.float64)
+        features = np.concatenate(blocks, dtype=np.float64)
+        return features if encoded.offset is None else np.column_stack([features, encoded.offset])
 
     def to_onnx(self) -> Any:
         """Export the model to ONNX. This needs the `onnx` extra.

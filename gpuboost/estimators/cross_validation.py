@@ -10,7 +10,7 @@ from sklearn.model_selection import GroupKFold, ParameterGrid, check_cv
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
-from gpuboost.data.checks import as_column, check_offset
+from gpuboost.data.checks import as_column
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset, on_device
 from gpuboost.data.sources import Source
@@ -210,7 +210,7 @@ class CrossValidation:
         width = objective.loss.n_outputs if objective.classes is None else len(objective.classes)
         sums = np.zeros((self.n_given_rows, width))
         counts = np.zeros((self.n_given_rows, 1))
-        offset = check_offset(self.batch.offset, "offset", self.n_given_rows)
+        offset = self.fit.offsets.read(self.table, self.batch.offset)
         for fold, result in zip(folds, results, strict=True):
             model = result.model
             held = with_statistics(RowSubset(matrix, fold.held_rows), model.statistics)

@@ -9,6 +9,7 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.dataset import Dataset
+from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.sources import Source
 from gpuboost.data.targets import Targets
 from gpuboost.engine import devices
@@ -68,18 +69,20 @@ class Fit:
         self.task = task
         self.sources = sources
         self.owner = type(estimator).__name__
+        self.offsets = OffsetReader(estimator.offset_column, self.owner, None if start is None else start.schema)
         training, *validation = sources
 
         if start is None:
-            targets = training.scan(self.read_target, estimator.categorical_features)
+            targets = training.scan(self.read_target, self.offsets, estimator.categorical_features)
             self.objective = task.choose_objective(targets.target, training.communicator)
         else:
             self.objective = task.continue_objective(start)
             require_same_loss(self.objective, start)
-            targets = training.scan(self.read_target, categorical_features=None)
+            targets = training.scan(self.read_target, self.offsets, categorical_features=None)
         self.targets = [self.encode(targets, training)]
         for source in validation:
-            self.targets.append(self.encode(source.scan(self.read_target, categorical_features=None), source))
+            validation_targets = source.scan(self.read_target, self.offsets, categorical_features=None)
+            self.targets.append(self.encode(validation_targets, source))
 
         if start is None:
             assert training.summary is not None
@@ -103,7 +106,8 @@ class Fit:
         is_monotone = monotone_directions(estimator.monotonic_cst, self.schema).any()
         if is_monotone and len(self.objective.class_labels) > 2:
             raise ValueError("monotonic_cst needs at most two classes: more probabilities cannot all rise together.")
-        return resolve_parameters(estimator, self.objective.loss, self.n_rows, len(self.schema.kinds), stops_early)
+        n_columns = len(self.schema.feature_columns)
+        return resolve_parameters(estimator, self.objective.loss, self.n_rows, n_columns, stops_early)
 
     def choose_kernels(self, candidates: Sequence[Parameters], n_folds: int = 1) -> Kernels:
         """One kernel set for training each of these candidates so many times."""

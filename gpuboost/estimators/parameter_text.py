@@ -78,6 +78,11 @@ PARAMETER_TEXT = {
         "Positions, names or flags of columns to treat as labels, besides those of a text or categorical type.",
     ),
     "category_smoothing": Text("float", "The rows of prior for each label, which shrink what is learnt of rare ones."),
+    "offset_column": Text(
+        "str, int or None",
+        "The name or position of a column of `X` that is added to the raw score, and is no feature. It takes the place "
+        "of `offset` in every method.",
+    ),
     "monotonic_cst": Text(
         "list, dict or None",
         "-1, 0 or 1 for all columns, or a dict by name or position. The raw score then only falls, is free, or only "

@@ -52,6 +52,7 @@ COLUMN_SHARE = Rule(
     lambda value: SHARE.accepts(value) and not isinstance(value, Integral),
 )
 PROPER_SHARE = Rule("a number between 0 and 1", lambda value: is_number(value) and 0 < value < 1)
+COLUMN = Rule("a column's name or position", lambda value: isinstance(value, str) or is_number(value, Integral))
 COLUMN_LIST = Rule(
     "a list of positions, names or flags", lambda value: np.iterable(value) and not isinstance(value, str)
 )
@@ -88,6 +89,7 @@ RULES = {
     "max_features_per_tree": COLUMN_SHARE,
     "categorical_features": one_of("from_dtype") | COLUMN_LIST,
     "category_smoothing": NOT_NEGATIVE,
+    "offset_column": COLUMN | NONE,
     "monotonic_cst": COLLECTION | NONE,
     "interaction_cst": COLLECTION | NONE,
     "early_stopping": FLAG | NONE,

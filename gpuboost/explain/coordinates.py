@@ -75,7 +75,8 @@ class StepFunction:
             thresholds = np.unique(thresholds[thresholds < np.inf])
             self.thresholds = in_user_units(kind, thresholds)
             upper_ends = np.append(thresholds, np.inf)  # Each step includes its upper end.
-            self.values = self._evaluate(Points(features=np.array([column]), values=upper_ends[None, :]))
+            features = np.array([model.schema.first_feature(column)])
+            self.values = self._evaluate(Points(features, values=upper_ends[None, :]))
         self.missing = self([None])[0]
 
     def __call__(self, values: Any) -> HostArray:
@@ -109,7 +110,8 @@ class CoordinateFunctions:
     intercept : float or ndarray of shape (n_outputs,)
         The mean raw score of the training rows.
     functions : sequence of StepFunction
-        One for each column, in order. That of a column without splits is zero.
+        One for each column, in order. That of a column without splits is zero. So is that of an `offset_column`, since
+        the sum is the raw score at an offset of zero.
 
     Examples
     --------

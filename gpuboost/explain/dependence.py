@@ -59,6 +59,8 @@ def is_pair(feature_or_pair: object) -> bool:
 def partial_dependence(model: Model, feature_or_pair: Any, grid: Any, rows: EncodedRows | None) -> PartialDependence:
     """The estimators' method of this name, which describes the arguments. `rows` is its `X`."""
     columns = find_columns(model, feature_or_pair)
+    if model.schema.offset_column in columns:
+        raise ValueError("The offset_column is no feature, so it has no partial dependence: it is added as it is.")
     grids = choose_grids(model, columns, grid)
     axes = [encode_grid(model, column, values) for column, values in zip(columns, grids, strict=True)]
     if rows is None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import CATEGORY, DATE, MISSING_CODE, ZONED_DATE, in_user_units
+from gpuboost.data.columns import CATEGORY, DATE, MISSING_CODE, OFFSET, ZONED_DATE, in_user_units
 from gpuboost.data.tables import read_column
 from gpuboost.kernels.arrays import to_host
 from gpuboost.model.forest import Forest
@@ -54,7 +54,9 @@ def default_grid(model: Model, column: int) -> HostArray:
     kind = model.schema.kinds[column]
     if kind == CATEGORY:
         return np.array(model.schema.labels[column], object)
-    padded = model.typical_values[column]
+    if kind == OFFSET:
+        return np.zeros(1)
+    padded = model.typical_values[model.schema.first_feature(column)]
     values = padded[~np.isnan(padded)]
     if len(values) == 0:
         values = np.zeros(1)  # A grid needs a point, and any will do for a column without values.

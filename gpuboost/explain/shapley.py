@@ -35,6 +35,7 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.explain.dependence import mean_by_traversal
+from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.protocol import Walk
 from gpuboost.kernels.records import N_POINTS, Edge
@@ -53,7 +54,10 @@ def shap_values(model: Model, rows: EncodedRows) -> Array:
     """The values as [row, column, output], on the kernels' device. It needs `rows.kernels.active()`."""
     trees = model.forest.packed(rows.matrix.dtype)
     shape = (len(model.schema.kinds), model.n_outputs)
-    return rows.kernels.add_shap_values(rows.matrix, trees, all_walks(model), shape)
+    values = rows.kernels.add_shap_values(rows.matrix, trees, all_walks(model), shape)
+    if rows.offset is not None:
+        values[:, model.schema.offset_column, :] = convert_like(rows.offset[:, None], values)
+    return values
 
 
 def expected_value(forest: Forest) -> HostArray | float:

@@ -51,6 +51,8 @@ def describe_inputs(model: Model) -> str:
         if column in schema.labels:
             description["numbers"] = numbers_of_labels(model, feature, column)
         features.append(description)
+    if schema.offset_column is not None:
+        features.append({"column": schema.name_of(schema.offset_column), "kind": schema.kinds[schema.offset_column]})
     return json.dumps({"features": features, "classes": model.class_labels}, default=str)
 
 

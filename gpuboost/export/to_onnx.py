@@ -1,6 +1,8 @@
 """An ONNX graph in double precision: a TreeEnsemble, the intercept, and the link.
 
 X  --TreeEnsemble-->  sums  --Add intercept-->  score  --inverse link-->  prediction
+
+The offset of a model with an `offset_column` is the last column of X, and is added with the intercept.
 """
 
 import numpy as np
@@ -24,8 +26,10 @@ OPERATOR_OF_FUNCTION = {"identity": "Identity", "exponential": "Exp", "softmax":
 def to_onnx(model: Model) -> ModelProto:
     """A graph from "X", as [row, feature], to "prediction" and "score", as [row, output or class]."""
     link_steps, link_constants = inverse_link(model)
-    steps = [tree_ensemble(model), helper.make_node("Add", ["sums", "intercept"], ["score"]), *link_steps]
-    constants = {"intercept": model.forest.intercept} | link_constants
+    score_steps, score_constants = raw_score(model)
+    steps = [tree_ensemble(model), *score_steps, *link_steps]
+    constants = score_constants | link_constants
+    n_inputs = len(model.schema.column_of_feature) + (model.schema.offset_column is not None)
 
     if model.class_labels:
         prediction_width = len(model.class_labels)
@@ -34,7 +38,7 @@ def to_onnx(model: Model) -> ModelProto:
     graph = helper.make_graph(
         steps,
         name="gpuboost",
-        inputs=[declare_matrix("X", len(model.schema.column_of_feature))],
+        inputs=[declare_matrix("X", n_inputs)],
         outputs=[declare_matrix("prediction", prediction_width), declare_matrix("score", model.n_outputs)],
         initializer=[numpy_helper.from_array(values, name) for name, values in constants.items()],
     )
@@ -47,6 +51,18 @@ def to_onnx(model: Model) -> ModelProto:
 def declare_matrix(name: str, width: int) -> ValueInfoProto:
     """An input or output of float64, with any number of rows."""
     return helper.make_tensor_value_info(name, TensorProto.DOUBLE, [None, width])
+
+
+def raw_score(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:
+    """The steps from "sums" to "score", and their constants by name."""
+    constants = {"intercept": model.forest.intercept}
+    if model.schema.offset_column is None:
+        return [helper.make_node("Add", ["sums", "intercept"], ["score"])], constants
+    steps = [
+        helper.make_node("Gather", ["X", "last"], ["offset"], axis=1),
+        helper.make_node("Sum", ["sums", "intercept", "offset"], ["score"]),
+    ]
+    return steps, constants | {"last": np.array([-1], np.int64)}
 
 
 def inverse_link(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:

@@ -14,6 +14,8 @@ from gpuboost.model.model import Model
 def to_treelite(model: Model) -> treelite.Model:
     if model.link.sorts_outputs:
         raise ValueError("Treelite cannot sort several quantiles, so they could cross. Use to_onnx, or one quantile.")
+    if model.schema.offset_column is not None:
+        raise ValueError("Treelite cannot add an offset_column to the trees' sum. Use to_onnx.")
     builder = start_model(model)
     codes_by_split = codes_opposite_missing(model)
     for tree in range(model.forest.n_trees):

@@ -13,6 +13,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.schema import Schema
 from gpuboost.data.statistics import with_statistics
 from gpuboost.data.tables import Table
@@ -75,7 +76,10 @@ class Model:
     @property
     def fingerprint(self) -> str:
         """The hexadecimal SHA-256 of the trees, the loss's name and link, the classes and the columns' encoding."""
-        description = [self.loss_name, self.link.name, self.class_labels, self.schema.kinds, self.schema.labels]
+        # An offset column is left out: the model is the same, whichever way its offsets arrive.
+        kinds = [self.schema.kinds[column] for column in self.schema.feature_columns]
+        labels = {self.schema.first_feature(column): each for column, each in self.schema.labels.items()}
+        description = [self.loss_name, self.link.name, self.class_labels, kinds, labels]
         digest = hashlib.sha256(self.forest.digest())
         digest.update(json.dumps(description, default=str).encode())
         for table in self.statistics.values():
@@ -88,10 +92,14 @@ class Model:
 
     # Prediction
 
-    def encode(self, table: Table, kernels: Kernels, owner: str = "the model") -> EncodedRows:
-        """A table's rows as this model's features. `owner` names the estimator in errors."""
+    def encode(self, table: Table, kernels: Kernels, owner: str = "the model", offset: Any = None) -> EncodedRows:
+        """A table's rows as this model's features, with their offsets from a column or from `offset`.
+
+        `owner` names the estimator in errors.
+        """
         matrix = with_statistics(self.schema.matrix(table, kernels, owner), self.statistics)
-        return EncodedRows(kernels, matrix, table.result_like)
+        offsets = OffsetReader(self.schema.offset_column, owner, self.schema).read(table, offset)
+        return EncodedRows(kernels, matrix, table.result_like, offsets)
 
     def start_scores(self, offset: HostArray | None) -> HostArray:
         """The raw scores before the first tree, as [row, output], or as [1, output] without an offset."""
@@ -101,16 +109,16 @@ class Model:
         refuse_shared_offset(offset, len(self.class_labels))
         return intercept + offset[:, None]
 
-    def predict(self, rows: EncodedRows, finish: Finish, offset: HostArray | None = None) -> Array:
+    def predict(self, rows: EncodedRows, finish: Finish) -> Array:
         """`finish` of the rows' raw scores, in the user's library and on the user's device."""
-        start = self.start_scores(offset)
+        start = self.start_scores(rows.offset)
         with rows.kernels.active():
             scores = rows.add_trees(self.forest, start)
             return rows.deliver(finish(scores))
 
-    def staged_predict(self, rows: EncodedRows, finish: Finish, offset: HostArray | None = None) -> Iterator[Array]:
+    def staged_predict(self, rows: EncodedRows, finish: Finish) -> Iterator[Array]:
         """The same after each round."""
-        scores = self.start_scores(offset)
+        scores = self.start_scores(rows.offset)
         for round_number in range(self.forest.n_rounds):
             with rows.kernels.active():
                 scores = rows.add_trees(self.forest.rounds(round_number, round_number + 1), scores)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuboost.array_types import Array
+from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
@@ -15,6 +15,7 @@ class EncodedRows(NamedTuple):
     kernels: Kernels
     matrix: Matrix
     result_like: Array  # an array of the library and on the device in which the user expects results
+    offset: HostArray | None = None  # [row]
 
     def add_trees(self, forest: Forest, start: Array) -> Array:
         """New scores as [row, output]: `start`, which may have one row for all, plus the trees' leaves."""

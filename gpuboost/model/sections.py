@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import CATEGORY, KINDS
+from gpuboost.data.columns import CATEGORY, KINDS, OFFSET
 from gpuboost.data.schema import MAX_STATISTICS, Schema
 from gpuboost.losses.links import LINKS, Link
 from gpuboost.model.forest import require
@@ -31,6 +31,7 @@ def describe_schema(schema: Schema) -> dict[str, Any]:
 def restore_schema(header: Mapping[str, Any]) -> Schema:
     kinds = list(header["kinds"])
     require(kinds and all(kind in KINDS for kind in kinds), "column kinds")
+    require(kinds.count(OFFSET) <= 1 and kinds != [OFFSET], "column kinds")
     names = header["names"]
     require(names is None or (has_no_repeats(names) and len(names) == len(kinds)), "column names")
 
