@@ -1,6 +1,7 @@
 """Settings and fixtures of the whole suite."""
 
 import gc
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -51,3 +52,11 @@ def fresh_process(monkeypatch):
 def no_self_check(fresh_process, monkeypatch):
     """For tests that count a fit's work, or that break a kernel on purpose."""
     monkeypatch.setattr(devices, "check_gpu", lambda *_: None)
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A process that was started in the background may have inherited that SIGINT is ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -1,4 +1,7 @@
-"""Which kernel set does a piece of work. All give the same bytes, so only speed is at stake."""
+"""Which kernel set does a piece of work. All give the same bytes, so only speed is at stake.
+
+The choice goes by the work at hand, never by earlier calls. Otherwise some late call would pay for loading Numba.
+"""
 
 import os
 import threading
@@ -16,8 +19,11 @@ from gpuboost.kernels.protocol import Kernels
 NO_GPU = Fault("no NVIDIA driver with a visible GPU was found")
 FORKED = Fault("CUDA cannot be used in a child forked after its parent used it; start workers with 'spawn'")
 
-# Loading Numba takes about this long, so small jobs run on the portable kernels until they have cost as much.
-NUMBA_START_SECONDS = 1.0
+# Loading Numba takes about half a second, which a few fits or some tens of predictions of these lengths repay.
+NUMBA_START_SECONDS = 0.25  # what a fit would take on the portable kernels
+NUMBA_PREDICTION_SECONDS = 0.02
+# A prediction counts as at least this many rows. So a large model loads Numba for its first request, however small.
+TYPICAL_BATCH_ROWS = 1000
 # A host batch is predicted on the GPU if the portable kernels would take this long, and so Numba's some milliseconds.
 GPU_BATCH_SECONDS = 2.0
 
@@ -41,7 +47,6 @@ class Process:
         self.gpu_faults: dict[int, Fault] = {}  # those that will not pass, by the GPU's number
         self.passed_checks: dict[int, set[Variant]] = {}
         self.reported_gpus: set[int] = set()
-        self.portable_seconds = 0.0  # the estimated time of all automatic work on the CPU so far
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()  # Another thread of the parent may have held it.
@@ -101,12 +106,9 @@ def working_gpu(index: int | None, variants: Sequence[Variant] = ()) -> int | No
     return None
 
 
-def cpu_kernels(placement: Placement, portable_seconds: float) -> Kernels:
-    if placement.kernels == "auto":
-        process.portable_seconds += portable_seconds
-        is_numba_worth_loading = process.portable_seconds >= NUMBA_START_SECONDS or loading.numba_is_loaded()
-        if not (is_numba_worth_loading and loading.has_numba()):
-            return loading.numpy_kernels(placement.n_jobs)
+def cpu_kernels(placement: Placement, is_worth_numba: bool) -> Kernels:
+    if placement.kernels == "auto" and not (is_worth_numba and loading.has_numba()):
+        return loading.numpy_kernels(placement.n_jobs)
     return loading.numba_kernels(placement.n_jobs)
 
 
@@ -145,11 +147,11 @@ def training_kernels(
     elif placement.device != "cpu":
         index = require_gpu(placement.device, data_like, variants)
     if index is None:
-        return cpu_kernels(placement, portable_seconds)
+        return cpu_kernels(placement, is_worth_numba=portable_seconds >= NUMBA_START_SECONDS)
     return loading.cuda_kernels(index, placement.n_jobs)
 
 
-def prediction_kernels(placement: Placement, data_like: Array, portable_seconds: float) -> Kernels:
+def prediction_kernels(placement: Placement, data_like: Array, portable_seconds: float, n_trees: int) -> Kernels:
     """Device input stays on its device. A missing GPU is no error here."""
     if placement.kernels == "portable":
         return PortableKernels(data_like, placement.n_jobs)
@@ -159,7 +161,8 @@ def prediction_kernels(placement: Placement, data_like: Array, portable_seconds:
     elif placement.device != "cpu" and portable_seconds > GPU_BATCH_SECONDS:
         index = working_gpu(named_gpu(placement.device, data_like))
     if index is None:
-        return cpu_kernels(placement, portable_seconds)
+        typical_seconds = max(portable_seconds, prediction_seconds(TYPICAL_BATCH_ROWS, n_trees))
+        return cpu_kernels(placement, is_worth_numba=typical_seconds >= NUMBA_PREDICTION_SECONDS)
     return loading.cuda_kernels(index, placement.n_jobs)
 
 

@@ -44,12 +44,15 @@ def is_watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
+def shows_progress(verbose: bool | str) -> bool:
+    return is_watched() if verbose == "auto" else bool(verbose)
+
+
 @contextmanager
 def progress_bar(monitor: Monitor) -> Iterator[ShowRound]:
     """Gives a function to call with each round's metrics."""
     is_automatic = monitor.verbose == "auto"
-    is_shown = is_watched() if is_automatic else monitor.verbose
-    if not is_shown:
+    if not shows_progress(monitor.verbose):
         yield lambda values: None
         return
 

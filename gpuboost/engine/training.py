@@ -54,6 +54,8 @@ def train(
     try:
         boost([booster], monitor, after_burst=note_progress)
     except KeyboardInterrupt as interrupt:
+        if monitor.n_done == booster.start.n_rounds:
+            raise  # A model without a new round must not replace the one that the estimator has.
         raise TrainingInterrupt(result_so_far()).with_traceback(interrupt.__traceback__) from None
     finally:
         if checkpointer is not None:

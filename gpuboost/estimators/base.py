@@ -14,6 +14,7 @@ from gpuboost.data.checks import as_column, check_weights
 from gpuboost.data.sources import VALIDATION, Source, StreamedSource
 from gpuboost.data.tables import read_table
 from gpuboost.engine import devices
+from gpuboost.engine.loop import shows_progress
 from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources
@@ -24,6 +25,8 @@ from gpuboost.estimators.task import Task
 from gpuboost.explain import coordinates, dependence, shapley, trees
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
+from gpuboost.kernels.interrupts import undisturbed_clean_up
+from gpuboost.kernels.notice import announcing_compilation
 from gpuboost.model.model import Finish, Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
@@ -65,11 +68,12 @@ class BaseBoosting(BoostingParameters, ABC):
 
     def _fit_sources(self, sources: Sequence[Source]) -> Self:
         start = self.fit_result_ if self.warm_start and self.__sklearn_is_fitted__() else None
-        try:
-            self.fit_result_ = fit_sources(self, self._make_task(), sources, start)
-        except TrainingInterrupt as interrupt:
-            self.fit_result_ = interrupt.result
-            raise KeyboardInterrupt().with_traceback(interrupt.__traceback__) from None
+        with undisturbed_clean_up(), announcing_compilation(shows_progress(self.verbose)):
+            try:
+                self.fit_result_ = fit_sources(self, self._make_task(), sources, start)
+            except TrainingInterrupt as interrupt:
+                self.fit_result_ = interrupt.result
+                raise KeyboardInterrupt().with_traceback(interrupt.__traceback__) from None
         return self
 
     # Fitted attributes. parameter_text.py describes them for the classes' docstrings.
@@ -147,7 +151,7 @@ class BaseBoosting(BoostingParameters, ABC):
         model = self.model_
         table = read_table(features, "X")
         seconds = n_passes * devices.prediction_seconds(table.shape[0], model.forest.n_trees)
-        kernels = devices.prediction_kernels(placement_of(self), table.data_like, seconds)
+        kernels = devices.prediction_kernels(placement_of(self), table.data_like, seconds, model.forest.n_trees)
         return model.encode(table, kernels, type(self).__name__, offset)
 
     def _predict(self, features: Any, finish: Finish, offset: Any = None, n_estimators: int | None = None) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
+from gpuboost.engine.loop import shows_progress
 from gpuboost.engine.result import FitResult, History
 from gpuboost.estimators import classifier, regressor
 from gpuboost.estimators.base import BaseBoosting, not_fitted
@@ -18,6 +19,8 @@ from gpuboost.estimators.parameter_text import PARAMETER_TEXT, Text, documented
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.sklearn_bases import ClassifierMixin, RegressorMixin
+from gpuboost.kernels.interrupts import holding_signals, undisturbed_clean_up
+from gpuboost.kernels.notice import announcing_compilation
 from gpuboost.losses import Loss
 from gpuboost.model.model import Model
 
@@ -86,15 +89,19 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
         check_parameters(self, task)
         if self.warm_start or self.checkpoint is not None:
             raise ValueError("Cross-validation cannot use warm_start or checkpoint, which are for one fit.")
-        found = CrossValidation(self, task, Batch(X, y, sample_weight, offset)).run(self.param_grid, self.cv, groups)
+        with undisturbed_clean_up(), announcing_compilation(shows_progress(self.verbose)):
+            found = CrossValidation(self, task, Batch(X, y, sample_weight, offset)).run(
+                self.param_grid, self.cv, groups
+            )
 
         # With these, fitting `best_estimator_` anew gives the same model.
         to_refit = {"random_state": found.refitted.parameters["random_state"], "early_stopping": False, "callbacks": ()}
-        self.best_estimator_: Plain = self._wrap(found.refitted, **to_refit | found.best_params)
-        self.fold_estimators_: list[Plain] = [self._wrap(each, **found.best_params) for each in found.fold_results]
-        self.best_params_: dict[str, Any] = found.best_params
-        self.cv_curves_: list[Curve] = found.curves
-        self.oof_prediction_: HostArray = found.out_of_fold
+        with holding_signals():
+            self.best_estimator_: Plain = self._wrap(found.refitted, **to_refit | found.best_params)
+            self.fold_estimators_: list[Plain] = [self._wrap(each, **found.best_params) for each in found.fold_results]
+            self.best_params_: dict[str, Any] = found.best_params
+            self.cv_curves_: list[Curve] = found.curves
+            self.oof_prediction_: HostArray = found.out_of_fold
         return self
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array, is_torch_array
 
 from gpuboost.array_types import Array, HostArray, Namespace
+from gpuboost.kernels.cuda.compiler import load_cupy
 
 DLPACK_CUDA = (2, 13)  # DLPack's codes for a GPU's own memory and for managed memory
 SMALLEST_FLOAT32 = 2.0**-126  # that is not subnormal
@@ -45,6 +46,7 @@ def from_dlpack(exporter: Any) -> Array:
     index = cuda_index(exporter)
     if index is None:
         return np.from_dlpack(exporter)
+    load_cupy()
     import cupy
 
     with cupy.cuda.Device(index):

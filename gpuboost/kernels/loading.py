@@ -1,35 +1,46 @@
-"""Making kernel sets. Numba and CuPy are optional and slow to import, so each is imported only when it is asked for."""
+"""Making kernel sets. Numba and CuPy are optional and slow to import, so each is imported only when it is asked for.
+
+Neither can be imported again after an import that was cut short, so Ctrl-C waits until it is over.
+"""
 
 import sys
 import warnings
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
+from gpuboost.kernels.cuda.compiler import load_cupy
+from gpuboost.kernels.interrupts import holding_signals
 from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.protocol import Kernels
 
 
-def numba_is_loaded() -> bool:
-    return "gpuboost.kernels.cpu" in sys.modules
+@cache
+def load_numba_kernels() -> Callable[[int | None], Kernels]:
+    with holding_signals():
+        from gpuboost.kernels.cpu import CpuKernels
+    return CpuKernels
 
 
 def numba_kernels(n_jobs: int | None) -> Kernels:
-    from gpuboost.kernels.cpu import CpuKernels
-
-    return CpuKernels(n_jobs)
+    return load_numba_kernels()(n_jobs)
 
 
 @cache
 def has_numba() -> bool:
-    """Whether Numba can be imported. If not, the first call warns."""
+    """Whether Numba can be imported, and compiles. If not, the first call warns."""
     try:
-        import numba  # noqa: F401
+        with holding_signals():
+            import numba
     except ImportError as error:
-        message = f"gpuboost is using its slower portable kernels, because Numba cannot be imported: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return False
-    return True
+        reason = f"Numba cannot be imported: {error}"
+    else:
+        if not numba.config.DISABLE_JIT:
+            return True
+        reason = "NUMBA_DISABLE_JIT is set"
+    warnings.warn(f"gpuboost is using its slower portable kernels, because {reason}", RuntimeWarning, stacklevel=2)
+    return False
 
 
 def numpy_kernels(n_jobs: int | None = 1) -> Kernels:
@@ -37,14 +48,21 @@ def numpy_kernels(n_jobs: int | None = 1) -> Kernels:
     return PortableKernels(np.empty(0), n_jobs)
 
 
-def cuda_kernels(index: int, n_jobs: int | None) -> Kernels:
-    from gpuboost.kernels.cuda.kernels import CudaKernels
+@cache
+def load_cuda_kernels() -> Callable[[int, int | None], Kernels]:
+    load_cupy()
+    with holding_signals():
+        from gpuboost.kernels.cuda.kernels import CudaKernels
+    return CudaKernels
 
-    return CudaKernels(index, n_jobs)
+
+def cuda_kernels(index: int, n_jobs: int | None) -> Kernels:
+    return load_cuda_kernels()(index, n_jobs)
 
 
 def cupy_kernels(index: int) -> Kernels:
     """The portable kernels on a GPU."""
+    load_cupy()
     import cupy
 
     with cupy.cuda.Device(index):

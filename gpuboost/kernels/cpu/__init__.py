@@ -3,7 +3,7 @@
 A fit lives in `workspace.py`. Its operations are, in the order of a round, in `sampling.py`, `gradients.py`, `rows.py`,
 `histogram.py`, `search.py`, `bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares, and the
 threads of `team.py` run them. Binning, prediction, SHAP and ranking are plain kernels, which this module calls on
-blocks of rows from a pool of threads. `compiler.py`, `intrinsics.py` and `formula.py` deal with Numba and LLVM.
+blocks of rows from several threads. `compiler.py`, `cache.py`, `intrinsics.py` and `formula.py` deal with Numba.
 """
 
 from collections.abc import Callable, Iterable

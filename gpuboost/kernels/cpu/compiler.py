@@ -11,16 +11,19 @@ so hot loops compute with the outcome of a comparison where plain code would hav
 
 import hashlib
 from collections.abc import Callable
-from pathlib import Path
+from importlib import resources
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numba import njit
+from numba import njit, types
+from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
-from gpuboost import exact
+from gpuboost import exact, kernels
 from gpuboost.exact import hashing
 from gpuboost.kernels import records, split_rules, tree_builder
+from gpuboost.kernels.cpu.cache import MachineCodeCache, digest_of
+from gpuboost.kernels.interrupts import holding_signals
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,18 +37,15 @@ OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 SHARED_MODULES = (records, split_rules, tree_builder)
 
 
-def digest_sources() -> str:
-    """A hash of every file that compiled code draws on. Numba itself notices changes only in a function's own file."""
-    paths = [
-        *sorted(Path(__file__).parent.glob("*.py")),
-        *sorted(Path(exact.__file__).parent.glob("*.py")),
-        *(Path(str(module.__file__)) for module in SHARED_MODULES),
-    ]
-    digest = hashlib.sha256()
-    for path in paths:
-        if path.is_file():  # A frozen application has no sources, and then Numba keeps no cache either.
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()[:12]
+def digest_sources() -> str | None:
+    """A hash of every file that compiled code draws on, or None in a frozen application, which has no sources."""
+    kernels_folder = resources.files(kernels)
+    shared_files = [kernels_folder / f"{module.__name__.rpartition('.')[2]}.py" for module in SHARED_MODULES]
+    if not all(file.is_file() for file in shared_files):
+        return None
+    package_files = [*(kernels_folder / "cpu").iterdir(), *resources.files(exact).iterdir()]
+    sources = [file.read_bytes() for file in shared_files + package_files if file.name.endswith(".py")]
+    return digest_of(sorted(hashlib.sha256(source).hexdigest() for source in sources))
 
 
 SOURCE_DIGEST = digest_sources()
@@ -60,25 +60,43 @@ def check_digest_covers(function: Callable[..., Any]) -> None:
         raise ValueError(f"Add {module} to SHARED_MODULES before compiling its function {function.__name__}.")
 
 
-def compile_cached(decorator: Callable[..., Any], function: Callable[..., Any], *signature: Any, **options: Any) -> Any:
-    """Apply Numba's `njit` or `cfunc`, with a cache whose files are named after SOURCE_DIGEST."""
+def cache_for(function: Callable[..., Any], options: dict[str, Any]) -> MachineCodeCache:
+    """The function's cache. This also renames the function, so call it before Numba sees that."""
     check_digest_covers(function)
-    function.__qualname__ = f"{function.__name__}_{SOURCE_DIGEST}"
-    options = OPTIONS | options
-    try:
-        return decorator(*signature, cache=True, **options)(function)
-    except RuntimeError:  # No folder for the cache is writable.
-        return decorator(*signature, **options)(function)
+    constants = [cell.cell_contents for cell in function.__closure__ or ()]
+    place = (function.__module__, function.__name__, function.__code__.co_firstlineno)
+    digest = digest_of(SOURCE_DIGEST, place, constants, options)
+    # LLVM finds machine code by name. Numba tells closures apart by a counter, which two processes may give alike.
+    function.__qualname__ = f"{function.__name__}_{digest}"
+    return MachineCodeCache(function.__name__, None if SOURCE_DIGEST is None else digest)
+
+
+def compile_on_first_use(function: Function, options: dict[str, Any]) -> Function:
+    cache = cache_for(function, options)
+    dispatcher = njit(**options)(function)
+    dispatcher._cache = cache
+    dispatcher.compile = holding_signals()(dispatcher.compile)  # Numba calls this for each new set of argument types.
+    return cast(Function, dispatcher)
+
+
+def compile_callback(function: Callable[..., None], argument_types: tuple[types.Type, ...]) -> Any:
+    """Compile a function now, as Numba's `cfunc` does, so that compiled code can call it by its address."""
+    cache = cache_for(function, OPTIONS)
+    with holding_signals():
+        callback: Any = CFunc(function, (argument_types, types.void), locals={}, options=dict(OPTIONS))
+        callback._cache = cache
+        callback.compile()
+    return callback
 
 
 def kernel(function: Function) -> Function:
     """Mark a function that Python calls. It compiles on first use."""
-    return cast(Function, compile_cached(njit, function))
+    return compile_on_first_use(function, OPTIONS)
 
 
 def allocating_kernel(function: Function) -> Function:
     """Mark a kernel that makes arrays of its own, and so needs reference counts."""
-    return cast(Function, compile_cached(njit, function, _nrt=True))
+    return compile_on_first_use(function, OPTIONS | {"_nrt": True})
 
 
 def helper(function: Function, always_inline: bool = False) -> Function:

@@ -11,14 +11,14 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 import numpy as np
 from llvmlite import ir
-from numba import cfunc, from_dtype, types
+from numba import from_dtype, types
 from numba.core.base import BaseContext
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 from numba.np.arrayobj import populate_array
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.cpu.compiler import compile_cached
+from gpuboost.kernels.cpu.compiler import compile_callback
 from gpuboost.kernels.cpu.intrinsics import INT64
 from gpuboost.kernels.records import (
     HistogramTask,
@@ -214,4 +214,4 @@ def emit_array(
 @cache
 def compile_operation(operation: Operation) -> Any:
     """An object whose `address` is the operation's entry. The cache keeps it, and so its machine code, alive."""
-    return compile_cached(cfunc, operation, types.void(STATE_TYPE, types.int64))
+    return compile_callback(operation, (STATE_TYPE, types.int64))

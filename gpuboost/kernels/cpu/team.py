@@ -10,13 +10,14 @@ any that nobody has begun. So on a busy machine the team does not wait for a thr
 The team itself is one array of int64 counters, which the threads change atomically.
 """
 
-from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, kernel
 from gpuboost.kernels.cpu.intrinsics import atomic_add, atomic_load, atomic_max, call_operation, yield_processor
+from gpuboost.kernels.threads import map_in_threads
 
 # Numbers that different threads write stand this many 8-byte words apart, so that they share no cache line.
 LINE_WORDS = 16
@@ -31,6 +32,13 @@ CALLS_BEGUN = 4 * LINE_WORDS  # From here on, each thread number has a line with
 # How often a thread looks for the end of a turn before it makes others' calls, and before it offers up its core.
 SPINS_BEFORE_HELPING = 2000
 SPINS_BEFORE_YIELDING = 50_000
+
+
+class TeamState(Protocol):
+    """An object that owns a team, a table, and the arrays whose addresses are in that table."""
+
+    team: HostArray
+    table: HostArray
 
 
 def make_team(n_threads: int) -> HostArray:
@@ -80,11 +88,13 @@ def take_turns(addresses: HostArray, table: HostArray, team: HostArray, times: i
         turn = atomic_load(team, TURNS_ENDED)
 
 
-def run_together(addresses: HostArray, table: HostArray, team: HostArray, times: int) -> None:
-    """Go through the operations at these addresses a number of times, on the state that has this table."""
-    team[TURNS_ENDED:] = 0
-    n_threads = int(team[N_THREADS])
-    with ThreadPoolExecutor(n_threads, "gpuboost") as pool:
-        for thread in range(1, n_threads):
-            pool.submit(take_turns, addresses, table, team, times, thread)
-        take_turns(addresses, table, team, times, 0)
+def run_together(addresses: HostArray, state: TeamState, times: int) -> None:
+    """Go through the operations at these addresses a number of times."""
+
+    def take_part(thread: int) -> None:
+        # The table holds bare addresses. By referring to their owner, a thread keeps the arrays for as long as it runs.
+        take_turns(addresses, state.table, state.team, times, thread)
+
+    state.team[TURNS_ENDED:] = 0
+    n_threads = int(state.team[N_THREADS])
+    map_in_threads(take_part, range(n_threads), n_threads)

@@ -6,6 +6,7 @@ recorded list. Otherwise the team runs it at once.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -136,7 +137,7 @@ class CpuWorkspace(State):
     def submit(self, operation: Operation) -> None:
         address = compile_operation(operation).address
         if self.recording is None:
-            run_together(np.array([address]), self.table, self.team, times=1)
+            run_together(np.array([address]), self, times=1)
         else:
             self.recording.append(address)
 
@@ -145,12 +146,7 @@ class CpuWorkspace(State):
         operations()
         addresses = np.array(self.recording)
         self.recording = None
-
-        def replay(times: int) -> None:
-            # By referring to the workspace, this keeps alive the arrays that the table points to.
-            run_together(addresses, self.table, self.team, times)
-
-        return replay
+        return partial(run_together, addresses, self)
 
     # The operations of a cycle
 

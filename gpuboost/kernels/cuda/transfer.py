@@ -5,7 +5,6 @@ it is contiguous. Otherwise our own kernel gathers its blocks, since CuPy would 
 """
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cupy
@@ -17,7 +16,7 @@ from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.cuda.context import copy_between_gpus
 from gpuboost.kernels.cuda.launch import device_shapes, load_kernels
 from gpuboost.kernels.cuda.memory import pinned_buffer
-from gpuboost.kernels.threads import count_threads
+from gpuboost.kernels.threads import count_threads, map_in_threads
 
 CELLS_PER_COPY = 1 << 18  # that one thread moves at a time
 WORD_BYTES = 4  # The gathering kernel copies words, so that it serves every type.
@@ -114,17 +113,16 @@ def send_from_host(
         values = to_host(matrix.read(slice(first_row + part.start, first_row + part.stop)))
         buffer[part] = values if columns is None else values[:, columns]
 
+    n_threads = count_threads(n_jobs)
     try:
-        with ThreadPoolExecutor(count_threads(n_jobs), "gpuboost") as threads:
-            for index, rows in enumerate(spans(n_rows, rows_per_block)):
-                turn = index % n_buffers
-                length = rows.stop - rows.start
-                sent_events[turn].synchronize()
-                parts = spans(length, CELLS_PER_COPY // n_features)
-                # Taking the results waits for the threads, and raises their errors.
-                list(threads.map(partial(fill, buffers[turn], rows.start), parts))
-                block[:length].set(buffers[turn][:length])
-                sent_events[turn] = stream.record()
-                yield rows, block[:length]
+        for index, rows in enumerate(spans(n_rows, rows_per_block)):
+            turn = index % n_buffers
+            length = rows.stop - rows.start
+            sent_events[turn].synchronize()
+            parts = list(spans(length, CELLS_PER_COPY // n_features))
+            map_in_threads(partial(fill, buffers[turn], rows.start), parts, n_threads)
+            block[:length].set(buffers[turn][:length])
+            sent_events[turn] = stream.record()
+            yield rows, block[:length]
     finally:
         stream.synchronize()  # The copies must end before the buffers return to CuPy's pinned pool.

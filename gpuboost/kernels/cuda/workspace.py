@@ -35,6 +35,7 @@ from gpuboost.kernels.cuda.declarations import (
 from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import load_broadcast
 from gpuboost.kernels.distributed import lay_out_tasks
+from gpuboost.kernels.interrupts import holding_signals
 from gpuboost.kernels.protocol import BuiltHistograms, FinishedTrees
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState
 from gpuboost.kernels.training_inputs import TrainingInputs
@@ -298,7 +299,7 @@ class CudaWorkspace:
     def record(self, operations: Callable[[], None]) -> Callable[[int], None]:
         """Capture the operations' launches as a CUDA graph."""
         # The caller's stream may be the default one, which cannot be captured. Nothing runs in this one.
-        with cupy.cuda.Stream(non_blocking=True) as recorder:
+        with holding_signals(), cupy.cuda.Stream(non_blocking=True) as recorder:
             recorder.begin_capture()
             try:
                 operations()

@@ -16,7 +16,6 @@ module has the kernel set itself, with binning. `Kernels` describes its methods.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -30,6 +29,7 @@ from gpuboost.exact.reductions import any_true, count_true
 from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, row_blocks, spans
+from gpuboost.kernels.cuda.compiler import load_cupy
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.branches import load_branches
 from gpuboost.kernels.portable.prediction import add_trees
@@ -37,7 +37,7 @@ from gpuboost.kernels.portable.shap import add_credits
 from gpuboost.kernels.portable.workspace import PortableWorkspace
 from gpuboost.kernels.protocol import Item, Limits, PackedTrees, Queries, Result, SortedColumns, Walk, Workspace
 from gpuboost.kernels.records import MISSING_BIN
-from gpuboost.kernels.threads import count_threads
+from gpuboost.kernels.threads import count_threads, map_in_threads
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ FEWEST_CELLS_PER_ROW = 32  # Prediction's temporaries grow with a block's rows, 
 
 def gpu_context(index: int) -> "GpuContext":
     """The import is late because it imports CuPy."""
+    load_cupy()
     from gpuboost.kernels.cuda.context import GpuContext
 
     return GpuContext(index)
@@ -111,10 +112,9 @@ class PortableKernels:
         return take_rows(array, rows)
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        if len(items) < 2 or self.n_threads == 1:
+        if len(items) < 2:  # Counting the cores takes longer than a small prediction.
             return [function(item) for item in items]
-        with ThreadPoolExecutor(self.n_threads, "gpuboost") as pool:
-            return list(pool.map(function, items))
+        return map_in_threads(function, items, self.n_threads)
 
     def count_distinct(self, block: Array, limit: int) -> HostArray:
         n_rows, n_columns = block.shape
