@@ -11,8 +11,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
-from gpuboost.engine import loop
-from gpuboost.estimators.holdout import hold_out
+from gpuboost.engine import progress
+from gpuboost.estimators.holdout import Groups, hold_out
 from gpuboost.exact.interpreter import run
 from gpuboost.exact.program import trace
 from gpuboost.losses.base import ROW
@@ -264,12 +264,12 @@ def test_rows_are_held_out_only_when_asked_and_by_class():
     n_rows_in_root = model.tree_table()["count"][0]
     assert n_rows_in_root == 480
 
-    is_held = hold_out(y, fraction=0.2, seed=0, keep_each_value=True)
+    is_held = hold_out(Groups(np.arange(len(y)), y, y[:, None]), fraction=0.2, seed=0)
     n_held_by_class = np.bincount(y[is_held])
     assert np.abs(n_held_by_class - 40).max() <= 1
 
     lone_middle_row = np.array([0.0, 0.0, 1.0, 2.0, 2.0])
-    is_held = hold_out(lone_middle_row, fraction=0.6, seed=0, keep_each_value=True)
+    is_held = hold_out(Groups(np.arange(5), lone_middle_row, lone_middle_row[:, None]), fraction=0.6, seed=0)
     assert not is_held[2]
 
 
@@ -304,7 +304,7 @@ def test_warm_start_gives_the_unbroken_fit(first, second, n_classes):
     model.set_params(**KERNEL_SETS[second], n_estimators=50).fit(X, y)
     assert model.fingerprint_ == unbroken.fingerprint_
     assert model.history_["train"]["loss"].tobytes() == unbroken.history_["train"]["loss"].tobytes()
-    with pytest.raises(ValueError, match="at least the 50 rounds"):
+    with pytest.raises(ValueError, match="above the 50 rounds"):
         model.set_params(n_estimators=49).fit(X, y)
 
 
@@ -346,7 +346,7 @@ def test_progress_bar_shows_only_to_people_and_on_long_fits(capsys, monkeypatch)
     assert "train loss" in shown(verbose=True)
 
     # Every fit now counts as long, but nobody is watching.
-    monkeypatch.setattr(loop, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     assert shown() == ""
 
     # In a notebook
@@ -360,5 +360,5 @@ def test_progress_bar_shows_only_to_people_and_on_long_fits(capsys, monkeypatch)
     assert shown(verbose=False) == ""
 
     # Every fit now counts as short.
-    monkeypatch.setattr(loop, "QUIET_SECONDS", 1e9)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 1e9)
     assert shown() == ""

@@ -79,10 +79,10 @@ class Dataset:
         all_old_numbers = np.sort(np.concatenate(self.communicator.allgather(old_numbers)))
         return np.searchsorted(all_old_numbers, old_numbers)
 
-    def all_workers_target(self) -> HostArray:
-        """The targets of all workers' rows, in the order of their numbers."""
+    def gather(self, values: HostArray) -> HostArray:
+        """Given a value for each of this worker's rows, those of all workers' rows, in the order of their numbers."""
         if self.row_numbers is None:
-            return self.targets.target
+            return values
         numbers = np.concatenate(self.communicator.allgather(self.row_numbers))
-        target = np.concatenate(self.communicator.allgather(self.targets.target))
-        return target[np.argsort(numbers)]
+        all_values = np.concatenate(self.communicator.allgather(values))
+        return all_values[np.argsort(numbers)]

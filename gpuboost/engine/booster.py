@@ -12,7 +12,7 @@ from gpuboost.engine.grower import Grower, collect_trees
 from gpuboost.engine.metrics import MeanMetric, Metric, ScoredRows, ScoreMetric
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import Plan, allows_large_trees, draw_limits, make_plan
-from gpuboost.engine.training_data import TRAIN, TrainingData
+from gpuboost.engine.training_data import TRAIN, VALIDATION, TrainingData
 from gpuboost.exact.program import Program, trace
 from gpuboost.exact.sums import bucket_total
 from gpuboost.exact.values import where
@@ -75,7 +75,7 @@ class Booster:
     has_diverged : bool
         Whether a round had a gradient or a leaf that is not finite. No round from that one on is kept.
     most_rounds : int
-        The most rounds that one call of `advance` may ask for.
+        The most rounds that one burst may have.
     """
 
     def __init__(
@@ -85,8 +85,13 @@ class Booster:
         metrics: Sequence[Metric],
         start: Forest | None = None,
         resumed: Rounds | None = None,
+        keeps_record: bool = True,
     ) -> None:
-        """`start` is a model to add to. `resumed` is what this very fit had finished when it was cut off."""
+        """`start` is a model to add to. `resumed` is what this very fit had finished when it was cut off.
+
+        Without `keeps_record`, only the validation metrics are wanted: neither the trees nor the training metrics.
+        """
+        self.keeps_record = keeps_record
         self.data = data
         self.metrics = metrics
         loss = data.loss
@@ -151,10 +156,14 @@ class Booster:
             log_rounds=plan.log_rounds,
         )
 
-    def advance(self, n_rounds: int) -> HostArray:
-        """Add rounds, and return their metrics as [round, part, metric]. Fewer come back if the fit has diverged."""
-        finished_trees = self.grower.grow(n_rounds)
+    def close_burst(self) -> HostArray:
+        """Take in the grower's burst, and return its metrics as [round, part, metric].
+
+        Fewer rounds come back if the fit has diverged.
+        """
+        finished_trees = self.grower.close_burst()
         forest = self.in_users_units(finished_trees)
+        n_rounds = forest.n_rounds
         failed_trees = forest.tree_of_node[~np.isfinite(forest.nodes["value"])]
         if len(failed_trees):
             self.has_diverged = True
@@ -164,7 +173,8 @@ class Booster:
         for index in range(n_rounds):
             # The first sums are from before the first round.
             values[index] = self.measure(finished_trees.buckets[index + 1])
-        self.finished.append(Rounds(forest.rounds(0, n_rounds), values))
+        if self.keeps_record:
+            self.finished.append(Rounds(forest.rounds(0, n_rounds), values))
         return values
 
     def in_users_units(self, finished_trees: FinishedTrees) -> Forest:
@@ -187,8 +197,9 @@ class Booster:
         """
         data = self.data
         buckets = data.communicator.allreduce(own_buckets)
-        values = np.empty((len(data.parts), len(self.metrics)))
-        for part in range(len(data.parts)):
+        values = np.full((len(data.parts), len(self.metrics)), np.nan)
+        first_part = TRAIN if self.keeps_record else VALIDATION
+        for part in range(first_part, len(data.parts)):
             buckets_of_mean_metrics = iter(buckets[part])
             for index, metric in enumerate(self.metrics):
                 if isinstance(metric, MeanMetric):

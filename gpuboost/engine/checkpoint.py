@@ -17,9 +17,17 @@ SAVE_SECONDS = 5.0  # the least time between two saves
 WORK_PER_SAVE = 20  # A large model is saved less often, so that the fit works this many times as long as it saves.
 
 
+class Choice(NamedTuple):
+    """What held-out rows have chosen for a fit."""
+
+    candidate: int  # a position among the sets of parameters that were tried
+    n_rounds: int
+
+
 class Checkpoint(NamedTuple):
-    identity: Identity
+    identity: Identity  # It covers the chosen parameters, and so refuses a choice that was made for another fit.
     rounds: Rounds
+    choice: Choice | None = None
 
 
 class Checkpointer:
@@ -30,6 +38,7 @@ class Checkpointer:
         self.earlier = earlier
         self.title = title
         self.identity: Identity = {}
+        self.choice: Choice | None = None  # A fit that makes one sets it before its final rounds.
         self.booster: Booster | None = None
         self.n_rounds = 0  # The booster may be past the round at which a callback stopped the fit.
 
@@ -67,7 +76,7 @@ class Checkpointer:
         if booster is None:
             return self.earlier
         forest, metrics = booster.result()
-        return Checkpoint(self.identity, Rounds(forest.rounds(0, n_rounds), metrics[:n_rounds]))
+        return Checkpoint(self.identity, Rounds(forest.rounds(0, n_rounds), metrics[:n_rounds]), self.choice)
 
 
 class FileCheckpointer(Checkpointer):
@@ -85,7 +94,9 @@ class FileCheckpointer(Checkpointer):
         try:
             contents = container.read(self.path)
             identity = dict(contents.header["checkpoint"])
-            return Checkpoint(identity, Rounds(Forest.from_tables(contents.arrays), contents.arrays["metrics"]))
+            rounds = Rounds(Forest.from_tables(contents.arrays), contents.arrays["metrics"])
+            choice = contents.header.get("choice")
+            return Checkpoint(identity, rounds, None if choice is None else Choice(*map(int, choice)))
         except (ValueError, LookupError, TypeError) as error:
             reason = error if isinstance(error, ValueError) else "it is not a checkpoint"
             raise ValueError(f"Cannot resume from {str(self.path)!r}, which is left as it is: {reason}.") from error
@@ -100,7 +111,8 @@ class FileCheckpointer(Checkpointer):
         began = time.monotonic()
         forest, metrics = checkpoint.rounds
         arrays = forest.tables() | {"metrics": metrics}
-        container.write(self.path, container.Contents({"checkpoint": checkpoint.identity}, arrays))
+        header = {"checkpoint": checkpoint.identity, "choice": checkpoint.choice}
+        container.write(self.path, container.Contents(header, arrays))
         seconds = time.monotonic() - began
         self.next_save_time = time.monotonic() + max(SAVE_SECONDS, WORK_PER_SAVE * seconds)
 

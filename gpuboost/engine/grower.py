@@ -53,7 +53,8 @@ class Grower:
         self.derivatives = derivatives
         self.n_outputs = inputs.settings.n_outputs
         self.next_tree = inputs.first_tree
-        # A round takes at least a cycle for each set of trees that grow side by side. `grow` corrects this estimate.
+        self.stop_tree = inputs.first_tree  # the first after those of the present burst
+        # A round takes at least a cycle for each set of trees that grow side by side. Bursts correct this estimate.
         self.cycles_per_round: float = math.ceil(self.n_outputs / inputs.settings.n_tree_slots)
 
         opens_own_rounds = derivatives is None
@@ -63,30 +64,36 @@ class Grower:
         cycle = partial(run_cycle, workspace, n_waves, opens_next_round=opens_own_rounds)
         self.replay = workspace.record(cycle)
 
-    def grow(self, n_rounds: int) -> FinishedTrees:
-        """Queue the cycles that these rounds should take, and only then wait to see whether they were enough.
-
-        With `derivatives`, `n_rounds` must be 1.
-        """
-        first_tree = self.next_tree
-        stop_tree = first_tree + n_rounds * self.n_outputs
-        self.workspace.open_log(first_tree, stop_tree)
+    def open_burst(self, n_rounds: int) -> None:
+        """Allow these rounds. `queue_cycles` and `close_burst` follow. With `derivatives`, `n_rounds` must be 1."""
+        self.stop_tree = self.next_tree + n_rounds * self.n_outputs
+        self.workspace.open_log(self.next_tree, self.stop_tree)
         if self.derivatives is not None:
             gradients, hessians = self.derivatives(self.workspace.read_scores())
             self.workspace.write_derivatives(gradients, hessians)
             open_round(self.workspace)
 
+    def count_cycles_left(self) -> int:
+        """An estimate, for the burst's trees that are not known to be finished."""
+        rounds_left = (self.stop_tree - self.next_tree) / self.n_outputs
+        return math.ceil(rounds_left * self.cycles_per_round)
+
+    def queue_cycles(self) -> None:
+        """Queue the cycles that the burst should take, without waiting for the device."""
+        self.replay(self.count_cycles_left())
+
+    def close_burst(self) -> FinishedTrees:
+        """Wait for the queued cycles, and run more for as long as they were not enough."""
+        first_tree = self.next_tree
         n_cycles_run = 0
-        while self.next_tree < stop_tree:
-            rounds_left = (stop_tree - self.next_tree) / self.n_outputs
-            n_cycles = math.ceil(rounds_left * self.cycles_per_round)
-            self.replay(n_cycles)
-            n_cycles_run += n_cycles
+        while True:
+            n_cycles_run += self.count_cycles_left()
             self.next_tree = self.workspace.next_tree()
-            if self.next_tree < stop_tree:
-                n_trees_grown = max(self.next_tree - first_tree, 1)
-                self.cycles_per_round = CYCLE_MARGIN * n_cycles_run * self.n_outputs / n_trees_grown
-        return self.workspace.read_log(n_rounds)
+            if self.next_tree >= self.stop_tree:
+                return self.workspace.read_log((self.stop_tree - first_tree) // self.n_outputs)
+            n_trees_grown = max(self.next_tree - first_tree, 1)
+            self.cycles_per_round = CYCLE_MARGIN * n_cycles_run * self.n_outputs / n_trees_grown
+            self.queue_cycles()
 
 
 def list_breadth_first(logged_nodes: HostArray) -> tuple[HostArray, HostArray]:

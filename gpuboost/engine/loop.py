@@ -4,23 +4,18 @@ Rounds run in bursts, without the host in between. A few times a second the loop
 to report progress and to hear Ctrl-C.
 """
 
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
-from tqdm import tqdm
 
 from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
-from gpuboost.engine.monitor import PART_NAMES, Monitor
+from gpuboost.engine.monitor import Monitor
 
 BURST_SECONDS = 0.25  # the time that a burst of rounds should take
 BURST_GROWTH = 8  # A burst has at most this many times the rounds of the one before it.
-QUIET_SECONDS = 2.0  # before an automatic progress bar shows
-
-ShowRound = Callable[[HostArray], None]
 
 
 def mean_over_folds(values_by_fold: Sequence[HostArray]) -> HostArray:
@@ -39,47 +34,32 @@ def mean_over_folds(values_by_fold: Sequence[HostArray]) -> HostArray:
         return total / n_defined
 
 
-def is_watched() -> bool:
-    """Whether this is a notebook or a terminal, as opposed to a log."""
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-
-
-def shows_progress(verbose: bool | str) -> bool:
-    return is_watched() if verbose == "auto" else bool(verbose)
-
-
-@contextmanager
-def progress_bar(monitor: Monitor) -> Iterator[ShowRound]:
-    """Gives a function to call with each round's metrics."""
-    is_automatic = monitor.verbose == "auto"
-    if not shows_progress(monitor.verbose):
-        yield lambda values: None
-        return
-
-    delay = QUIET_SECONDS if is_automatic else 0
-    with tqdm(total=monitor.n_rounds, initial=monitor.n_done, unit="round", delay=delay) as bar:
-
-        def show_round(values: HostArray) -> None:
-            last_part = PART_NAMES[len(values) - 1]
-            bar.set_postfix_str(f"{last_part} {monitor.metrics[0].name} {values[-1, 0]:.5g}", refresh=False)
-            bar.update()
-
-        yield show_round
-
-
-def review_rounds(rounds: HostArray, monitor: Monitor, show_round: ShowRound) -> None:
+def review_rounds(rounds: HostArray, monitor: Monitor) -> None:
     """Show the monitor each round's metrics. A burst may have run past the round at which it stops the fit."""
     for values in rounds:
         if not monitor.n_left:
             return
         monitor.review(values)
-        show_round(values)
 
 
 def next_burst_size(planned_rounds: int, seconds_per_round: float, boosters: Sequence[Booster]) -> int:
     rounds_that_fit = int(BURST_SECONDS / seconds_per_round)
     most_rounds = min(booster.most_rounds for booster in boosters)
     return max(min(rounds_that_fit, BURST_GROWTH * planned_rounds, most_rounds), 1)
+
+
+def run_burst(boosters: Sequence[Booster], n_rounds: int) -> list[HostArray]:
+    """Add rounds to each booster, and return each one's metrics. All are queued before the host waits for any."""
+    data = boosters[0].data
+    for booster in boosters:
+        booster.grower.open_burst(n_rounds)
+    # The cycles of a distributed fit wait for the other workers, so nothing is gained by queuing them.
+    if len(boosters) > 1 and data.communicator.size == 1:
+        data.kernels.side_by_side([booster.grower.queue_cycles for booster in boosters])
+    else:
+        for booster in boosters:
+            booster.grower.queue_cycles()
+    return [booster.close_burst() for booster in boosters]
 
 
 def boost(boosters: Sequence[Booster], monitor: Monitor, after_burst: Callable[[], None] = lambda: None) -> None:
@@ -92,18 +72,18 @@ def boost(boosters: Sequence[Booster], monitor: Monitor, after_burst: Callable[[
 
     kernels = boosters[0].data.kernels
     burst_size = 1
-    with progress_bar(monitor) as show_round:
-        while monitor.n_left:
-            began = time.perf_counter()
-            n_rounds = min(burst_size, monitor.n_left)
-            rounds = mean_over_folds([booster.advance(n_rounds) for booster in boosters])
-            with kernels.paused() if monitor.callbacks else nullcontext():
-                review_rounds(rounds, monitor, show_round)
-            if monitor.n_left and any(booster.has_diverged for booster in boosters):
-                raise ValueError(
-                    f"The fit diverged: a gradient or leaf in round {monitor.n_done + 1} is not finite. "
-                    "Lower learning_rate or max_delta_step."
-                )
-            after_burst()
-            seconds = max(time.perf_counter() - began, 1e-6)
-            burst_size = next_burst_size(burst_size, seconds / n_rounds, boosters)
+    monitor.progress.begin_run(monitor.n_rounds, monitor.n_done)
+    while monitor.n_left:
+        began = time.perf_counter()
+        n_rounds = min(burst_size, monitor.n_left)
+        rounds = mean_over_folds(run_burst(boosters, n_rounds))
+        with kernels.paused() if monitor.callbacks else nullcontext():
+            review_rounds(rounds, monitor)
+        if monitor.n_left and any(booster.has_diverged for booster in boosters):
+            raise ValueError(
+                f"The fit diverged: a gradient or leaf in round {monitor.n_done + 1} is not finite. "
+                "Lower learning_rate or max_delta_step."
+            )
+        after_burst()
+        seconds = max(time.perf_counter() - began, 1e-6)
+        burst_size = next_burst_size(burst_size, seconds / n_rounds, boosters)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuboost.array_types import HostArray
 from gpuboost.engine.metrics import Metric
+from gpuboost.engine.progress import Progress
 
 PART_NAMES = ("train", "validation")
 
@@ -23,11 +24,13 @@ class Monitor:
     metrics: Sequence[Metric]
     n_rounds: int  # the total to reach
     patience: int | None = None  # the rounds to go on without improvement; None for no early stopping
+    tolerance: float = 0.0  # An improvement counts if it is above this share of all that the rounds have gained.
     callbacks: Sequence[Callback] = ()
-    verbose: bool | str = False
+    progress: Progress = field(default_factory=Progress)
     n_done: int = 0
     best_round: int = 0  # counted from 1
     best_value: float = math.inf  # with its sign turned if need be, so that lower is better
+    first_value: float = math.inf  # the same of the first round
 
     @property
     def stops_early(self) -> bool:
@@ -51,9 +54,13 @@ class Monitor:
                 f"Early stopping cannot go by {deciding_metric.name!r}: it is undefined on the validation rows. "
                 "Do they lack a class, or an event? Give more of them, or choose another metric."
             )
-        if is_first or value < self.best_value:
+        gained = self.first_value - self.best_value
+        least_improvement = self.tolerance * gained if math.isfinite(gained) else 0.0
+        if is_first or value < self.best_value - least_improvement:
             self.best_round = self.n_done
-            self.best_value = math.inf if math.isnan(value) else value
+            self.best_value = math.inf if math.isnan(value) else float(value)
+        if is_first:
+            self.first_value = self.best_value
 
     def catch_up(self, rounds: HostArray) -> None:
         """Take in the rounds of a checkpoint, which the callbacks have seen before."""
@@ -66,6 +73,8 @@ class Monitor:
         """Take in the next round."""
         self.n_done += 1
         self.track_best(values)
+        last_part = PART_NAMES[len(values) - 1]
+        self.progress.show_round(f"{last_part} {self.metrics[0].name}", values[-1, 0])
         if not self.callbacks:
             return
         names = [metric.name for metric in self.metrics]

@@ -13,6 +13,7 @@ from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.schema import Schema
 from gpuboost.data.targets import Targets
 from gpuboost.engine.booster import Booster
+from gpuboost.engine.loop import run_burst
 from gpuboost.engine.metrics import LOSS
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import Objective, TrainingData
@@ -101,7 +102,7 @@ def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
         parameters = replace(parameters, max_depth=None, max_leaf_nodes=None, min_samples_leaf=N_ROWS // 10)
     with kernels.scope():
         booster = Booster(TrainingData(kernels, objective, schema, [dataset], parameters.binning), parameters, [LOSS])
-        booster.advance(parameters.n_estimators)
+        run_burst([booster], parameters.n_estimators)
         forest, metrics = booster.result()
         scores = to_host(kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
         del booster  # The scope can then give its memory back.

@@ -1,5 +1,6 @@
 """Data made ready for boosting: the features binned, and the targets and weights scaled."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -95,6 +96,21 @@ class TrainingData:
         matrices = chain.from_iterable(part.read_matrices() for part in self.encoded_parts)
         layout = BinLayout(edges, schema.categorical)
         self.binned = kernels.bin(matrices, layout, self.targets.n_rows, training.is_streamed)
+
+    def fold(self, training_rows: HostArray, held_rows: HostArray) -> "TrainingData":
+        """Some of the training rows to train on, and others to validate on. Each lot must be rising.
+
+        The fold has this data's scales, edges and statistics, and a copy of its own rows' bins. It reads no features.
+        """
+        rows_by_part = (training_rows, held_rows)
+        rows = np.concatenate(rows_by_part)
+        fold = copy.copy(self)
+        fold.parts = [self.parts[TRAIN].take(own_rows) for own_rows in rows_by_part]
+        fold.encoded_parts = [self.encoded_parts[TRAIN].take(own_rows) for own_rows in rows_by_part]
+        fold.n_train = len(training_rows)
+        fold.targets = self.targets.take(rows)
+        fold.binned = self.kernels.take_bins(self.binned, rows)
+        return fold
 
     def rows_of(self, part: int) -> slice:
         return slice(0, self.n_train) if part == TRAIN else slice(self.n_train, self.targets.n_rows)

@@ -14,7 +14,7 @@ from gpuboost.data.checks import as_column, check_weights
 from gpuboost.data.sources import VALIDATION, Source, StreamedSource
 from gpuboost.data.tables import read_table
 from gpuboost.engine import devices
-from gpuboost.engine.loop import shows_progress
+from gpuboost.engine.progress import shows_progress
 from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources

@@ -14,7 +14,6 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
-from gpuboost.estimators.holdout import hold_out
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import one_of
@@ -71,8 +70,8 @@ class Classification(Task):
             weighted_parts.append(part.with_weight(weight))
         return weighted_parts
 
-    def hold_out(self, target: HostArray, fraction: float, seed: int) -> HostArray:
-        return hold_out(target, fraction, seed, keep_each_value=True)
+    def kinds(self, target: HostArray) -> HostArray:
+        return target[:, None]
 
 
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:

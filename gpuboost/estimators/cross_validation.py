@@ -1,6 +1,7 @@
 """Choosing the rounds and other parameters by cross-validation, and refitting the best on all rows."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from sklearn.model_selection import GroupKFold, ParameterGrid, check_cv
 from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_column
+from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset, on_device
 from gpuboost.data.sources import Source
@@ -22,7 +24,7 @@ from gpuboost.engine.training import train, train_folds
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.estimators.defaults import default_grid, draw_seed
 from gpuboost.estimators.fitting import Fit, check_parameters
-from gpuboost.estimators.holdout import stratified_order
+from gpuboost.estimators.holdout import find_groups
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.estimators.task import Task
 from gpuboost.kernels.arrays import cuda_index, to_host
@@ -102,12 +104,16 @@ class CrossValidation:
 
     def run(self, param_grid: Any, cv: Any, groups: Any) -> SearchResult:
         candidates = self.list_candidates(param_grid)
-        folds = self.make_folds(cv, groups)
-        if not candidates or not folds:
+        # The search's own folds need the features, to find copies, and so are made on the device.
+        given_folds = None if isinstance(cv, Integral) and groups is None else self.split(cv, groups)
+        n_folds = int(cv) if given_folds is None else len(given_folds)
+        if given_folds is None and not 2 <= n_folds <= self.fit.n_rows:
+            raise ValueError(f"cv must be from 2 to n_samples={self.fit.n_rows}, not {n_folds}.")
+        if not candidates or not n_folds:
             raise ValueError("param_grid must have a candidate, and cv a fold.")
-        kernels = self.fit.choose_kernels([candidate.parameters for candidate in candidates], len(folds))
-        with kernels.scope():
-            return self.run_on_device(kernels, candidates, folds)
+        kernels = self.fit.choose_kernels([candidate.parameters for candidate in candidates], n_folds)
+        with kernels.scope(), closing(self.fit.progress):
+            return self.run_on_device(kernels, candidates, n_folds if given_folds is None else given_folds)
 
     def list_candidates(self, param_grid: Any) -> list[Candidate]:
         grid = default_grid(self.search, self.fit.n_rows) if param_grid is None else param_grid
@@ -121,9 +127,7 @@ class CrossValidation:
             candidates.append(Candidate(changes, self.fit.resolve_parameters(changed, stops_early=True)))
         return candidates
 
-    def make_folds(self, cv: Any, groups: Any) -> list[Fold]:
-        if isinstance(cv, Integral) and groups is None:
-            return self.stratified_folds(int(cv))
+    def split(self, cv: Any, groups: Any) -> list[Fold]:
         splitter = GroupKFold(cv) if isinstance(cv, Integral) else check_cv(cv)
         no_features = np.empty((self.n_given_rows, 0))
         target = as_column(self.batch.target, "y", self.n_given_rows, may_be_matrix=True)
@@ -137,15 +141,15 @@ class CrossValidation:
         on_host = selection if cuda_index(selection) is None else to_host(selection)
         return np.arange(self.n_given_rows)[on_host]
 
-    def stratified_folds(self, n_folds: int) -> list[Fold]:
-        n_kept = self.fit.n_rows
-        if not 2 <= n_folds <= n_kept:
-            raise ValueError(f"cv must be from 2 to n_samples={n_kept}, not {n_folds}.")
-        order = stratified_order(self.fit.targets[0].target, self.seed)
-        rows_in_order = order if self.kept_rows is None else self.kept_rows[order]
+    def stratified_folds(self, whole: Dataset, n_folds: int) -> list[Fold]:
+        """A row's copies are in its own fold."""
+        groups = find_groups(self.fit.task, CopyFinder(whole, self.fit.schema))
+        if groups.n_groups < n_folds:
+            raise ValueError(f"cv={n_folds} needs as many rows that are not copies, but there are {groups.n_groups}.")
         # Rows of weight zero get a fold too, so that they get an out-of-fold prediction.
         fold_of_row = np.arange(self.n_given_rows) % n_folds
-        fold_of_row[rows_in_order] = np.arange(n_kept) % n_folds
+        kept_rows = slice(None) if self.kept_rows is None else self.kept_rows
+        fold_of_row[kept_rows] = groups.deal(n_folds, self.seed)[groups.of_row]
         return [
             Fold(np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold)) for fold in range(n_folds)
         ]
@@ -158,13 +162,14 @@ class CrossValidation:
             raise ValueError("A fold of cv has no training rows, or no held-out rows, whose weight is above zero.")
         return whole.take(rows)
 
-    def run_on_device(self, kernels: Kernels, candidates: Sequence[Candidate], folds: Sequence[Fold]) -> SearchResult:
+    def run_on_device(self, kernels: Kernels, candidates: Sequence[Candidate], cv: int | list[Fold]) -> SearchResult:
         fit = self.fit
         matrix = on_device(fit.schema.matrix(self.table, kernels, fit.owner), kernels)
         kept_matrix = matrix if self.kept_rows is None else RowSubset(matrix, self.kept_rows)
         whole = Dataset.of_matrix(kept_matrix, fit.targets[0])
+        folds = self.stratified_folds(whole, cv) if isinstance(cv, int) else cv
         parts_by_fold = [[self.take_kept(whole, rows) for rows in fold] for fold in folds]
-        fit.reserve(kernels, parts_by_fold)
+        fit.reserve(kernels, [sum(part.n_rows for part in parts) for parts in parts_by_fold])
 
         curves: dict[int, Curve] = {}
         best: Trial | None = None
@@ -172,6 +177,9 @@ class CrossValidation:
             first = candidates[numbers[0]].parameters
             data_by_fold = [fit.prepare(kernels, parts, first) for parts in parts_by_fold]
             for number in numbers:
+                # Each later candidate, and the refit, may have as many rounds as this one.
+                later_rounds = (len(candidates) - len(curves)) * candidates[number].parameters.n_estimators
+                fit.progress.announce(f"candidate {len(curves) + 1} of {len(candidates)}", later_rounds)
                 trial = self.try_candidate(candidates[number], data_by_fold)
                 curves[number] = trial.curve
                 if best is None or trial.best_value < best.best_value:

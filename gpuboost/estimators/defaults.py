@@ -4,9 +4,10 @@ They decide the model, so they use only operations that give the same result on 
 """
 
 import math
-from dataclasses import fields
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import check_random_state
@@ -18,11 +19,35 @@ from gpuboost.losses.classification import Logistic
 from gpuboost.losses.listwise import ListwiseLoss
 
 USUAL_RATE = 0.1  # This goes with a given n_estimators. A rate that depended on that number would break warm starts.
-LOWEST_STOPPING_RATE = 0.04
+LOWEST_RATE = 0.04
 MOST_ROUNDS = 10_000
 LARGE_ROWS = 100_000  # from which trees are deeper
 CHEAP_ROWS = 10_000  # below which a search tries more candidates
 FEWEST_NODE_COLUMNS = 4
+
+# The trial, which chooses the rounds on held-out rows.
+N_FOLDS = 5
+FEWEST_GROUPS = 10  # With fewer rows or queries, besides copies, the rounds go by rule.
+MOST_CHOSEN_ROUNDS = 2000  # at the automatic rate, and half as many with several outputs. It bounds prediction's time.
+MOST_CHOSEN_ROUNDS_ON_LARGE_DATA = 1200
+ENOUGH_HELD_ROWS = 20_000  # No further fold is run once this many rows are held out,
+ENOUGH_HELD_TELLING_ROWS = 2000  # and this many of them are outside the commonest class, or are events or claims.
+MOST_FOLD_ROWS = 400_000  # in all folds together, unless there is only one
+FEWEST_SAMPLED_ROWS = 100_000  # A trial takes half of the rows, but at least and at most about these many.
+MOST_SAMPLED_ROWS = 2_000_000
+LARGE_DATA_SPEED_UP = 3.0  # On large data a trial has this many times the final rate, and as many times fewer rounds.
+HIGHEST_SPED_UP_RATE = 0.2
+PATIENCE_LEARNING = 2.0  # A trial ends when rounds that add up to this much learning rate have brought nothing.
+LEAST_PATIENCE = 20
+TRIAL_TOLERANCE = 1e-6  # as `Monitor.tolerance`. It ends a trial on noiseless data.
+
+# These automatic values go by another parameter, and so a warm start chooses them anew if that one has changed.
+GOES_BY = {
+    "max_depth": "max_leaf_nodes",
+    "subsample": "bootstrap",
+    "max_features": "max_features_per_tree",
+    "max_delta_step": "learning_rate",
+}
 
 
 def draw_seed(random_state: Any) -> int:
@@ -45,19 +70,71 @@ def total_learning(loss: Loss, n_rows: int) -> float:
     return total * (0.5 if has_noisy_target else 1.0)
 
 
-def choose_rate(loss: Loss, n_rows: int, has_given_rounds: bool, stops_early: bool) -> float:
-    if has_given_rounds:
-        return USUAL_RATE
+def automatic_rate(loss: Loss, n_rows: int) -> float:
+    """The rate of a fit whose rounds are chosen, by a trial or by early stopping."""
     planned_rounds = 1000 if loss.n_outputs == 1 else 500
-    rate = total_learning(loss, n_rows) / planned_rounds
-    return max(rate, LOWEST_STOPPING_RATE) if stops_early else rate
+    return max(total_learning(loss, n_rows) / planned_rounds, LOWEST_RATE)
 
 
-def choose_rounds(loss: Loss, n_rows: int, rate: float, stops_early: bool) -> int:
-    if stops_early:
-        return MOST_ROUNDS
-    rounds = min(total_learning(loss, n_rows) / rate, MOST_ROUNDS)
-    return max(round(rounds), 1)
+def clip_rounds(rounds: float) -> int:
+    return max(round(min(rounds, MOST_ROUNDS)), 1)
+
+
+def most_chosen_rounds(loss: Loss, n_rows: int, rate: float) -> int:
+    """The most that a trial may choose. A lower rate than the automatic one may have more rounds."""
+    rounds = MOST_CHOSEN_ROUNDS if n_rows < LARGE_ROWS else MOST_CHOSEN_ROUNDS_ON_LARGE_DATA
+    if loss.n_outputs > 1:
+        rounds //= 2
+    return clip_rounds(rounds * max(automatic_rate(loss, n_rows) / rate, 1.0))
+
+
+def rounds_by_rule(loss: Loss, n_rows: int, rate: float) -> int:
+    """For data of which nothing useful can be held out."""
+    return clip_rounds(total_learning(loss, n_rows) / rate)
+
+
+def trial_patience(rate: float) -> int:
+    return max(clip_rounds(PATIENCE_LEARNING / rate), LEAST_PATIENCE)
+
+
+class TrialSchedule(NamedTuple):
+    """How a trial is run, and how its rounds translate to the final fit's."""
+
+    sample_share: float  # of the rows, which are then dealt into N_FOLDS folds
+    n_folds_run: int
+    speed_up: float
+
+    def trial_parameters(self, final: Parameters, loss: Loss) -> Parameters:
+        """Those of a trial for a final fit, whose `n_estimators` is the most that it may have."""
+        rate = max(min(self.speed_up * final.learning_rate, HIGHEST_SPED_UP_RATE), final.learning_rate)
+        trial = replace(final, learning_rate=rate)
+        if final.max_delta_step == loss.step_bound(final.learning_rate):
+            trial = replace(trial, max_delta_step=loss.step_bound(rate))
+        return replace(trial, n_estimators=math.ceil(final.n_estimators / self.rounds_factor(final, trial)))
+
+    def rounds_factor(self, final: Parameters, trial: Parameters) -> float:
+        """The final rounds for each round of the trial. A lower rate needs more, and more rows can bear more."""
+        training_share = self.sample_share * (N_FOLDS - 1) / N_FOLDS
+        return trial.learning_rate / final.learning_rate / math.sqrt(training_share)
+
+    def final_rounds(self, final: Parameters, trial: Parameters, best_round: int) -> int:
+        return min(clip_rounds(best_round * self.rounds_factor(final, trial)), final.n_estimators)
+
+
+def plan_trial(n_rows: int, n_telling_rows: int) -> TrialSchedule:
+    """All folds on small data, and fewer as the rows grow, down to one held-out part of a sample."""
+    n_sampled = min(max(n_rows // 2, FEWEST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, n_rows)
+    sample_share = n_sampled / n_rows
+    held_share = sample_share / N_FOLDS
+    wanted_folds = max(ENOUGH_HELD_ROWS / n_rows, ENOUGH_HELD_TELLING_ROWS / n_telling_rows) / held_share
+    n_folds_run = max(min(round(wanted_folds), N_FOLDS, MOST_FOLD_ROWS // n_sampled), 1)
+    speed_up = 1.0 if n_rows < LARGE_ROWS else LARGE_DATA_SPEED_UP
+    return TrialSchedule(sample_share, n_folds_run, speed_up)
+
+
+def trial_candidates(estimator: BoostingParameters, parameters: Parameters) -> list[Parameters]:
+    """What a trial compares, given the resolved parameters. They must share their binning, and ties go to the first."""
+    return [parameters]
 
 
 def choose_depth(n_rows: int, max_leaf_nodes: int | None) -> int | None:
@@ -66,20 +143,42 @@ def choose_depth(n_rows: int, max_leaf_nodes: int | None) -> int | None:
     return 6 if n_rows < LARGE_ROWS else 8
 
 
+def keep_earlier_values(values: dict[str, Any], earlier: Mapping[str, Any]) -> None:
+    """Put an earlier fit's value in place of each "auto", apart from the rounds."""
+    for name, value in values.items():
+        is_automatic = isinstance(value, str) and value == "auto"
+        if not is_automatic or name == "n_estimators" or name not in earlier:
+            continue
+        basis = GOES_BY.get(name)
+        if basis is None or values[basis] in ("auto", earlier.get(basis)):
+            values[name] = earlier[name]
+
+
 def resolve_parameters(
-    estimator: BoostingParameters, loss: Loss, n_rows: int, n_columns: int, stops_early: bool
+    estimator: BoostingParameters,
+    loss: Loss,
+    n_rows: int,
+    n_columns: int,
+    stops_early: bool,
+    earlier: Mapping[str, Any] | None = None,
 ) -> Parameters:
-    """The estimator's parameters with a value in place of each "auto", and with a seed."""
+    """The estimator's parameters with a value in place of each "auto", and with a seed.
+
+    Automatic rounds become the most that may be chosen. `earlier` has the values of the fit that a warm start adds to.
+    """
     values = {}
     for field in fields(Parameters):
         value = getattr(estimator, field.name)
         values[field.name] = value.item() if isinstance(value, np.generic) else value
+    if earlier is not None:
+        keep_earlier_values(values, earlier)
 
     if values["learning_rate"] == "auto":
-        values["learning_rate"] = choose_rate(loss, n_rows, values["n_estimators"] != "auto", stops_early)
+        has_given_rounds = values["n_estimators"] != "auto"
+        values["learning_rate"] = USUAL_RATE if has_given_rounds else automatic_rate(loss, n_rows)
     tree_columns = n_columns * values["max_features_per_tree"]
     automatic = {
-        "n_estimators": choose_rounds(loss, n_rows, values["learning_rate"], stops_early),
+        "n_estimators": MOST_ROUNDS if stops_early else most_chosen_rounds(loss, n_rows, values["learning_rate"]),
         "max_depth": choose_depth(n_rows, values["max_leaf_nodes"]),
         "min_samples_leaf": min(max(n_rows // 20, 1), 5),
         "l2_regularization": 1.0,

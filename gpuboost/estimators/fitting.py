@@ -1,13 +1,14 @@
 """One fit, from the user's arguments to a `FitResult`. Nothing here changes the estimator."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.batches import Batch
+from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.sources import Source
@@ -18,12 +19,15 @@ from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_di
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import allows_large_trees, has_constant_hessian, is_constrained, tree_bounds
+from gpuboost.engine.progress import Progress
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.self_check import Variant
 from gpuboost.engine.training import train
 from gpuboost.engine.training_data import Objective, TrainingData
-from gpuboost.estimators.defaults import resolve_parameters
+from gpuboost.estimators.defaults import N_FOLDS, resolve_parameters, trial_candidates
+from gpuboost.estimators.holdout import find_groups, hold_out, own_values
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
+from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
 from gpuboost.estimators.rules import RULES
 from gpuboost.estimators.task import Task
 from gpuboost.kernels.protocol import Kernels
@@ -59,6 +63,8 @@ class Fit:
         Those of the training source, and then of any validation source, encoded for the loss.
     n_rows : int
         The training rows of all workers whose weight is above zero.
+    progress : Progress
+        Whoever runs the fit closes it.
     """
 
     def __init__(
@@ -70,6 +76,7 @@ class Fit:
         self.sources = sources
         self.owner = type(estimator).__name__
         self.offsets = OffsetReader(estimator.offset_column, self.owner, None if start is None else start.schema)
+        self.progress = Progress(estimator.verbose)
         training, *validation = sources
 
         if start is None:
@@ -100,14 +107,17 @@ class Fit:
         refuse_shared_offset(targets.offset, len(self.objective.class_labels))
         return targets._replace(target=self.task.encode_target(targets.target, self.objective, f"y{source.suffix}"))
 
-    def resolve_parameters(self, estimator: BoostingParameters, stops_early: bool) -> Parameters:
+    def resolve_parameters(
+        self, estimator: BoostingParameters, stops_early: bool, start: FitResult | None = None
+    ) -> Parameters:
         """An estimator's parameters for these rows, with its constraints checked against the columns."""
         interaction_sets_by_feature(estimator.interaction_cst, self.schema)
         is_monotone = monotone_directions(estimator.monotonic_cst, self.schema).any()
         if is_monotone and len(self.objective.class_labels) > 2:
             raise ValueError("monotonic_cst needs at most two classes: more probabilities cannot all rise together.")
+        earlier = None if start is None else start.parameters
         n_columns = len(self.schema.feature_columns)
-        return resolve_parameters(estimator, self.objective.loss, self.n_rows, n_columns, stops_early)
+        return resolve_parameters(estimator, self.objective.loss, self.n_rows, n_columns, stops_early, earlier)
 
     def choose_kernels(self, candidates: Sequence[Parameters], n_folds: int = 1) -> Kernels:
         """One kernel set for training each of these candidates so many times."""
@@ -136,7 +146,7 @@ class Fit:
             n_rounds=parameters.n_estimators,
             patience=estimator.n_iter_no_change if stops_early else None,
             callbacks=estimator.callbacks,
-            verbose=estimator.verbose,
+            progress=self.progress,
             n_done=n_done,
         )
 
@@ -146,14 +156,12 @@ class Fit:
 
     def split_off_validation(self, whole: Dataset, seed: int) -> list[Dataset]:
         """The rows to train on, and those held out."""
-        is_held = self.task.hold_out(whole.all_workers_target(), self.estimator.validation_fraction, seed)
-        if whole.row_numbers is not None:
-            is_held = is_held[whole.row_numbers]
+        groups = find_groups(self.task, CopyFinder(whole, self.schema))
+        is_held = own_values(hold_out(groups, self.estimator.validation_fraction, seed), whole)
         return [whole.take(np.flatnonzero(~is_held)), whole.take(np.flatnonzero(is_held))]
 
-    def reserve(self, kernels: Kernels, folds: Sequence[Sequence[Dataset]]) -> None:
-        """Tell the kernel set of the folds, each as its parts, that will be held at the same time."""
-        row_counts = [sum(part.n_rows for part in parts) for parts in folds]
+    def reserve(self, kernels: Kernels, row_counts: Sequence[int]) -> None:
+        """Tell the kernel set the rows of each model that will be trained at the same time."""
         kernels.reserve(row_counts, len(self.schema.column_of_feature), self.objective.loss.n_outputs)
 
     def prepare(
@@ -164,6 +172,45 @@ class Fit:
         return TrainingData(
             kernels, self.objective, self.schema, weighted_parts, parameters.binning, earlier_statistics
         )
+
+    def train_as_given(
+        self,
+        kernels: Kernels,
+        parameters: Parameters,
+        stops_early: bool,
+        start: FitResult | None,
+        checkpointer: Checkpointer | None,
+    ) -> FitResult:
+        """Train for the parameters' rounds, or until early stopping."""
+        start_model = None if start is None else start.model
+        n_done = 0 if start_model is None else start_model.forest.n_rounds
+        monitor = self.make_monitor(parameters, stops_early, n_done)
+        parts = self.datasets(kernels)
+        if stops_early and len(parts) == 1:
+            parts = self.split_off_validation(parts[0], parameters.random_state)
+        self.reserve(kernels, [sum(part.n_rows for part in parts)])
+        return train(self.prepare(kernels, parts, parameters, start_model), parameters, monitor, start, checkpointer)
+
+    def choose_and_train(
+        self, kernels: Kernels, candidates: Sequence[Parameters], checkpointer: Checkpointer | None
+    ) -> FitResult:
+        """Choose a candidate and its rounds on held-out rows, unless a checkpoint has the choice. Train on all rows."""
+        training, *validation = self.datasets(kernels)
+        search = RoundsSearch(self.task, self.schema, training, candidates[0].random_state)
+        parts = [search.dataset, *validation]
+        n_final_rows = sum(part.n_rows for part in parts)
+        # A trial on half of the rows takes about the room that the final fit's own buffers will take after it.
+        needs_more_room = search.schedule.n_folds_run * search.schedule.sample_share > 0.5
+        self.reserve(kernels, [n_final_rows, *search.fold_sizes] if needs_more_room else [n_final_rows])
+        data = self.prepare(kernels, parts, candidates[0])
+
+        choice = None if checkpointer is None or checkpointer.earlier is None else checkpointer.earlier.choice
+        if choice is None or choice.candidate not in range(len(candidates)):
+            choice = search.choose(data, candidates, self.progress)
+        if checkpointer is not None:
+            checkpointer.choice = choice
+        parameters = chosen_parameters(candidates, choice)
+        return train(data, parameters, self.make_monitor(parameters, stops_early=False), checkpointer=checkpointer)
 
 
 def require_same_loss(objective: Objective, model: Model) -> None:
@@ -176,12 +223,22 @@ def require_same_loss(objective: Objective, model: Model) -> None:
         )
 
 
-def parameters_for_warm_start(parameters: Parameters, given_rounds: Any, n_done: int) -> Parameters:
-    if parameters.n_estimators >= n_done:
-        return parameters
-    if given_rounds == "auto":
-        return replace(parameters, n_estimators=n_done)
-    raise ValueError(f"With warm_start, n_estimators is the total: it must be at least the {n_done} rounds done.")
+def rounds_for_warm_start(parameters: Parameters, start: FitResult, keeps_rounds: bool) -> Parameters:
+    """The parameters with the total of rounds, which must be above those done.
+
+    With `keeps_rounds` it is the earlier fit's total, since held-out rows cannot judge trees that have learnt them.
+    """
+    n_done = start.model.forest.n_rounds
+    if keeps_rounds:
+        # The total of a fit with validation rows was only a bound for early stopping.
+        n_planned = n_done if "validation" in start.history else start.parameters["n_estimators"]
+        parameters = replace(parameters, n_estimators=n_planned)
+    if parameters.n_estimators <= n_done:
+        raise ValueError(
+            f"This warm start would add no round. n_estimators is the total: set it above the {n_done} rounds done, "
+            "or leave it 'auto' and pass validation data to stop early by. To start anew, set warm_start=False."
+        )
+    return parameters
 
 
 def fit_sources(
@@ -195,25 +252,20 @@ def fit_sources(
     check_parameters(estimator, task)
     if checkpointer is None:
         checkpointer = open_checkpointer(estimator)
-    start_model = None if start is None else start.model
-    n_done = 0 if start_model is None else start_model.forest.n_rounds
-
-    fit = Fit(estimator, task, sources, start_model)
+    fit = Fit(estimator, task, sources, None if start is None else start.model)
     has_validation = len(sources) > 1
     stops_early = has_validation if estimator.early_stopping is None else bool(estimator.early_stopping)
-    parameters = fit.resolve_parameters(estimator, stops_early)
-    parameters = parameters_for_warm_start(parameters, estimator.n_estimators, n_done)
-    monitor = fit.make_monitor(parameters, stops_early, n_done)
+    are_rounds_open = estimator.n_estimators == "auto" and not stops_early
+    parameters = fit.resolve_parameters(estimator, stops_early, start)
+    if start is not None:
+        parameters = rounds_for_warm_start(parameters, start, keeps_rounds=are_rounds_open)
+
+    # Whatever holds the device's memory lives in the fit's methods, and so is gone when the scope gives that back.
+    if are_rounds_open and start is None:
+        candidates = trial_candidates(estimator, parameters)
+        kernels = fit.choose_kernels(candidates, N_FOLDS)
+        with kernels.scope(), closing(fit.progress):
+            return fit.choose_and_train(kernels, candidates, checkpointer)
     kernels = fit.choose_kernels([parameters])
-
-    # Whatever holds the device's memory lives in this function, and so is gone when the scope gives that memory back.
-    def train_on_device() -> FitResult:
-        parts = fit.datasets(kernels)
-        if stops_early and not has_validation:
-            parts = fit.split_off_validation(parts[0], parameters.random_state)
-        fit.reserve(kernels, [parts])
-        data = fit.prepare(kernels, parts, parameters, start_model)
-        return train(data, parameters, monitor, start, checkpointer)
-
-    with kernels.scope():
-        return train_on_device()
+    with kernels.scope(), closing(fit.progress):
+        return fit.train_as_given(kernels, parameters, stops_early, start, checkpointer)

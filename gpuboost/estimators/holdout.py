@@ -1,29 +1,107 @@
-"""Choosing the rows to hold out, by a hash of the seed, so that every device and worker chooses the same."""
+"""Choosing the rows to hold out, by hashes, so that every device and worker chooses the same.
+
+Rows are held out in groups. A group is a query, or a row with its copies, and most often a single row.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.hashing import HOLD_OUT, combine, derive_key
+from gpuboost.data.copies import CopyFinder
+from gpuboost.data.dataset import Dataset
+from gpuboost.estimators.task import Task
+from gpuboost.exact.hashing import HOLD_OUT, MASK, combine, derive_key
+
+NO_FOLD = -1  # of rows that are never held out
+RARE_KIND_ROWS = 100  # A sample takes all rows of a class that has fewer.
 
 
-def stratified_order(target: HostArray, seed: int) -> HostArray:
-    """The rows by target, or by its first column, and ties by hash. Evenly spaced ones make a stratified sample."""
-    hashes = combine(derive_key(seed, HOLD_OUT, 0), np.arange(len(target)))
-    first_column = np.atleast_2d(target.T)[0]
-    return np.lexsort((hashes, first_column))
+class Groups(NamedTuple):
+    """The groups of all workers' rows."""
+
+    of_row: HostArray  # [row]: its group
+    strata: HostArray  # [group], as `Task.strata`
+    kinds: HostArray  # [group, column], as `Task.kinds`
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.strata)
+
+    def stratified_order(self, seed: int) -> HostArray:
+        """The groups by stratum, and ties by hash. Evenly spaced ones make a stratified sample."""
+        hashes = combine(derive_key(seed, HOLD_OUT, 0), np.arange(self.n_groups))
+        return np.lexsort((hashes, self.strata))
+
+    def deal(self, n_folds: int, seed: int) -> HostArray:
+        """[group]: its fold. The folds are stratified."""
+        fold_of_group = np.empty(self.n_groups, np.int64)
+        fold_of_group[self.stratified_order(seed)] = np.arange(self.n_groups) % n_folds
+        return fold_of_group
+
+    def keep_each_kind(self, fold_of_group: HostArray) -> None:
+        """Where one fold would hold out all rows of a kind, such as a class, take one group out of that fold."""
+        for column in self.kinds.T:
+            _, first_groups, kind = np.unique(column, return_index=True, return_inverse=True)
+            is_in_another_fold = fold_of_group != fold_of_group[first_groups][kind]
+            is_spread = np.isin(np.arange(len(first_groups)), kind[is_in_another_fold])
+            fold_of_group[first_groups[~is_spread]] = NO_FOLD
 
 
-def hold_out(target: HostArray, fraction: float, seed: int, keep_each_value: bool) -> HostArray:
-    """Mark a stratified part of the rows. With `keep_each_value`, every value of the target keeps a training row."""
-    n_rows = len(target)
-    n_held = max(round(fraction * n_rows), 1)
-    middles_of_strata = (2 * np.arange(n_held) + 1) * n_rows // (2 * n_held)
-    is_held = np.zeros(n_rows, bool)
-    is_held[stratified_order(target, seed)[middles_of_strata]] = True
-    if keep_each_value:
-        values, first_rows = np.unique(target, return_index=True)
-        has_no_training_row = ~np.isin(values, target[~is_held])
-        is_held[first_rows[has_no_training_row]] = False
-    if is_held.all() or not is_held.any():
-        raise ValueError(f"early_stopping=True cannot hold out {fraction:.0%} of {n_rows} samples: too few rows.")
+def find_groups(task: Task, finder: CopyFinder) -> Groups:
+    """The groups of the finder's rows."""
+    part = finder.part
+    own_outcomes, _ = task.split_queries(part.targets.target)
+    originals = finder.find_originals(own_outcomes)
+    target = part.gather(part.targets.target)
+    _, queries = task.split_queries(target)
+    keys = originals if queries is None else find_original_queries(queries, originals)
+    _, first_rows, group_of_row = np.unique(keys, return_index=True, return_inverse=True)
+    return Groups(group_of_row, task.strata(target)[first_rows], task.kinds(target)[first_rows])
+
+
+def find_original_queries(queries: HostArray, originals: HostArray) -> HostArray:
+    """For each row, the first query that consists of copies of the same rows as its own query does."""
+    distinct_queries, query = np.unique(queries, return_inverse=True)
+    sums_of_hashes = np.zeros((len(distinct_queries), 2), np.int64)
+    np.add.at(sums_of_hashes, query, combine(np.arange(2), originals[:, None]))
+    _, first_queries, contents = np.unique(sums_of_hashes, axis=0, return_index=True, return_inverse=True)
+    return first_queries[contents.ravel()][query]
+
+
+def hold_out(groups: Groups, fraction: float, seed: int) -> HostArray:
+    """Mark a stratified part of all workers' rows, for early stopping."""
+    n_held = max(round(fraction * groups.n_groups), 1)
+    middles_of_strata = (2 * np.arange(n_held) + 1) * groups.n_groups // (2 * n_held)
+    fold_of_group = np.full(groups.n_groups, NO_FOLD)
+    fold_of_group[groups.stratified_order(seed)[middles_of_strata]] = 0
+    is_all_held = (fold_of_group == 0).all()
+    groups.keep_each_kind(fold_of_group)
+    is_held = fold_of_group[groups.of_row] == 0
+    if is_all_held or not is_held.any():
+        raise ValueError(f"early_stopping=True cannot hold out {fraction:.0%} of {len(is_held)} samples: too few rows.")
     return is_held
+
+
+def own_values(values: HostArray, dataset: Dataset) -> HostArray:
+    """Given a value for each of all workers' rows, those of this worker's."""
+    return values if dataset.row_numbers is None else values[dataset.row_numbers]
+
+
+def count_kinds(column: HostArray, dataset: Dataset) -> HostArray:
+    """For each value of a column of `Task.kinds`, its rows on all workers."""
+    communicator = dataset.communicator
+    n_kinds = max(communicator.allgather(int(column.max(initial=0)))) + 1
+    return communicator.allreduce(np.bincount(column, minlength=n_kinds))
+
+
+def sample_rows(task: Task, dataset: Dataset, share: float, seed: int) -> HostArray:
+    """About this share of the dataset's rows, rising, with whole queries and with all rows of a rare kind."""
+    target = dataset.targets.target
+    _, queries = task.split_queries(target)
+    units = dataset.numbers_of(slice(0, dataset.n_rows)) if queries is None else queries
+    is_sampled = combine(derive_key(seed, HOLD_OUT, 1), units) <= int(share * MASK)
+    for column in task.kinds(target).T:
+        rare_kinds = np.flatnonzero(count_kinds(column, dataset) < RARE_KIND_ROWS)
+        is_sampled |= np.isin(column, rare_kinds)
+    return np.flatnonzero(is_sampled)

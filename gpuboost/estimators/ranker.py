@@ -16,7 +16,6 @@ from gpuboost.data.targets import Targets
 from gpuboost.engine.metrics import Metric, ndcg_metric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
-from gpuboost.estimators.holdout import hold_out
 from gpuboost.estimators.labels import distinct_labels
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import one_of
@@ -64,11 +63,15 @@ class Ranking(Task):
                 raise ValueError("sample_weight must be the same for all rows of a query.")
         return parts
 
-    def hold_out(self, target: HostArray, fraction: float, seed: int) -> HostArray:
-        """Whole queries are held out."""
-        queries, query = np.unique(queries_of(target), return_inverse=True)
-        is_query_held = hold_out(np.zeros(len(queries)), fraction, seed, keep_each_value=False)
-        return is_query_held[query]
+    def strata(self, target: HostArray) -> HostArray:
+        """Whole queries are held out, so single rows' grades have no say."""
+        return np.zeros(len(target))
+
+    def kinds(self, target: HostArray) -> HostArray:
+        return np.zeros((len(target), 1), bool)
+
+    def split_queries(self, target: HostArray) -> tuple[HostArray, HostArray]:
+        return target[:, 0], queries_of(target).astype(np.int64)
 
     def find_metric(self, name: Any) -> Metric:
         with_cutoff = re.fullmatch(r"ndcg@([1-9][0-9]{0,8})", str(name))

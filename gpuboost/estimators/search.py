@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
-from gpuboost.engine.loop import shows_progress
+from gpuboost.engine.progress import shows_progress
 from gpuboost.engine.result import FitResult, History
 from gpuboost.estimators import classifier, regressor
 from gpuboost.estimators.base import BaseBoosting, not_fitted

@@ -14,7 +14,6 @@ from gpuboost.data.targets import Targets
 from gpuboost.engine.metrics import SURVIVAL_METRICS
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import ROUTING_HINT, BaseBoosting
-from gpuboost.estimators.holdout import hold_out
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import one_of
 from gpuboost.estimators.task import Task
@@ -44,10 +43,13 @@ class Survival(Task):
     def continue_objective(self, model: Model) -> Objective:
         return Objective(self.name, Cox())
 
-    def hold_out(self, target: HostArray, fraction: float, seed: int) -> HostArray:
+    def strata(self, target: HostArray) -> HostArray:
         """The held-out rows have the same share of events as the others."""
         _, event = target.T
-        return hold_out(event, fraction, seed, keep_each_value=True)
+        return event
+
+    def kinds(self, target: HostArray) -> HostArray:
+        return self.strata(target)[:, None] > 0
 
 
 @documented(loss=Text('"cox"', "Cox's partial likelihood, with Breslow's treatment of ties."))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
@@ -12,7 +14,6 @@ from gpuboost.data.checks import as_column
 from gpuboost.data.dataset import Dataset
 from gpuboost.engine.metrics import Metric, ScoredRows, ScoreMetric
 from gpuboost.engine.training_data import Objective
-from gpuboost.estimators.holdout import hold_out
 from gpuboost.estimators.rules import Rule
 from gpuboost.kernels.arrays import to_host
 from gpuboost.model.model import Model
@@ -44,9 +45,22 @@ class Task(ABC):
         """The training data and any validation data, with their final weights."""
         return parts
 
-    def hold_out(self, target: HostArray, fraction: float, seed: int) -> HostArray:
-        """Mark the rows to hold out for early stopping, given the encoded targets."""
-        return hold_out(target, fraction, seed, keep_each_value=False)
+    # These three say how rows may be held out. Each takes the encoded targets.
+
+    def strata(self, target: HostArray) -> HostArray:
+        """[row]: values of which the held-out rows should have a fair sample."""
+        return np.atleast_2d(target.T)[0]
+
+    def kinds(self, target: HostArray) -> HostArray:
+        """[row, column] of small whole numbers. The training rows need each value of each column.
+
+        A loss with a log link cannot start without a target above zero.
+        """
+        return np.atleast_2d(target.T).T > 0
+
+    def split_queries(self, target: HostArray) -> tuple[HostArray, HostArray | None]:
+        """What is to be predicted of each row, and any query that the row must stay with."""
+        return target, None
 
     def find_metric(self, name: Any) -> Metric:
         if not isinstance(name, str) or name not in self.named_metrics:

@@ -116,6 +116,13 @@ class Lockstep(PortableKernels):
             binned_by_set.append(follower.bin(matrices, layout, n_rows, compact))
         return BinnedMatrix(layout, n_rows, binned_by_set)
 
+    def take_bins(self, binned: BinnedMatrix[list[Any]], rows: HostArray) -> BinnedMatrix[list[Any]]:
+        leaders_bins, *followers_bins = binned.storage
+        taken_by_set = [super().take_bins(leaders_bins, rows)]
+        for follower, bins in zip(self.followers, followers_bins, strict=True):
+            taken_by_set.append(follower.take_bins(bins, rows))
+        return BinnedMatrix(binned.layout, len(rows), taken_by_set)
+
     def workspace(self, binned: BinnedMatrix[list[Any]], inputs: TrainingInputs) -> Workspace:
         leaders_bins, *followers_bins = binned.storage
         followers = {}

@@ -223,6 +223,12 @@ class Kernels(Protocol):
         With `compact`, host memory matters more than the last of the speed.
         """
 
+    def take_bins(self, binned: BinnedMatrix[Any], rows: HostArray) -> BinnedMatrix[Any]:
+        """A copy of these rows, in this order, of a matrix that this set has binned."""
+
+    def side_by_side(self, replays: Sequence[Callable[[], None]]) -> None:
+        """Call the replays of several workspaces. A GPU runs their work at once, and later work waits for all of it."""
+
     def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace:
         """The buffers of a fit on a matrix that this set has binned."""
 

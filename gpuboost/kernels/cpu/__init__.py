@@ -75,6 +75,14 @@ class CpuKernels(PortableKernels):
         self.map_blocks(bin_rows, matrices)
         return BinnedMatrix(layout, n_rows, bins)
 
+    def take_bins(self, binned: BinnedMatrix[Bins], rows: HostArray) -> BinnedMatrix[Bins]:
+        source = binned.storage
+        bins = allocate_bins(len(rows), binned.layout.n_features, compact=len(source.by_feature) == 0)
+        # In its default mode, `take` would fill a temporary array first.
+        np.take(source.by_tile, rows, axis=1, out=bins.by_tile, mode="clip")
+        np.take(source.by_feature, rows, axis=1, out=bins.by_feature, mode="clip")
+        return BinnedMatrix(binned.layout, len(rows), bins)
+
     def workspace(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs) -> Workspace:
         n_cells = binned.layout.n_features * binned.n_rows
         n_threads = min(self.n_threads, 1 + n_cells // CELLS_PER_THREAD)

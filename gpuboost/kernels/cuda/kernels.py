@@ -156,6 +156,23 @@ class CudaKernels:
             rows_before += matrix.shape[0]
         return BinnedMatrix(layout, n_rows, codes)
 
+    def take_bins(self, binned: BinnedMatrix[Array], rows: HostArray) -> BinnedMatrix[Array]:
+        n_features = binned.layout.n_features
+        codes = self.memory.allocate_bins(n_features * len(rows)).reshape(n_features, len(rows))
+        arguments = {
+            "source": binned.storage,
+            "n_source_rows": binned.n_rows,
+            "rows": cupy.asarray(rows.astype(np.int64, copy=False)),
+            "n_rows": len(rows),
+            "n_features": n_features,
+            "target": codes,
+        }
+        self.launch_on_cells(load_kernels("gather")["gather_bins"], codes.size, arguments)
+        return BinnedMatrix(binned.layout, len(rows), codes)
+
+    def side_by_side(self, replays: Sequence[Callable[[], None]]) -> None:
+        self.context.side_by_side(replays)
+
     def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
         give_back_cached_memory()  # Binning has left its blocks in CuPy's pool.
         return CudaWorkspace(binned, inputs, self.shapes, self.memory.allocate_bins)

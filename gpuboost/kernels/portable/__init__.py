@@ -186,6 +186,13 @@ class PortableKernels:
         self.map_blocks(bin_block, matrices)
         return BinnedMatrix(layout, n_rows, codes)
 
+    def take_bins(self, binned: BinnedMatrix[Array], rows: HostArray) -> BinnedMatrix[Array]:
+        return BinnedMatrix(binned.layout, len(rows), self.xp.take(binned.storage, self.load(rows), axis=1))
+
+    def side_by_side(self, replays: Sequence[Callable[[], None]]) -> None:
+        for replay in replays:
+            replay()
+
     def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
         return PortableWorkspace(binned, inputs, self.map)
 

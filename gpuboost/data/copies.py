@@ -1,0 +1,162 @@
+"""Finding the rows that are copies of each other, as oversampling or a careless join makes them.
+
+A held-out row says nothing about new rows if its copy was trained on. But equal rows are not always copies: a table of
+one label column, or of a few flags, has so few possible rows that separate observations must coincide, and new rows
+will coincide with them too. So equal rows count as copies only where chance does not explain them:
+
+- Rows with equal features and one outcome, which is the target and the offset, are copies if the columns' own ties
+  would hardly ever make two rows agree in all columns.
+- Rows with equal features and several outcomes are separate observations. Yet some of them that agree in the outcome
+  are copies, if the outcomes' own ties would hardly ever make them agree.
+
+Rows are compared by 64-bit hashes of their values, so the answer depends neither on batches nor on workers.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+from gpuboost.data.dataset import Dataset
+from gpuboost.data.schema import Schema
+from gpuboost.exact.hashing import combine
+from gpuboost.kernels.arrays import flush, to_host
+from gpuboost.kernels.blocks import FEWEST_BLOCK_ROWS, Matrix, spans
+
+RARE_CHANCE = 0.02  # Chance does not explain a row's twin if it would give the row fewer twins than this on average.
+LARGEST_SHARE = 0.2  # Equal rows that are more of the table than this are a common case, which new rows will share.
+MOST_DISCRETE_VALUES = 255  # A numeric column with more values is continuous.
+
+BLOCK_CELLS = 1 << 17
+# The columns' ties are counted in a sample of about this size.
+SAMPLE_ROWS = 2048
+SAMPLE_CELLS = 1 << 21
+
+
+def bits_of(values: HostArray) -> HostArray:
+    """The values as uint64. Those that training cannot tell apart, such as two NaNs or the two zeros, are equal."""
+    canonical = flush(values).astype(np.float64, copy=False)
+    canonical[np.isnan(canonical)] = np.nan
+    return canonical.view(np.uint64)
+
+
+def column_multipliers(n_columns: int) -> HostArray:
+    """An odd, random uint64 for each column."""
+    high, low = (combine(key, np.arange(n_columns)).astype(np.uint64) for key in (1, 2))
+    return (high << 32) | low | 1
+
+
+def hash_rows(bits: HostArray, multipliers: HostArray) -> HostArray:
+    """From [row, column] to [row]. Round numbers differ only in their high bits, which a product would push out."""
+    return (bits ^ (bits >> 32)) @ multipliers
+
+
+def tie_chance(values: HostArray, may_be_continuous: bool) -> float:
+    """The chance that two separate observations have the same value, given the values of distinct rows."""
+    _, counts = np.unique(values, return_counts=True)
+    n_rows = len(values)
+    n_tied_pairs = int((counts * counts).sum())
+    if may_be_continuous and len(counts) > MOST_DISCRETE_VALUES:
+        # A label that was seen once may well come again, but a measurement will not. So no row pairs with itself.
+        return (n_tied_pairs - n_rows) / (n_rows * (n_rows - 1))
+    return n_tied_pairs / (n_rows * n_rows)
+
+
+class CopyFinder:
+    """Finds the copies among some rows of a dataset. It reads their features once.
+
+    Attributes
+    ----------
+    part : Dataset
+        Those rows.
+    """
+
+    def __init__(self, dataset: Dataset, schema: Schema, rows: HostArray | None = None) -> None:
+        """`rows` must be rising. None stands for all."""
+        self.dataset = dataset
+        self.schema = schema
+        self.rows = np.arange(dataset.n_rows) if rows is None else rows
+        self.part = dataset if rows is None else dataset.take(rows)
+        self.multipliers = column_multipliers(dataset.n_features)
+
+        n_sampled = max(min(SAMPLE_ROWS, SAMPLE_CELLS // dataset.n_features), FEWEST_BLOCK_ROWS)
+        stride = math.ceil(dataset.communicator.total_count(len(self.rows)) / n_sampled)
+        self.is_sampled = combine(0, self.part.numbers_of(slice(0, len(self.rows)))) % stride == 0
+        self.hashes: HostArray | None = None  # [row]: of its features
+        self.sample = np.empty((0, dataset.n_features), np.uint64)  # [row, feature]: the values' bits
+
+    def reading_along(self) -> Dataset:
+        """The whole dataset again. Whoever first reads it spares this finder a pass of its own."""
+        return replace(self.dataset, read_matrices=self.read_matrices)
+
+    def read_matrices(self) -> Iterator[Matrix]:
+        if self.hashes is not None:
+            yield from self.dataset.read_matrices()
+            return
+        hashes = np.empty(len(self.rows), np.uint64)
+        samples = [self.sample]
+        block_rows = max(BLOCK_CELLS // self.dataset.n_features, FEWEST_BLOCK_ROWS)
+        for span, matrix in self.dataset.matrices_with_rows():
+            first, stop = np.searchsorted(self.rows, [span.start, span.stop])
+            for block in spans(stop - first, block_rows):
+                places = slice(first + block.start, first + block.stop)
+                bits = bits_of(to_host(matrix.read(self.rows[places] - span.start)))
+                hashes[places] = hash_rows(bits, self.multipliers)
+                samples.append(bits[self.is_sampled[places]])
+            yield matrix
+        self.hashes = hashes
+        self.sample = np.concatenate(samples)
+
+    def feature_hashes(self) -> HostArray:
+        """Those of all workers' rows."""
+        if self.hashes is None:
+            for _ in self.read_matrices():
+                pass
+        assert self.hashes is not None
+        return self.part.gather(self.hashes)
+
+    def outcome_hashes(self, target: HostArray) -> HostArray:
+        offset = self.part.targets.offset
+        columns = [target] if offset is None else [target, offset]
+        bits = bits_of(np.column_stack(columns).astype(np.float64))
+        return self.part.gather(hash_rows(bits, column_multipliers(bits.shape[1])))
+
+    def feature_tie_chance(self) -> float:
+        """The chance that two separate observations agree in all columns, if those were independent."""
+        sample = np.concatenate(self.part.communicator.allgather(self.sample))
+        _, distinct_rows = np.unique(hash_rows(sample, self.multipliers), return_index=True)
+        _, feature_of_column = np.unique(self.schema.column_of_feature, return_index=True)
+        chance = 1.0
+        for feature in feature_of_column:
+            is_numeric = self.schema.label_counts[feature] == 0
+            chance *= tie_chance(sample[distinct_rows, feature], may_be_continuous=is_numeric)
+        return chance
+
+    def find_originals(self, target: HostArray) -> HostArray:
+        """For each of all workers' rows, the first row that it is a copy of, or else itself.
+
+        `target` is that of this worker's rows. Rows are numbered within the part.
+        """
+        feature_hashes = self.feature_hashes()
+        rows = np.arange(len(feature_hashes))
+        sorted_hashes = np.sort(feature_hashes)
+        if (sorted_hashes[1:] != sorted_hashes[:-1]).all():
+            return rows
+
+        # A pattern is a set of rows with equal features. Twins have an equal outcome too.
+        _, pattern, pattern_sizes = np.unique(feature_hashes, return_inverse=True, return_counts=True)
+        _, outcome = np.unique(self.outcome_hashes(target), return_inverse=True)
+        _, first_twins, twins, twin_counts = np.unique(
+            pattern * len(rows) + outcome, return_index=True, return_inverse=True, return_counts=True
+        )
+        n_in_pattern = pattern_sizes[pattern[first_twins]]
+
+        are_features_rare = len(pattern_sizes) * self.feature_tie_chance() < RARE_CHANCE
+        is_outcome_rare = n_in_pattern * tie_chance(outcome[first_twins], may_be_continuous=True) < RARE_CHANCE
+        # An outcome that most of a pattern has is what its features predict, however rare it is elsewhere.
+        is_minority = 2 * twin_counts <= n_in_pattern
+        are_copies = np.where(twin_counts == n_in_pattern, are_features_rare, is_minority & is_outcome_rare)
+        are_copies &= twin_counts <= LARGEST_SHARE * len(rows)
+        return np.where(are_copies[twins], first_twins[twins], rows)

@@ -1,0 +1,119 @@
+"""Choosing a default fit's rounds on held-out rows. `defaults.py` has all numbers of the schedule.
+
+The rows are binned once, for the final fit. A trial takes its folds from those bins, and boosts them in step until
+their mean held-out loss has stopped falling. The final fit then learns from all rows, for a few more rounds than that.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+from gpuboost.data.copies import CopyFinder
+from gpuboost.data.dataset import Dataset
+from gpuboost.data.schema import Schema
+from gpuboost.engine.booster import Booster
+from gpuboost.engine.checkpoint import Choice
+from gpuboost.engine.loop import boost
+from gpuboost.engine.monitor import Monitor
+from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.progress import Progress
+from gpuboost.engine.training_data import TrainingData
+from gpuboost.estimators import defaults
+from gpuboost.estimators.holdout import NO_FOLD, count_kinds, find_groups, own_values, sample_rows
+from gpuboost.estimators.task import Task
+from gpuboost.losses import Loss
+
+
+class RoundsSearch:
+    """Chooses the rounds for one training set, and the best of some candidates that share their binning.
+
+    Attributes
+    ----------
+    dataset : Dataset
+        The training rows. Binning must read them from here, so that a stream needs no further pass.
+    """
+
+    def __init__(self, task: Task, schema: Schema, dataset: Dataset, seed: int) -> None:
+        self.task = task
+        self.seed = seed
+        self.n_rows = dataset.communicator.total_count(dataset.n_rows)
+        self.schedule = defaults.plan_trial(self.n_rows, self.count_telling_rows(dataset))
+        is_sampled = self.schedule.sample_share < 1
+        rows = sample_rows(task, dataset, self.schedule.sample_share, seed) if is_sampled else None
+        self.finder = CopyFinder(dataset, schema, rows)
+        self.dataset = self.finder.reading_along() if dataset.is_streamed else dataset
+
+    def count_telling_rows(self, dataset: Dataset) -> int:
+        """The rows outside the commonest kind, such as the events or the claims. All rows, if there is one kind."""
+        kinds = self.task.kinds(dataset.targets.target)
+        n_uncommon = self.n_rows - int(count_kinds(kinds[:, 0], dataset).max())
+        return n_uncommon or self.n_rows
+
+    @property
+    def fold_sizes(self) -> list[int]:
+        """This worker's rows in each fold, with the held-out ones."""
+        return [len(self.finder.rows)] * self.schedule.n_folds_run
+
+    def deal_rows(self) -> HostArray | None:
+        """The fold that holds out each of this worker's sampled rows. None if held-out rows could tell nothing."""
+        part = self.finder.part
+        groups = find_groups(self.task, self.finder)
+        if groups.n_groups < defaults.FEWEST_GROUPS:
+            return None
+        fold_of_group = groups.deal(defaults.N_FOLDS, self.seed)
+        groups.keep_each_kind(fold_of_group)
+        fold_of_group[fold_of_group >= self.schedule.n_folds_run] = NO_FOLD
+        fold_of_row = fold_of_group[groups.of_row]
+
+        held_outcomes, _ = self.task.split_queries(part.gather(part.targets.target)[fold_of_row != NO_FOLD])
+        is_each_fold_used = np.isin(np.arange(self.schedule.n_folds_run), fold_of_group).all()
+        if not is_each_fold_used or (held_outcomes == held_outcomes[0]).all():
+            return None
+        return own_values(fold_of_row, part)
+
+    def make_folds(self, data: TrainingData) -> list[TrainingData]:
+        fold_of_row = self.deal_rows()
+        if fold_of_row is None:
+            return []
+        rows = self.finder.rows
+        numbers = range(self.schedule.n_folds_run)
+        return [data.fold(rows[fold_of_row != number], rows[fold_of_row == number]) for number in numbers]
+
+    def choose(self, data: TrainingData, candidates: Sequence[Parameters], progress: Progress) -> Choice:
+        """The candidate with the least held-out loss, and its rounds. Its `n_estimators` is the most it may have."""
+        folds = self.make_folds(data)
+        trials = [self.schedule.trial_parameters(candidate, data.loss) for candidate in candidates]
+        best = self.choice_by_rule(candidates[0], data.loss)
+        best_value = math.inf
+        for number, (candidate, trial) in enumerate(zip(candidates, trials, strict=True)):
+            later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
+            progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
+            monitor = self.run_trial(folds, trial, progress)
+            if monitor.best_value < best_value:
+                best = Choice(number, self.schedule.final_rounds(candidate, trial, monitor.best_round))
+                best_value = monitor.best_value
+        progress.announce("", later_rounds=0)
+        return best
+
+    def choice_by_rule(self, parameters: Parameters, loss: Loss) -> Choice:
+        """What stands if no trial gives a finite loss."""
+        return Choice(0, defaults.rounds_by_rule(loss, self.n_rows, parameters.learning_rate))
+
+    def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> Monitor:
+        """Boost the folds, and return the monitor that has seen their rounds."""
+        # The task's own first metric decides, so that the model does not depend on what the user has it record.
+        metrics = [next(iter(self.task.named_metrics.values()))]
+        patience = defaults.trial_patience(trial.learning_rate)
+        monitor = Monitor(metrics, trial.n_estimators, patience, defaults.TRIAL_TOLERANCE, progress=progress)
+        boosters = [Booster(fold, trial, metrics, keeps_record=False) for fold in folds]
+        # A fold's loss is undefined if it has no event, for one.
+        if any(math.isfinite(booster.measure_start()[-1, 0]) for booster in boosters):
+            boost(boosters, monitor)
+        return monitor
+
+
+def chosen_parameters(candidates: Sequence[Parameters], choice: Choice) -> Parameters:
+    return replace(candidates[choice.candidate], n_estimators=choice.n_rounds)
