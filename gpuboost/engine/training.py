@@ -53,14 +53,16 @@ def train(
 
     try:
         boost([booster], monitor, after_burst=note_progress)
+        return result_so_far()
     except KeyboardInterrupt as interrupt:
         if monitor.n_done == booster.start.n_rounds:
             raise  # A model without a new round must not replace the one that the estimator has.
+        # Ctrl-C may have come between the counting of the last round and its comparison with the best.
+        monitor.track_best(booster.result().metrics[monitor.n_done - booster.start.n_rounds - 1])
         raise TrainingInterrupt(result_so_far()).with_traceback(interrupt.__traceback__) from None
     finally:
         if checkpointer is not None:
             checkpointer.finish(booster, monitor.n_done)
-    return result_so_far()
 
 
 def train_folds(folds: Sequence[TrainingData], parameters: Parameters, monitor: Monitor) -> list[FitResult]:

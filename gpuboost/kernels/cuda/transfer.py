@@ -16,7 +16,8 @@ from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.cuda.context import copy_between_gpus
 from gpuboost.kernels.cuda.launch import device_shapes, load_kernels
 from gpuboost.kernels.cuda.memory import pinned_buffer
-from gpuboost.kernels.threads import count_threads, map_in_threads
+from gpuboost.kernels.interrupts import holding_signals
+from gpuboost.kernels.threads import ThreadPool, count_threads
 
 CELLS_PER_COPY = 1 << 18  # that one thread moves at a time
 WORD_BYTES = 4  # The gathering kernel copies words, so that it serves every type.
@@ -113,16 +114,18 @@ def send_from_host(
         values = to_host(matrix.read(slice(first_row + part.start, first_row + part.stop)))
         buffer[part] = values if columns is None else values[:, columns]
 
-    n_threads = count_threads(n_jobs)
+    threads = ThreadPool(count_threads(n_jobs))
     try:
         for index, rows in enumerate(spans(n_rows, rows_per_block)):
             turn = index % n_buffers
             length = rows.stop - rows.start
             sent_events[turn].synchronize()
             parts = list(spans(length, CELLS_PER_COPY // n_features))
-            map_in_threads(partial(fill, buffers[turn], rows.start), parts, n_threads)
+            threads.map(partial(fill, buffers[turn], rows.start), parts)
             block[:length].set(buffers[turn][:length])
             sent_events[turn] = stream.record()
             yield rows, block[:length]
     finally:
-        stream.synchronize()  # The copies must end before the buffers return to CuPy's pinned pool.
+        with holding_signals():
+            threads.close()
+            stream.synchronize()  # The copies must end before the buffers return to CuPy's pinned pool.
