@@ -122,11 +122,13 @@ def make_cases(n_threads: int) -> dict[str, Case]:
     common = {"device": "cpu", "kernels": "tuned", "n_jobs": n_threads, "max_depth": 3, "verbose": False}
     regressor = gpuboost.BoostingRegressor(n_estimators=20, random_state=0, **common)
     stopping = clone(regressor).set_params(early_stopping=True)
+    automatic = clone(regressor).set_params(n_estimators="auto", learning_rate=1.0, n_iter_no_change=2, max_depth=1)
     portable = clone(regressor).set_params(kernels="portable", n_estimators=4)
     fitted = clone(regressor).fit(X, y)
     return {
         "fit": Case(regressor, "fit", X, y),
         "fit with early stopping": Case(stopping, "fit", X, y),
+        "fit with automatic rounds": Case(automatic, "fit", X, y),
         "set-up of a large fit": Case(clone(regressor).set_params(n_estimators=1), "fit", rows, rows[:, 0]),
         "portable fit": Case(portable, "fit", X, y),
         "prediction": Case(fitted, "predict", rows),

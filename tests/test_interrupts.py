@@ -194,7 +194,7 @@ def test_ctrl_c_is_heard_by_a_fit_within_the_handling_of_an_earlier_one():
 def test_ctrl_c_before_the_first_round_keeps_the_earlier_model(monkeypatch):
     model = regressor().fit(X, y)
     expected = model.fingerprint_
-    monkeypatch.setattr(training.Booster, "advance", press)
+    monkeypatch.setattr(training.Booster, "close_burst", press)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, -y)
     assert model.fingerprint_ == expected
