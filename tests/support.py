@@ -69,6 +69,7 @@ def outcome(model, X):
     found |= {
         "fingerprint": model.fingerprint_,
         "trees": model.model_.forest.nodes.tobytes(),
+        "covers": model.model_.forest.covers.tobytes(),
         "rounds": model.n_estimators_,
     }
     found |= {(part, name): values.tobytes() for part, each in model.history_.items() for name, values in each.items()}

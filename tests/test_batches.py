@@ -271,6 +271,20 @@ def test_shards_with_different_kernel_sets(parameters, loss_or_n_classes, owners
         assert_same_outcome(expected, outcome(fitted, X))
 
 
+@pytest.mark.parametrize("heaviest", [1.0, 1e6])
+def test_shards_draw_the_same_weighted_sample(heaviest, monkeypatch):
+    """The last worker's rows all have weight zero."""
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", 600)
+    X, y = make_data(1000, 3)
+    weight = np.where(np.arange(1000) % 300 == 0, heaviest, np.abs(y))
+    weight[500:510] = 0
+    batches = cut((X, y, weight), [9, 200, 500, 510])
+    model = regressor(n_estimators=2, max_depth=2)
+    expected = outcome(clone(model).fit(X, y, weight), X)
+    for fitted in [clone(model).fit_batches(batches), *fit_on_threads(model, batches, [], owners=[1, 0, 1, 2, 0])]:
+        assert_same_outcome(expected, outcome(fitted, X))
+
+
 # Checkpoints
 
 

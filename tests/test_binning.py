@@ -10,10 +10,10 @@ from gpuboost.data.targets import Targets
 from gpuboost.kernels import loading
 
 
-def edges_of(*columns, max_bins=255, dtype=np.float64):
+def edges_of(*columns, max_bins=255, dtype=np.float64, weight=None):
     """The edges of each of these numeric columns, without their padding."""
     X = np.column_stack(columns).astype(dtype)
-    dataset = Dataset.of_matrix(ArrayMatrix(X), Targets(np.zeros(len(X)), weight=None))
+    dataset = Dataset.of_matrix(ArrayMatrix(X), Targets(np.zeros(len(X)), weight))
     label_counts = np.zeros(len(columns), int)
 
     results = []
@@ -84,3 +84,123 @@ def test_empty_and_constant_columns_have_no_edges():
     empty_edges, constant_edges = edges_of(np.full(9, np.nan), np.ones(9))
     assert len(empty_edges) == 0
     assert len(constant_edges) == 0
+
+
+# Weights
+
+
+def varied_columns(n_rows):
+    """Columns without ties, with a few, with many, with sentinels, and with missing values."""
+    rng = np.random.default_rng(0)
+    normal = rng.normal(size=n_rows)
+    chance = rng.random(n_rows)
+    return [
+        normal,
+        normal.round(4),
+        normal.round(2),
+        np.where(chance < 0.8, 0, normal),
+        np.where(chance < 0.002, -9999, rng.standard_cauchy(n_rows)),
+        np.where(chance < 0.1, np.nan, normal),
+        np.full(n_rows, np.nan),
+    ]
+
+
+@pytest.mark.parametrize("sample_rows", [1 << 17, 10_000, 2500], ids=["whole", "all copies", "sampled"])
+@pytest.mark.parametrize("max_bins", [16, 255])
+def test_weights_give_the_edges_of_copies(sample_rows, max_bins, monkeypatch):
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", sample_rows)
+    columns = varied_columns(3000)
+    copies = np.where(columns[0] > 0.5, 3, 1)
+    weighted = edges_of(*columns, weight=copies / 4, max_bins=max_bins)
+    repeated = edges_of(*(np.repeat(column, copies) for column in columns), max_bins=max_bins)
+    assert [edges.tolist() for edges in weighted] == [edges.tolist() for edges in repeated]
+
+
+def test_doubling_every_row_changes_no_edge():
+    columns = varied_columns(2100)
+    doubled = edges_of(*(np.tile(column, 2) for column in columns))
+    assert [edges.tolist() for edges in doubled] == [edges.tolist() for edges in edges_of(*columns)]
+
+
+@pytest.mark.parametrize("sample_rows", [1 << 17, 4000], ids=["whole", "sampled"])
+def test_bins_hold_equal_weight(sample_rows, monkeypatch):
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", sample_rows)
+    values = np.random.default_rng(0).random(8000)
+    weight = np.exp(6 * values)
+    (edges,) = edges_of(values, weight=weight, max_bins=16)
+    weight_by_bin = np.bincount(np.searchsorted(edges, values), weight)
+    shares = weight_by_bin[weight_by_bin > 0] / weight.sum()
+    assert len(shares) >= 13
+    np.testing.assert_allclose(shares, 1 / len(shares), rtol=0.15)
+
+
+def test_few_very_heavy_rows_leave_bins_for_the_others(monkeypatch):
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", 2000)
+    values = np.random.default_rng(0).random(5000)
+    (edges,) = edges_of(values, weight=np.where(np.arange(5000) < 10, 1e9, 1.0))
+    assert len(edges) > 230
+
+
+# Sentinels
+
+
+def is_alone(sentinel, column, edges):
+    return set(column[np.searchsorted(edges, column) == np.searchsorted(edges, sentinel)]) == {sentinel}
+
+
+def ordinary_values(kind, n_rows):
+    rng = np.random.default_rng(0)
+    return {
+        "normal": rng.normal(size=n_rows),
+        "lognormal": rng.lognormal(size=n_rows),
+        "negative": -rng.lognormal(size=n_rows),
+        "two clusters": rng.random(n_rows) + 100 * rng.integers(2, size=n_rows),
+        "counts": rng.integers(1000, size=n_rows).astype(float),
+        "incomes": rng.lognormal(10.8, 0.7, n_rows).round(-3),
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sentinels", "n_copies"),
+    [
+        ("lognormal", [-9999], 1),
+        ("lognormal", [0], 1),
+        ("lognormal", [-9999, -999, -1, 0, 999_999], 3),
+        ("normal", [997, 998, 999, -np.inf, np.inf], 2),
+        ("normal", [0, 1], 10),
+        ("two clusters", [50], 1),
+        ("two clusters", [40, 41], 3),
+        ("counts", [-1, -2, 9999], 3),
+        ("incomes", [999_999], 10),
+    ],
+    ids=str,
+)
+def test_rare_sentinels_get_a_bin_each(kind, sentinels, n_copies):
+    column = np.concatenate([ordinary_values(kind, 10_000), np.repeat(sentinels, n_copies)])
+    (edges,) = edges_of(column, dtype=np.float32)
+    assert len(edges) < 255
+    assert [sentinel for sentinel in sentinels if not is_alone(sentinel, column, edges)] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "sentinels"),
+    [("lognormal", [-9999, 0, 999_999]), ("negative", [0, 9999]), ("two clusters", [50])],
+    ids=str,
+)
+def test_sentinels_outside_the_sample_get_a_bin_each(kind, sentinels, monkeypatch):
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", 2500)
+    column = ordinary_values(kind, 10_000)
+    unsampled_rows = np.setdiff1d(np.arange(len(column)), binning.sample_rows(len(column), seed=0))
+    column[unsampled_rows[: len(sentinels)]] = sentinels
+    (edges,) = edges_of(column)
+    assert len(edges) < 255
+    assert [sentinel for sentinel in sentinels if not is_alone(sentinel, column, edges)] == []
+
+
+def test_heavy_tails_take_few_bins():
+    rng = np.random.default_rng(0)
+    n_rows = 10_000
+    columns = [rng.standard_cauchy(n_rows), rng.pareto(0.5, n_rows), rng.lognormal(0, 3, n_rows)]
+    for column, edges in zip(columns, edges_of(*columns), strict=True):
+        bin_sizes = np.bincount(np.searchsorted(edges, column))
+        assert np.count_nonzero(bin_sizes >= n_rows // 255) >= 248

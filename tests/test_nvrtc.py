@@ -52,6 +52,7 @@ CLASSIFICATIONS = [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logis
 VARIANTS = {
     "binning": [{"Feature": np.dtype(precision)} for precision in BRANCH],
     "gather": [{}],
+    "covers": [{}],
     "prediction": BRANCHES,
     "shap": [variant | {"MAX_DEPTH": 8} for variant in BRANCHES],
     "sampling": [{}],

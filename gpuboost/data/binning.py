@@ -5,7 +5,10 @@ sorts of feature:
 
 - A categorical one gets a bin for each code.
 - A numeric one with at most `max_bins` distinct values, over all rows, gets a bin for each value.
-- Any other gets quantiles of a sample of the rows, which `quantiles.py` computes.
+- Any other gets weighted quantiles of a sample of the rows, which `quantiles.py` computes.
+
+The sample of a large table is drawn as if each row were there once for each unit of its weight, and then needs no
+weights. A small table is taken whole, with its weights.
 
 One pass over the data finds the distinct values and draws the sample. Neither depends on how the rows are divided into
 matrices or among workers, so the edges do not.
@@ -20,7 +23,14 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix, RowSubset
-from gpuboost.data.quantiles import edges_between, quantile_edges
+from gpuboost.data.quantiles import (
+    ColumnEdges,
+    edges_between,
+    edges_of_rows,
+    edges_of_weighted_rows,
+    size_of_shared_bins,
+)
+from gpuboost.data.weights import common_weight, units_before_rows, whole_weights
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import Matrix, spans
@@ -28,6 +38,9 @@ from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Kernels
 from gpuboost.kernels.records import N_BINS
 
 SAMPLE_ROWS = 1 << 17
+SAMPLE_ROWS_PER_WEIGHTED_ROW = 4  # Sorting a row with its weight costs as much as sorting so many without.
+WEIGHT_BITS = 45  # Units of weight are numbered, and such a number times SAMPLE_ROWS must fit in an int64.
+HEAVY_ROW_SHARES = 128  # A row counts for at most one in so many of the sample.
 HEAD_ROWS = 2048  # A matrix's first rows are enough to show that most continuous features have too many values.
 N_TYPICAL_VALUES = 48
 
@@ -53,15 +66,24 @@ class BinEdges(NamedTuple):
         self.typical_values[feature, : len(values)] = values
 
 
-class RowSample(NamedTuple):
-    """The rows from which quantiles are taken."""
+class Draw(NamedTuple):
+    """The choice of the rows from which quantiles are taken."""
 
-    matrices: list[Matrix]  # this worker's part of them
+    rows: HostArray  # this worker's, rising. A heavy row may be drawn several times.
     total_rows: int  # over all workers
+    weights: HostArray | None = None  # of all workers' rows, by rank, if they count
+    is_complete: bool = True  # No row was left out.
+
+
+class RowSample(NamedTuple):
+    """The rows that were drawn."""
+
+    draw: Draw
+    matrices: list[Matrix]  # this worker's part of them
     communicator: Communicator
 
     def read(self, features: slice) -> Array:
-        """All workers' sampled rows of these features, as [row, feature], in no particular order."""
+        """All workers' sampled rows of these features, as [row, feature], in the order of the workers."""
         blocks = [matrix.read(slice(0, matrix.shape[0]), features) for matrix in self.matrices]
         if len(blocks) == 1 and self.communicator.size == 1:
             return blocks[0]  # It stays on its device.
@@ -104,23 +126,53 @@ def scan_dataset(
 ) -> tuple[DistinctValues, RowSample]:
     """In one pass, find the values of the features that have at most `max_bins` over all workers, and a sample."""
     communicator = dataset.communicator
-    sampled_numbers = sample_rows(communicator.total_count(dataset.n_rows), seed)
-    if dataset.row_numbers is None:
-        sampled_rows = sampled_numbers
-    else:
-        sampled_rows = np.flatnonzero(np.isin(dataset.row_numbers, sampled_numbers))
-
+    draw = draw_rows(dataset, seed)
     distinct_values: DistinctValues = {feature: np.empty(0) for feature in numeric_features}
     sampled_matrices = []
     for span, matrix in dataset.matrices_with_rows():
         distinct_values = add_distinct_values(distinct_values, matrix, kernels, max_bins)
-        first, stop = np.searchsorted(sampled_rows, [span.start, span.stop])
+        first, stop = np.searchsorted(draw.rows, [span.start, span.stop])
         if first < stop:
-            rows_of_matrix = sampled_rows[first:stop] - span.start
+            rows_of_matrix = draw.rows[first:stop] - span.start
             sampled_matrices.append(keep_rows(matrix, rows_of_matrix, dataset.is_streamed))
 
     distinct_values = merge_distinct_values(communicator.allgather(distinct_values), max_bins)
-    return distinct_values, RowSample(sampled_matrices, len(sampled_numbers), communicator)
+    return distinct_values, RowSample(draw, sampled_matrices, communicator)
+
+
+def draw_rows(dataset: Dataset, seed: int) -> Draw:
+    """The same rows, however they are divided among workers."""
+    communicator = dataset.communicator
+    n_rows = communicator.total_count(dataset.n_rows)
+    weight = dataset.targets.weight
+    if weight is None or common_weight(weight, communicator) is not None:
+        numbers = sample_rows(n_rows, seed)
+        rows = numbers if dataset.row_numbers is None else np.flatnonzero(np.isin(dataset.row_numbers, numbers))
+        return Draw(rows, len(numbers), is_complete=len(numbers) == n_rows)
+
+    units = whole_weights(weight, communicator, WEIGHT_BITS).units
+    if n_rows * SAMPLE_ROWS_PER_WEIGHTED_ROW <= SAMPLE_ROWS:
+        return Draw(np.arange(dataset.n_rows), n_rows, weights=np.concatenate(communicator.allgather(units)))
+
+    units = limit_heavy_rows(units, communicator)
+    n_units = communicator.total_count(units.sum())
+    numbers = sample_rows(n_units, seed)
+    first_units = units_before_rows(units, dataset.row_numbers, communicator)
+    # A unit belongs to the last row that begins at or before it, unless that has ended: then it is another worker's.
+    rows = np.searchsorted(first_units, numbers, side="right") - 1
+    end_units = np.append(first_units + units, 0)  # The last entry serves a unit before all of this worker's rows.
+    return Draw(rows[numbers < end_units[rows]], len(numbers), is_complete=len(numbers) == n_units)
+
+
+def limit_heavy_rows(units: HostArray, communicator: Communicator) -> HostArray:
+    """Lighten rows that would crowd the others out of the sample. No value gets more than a bin, however heavy."""
+    n_units = communicator.total_count(units.sum())
+    if communicator.max_magnitude(units) * HEAVY_ROW_SHARES <= n_units:
+        return units
+    own_heaviest = np.sort(units)[-HEAVY_ROW_SHARES:]
+    heaviest = np.sort(np.concatenate(communicator.allgather(own_heaviest)))[::-1][:HEAVY_ROW_SHARES]
+    shared_units, n_shares = size_of_shared_bins(heaviest, n_units, len(heaviest))
+    return np.minimum(units, shared_units // n_shares)
 
 
 def sample_rows(n_rows: int, seed: int) -> HostArray:
@@ -134,7 +186,8 @@ def sample_rows(n_rows: int, seed: int) -> HostArray:
 
 def keep_rows(matrix: Matrix, rows: HostArray, is_streamed: bool) -> Matrix:
     """Some rows of a matrix, in a form that can still be read after the pass."""
-    if len(rows) < matrix.shape[0]:
+    is_each_row_once = len(rows) == matrix.shape[0] and (np.diff(rows) == 1).all()
+    if not is_each_row_once:
         matrix = RowSubset(matrix, rows)
     if not is_streamed:
         return matrix
@@ -189,20 +242,37 @@ def set_quantile_edges(
 
     def set_block(block: slice) -> None:
         positions_in_block = np.flatnonzero(needs_quantiles[block])
-        sorted_columns = kernels.sort_columns(sample.read(block), positions_in_block)
-        features = block.start + positions_in_block
-        for feature, edges in zip(features, quantile_edges(sorted_columns, kernels, max_bins), strict=True):
-            result.set_edges(feature, edges)
-            result.set_typical_values(feature, edges)
+        found = edges_of_columns(sample.read(block), positions_in_block, sample.draw, kernels, max_bins)
+        for feature, column in zip(block.start + positions_in_block, found, strict=True):
+            result.set_edges(feature, column.edges)
+            result.set_typical_values(feature, column.quantiles)
 
     # Reading a block is an exchange between workers. So whatever their kernel sets, they must all take the same blocks,
     # in the same order.
     is_distributed = sample.communicator.size > 1
     limits = DISTRIBUTED_LIMITS if is_distributed else kernels.limits
-    all_blocks = spans(len(needs_quantiles), limits.block_cells // sample.total_rows)
+    all_blocks = spans(len(needs_quantiles), limits.block_cells // sample.draw.total_rows)
     blocks = [block for block in all_blocks if needs_quantiles[block].any()]
     if is_distributed:
         for block in blocks:
             set_block(block)
     else:
         kernels.map(set_block, blocks)
+
+
+def edges_of_columns(
+    block: Array, columns: HostArray, draw: Draw, kernels: Kernels, max_bins: int
+) -> list[ColumnEdges]:
+    """The edges of those columns of a block of the sample, which is [row, column]."""
+    if draw.weights is not None:
+        by_column = flush(to_host(block).T[columns])
+        return [edges_of_weighted_rows(values, draw.weights, max_bins) for values in by_column]
+
+    sorted_columns = kernels.sort_columns(block, columns)
+    found = []
+    for values, n_present in zip(to_host(sorted_columns.values), sorted_columns.n_present.tolist(), strict=True):
+        # A split that parts the missing values from all others would take a guard with an empty bin beyond it as its
+        # threshold. In prediction, a value out there would then go with the missing ones.
+        needs_guards = not draw.is_complete and n_present == draw.total_rows
+        found.append(edges_of_rows(values[:n_present], max_bins, needs_guards))
+    return found

@@ -1,17 +1,40 @@
-"""Bin edges from a feature's sorted values, such that the bins hold about equally many rows.
+"""Bin edges from a feature's sampled values, such that the bins hold about equal weight.
+
+The edges depend only on the distinct values and their shares of the weight. So a weight of 3 counts as three rows do,
+and below a "count" is a value's weight in whole units. An edge lies in a gap between distinct values. Gap i follows the
+i-th distinct value, counting from 0:
+
+    sorted values   2 2 2 | 5 | 7 7 | 8
+    gap                   0   1     2
+    counts            3     1    2    1
 
 Plain quantiles fail where one value is common. If nine rows in ten are zero, nine edges in ten fall on zero, and the
-other values share the few bins that are left. `edges_among_ties` prevents that.
+other values share the few bins that are left. `gaps_among_ties` prevents that. They also fail where a rare value has a
+meaning of its own, so some edges go where `sentinels.py` asks for them.
 """
 
+from typing import NamedTuple
+
 import numpy as np
-from array_api_compat import array_namespace
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.protocol import Kernels, SortedColumns
+from gpuboost.data.sentinels import are_wide, gaps_around_sentinels, guard_edges, may_have_sentinels
 
 BINS_PER_ISOLATED_VALUE = 16  # Isolating a value costs an edge, and at most one edge in this many is spent so.
+
+# Sentinels take at most one edge in so many, and at most so many in all.
+BINS_PER_SENTINEL_EDGE = 4
+MOST_SENTINEL_EDGES = 32
+
+NO_GAPS = np.empty(0, np.intp)
+NO_EDGES = np.empty(0)
+
+
+class ColumnEdges(NamedTuple):
+    """One feature's edges, each rising."""
+
+    edges: HostArray
+    quantiles: HostArray  # those that share out the weight, and so show where the values are
 
 
 def edges_between(lower: HostArray, upper: HostArray) -> HostArray:
@@ -27,59 +50,89 @@ def edges_between(lower: HostArray, upper: HostArray) -> HostArray:
     return np.where(separates, midpoint, lower)
 
 
-def quantile_edges(columns: SortedColumns, kernels: Kernels, max_bins: int) -> list[HostArray]:
-    """Each column's edges. Only the values beside them leave the device, unless the column has many ties."""
-    below, above = values_around_quantiles(columns, kernels, max_bins)
-    edges = []
-    for column, n_present in enumerate(columns.n_present.tolist()):
-        quantiles_are_distinct = (below[column, 1:] > below[column, :-1]).all()
-        if quantiles_are_distinct:
-            # The first and last quantiles are the ends of the data, where no edge is needed.
-            edges.append(edges_between(below[column, 1:-1], above[column, 1:-1]))
-        else:
-            sorted_values = to_host(columns.values[column, :n_present])
-            edges.append(edges_among_ties(sorted_values, max_bins))
-    return edges
+def edges_of_rows(sorted_values: HostArray, max_bins: int, needs_guards: bool) -> ColumnEdges:
+    """The edges for rows of equal weight, none of them missing. With `needs_guards` they are a sample of more rows."""
+    n_rows = len(sorted_values)
+    if not is_plain(sorted_values, max_bins):
+        starts = starts_of_runs(sorted_values)
+        return edges_of_values(sorted_values[starts], np.diff(starts, append=n_rows), max_bins, needs_guards)
+
+    # Most continuous features come here, and get the same edges without a count of each value.
+    guards = guard_edges(sorted_values, NO_GAPS)[: spare_edges(max_bins)] if needs_guards else NO_EDGES
+    values_above = sorted_values[ends_of_equal_bins(n_rows, max_bins - len(guards))]
+    values_below = sorted_values[np.searchsorted(sorted_values, values_above) - 1]
+    quantiles = edges_between(values_below, values_above)
+    return ColumnEdges(np.sort(np.append(quantiles, guards)), quantiles)
 
 
-def values_around_quantiles(columns: SortedColumns, kernels: Kernels, max_bins: int) -> tuple[HostArray, HostArray]:
-    """The values just below and just above each bound of `max_bins` equal bins, as two of [column, max_bins + 1].
-
-    Nothing lies below the first bound, so the lowest value stands in there.
-    """
-    n_columns, n_rows = columns.values.shape
-    n_rows_below = columns.n_present[:, None] * np.arange(max_bins + 1) // max_bins
-    row_above = np.maximum(n_rows_below, 1)
-    row_below = row_above - 1
-    rows = np.minimum([row_below, row_above], n_rows - 1)  # [below or above, column, bound]
-
-    # Seen as one long column, all these cells are fetched in a single call.
-    all_cells = array_namespace(columns.values).reshape(columns.values, (-1, 1))
-    first_cell_of_column = np.arange(n_columns)[:, None] * n_rows
-    wanted_cells = (first_cell_of_column + rows).ravel()
-    below, above = to_host(kernels.take_rows(all_cells, wanted_cells)).reshape(rows.shape)
-    return below, above
+def is_plain(sorted_values: HostArray, max_bins: int) -> bool:
+    """Whether there is no sentinel, and no value has more than half a bin's rows. Plain quantiles then serve."""
+    half_bin = len(sorted_values) // (2 * max_bins)
+    if half_bin == 0 or may_have_sentinels(sorted_values):
+        return False
+    return not (sorted_values[half_bin:] == sorted_values[:-half_bin]).any()
 
 
-def edges_among_ties(sorted_values: HostArray, max_bins: int) -> HostArray:
-    """Quantiles in which no value counts for more than one bin, so that a common value wastes none.
+def edges_of_weighted_rows(values: HostArray, weights: HostArray, max_bins: int) -> ColumnEdges:
+    """The edges for all rows of a feature, in any order, with whole weights."""
+    n_present = np.count_nonzero(~np.isnan(values))
+    order = np.argsort(values)[:n_present]  # NumPy sorts NaN last.
+    sorted_values = values[order]
+    starts = starts_of_runs(sorted_values)
+    counts = np.add.reduceat(weights[order], starts)
+    return edges_of_values(sorted_values[starts], counts, max_bins, needs_guards=False)
 
-    An edge can lie only in a gap between distinct values. Gap i follows the i-th distinct value, counting from 0:
 
-        sorted values   2 2 2 | 5 | 7 7 | 8
-        gap                   0   1     2
-        counts            3     1    2    1
-    """
-    row_after_gap = np.flatnonzero(sorted_values[1:] > sorted_values[:-1]) + 1
-    n_distinct = len(row_after_gap) + 1
-    if n_distinct > max_bins:
-        counts = np.diff(row_after_gap, prepend=0, append=len(sorted_values))
-        row_after_gap = row_after_gap[choose_gaps(counts, max_bins)]
-    return edges_between(sorted_values[row_after_gap - 1], sorted_values[row_after_gap])
+def starts_of_runs(sorted_values: HostArray) -> HostArray:
+    """The first row of each distinct value."""
+    is_first = np.ones(len(sorted_values), bool)
+    is_first[1:] = sorted_values[1:] > sorted_values[:-1]
+    return np.flatnonzero(is_first)
+
+
+def spare_edges(max_bins: int) -> int:
+    """The most edges that sentinels may take from the quantiles."""
+    return min(max_bins // BINS_PER_SENTINEL_EDGE, MOST_SENTINEL_EDGES)
+
+
+def edges_of_values(values: HostArray, counts: HostArray, max_bins: int, needs_guards: bool) -> ColumnEdges:
+    """The edges for distinct rising values."""
+    values = values.astype(np.float64, copy=False)
+    wide_gaps = np.flatnonzero(are_wide(values))
+    sentinel_gaps = gaps_around_sentinels(values, counts, wide_gaps)[: spare_edges(max_bins)]
+    guards = NO_EDGES
+    if needs_guards:
+        guards = guard_edges(values, wide_gaps)[: spare_edges(max_bins) - len(sentinel_gaps)]
+
+    n_bins = max_bins - len(guards)
+    gaps = choose_gaps(counts, n_bins)
+    if len(np.union1d(gaps, sentinel_gaps)) >= n_bins:
+        gaps = choose_gaps(counts, n_bins - len(sentinel_gaps))
+    quantiles = edges_between(values[gaps], values[gaps + 1])
+    beside_sentinels = edges_between(values[sentinel_gaps], values[sentinel_gaps + 1])
+    return ColumnEdges(np.unique(np.concatenate([quantiles, beside_sentinels, guards])), quantiles)
+
+
+def ends_of_equal_bins(total_count: int, n_bins: int) -> HostArray:
+    """For each bin but the last, the count up to its end, rounded down."""
+    return total_count * np.arange(1, n_bins) // n_bins
 
 
 def choose_gaps(counts: HostArray, max_bins: int) -> HostArray:
-    """Fewer than `max_bins` rising gaps, given the number of rows of each of more than `max_bins` distinct values."""
+    """Fewer than `max_bins` rising gaps, given the count of each distinct value."""
+    if len(counts) <= max_bins:
+        return np.arange(len(counts) - 1)
+    counts_so_far = np.cumsum(counts)
+    # A plain quantile is the last gap before which the bins so far are not overfull.
+    n_values_below = np.searchsorted(counts_so_far, ends_of_equal_bins(counts_so_far[-1], max_bins), side="right")
+    quantiles_are_distinct = (np.diff(n_values_below, prepend=1) > 0).all()
+    if quantiles_are_distinct:
+        return n_values_below - 1
+    return gaps_among_ties(counts, max_bins)
+
+
+def gaps_among_ties(counts: HostArray, max_bins: int) -> HostArray:
+    """Quantiles in which no value counts for more than one bin, so that a common value wastes none."""
     commonest_first = np.argsort(-counts, kind="stable")
     isolating_gaps = gaps_before_common_values(counts, commonest_first, max_bins)
     n_bins = max_bins - len(isolating_gaps)

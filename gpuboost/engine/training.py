@@ -8,6 +8,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Checkpointer
+from gpuboost.engine.covers import with_covers
 from gpuboost.engine.loop import boost
 from gpuboost.engine.monitor import PART_NAMES, Monitor
 from gpuboost.engine.parameters import Parameters
@@ -49,7 +50,8 @@ def train(
     def result_so_far() -> FitResult:
         n_rounds = monitor.best_round if monitor.stops_early else monitor.n_done
         history = join_history({} if start is None else start.history, booster, monitor)
-        return make_result(booster, max(n_rounds, booster.start.n_rounds), history, parameters)
+        result = make_result(booster, max(n_rounds, booster.start.n_rounds), history, parameters)
+        return with_covers(result, data, booster.start.n_rounds)
 
     try:
         boost([booster], monitor, after_burst=note_progress)
@@ -66,7 +68,10 @@ def train(
 
 
 def train_folds(folds: Sequence[TrainingData], parameters: Parameters, monitor: Monitor) -> list[FitResult]:
-    """Boost the folds in step. Each model ends at the round whose mean over the folds was the best."""
+    """Boost the folds in step. Each model ends at the round whose mean over the folds was the best.
+
+    Most of these models are thrown away, so they have no covers. Pass any that is kept through `with_covers`.
+    """
     boosters = [Booster(fold, parameters, monitor.metrics) for fold in folds]
     boost(boosters, monitor)
     used = replace(parameters, n_estimators=monitor.best_round)

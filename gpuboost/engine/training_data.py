@@ -92,6 +92,8 @@ class TrainingData:
 
         label_counts = np.where(schema.categorical, schema.label_counts, 0)
         training = self.encoded_parts[TRAIN]
+        if self.targets.weight is not None:
+            training = training.with_weight(self.targets.weight[: self.n_train])  # Scaled, they have no unit.
         edges, self.typical_values = find_edges(training, label_counts, kernels, binning.max_bins, binning.seed)
         matrices = chain.from_iterable(part.read_matrices() for part in self.encoded_parts)
         layout = BinLayout(edges, schema.categorical)

@@ -141,7 +141,7 @@ class BaseBoosting(BoostingParameters, ABC):
 
     @property
     def expected_value_(self) -> HostArray | float:
-        """The training rows' mean raw score, for each output."""
+        """The training rows' weighted mean raw score, for each output."""
         return shapley.expected_value(self.model_.forest)
 
     # Prediction
@@ -211,7 +211,9 @@ class BaseBoosting(BoostingParameters, ABC):
         """
         return self.model_.leaves(self._encode_rows(X))
 
-    def partial_dependence(self, feature_or_pair: Any, grid: Any = None, X: Any = None) -> dependence.PartialDependence:
+    def partial_dependence(
+        self, feature_or_pair: Any, grid: Any = None, X: Any = None, *, sample_weight: Any = None
+    ) -> dependence.PartialDependence:
         """Compute the mean raw score with a column, or a pair, set to each value of a grid, and any offset to zero.
 
         Parameters
@@ -222,7 +224,9 @@ class BaseBoosting(BoostingParameters, ABC):
             The values to set. By default they are the labels, or typical training values.
         X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns), optional
             The rows to take the exact mean over. Without them the mean comes from walking the trees, which assumes
-            that the other columns are independent of these.
+            that the other columns are independent of these, and follows the weights of the fit.
+        sample_weight : array-like of shape (n_rows,), optional
+            The weights of the rows of `X` in that mean.
 
         Returns
         -------
@@ -230,7 +234,7 @@ class BaseBoosting(BoostingParameters, ABC):
             It has `feature`, `grid` and `values`.
         """
         rows = None if X is None else self._encode_rows(X, EXPLANATION_PASSES)
-        return dependence.partial_dependence(self.model_, feature_or_pair, grid, rows)
+        return dependence.partial_dependence(self.model_, feature_or_pair, grid, rows, sample_weight)
 
     def coordinate_functions(self) -> coordinates.CoordinateFunctions:
         """Take a model without interactions apart into a step function for each column.

@@ -17,6 +17,7 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset, on_device
 from gpuboost.data.sources import Source
 from gpuboost.data.statistics import with_statistics
+from gpuboost.engine.covers import with_covers
 from gpuboost.engine.loop import mean_over_folds
 from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.result import FitResult
@@ -183,7 +184,7 @@ class CrossValidation:
                 trial = self.try_candidate(candidates[number], data_by_fold)
                 curves[number] = trial.curve
                 if best is None or trial.best_value < best.best_value:
-                    best = trial
+                    best = trial._replace(fold_results=list(map(with_covers, trial.fold_results, data_by_fold)))
             del data_by_fold  # The next binning needs the room.
         assert best is not None
 

@@ -22,7 +22,7 @@ from gpuboost.model.rows import squeeze
 
 
 class StepFunction:
-    """One column's part of the raw score, with a mean of zero over the training rows. Call it on values.
+    """One column's part of the raw score, with a weighted mean of zero over the training rows. Call it on values.
 
     With several classes or outputs, `values`, `missing` and the result of a call have a last axis for them.
 
@@ -108,7 +108,7 @@ class CoordinateFunctions:
     Attributes
     ----------
     intercept : float or ndarray of shape (n_outputs,)
-        The mean raw score of the training rows.
+        The weighted mean raw score of the training rows.
     functions : sequence of StepFunction
         One for each column, in order. That of a column without splits is zero. So is that of an `offset_column`, since
         the sum is the raw score at an offset of zero.

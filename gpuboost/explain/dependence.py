@@ -4,6 +4,7 @@ Each of those columns is an axis of the result, and `axes` is the list of their 
 mean over the other columns. `mean_by_traversal` needs only the trees, and `mean_over_rows` predicts given rows.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.checks import check_weights
 from gpuboost.data.tables import as_array
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.explain.grids import Points, default_grid, encode_grid
@@ -56,8 +58,12 @@ def is_pair(feature_or_pair: object) -> bool:
     return isinstance(feature_or_pair, tuple | list)
 
 
-def partial_dependence(model: Model, feature_or_pair: Any, grid: Any, rows: EncodedRows | None) -> PartialDependence:
+def partial_dependence(
+    model: Model, feature_or_pair: Any, grid: Any, rows: EncodedRows | None, sample_weight: Any = None
+) -> PartialDependence:
     """The estimators' method of this name, which describes the arguments. `rows` is its `X`."""
+    if rows is None and sample_weight is not None:
+        raise ValueError("sample_weight weighs the rows of X, so give X too. Without X the training weights count.")
     columns = find_columns(model, feature_or_pair)
     if model.schema.offset_column in columns:
         raise ValueError("The offset_column is no feature, so it has no partial dependence: it is added as it is.")
@@ -66,7 +72,7 @@ def partial_dependence(model: Model, feature_or_pair: Any, grid: Any, rows: Enco
     if rows is None:
         means = mean_by_traversal(model.forest, axes)
     else:
-        means = mean_over_rows(model.forest, axes, rows)
+        means = mean_over_rows(model.forest, axes, rows, read_weights(sample_weight, rows))
     values = squeeze(means + model.forest.intercept)
 
     names = tuple(model.schema.name_of(column) for column in columns)
@@ -104,6 +110,17 @@ def choose_grids(model: Model, columns: Sequence[int], grid: Any) -> list[Any]:
     return given
 
 
+def read_weights(sample_weight: Any, rows: EncodedRows) -> HostArray | None:
+    """The rows' weights, scaled exactly to below 1 so that no product with a score overflows."""
+    weight = check_weights(sample_weight, "sample_weight", rows.matrix.shape[0])
+    if weight is None:
+        return None
+    if not weight.any():
+        raise ValueError("sample_weight is zero for every row: at least one weight must be above zero.")
+    _, exponent = math.frexp(weight.max())
+    return np.ldexp(weight, -exponent)
+
+
 def on_host(grid: Any) -> Any:
     """An array of any library as a NumPy array. Lists and series stay as they are."""
     array = as_array(grid)
@@ -115,8 +132,8 @@ def on_host(grid: Any) -> Any:
 def mean_by_traversal(forest: Forest, axes: Sequence[Points]) -> HostArray:
     """The mean sum of the trees by Friedman's method, as [*points of each axis, output], without the intercept.
 
-    At a split on an axis's column, a point takes its own side. At any other split it takes both, in the proportions in
-    which the training rows did. Without any axes, that gives the mean over the training rows.
+    At a split on an axis's column, a point takes its own side. At any other split it takes both, in the proportions of
+    their covers. Without any axes, that gives the weighted mean over the training rows.
     """
     shape = [points.n_points for points in axes]
     totals = np.zeros((forest.n_outputs, *shape))
@@ -134,8 +151,8 @@ def mean_by_traversal(forest: Forest, axes: Sequence[Points]) -> HostArray:
 
 
 def shares_of_rows(forest: Forest, axes: Sequence[Points]) -> HostArray:
-    """[node]: the share of the rows that the splits above it let through, counting only those on other columns."""
-    counts = forest.nodes["count"]
+    """[node]: the share of the weight that the splits above it let through, counting only those on other columns."""
+    covers = forest.covers
     shares = np.ones(len(forest.nodes))
     for level in forest.levels:
         splits = level[~forest.is_leaf[level]]
@@ -144,7 +161,7 @@ def shares_of_rows(forest: Forest, axes: Sequence[Points]) -> HostArray:
             is_on_an_axis |= points.is_tested_at(forest, splits)
         left_children = forest.left[splits]
         for children in (left_children, left_children + 1):
-            fractions = np.where(is_on_an_axis, 1, counts[children] / counts[splits])
+            fractions = np.where(is_on_an_axis, 1, covers[children] / covers[splits])
             shares[children] = shares[splits] * fractions
     return shares
 
@@ -192,8 +209,8 @@ def add_leaves(total: HostArray, amounts: HostArray, reached_by_axis: Sequence[H
         add_leaves(total[point], amounts[is_added], [second_axis[is_added]])
 
 
-def mean_over_rows(forest: Forest, axes: Sequence[Points], rows: EncodedRows) -> HostArray:
-    """The exact mean sum of the trees over the rows, as [*points of each axis, output], without the intercept.
+def mean_over_rows(forest: Forest, axes: Sequence[Points], rows: EncodedRows, weight: HostArray | None) -> HostArray:
+    """The exact weighted mean sum of the trees over the rows, as [*points of each axis, output], without the intercept.
 
     It is the trees that are changed for each point, so that the data is never copied. Each split on an axis's column is
     made to send all rows to its "left" child, and that link is set to the child that the point goes to.
@@ -214,11 +231,14 @@ def mean_over_rows(forest: Forest, axes: Sequence[Points], rows: EncodedRows) ->
 
     shape = [points.n_points for points in axes]
     means = np.empty((*shape, forest.n_outputs))
-    for cell in np.ndindex(*shape):
-        for splits, children, point in zip(splits_by_axis, children_by_axis, cell, strict=True):
-            branches["left"][splits] = children[:, point]
-        with rows.kernels.active():
+    total_weight = rows.matrix.shape[0] if weight is None else fixed_point_sum(weight)
+    with rows.kernels.active():
+        weight_on_device = None if weight is None else rows.kernels.load(weight[:, None])
+        for cell in np.ndindex(*shape):
+            for splits, children, point in zip(splits_by_axis, children_by_axis, cell, strict=True):
+                branches["left"][splits] = children[:, point]
             scores = rows.kernels.predict(rows.matrix, changed_trees, np.zeros((1, forest.n_outputs)))
-            n_rows = scores.shape[0]
-            means[cell] = [fixed_point_sum(scores[:, output]) / n_rows for output in range(forest.n_outputs)]
+            if weight_on_device is not None:
+                scores = scores * weight_on_device
+            means[cell] = [fixed_point_sum(scores[:, output]) / total_weight for output in range(forest.n_outputs)]
     return means

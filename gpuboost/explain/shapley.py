@@ -1,8 +1,8 @@
 """Exact path-dependent TreeSHAP, in time linear in the size of the trees.
 
 Take a row, a leaf, and one of the columns that are tested on the way to that leaf. Let z be the share of the training
-rows that pass those tests, and let o be 1 if our row passes them, and 0 if not. Call z + t(o − z) the column's term.
-The leaf's part of the column's Shapley value is
+rows, by weight, that pass those tests, and let o be 1 if our row passes them, and 0 if not. Call z + t(o − z) the
+column's term. The leaf's part of the column's Shapley value is
 
     the leaf's value × (o − z) × the integral, over t from 0 to 1, of the product of all other columns' terms.
 
@@ -61,7 +61,7 @@ def shap_values(model: Model, rows: EncodedRows) -> Array:
 
 
 def expected_value(forest: Forest) -> HostArray | float:
-    """The mean raw score of the training rows, as the trees counted them: a number, or [output] for several."""
+    """The weighted mean raw score of the training rows, by the covers: a number, or [output] for several."""
     values = forest.intercept + mean_by_traversal(forest, axes=[])
     if forest.n_outputs == 1:
         return float(values[0])
@@ -88,8 +88,8 @@ def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[
     edges = edge_records(forest, links, order, first_node)
     tree_starts = forest.starts - np.arange(len(forest.starts))  # Each tree has one edge fewer than it has nodes.
 
-    counts = forest.nodes["count"]
-    fraction_of_parent = counts / np.maximum(counts[links.parent], 1)
+    covers = forest.covers
+    fraction_of_parent = np.divide(covers, covers[links.parent], out=np.ones(len(covers)), where=links.parent != NONE)
     shares = shares_passing(forest, links, fraction_of_parent)
     fraction = fraction_of_parent[order, None]
     z = shares[order, None]
@@ -106,7 +106,7 @@ def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[
 def tabulate_cases(t: HostArray, fraction: HostArray, z: HostArray, z_before: HostArray) -> tuple[HostArray, HostArray]:
     """The factors and the credits, each as [edge, case, point].
 
-    `t` is [point], and the rest are [edge, 1]. `fraction` is the share of its parent's rows that took the edge, which
+    `t` is [point], and the rest are [edge, 1]. `fraction` is the share of its parent's cover that took the edge, which
     turns its column's `z_before` into `z`.
     """
     term_before = z_before + t * (1 - z_before)  # of a row that has passed so far

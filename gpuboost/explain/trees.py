@@ -54,6 +54,7 @@ def tree_table(model: Model) -> dict[str, HostArray]:
         "missing_left": nodes["missing_left"] != 0,
         "value": nodes["value"].copy(),
         "count": nodes["count"].copy(),
+        "cover": forest.covers.copy(),
         "weight": nodes["weight"].copy(),
         "gain": nodes["gain"].copy(),
     }

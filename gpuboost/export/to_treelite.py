@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import treelite
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
@@ -9,6 +10,8 @@ from gpuboost.array_types import HostArray
 from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs, describe_link
 from gpuboost.model.forest import LEAF, Forest
 from gpuboost.model.model import Model
+
+LARGEST_COUNT = 2**53
 
 
 def to_treelite(model: Model) -> treelite.Model:
@@ -64,11 +67,13 @@ def add_tree(builder: ModelBuilder, forest: Forest, tree: int, codes_by_split: M
     """Each node's key is its number within the tree. `codes_by_split` is from `codes_opposite_missing`."""
     root = int(forest.starts[tree])
     span = slice(root, root + forest.sizes[tree])
-    records = forest.nodes[span][["feature", "threshold", "missing_left", "value", "count"]].tolist()
+    records = forest.nodes[span][["feature", "threshold", "missing_left", "value"]].tolist()
+    covers = forest.covers[span].tolist()
+    counts = whole_counts(forest.covers[span], n_rows=forest.nodes["count"][root]).tolist()
     left_keys = (forest.left[span] - root).tolist()
 
     builder.start_tree()
-    for key, (feature, threshold, missing_left, value, count) in enumerate(records):
+    for key, (feature, threshold, missing_left, value) in enumerate(records):
         builder.start_node(key)
         split = {
             "feature_id": feature,
@@ -83,6 +88,16 @@ def add_tree(builder: ModelBuilder, forest: Forest, tree: int, codes_by_split: M
             builder.categorical_test(category_list=codes, category_list_right_child=bool(missing_left), **split)
         else:
             builder.numerical_test(threshold=threshold, opname="<=", **split)
-        builder.data_count(count)
+        builder.data_count(counts[key])
+        builder.sum_hess(covers[key])  # XGBoost keeps its cover there, so that is where explainers look first.
         builder.end_node()
     builder.end_tree()
+
+
+def whole_counts(covers: HostArray, n_rows: int) -> HostArray:
+    """A tree's covers if they are whole numbers, and otherwise its rows shared out in their proportions."""
+    root_cover = covers[0]
+    are_whole = root_cover <= LARGEST_COUNT and (covers == np.rint(covers)).all()
+    if are_whole:
+        return covers.astype(np.int64)
+    return np.maximum(np.rint(covers / root_cover * n_rows), 1).astype(np.int64)

@@ -16,7 +16,7 @@ from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Kernels, PackedTrees, SortedColumns, Workspace, repeater
+from gpuboost.kernels.protocol import BinnedTrees, Kernels, PackedTrees, SortedColumns, Workspace, repeater
 from gpuboost.kernels.snapshots import Snapshot, Snapshots
 from gpuboost.kernels.training_inputs import TrainingInputs
 
@@ -122,6 +122,13 @@ class Lockstep(PortableKernels):
         for follower, bins in zip(self.followers, followers_bins, strict=True):
             taken_by_set.append(follower.take_bins(bins, rows))
         return BinnedMatrix(binned.layout, len(rows), taken_by_set)
+
+    def sum_by_leaf(self, binned: BinnedMatrix[list[Any]], trees: BinnedTrees, amounts: HostArray) -> HostArray:
+        leaders_bins, *followers_bins = binned.storage
+        sums = super().sum_by_leaf(leaders_bins, trees, amounts)
+        for kernels, bins in zip(self.followers, followers_bins, strict=True):
+            compare(kernels, "sum_by_leaf", {"sums": sums}, {"sums": kernels.sum_by_leaf(bins, trees, amounts)})
+        return sums
 
     def workspace(self, binned: BinnedMatrix[list[Any]], inputs: TrainingInputs) -> Workspace:
         leaders_bins, *followers_bins = binned.storage

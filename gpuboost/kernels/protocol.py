@@ -59,6 +59,16 @@ class PackedTrees(NamedTuple):
     sets: HostArray  # [set, word]: the category codes that go left. Set 0 is unused.
 
 
+class BinnedTrees(NamedTuple):
+    """Trees whose splits test a row's code. A leaf is its own left child, and sends every row left."""
+
+    features: HostArray  # [node]
+    left: HostArray  # [node]: its left child. The right child is the node after that.
+    right_codes: HostArray  # [node, word]: a bit for each code that goes right
+    roots: HostArray  # [tree]
+    depths: HostArray  # [tree]
+
+
 class Queries(NamedTuple):
     """Rows grouped by query, on the device. A place is a position in that order."""
 
@@ -234,6 +244,12 @@ class Kernels(Protocol):
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         """Add the trees in order to `start`, which is [row, output] or [1, output], in a new array."""
+
+    def sum_by_leaf(self, binned: BinnedMatrix[Any], trees: BinnedTrees, amounts: HostArray) -> HostArray:
+        """[node]: for a leaf the sum of the amounts of the rows that reach it, and 0 for a split.
+
+        The amounts are int64, for the matrix's first rows, and add up to less than 2**53.
+        """
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]

@@ -12,7 +12,7 @@ are its nodes 2j + 1 and 2j + 2, and no links need to be stored:
          / \
         5   6
 
-The four arrays of a `Forest` are what a model file stores. All else is derived from them when it is first needed.
+The arrays of a `Forest` are what a model file stores. All else is derived from them when it is first needed.
 Outside this drawing, a node's number is its place in the whole table.
 """
 
@@ -46,7 +46,14 @@ TREE_NODE = np.dtype(
 )
 
 # A forest's arrays, in the order of its fields.
-TABLE_TYPES = {"intercept": np.dtype("f8"), "nodes": TREE_NODE, "sizes": np.dtype("i8"), "sets": np.dtype("u4")}
+TABLE_TYPES = {
+    "intercept": np.dtype("f8"),
+    "nodes": TREE_NODE,
+    "sizes": np.dtype("i8"),
+    "sets": np.dtype("u4"),
+    "weight_sums": np.dtype("f8"),
+}
+COVER_TOLERANCE = 1e-9  # A cover may differ from its children's sum by this share, which allows for rounding.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +64,7 @@ class Forest:
     nodes: HostArray  # [node]: TREE_NODE records
     sizes: HostArray  # [tree]: its number of nodes
     sets: HostArray  # [categorical split, word]: a bit for each category code that goes left
+    weight_sums: HostArray | None = None  # [node]: the sum of its rows' sample weights, if they had any
     _packed_by_dtype: dict[str, PackedTrees] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -73,20 +81,25 @@ class Forest:
         nodes = np.concatenate([part.nodes for part in parts])
         sizes = np.concatenate([part.sizes for part in parts])
         sets = np.concatenate([part.sets for part in parts])
-        return cls(parts[0].intercept, nodes, sizes, sets)
+        has_weights = any(part.weight_sums is not None for part in parts)
+        weight_sums = np.concatenate([part.covers for part in parts]) if has_weights else None
+        return cls(parts[0].intercept, nodes, sizes, sets, weight_sums)
 
     @classmethod
     def from_tables(cls, arrays: Mapping[str, HostArray]) -> "Forest":
         """The reverse of `tables`. Other arrays are ignored, and nothing is checked: see `check`."""
-        return cls(arrays["intercept"], arrays["nodes"], arrays["sizes"], arrays["sets"])
+        return cls(arrays["intercept"], arrays["nodes"], arrays["sizes"], arrays["sets"], arrays.get("weight_sums"))
 
     def tables(self) -> dict[str, HostArray]:
-        """The four arrays, under the names that they have in a file."""
-        return {"intercept": self.intercept, "nodes": self.nodes, "sizes": self.sizes, "sets": self.sets}
+        """The arrays, under the names that they have in a file."""
+        tables = {"intercept": self.intercept, "nodes": self.nodes, "sizes": self.sizes, "sets": self.sets}
+        if self.weight_sums is not None:
+            tables["weight_sums"] = self.weight_sums
+        return tables
 
     def __reduce__(self) -> tuple[type["Forest"], tuple[HostArray, ...]]:
         """Leave the derived arrays out of a pickle."""
-        return Forest, (self.intercept, self.nodes, self.sizes, self.sets)
+        return Forest, tuple(self.tables().values())
 
     @property
     def n_outputs(self) -> int:
@@ -99,6 +112,13 @@ class Forest:
     @property
     def n_rounds(self) -> int:
         return self.n_trees // self.n_outputs
+
+    @cached_property
+    def covers(self) -> HostArray:
+        """[node]: the weight of its training rows, by which explanations weigh it. Rows without weights count as 1."""
+        if self.weight_sums is None:
+            return self.nodes["count"].astype(np.float64)
+        return self.weight_sums
 
     @cached_property
     def output_of_tree(self) -> HostArray:
@@ -164,7 +184,8 @@ class Forest:
         trees = slice(start * self.n_outputs, stop * self.n_outputs)
         nodes = slice(self.starts[trees.start], self.starts[trees.stop])
         sets = slice(self.sets_before[nodes.start], self.sets_before[nodes.stop])
-        return Forest(self.intercept, self.nodes[nodes], self.sizes[trees], self.sets[sets])
+        weight_sums = None if self.weight_sums is None else self.weight_sums[nodes]
+        return Forest(self.intercept, self.nodes[nodes], self.sizes[trees], self.sets[sets], weight_sums)
 
     def only(self, is_chosen: HostArray) -> "Forest":
         """A forest in which only the trees that are marked in `is_chosen`, as [tree], add to the scores.
@@ -185,7 +206,8 @@ class Forest:
         nodes[~node_is_chosen[node_is_kept]] = zero_leaf
 
         set_is_chosen = node_is_chosen[self.nodes["categorical"] != 0]
-        return Forest(self.intercept, nodes, sizes, self.sets[set_is_chosen])
+        weight_sums = None if self.weight_sums is None else self.weight_sums[node_is_kept]
+        return Forest(self.intercept, nodes, sizes, self.sets[set_is_chosen], weight_sums)
 
     def packed(self, dtype: str) -> PackedTrees:
         """The trees as the prediction kernels read them, for features of "float32" or "float64". It is made once."""
@@ -216,7 +238,7 @@ class Forest:
         return branches
 
     def digest(self) -> bytes:
-        """A hash of what decides the scores. Counts, hessian sums, gains and the values of splits do not."""
+        """A hash of what decides the scores. Counts, covers, hessian sums, gains and the values of splits do not."""
         is_split = ~self.is_leaf
         parts = [
             np.array([self.n_outputs, self.n_trees], "<i8"),
@@ -240,6 +262,7 @@ class Forest:
         self._check_trees(n_features=len(is_categorical))
         self._check_rules(is_categorical)
         self._check_values()
+        self._check_weight_sums()
 
     def _check_arrays(self) -> None:
         has_right_types = all(array.dtype == TABLE_TYPES[name] for name, array in self.tables().items())
@@ -295,6 +318,17 @@ class Forest:
         children_have_rows = (left_counts > 0).all() and (right_counts > 0).all()
         children_add_up = (left_counts + right_counts == counts[splits]).all()
         require(children_have_rows and children_add_up, "row counts")
+
+    def _check_weight_sums(self) -> None:
+        sums = self.weight_sums
+        if sums is None:
+            return
+        require(sums.shape == self.nodes.shape and (np.isfinite(sums) & (sums > 0)).all(), "sums of weights")
+        splits = np.flatnonzero(~self.is_leaf)
+        left_children = self.left[splits]
+        right_sums = sums[splits] - sums[left_children]
+        errors = np.abs(right_sums - sums[left_children + 1])
+        require((errors <= COVER_TOLERANCE * sums[splits]).all(), "sums of weights")
 
 
 def require(condition: object, what: str) -> None:

@@ -68,6 +68,7 @@ def partial_dependence(
     grid: Any = None,
     X: Any = None,
     *,
+    sample_weight: Any = None,
     output: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -85,6 +86,8 @@ def partial_dependence(
         The values to set. By default they are the labels, or typical training values.
     X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns), optional
         The rows to take the exact mean over. Without them the mean comes from walking the trees.
+    sample_weight : array-like of shape (n_rows,), optional
+        The weights of the rows of `X` in that mean.
     output : int, optional
         Of several classes or outputs, the position of the one to draw. A map needs it. Without it, there is a curve
         for each.
@@ -96,7 +99,7 @@ def partial_dependence(
     matplotlib.axes.Axes
         The axes that were drawn on.
     """
-    result = model.partial_dependence(feature_or_pair, grid, X)
+    result = model.partial_dependence(feature_or_pair, grid, X, sample_weight=sample_weight)
     fitted = model.model_
     is_map = is_pair(feature_or_pair)
     values = result.values

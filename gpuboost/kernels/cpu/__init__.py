@@ -16,18 +16,22 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
-from gpuboost.kernels.blocks import Matrix, spans
-from gpuboost.kernels.cpu import prediction, ranking, shapley
+from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
+from gpuboost.kernels.cpu import covers, prediction, ranking, shapley
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
-from gpuboost.kernels.protocol import Limits, PackedTrees, Queries, Walk, Workspace
+from gpuboost.kernels.protocol import BinnedTrees, Limits, PackedTrees, Queries, Walk, Workspace
 from gpuboost.kernels.records import Edge, RecordArray
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 CELLS_PER_THREAD = 1 << 14  # With fewer rows times features, coordination costs more than a thread brings.
 RANKED_ROWS_PER_CALL = 1 << 14
 SHAP_ROWS_PER_BLOCK = 256
+
+# One call that sums by leaf takes at most so many trees and rows, which is a small fraction of a second.
+SUMMED_TREES_PER_CALL = 32
+SUMMED_ROWS_PER_CALL = 1 << 18
 
 # A block of rows to predict should be worth a call from Python, and there should not be very many blocks.
 WALKS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
@@ -104,6 +108,34 @@ class CpuKernels(PortableKernels):
         wanted_rows = max(WALKS_PER_BLOCK // n_trees, FEWEST_ROWS_PER_BLOCK, n_rows // MOST_BLOCKS)
         self.map(predict_rows, self.cut_rows(matrix, wanted_rows))
         return scores
+
+    def sum_by_leaf(self, binned: BinnedMatrix[Bins], trees: BinnedTrees, amounts: HostArray) -> HostArray:
+        _, n_rows, tile_width = binned.storage.by_tile.shape
+        codes = binned.storage.by_tile.reshape(-1)
+        tile, place_in_tile = np.divmod(trees.features.astype(np.int64), tile_width)
+        offsets = tile * n_rows * tile_width + place_in_tile
+        sums = np.zeros(len(trees.left), np.int64)
+
+        def sum_rows(rows: slice, own_trees: slice) -> None:
+            covers.add_to_leaves(
+                codes[rows.start * tile_width :],
+                tile_width,
+                amounts[rows],
+                offsets,
+                trees.left,
+                trees.right_codes,
+                trees.roots[own_trees],
+                trees.depths[own_trees],
+                sums,
+                np.empty(covers.CHUNK_ROWS, np.uint32),
+            )
+
+        # Threads take different trees, so that no two add to the same sum.
+        n_trees = len(trees.roots)
+        trees_per_call = min(divide_rounding_up(n_trees, self.n_threads), SUMMED_TREES_PER_CALL)
+        for rows in spans(len(amounts), SUMMED_ROWS_PER_CALL):
+            self.map(partial(sum_rows, rows), list(spans(n_trees, trees_per_call)))
+        return sums
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]

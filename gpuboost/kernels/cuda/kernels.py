@@ -23,7 +23,17 @@ from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.prediction import describe
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.portable.ranking import rank_rows
-from gpuboost.kernels.protocol import Item, Limits, PackedTrees, Queries, Result, SortedColumns, Walk, Workspace
+from gpuboost.kernels.protocol import (
+    BinnedTrees,
+    Item,
+    Limits,
+    PackedTrees,
+    Queries,
+    Result,
+    SortedColumns,
+    Walk,
+    Workspace,
+)
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 # An empty slot in a table of distinct values has all its bits set.
@@ -179,6 +189,9 @@ class CudaKernels:
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         return prediction.predict(matrix, trees, start, self.read_blocks, self.shapes)
+
+    def sum_by_leaf(self, binned: BinnedMatrix[Array], trees: BinnedTrees, amounts: HostArray) -> HostArray:
+        return prediction.sum_by_leaf(binned.storage, trees, amounts, self.shapes)
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]

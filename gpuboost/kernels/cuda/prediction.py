@@ -1,4 +1,4 @@
-"""Launching prediction and SHAP. In both, a thread takes one row through the trees."""
+"""Launching prediction, sums by leaf, and SHAP. In each, a thread takes one row through the trees."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -9,7 +9,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import load_broadcast
-from gpuboost.kernels.protocol import PackedTrees, Walk
+from gpuboost.kernels.protocol import BinnedTrees, PackedTrees, Walk
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # the most that a processor holds at once
@@ -72,6 +72,30 @@ def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadB
             values |= {"roots": own_roots, "n_trees": len(own_roots), "scores": scores[block_rows][rows]}
             kernel.launch(grid_for(block[rows]), THREADS, values, stage_bytes if is_staged else 0)
     return scores
+
+
+def sum_by_leaf(codes: Array, trees: BinnedTrees, amounts: HostArray, shapes: Shapes) -> HostArray:
+    """As `Kernels.sum_by_leaf`. `codes` is [feature, row]."""
+    if not len(amounts):  # A worker of a distributed fit may have no training rows.
+        return np.zeros(len(trees.left), np.int64)
+    kernel = load_kernels("covers")["add_to_leaves"]
+    sums = cupy.zeros(len(trees.left), np.uint64)
+    roots = cupy.asarray(trees.roots)
+    values = {
+        "by_column": codes,
+        "column_length": codes.shape[1],
+        "amounts": cupy.asarray(amounts),
+        "features": cupy.asarray(trees.features),
+        "left": cupy.asarray(trees.left),
+        "right_codes": cupy.asarray(trees.right_codes),
+        "sums": sums,
+    }
+    steps_before = np.cumulative_sum(trees.depths + 1, include_initial=True)
+    for own_trees, rows in plan_launches(len(amounts), steps_before, shapes):
+        values |= {"first_row": rows.start, "stop_row": rows.stop}
+        values |= {"roots": roots[own_trees], "n_trees": own_trees.stop - own_trees.start}
+        kernel.launch(grid_for(amounts[rows]), THREADS, values)
+    return sums.get().view(np.int64)
 
 
 def add_shap_values(

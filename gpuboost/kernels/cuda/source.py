@@ -40,6 +40,7 @@ HELPERS = {
     "tree_builder": (*RULE_FILES, "scales"),
     "refit": (*RULE_FILES, "descent"),
     "prediction": RULE_FILES,
+    "covers": ("common",),
     "shap": RULE_FILES,
 }
 

@@ -11,14 +11,14 @@ read first. To see how a tree grows, start at `workspace.py`, which has a fit's 
     split_rules.py   which splits are allowed, how they are scored, and which way a row goes
     refit.py         leaves for quantile and Huber losses
 
-`kernels/tree_builder.py` then decides which nodes are split. `prediction.py` and `shap.py` read fitted trees, and this
-module has the kernel set itself, with binning. `Kernels` describes its methods.
+`kernels/tree_builder.py` then decides which nodes are split. `prediction.py`, `covers.py` and `shap.py` read fitted
+trees, and this module has the kernel set itself, with binning. `Kernels` describes its methods.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_array
@@ -32,10 +32,21 @@ from gpuboost.kernels.blocks import Matrix, row_blocks, spans
 from gpuboost.kernels.cuda.compiler import load_cupy
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.branches import load_branches
+from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.prediction import add_trees
 from gpuboost.kernels.portable.shap import add_credits
 from gpuboost.kernels.portable.workspace import PortableWorkspace
-from gpuboost.kernels.protocol import Item, Limits, PackedTrees, Queries, Result, SortedColumns, Walk, Workspace
+from gpuboost.kernels.protocol import (
+    BinnedTrees,
+    Item,
+    Limits,
+    PackedTrees,
+    Queries,
+    Result,
+    SortedColumns,
+    Walk,
+    Workspace,
+)
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.threads import count_threads, map_in_threads
 from gpuboost.kernels.training_inputs import TrainingInputs
@@ -207,6 +218,9 @@ class PortableKernels:
             block = self.load(matrix.read(rows))
             scores.append(add_trees(block, trees, branches, start[rows, :]))
         return xp.concat(scores)
+
+    def sum_by_leaf(self, binned: BinnedMatrix[Any], trees: BinnedTrees, amounts: HostArray) -> HostArray:
+        return sum_by_leaf(binned.storage, trees, amounts)
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]

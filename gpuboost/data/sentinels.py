@@ -1,0 +1,110 @@
+"""Finding the rare values that stand for something else, such as −9999 for "unknown", so that each gets its own bin.
+
+Quantiles would put such a sentinel in one bin with the ordinary values beside it, and no tree could then part them.
+Four signs mark a value as one. None depends on the unit of the weights, or tells a weight from copies of a row.
+
+- It is one of a few values that wide gaps cut off from all others.
+- It is far heavier than all but a few other values, or is at an end and far heavier than its neighbours.
+- It is zero.
+- It is one of a few negative whole numbers in a column that has no other negative values.
+
+A gap is wide in comparison with the spacing of the values next to it. That spacing grows along a heavy tail, so only
+its last value or two can pass for sentinels. Gap i follows the i-th distinct value, counting from 0.
+"""
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+
+N_NEIGHBOURS = 16  # A gap is compared with the span of so many gaps on one side. No more values than this are "a few".
+WIDE_FACTOR = 2.0  # A wide gap is at least this many times that span.
+HEAVY_FACTOR = 4  # A heavy value has at least this many times the weight of those that it is compared with.
+N_END_VALUES = 4  # So many of the lowest and of the highest values count as being at an end.
+MOST_NEGATIVE_SENTINELS = 4
+LARGEST_NEGATIVE_FLOAT32 = -(2.0**-126)  # Those nearer to zero count as zero.
+
+
+def are_wide(values: HostArray, factor: float = WIDE_FACTOR) -> HostArray:
+    """[gap]: whether it is wide beside the values on its left, or beside those on its right."""
+    with np.errstate(all="ignore"):  # An infinite width compares as it should.
+        widths = values[1:] - values[:-1]
+        limits = values[N_NEIGHBOURS:] - values[:-N_NEIGHBOURS]
+        limits *= factor
+    is_wide = np.zeros(len(widths), bool)
+    is_wide[N_NEIGHBOURS:] = widths[N_NEIGHBOURS:] >= limits[:-1]
+    is_wide[:-N_NEIGHBOURS] |= widths[:-N_NEIGHBOURS] >= limits[1:]
+    return is_wide
+
+
+def may_have_sentinels(sorted_values: HostArray) -> bool:
+    """A quick look at rows of equal weight. If it says no, `gaps_around_sentinels` would find no gap."""
+    zero = sorted_values.dtype.type(0)
+    n_negative = np.searchsorted(sorted_values, zero)
+    has_zero = np.searchsorted(sorted_values, zero, side="right") > n_negative
+    # Without a heavy value, each distinct one has fewer than HEAVY_FACTOR rows.
+    has_few_negatives = 0 < n_negative < MOST_NEGATIVE_SENTINELS * HEAVY_FACTOR
+    n_repeats = HEAVY_FACTOR - 1
+    has_heavy_value = (sorted_values[n_repeats:] == sorted_values[:-n_repeats]).any()
+    # Ties only shorten the spans, and the lower factor allows for the rounding of float32.
+    return bool(has_zero or has_few_negatives or has_heavy_value or are_wide(sorted_values, 0.99 * WIDE_FACTOR).any())
+
+
+def find_clusters(n_values: int, wide_gaps: HostArray) -> tuple[HostArray, HostArray]:
+    """The first position and the size of each run of values between wide gaps."""
+    starts = np.append(0, wide_gaps + 1)
+    return starts, np.diff(starts, append=n_values)
+
+
+def gaps_around_sentinels(values: HostArray, weights: HostArray, wide_gaps: HostArray) -> HostArray:
+    """The gaps that deserve an edge, given distinct rising values and their whole weights.
+
+    Those beside the heaviest sentinels come first, and last the other wide gaps, which part larger clusters.
+    """
+    _, sizes = find_clusters(len(values), wide_gaps)
+    is_cut_off = (sizes <= N_NEIGHBOURS) & (sizes < len(values))
+    is_sentinel = np.repeat(is_cut_off, sizes) | are_heavy(weights) | (values == 0)
+    negatives = values[: np.searchsorted(values, 0.0)]
+    if len(negatives) <= MOST_NEGATIVE_SENTINELS and (negatives == np.rint(negatives)).all():
+        is_sentinel[: len(negatives)] = True
+
+    sentinels = np.flatnonzero(is_sentinel)
+    heaviest_first = sentinels[np.argsort(-weights[sentinels], kind="stable")]
+    beside_sentinels = np.column_stack([heaviest_first - 1, heaviest_first]).ravel()
+    gaps = np.concatenate([beside_sentinels, wide_gaps])
+    gaps = gaps[(gaps >= 0) & (gaps < len(values) - 1)]
+    _, first_places = np.unique(gaps, return_index=True)
+    return gaps[np.sort(first_places)]
+
+
+def are_heavy(weights: HostArray) -> HostArray:
+    """[value]: whether it stands out by its weight. Where values are rounded, it may do so only within its tail."""
+    if len(weights) <= N_NEIGHBOURS or weights.max() < HEAVY_FACTOR * weights.min():
+        return np.zeros(len(weights), bool)
+    ordinary_weight = np.sort(weights)[-N_NEIGHBOURS - 1]  # Among many ties, sorting is faster than partitioning.
+    is_heavy = weights >= HEAVY_FACTOR * ordinary_weight
+    for inwards in (slice(None), slice(None, None, -1)):
+        at_end, neighbours = np.split(weights[inwards][: N_END_VALUES + N_NEIGHBOURS], [N_END_VALUES])
+        is_heavy[inwards][:N_END_VALUES] |= at_end >= HEAVY_FACTOR * neighbours.max()
+    return is_heavy
+
+
+def guard_edges(values: HostArray, wide_gaps: HostArray) -> HostArray:
+    """Edges for the sentinels that a sample may have missed, given its rising values. They cost no pass over the rows.
+
+    One lies beyond each end of each cluster of ordinary values, where a wide gap would begin. One more parts zero from
+    a cluster that comes nearer to it than that. The largest cluster's edges come first.
+    """
+    starts, sizes = find_clusters(len(values), wide_gaps)
+    edges = []
+    for cluster in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > N_NEIGHBOURS)]:
+        members = values[starts[cluster] : starts[cluster] + sizes[cluster]]
+        lowest, inner_low, inner_high, highest = members[[0, N_NEIGHBOURS, -N_NEIGHBOURS - 1, -1]].tolist()
+        below = lowest - WIDE_FACTOR * (inner_low - lowest)
+        above = highest + WIDE_FACTOR * (highest - inner_high)
+        edges += [below, above]
+        if below < 0 < lowest:
+            edges.append(0.0)
+        if highest < 0 <= above:
+            edges.append(LARGEST_NEGATIVE_FLOAT32)
+    all_edges = np.array(edges)
+    return all_edges[np.isfinite(all_edges)]
