@@ -10,12 +10,14 @@ import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 from sklearn.base import clone
 
 import gpuboost.dask
 from gpuboost import BoostingRanker, BoostingRegressorCV
+from gpuboost.dask.partitions import row_partitions
 from tests.support import assert_same_outcome, classifier, make_data, outcome, regressor
 from tests.test_batches import as_validation, cut, make_table
 
@@ -93,6 +95,92 @@ def test_prediction_of_frames_with_empty_partitions(client, method):
     last_third = frame[frame["wood"] == "yew"]
     predicted = gpuboost.dask.predict(model, last_third, method=method).compute()
     assert predicted.tobytes() == expected.tobytes()
+
+
+def assert_fits_and_predicts_as_locally(model, lazy, local, columns):
+    expected = clone(model).fit(local[columns], local["y"], local["weight"])
+    gpuboost.dask.fit(model, lazy[columns], lazy["y"], lazy["weight"])
+    assert model.fingerprint_ == expected.fingerprint_
+    assert gpuboost.dask.predict(model, lazy[columns]).compute().tolist() == expected.predict(local[columns]).tolist()
+
+
+@pytest.fixture(scope="module")
+def parquet(tmp_path_factory):
+    """A folder of files with many spare columns, which Dask would join in other groups for each selection."""
+    folder = tmp_path_factory.mktemp("parquet")
+    X, y = make_data(240, 16)
+    frame = pd.DataFrame(X, columns=list("abcdefghijklmnop")).assign(y=y, weight=1 + X[:, 5] ** 2, row=range(240))
+    frame["wood"] = np.repeat(["ash", "elm", None, "yew"], 60)
+    for part in range(6):
+        rows = frame[40 * part : 40 * (part + 1)]
+        rows.astype({"wood": pd.CategoricalDtype(pd.Index(rows["wood"].dropna().unique(), "str"))}).to_parquet(
+            folder / f"{part}.parquet"
+        )
+    return folder, frame
+
+
+@pytest.mark.parametrize("query", ["row >= 0", "a > -1 and (row > 170 or 45 < row < 110)"])
+def test_frames_from_parquet_files(client, parquet, query):
+    """Each file has categories of its own, and the filter leaves some partitions empty."""
+    folder, frame = parquet
+    model = regressor(n_estimators=2, offset_column="b")
+    lazy = dd.read_parquet(folder)
+    assert_fits_and_predicts_as_locally(model, lazy[lazy.eval(query)], frame.query(query), ["a", "b", "c", "wood"])
+
+
+def test_arguments_that_are_partitioned_differently(client, parquet):
+    folder, frame = parquet
+    columns = list("abcde")
+    expected = regressor(n_estimators=2).fit(frame[columns], frame["y"], frame["weight"], offset=frame["f"])
+    lazy = dd.read_parquet(folder)
+    weight = da.from_array(frame["weight"].to_numpy(), chunks=((1, 0, 150, 9, 40, 40),))
+    offset = dd.from_pandas(frame["f"], npartitions=5)
+    model = gpuboost.dask.fit(
+        regressor(n_estimators=2), lazy[columns], lazy["y"].repartition(npartitions=2), weight, offset=offset
+    )
+    assert model.fingerprint_ == expected.fingerprint_
+
+    predicted = gpuboost.dask.predict(model, lazy[columns], offset=lazy["f"])
+    assert predicted.compute().tolist() == expected.predict(frame[columns], offset=frame["f"]).tolist()
+    with pytest.raises(ValueError, match="offset has 5 partitions and X has 6"):
+        gpuboost.dask.predict(model, lazy[columns], offset=offset)
+    with pytest.raises(ValueError, match="y has 239 values for 240 rows"):
+        gpuboost.dask.fit(model, lazy[columns], lazy[lazy["row"] > 0]["y"])
+
+
+def test_features_and_targets_share_one_shuffle(parquet):
+    """Two runs of a shuffle need not leave a partition's rows in one order."""
+    folder, frame = parquet
+    shuffled = dd.read_parquet(folder).shuffle("c", shuffle_method="tasks")
+    partitions = row_partitions({"X": shuffled[["a", "b"]], "y": shuffled["y"]})
+    graph = dict(partitions["X"][0].dask) | dict(partitions["y"][0].dask)
+    assert len({key[0] for key in graph if key[0].startswith("taskshuffle")}) == 1
+    features, target = dask.compute(partitions["X"][0], partitions["y"][0], scheduler="sync")
+    assert target.tolist() == frame["y"][features.index].tolist()
+
+
+def test_delayed_partitions_whose_types_differ_from_their_meta(client):
+    """As the pieces of a CSV file would be: each has the narrowest types, and one has its columns in another order."""
+    large = 2**63 + 1
+    pieces = [
+        pd.DataFrame({"rooms": [1, 2] * 10, "size": range(20), "note": np.nan, "y": [1, 2] * 10}),
+        pd.DataFrame({"rooms": [], "size": [], "note": [], "y": []}),
+        pd.DataFrame(
+            {"y": [large, large + 1] * 10, "note": "new", "size": np.arange(20) / 2, "rooms": ["1", "4+"] * 10}
+        ),
+        pd.DataFrame({"rooms": ["2", "4+"] * 10, "size": None, "note": "old", "y": [2, 1] * 10}),
+    ]
+    meta = {"rooms": "f8", "size": "f8", "note": "f8", "y": "f8"}
+    lazy = dd.from_delayed([dask.delayed(piece) for piece in pieces], meta=meta, verify_meta=False)
+    columns = ["rooms", "size", "note"]
+    records = [record for piece in pieces for record in piece[columns].to_dict("records")]
+    model = classifier(n_estimators=2, categorical_features=["rooms"])
+    expected = clone(model).fit(records, [label for piece in pieces for label in piece["y"].tolist()])
+
+    gpuboost.dask.fit(model, lazy[columns], lazy["y"])
+    assert model.classes_.tolist() == [1, 2, large, large + 1]
+    assert model.fingerprint_ == expected.fingerprint_
+    assert gpuboost.dask.predict(model, lazy[columns]).compute().tolist() == expected.predict(records).tolist()
 
 
 def test_arrays_with_offsets(client):

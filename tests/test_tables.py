@@ -4,6 +4,7 @@ Most tests share one table, which has a column of each type. Each column holds t
 """
 
 import datetime
+import io
 import sys
 from decimal import Decimal
 from types import SimpleNamespace
@@ -83,6 +84,8 @@ TABLE_MAKERS = {
     "arrow": lambda: pa.table(COLUMNS),
     "arrow chunks": arrow_in_two_chunks,
     "arrow views": arrow_with_string_views,
+    "arrow batch": lambda: pa.record_batch(COLUMNS),
+    "dict of arrow arrays": lambda: {name: pa.array(values) for name, values in COLUMNS.items()},
     "dict of lists": lambda: COLUMNS,
     "list of dicts": lambda: pa.table(COLUMNS).to_pylist(),
     "object array": lambda: np.array(list(COLUMNS.values()), object).T,
@@ -147,6 +150,9 @@ def test_single_rows_and_other_orders(model):
         (lambda X: X.to_numpy()[:, 1:], "8 features.*expecting 9"),
         (lambda X: X.assign(size="big"), "'size' held numbers.*categories such as 'big'"),
         (lambda X: X.assign(moment=3), "'moment' held dates.*numbers"),
+        (lambda X: X.assign(moment="1/3/2024"), "'moment' held dates.*'1/3/2024'.*ISO 8601"),
+        (lambda X: X.assign(moment="2024-02-30"), "'moment' held dates.*'2024-02-30'"),
+        (lambda X: X.assign(moment="2024-03-01T12:00Z"), "'moment' held dates.*'2024-03-01T12:00Z'"),
         (lambda X: X.assign(moment=X["moment"].dt.tz_localize("UTC")), "'moment'.*time zone"),
         (lambda X: X.assign(**{TEXT_COLUMN: 1}), "größe.*labels like 'ash'"),
         (lambda X: X.assign(size=1j), "Complex.*'size'"),
@@ -192,6 +198,73 @@ def test_numbers_and_dates_as_text_are_refused_unless_declared(template):
     declared_by_parameter = regressor(categorical_features=["amount"]).fit(X, y)
     declared_by_type = regressor().fit(X.astype("category"), y)
     assert declared_by_parameter.fingerprint_ == declared_by_type.fingerprint_
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("dates", form) for form in ("%d %b %Y", "%B %d, %Y", "%d-%b-%y", "%d%b%Y:%H:%M:%S", "%b %Y", "%Y-%m", "%d %B")]
+    + [("dates", form) for form in ("%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S %Y", "%Y-%b-%d", "%b-%y")]
+    + [("times of day", form) for form in ("%H:%M", "%H:%M:%S.%f", "%I:%M %p", "%I%p", "%H:%M:%S+01:00")]
+    + [("durations", "%d days %H:%M:%S")],
+)
+def test_dates_and_times_as_text_are_refused(kind, form):
+    texts = pd.date_range("2000-01-01", periods=60, freq="43267min").strftime(form)
+    with pytest.raises(ValueError, match=f"'sold' is text, but holds {kind} such as"):
+        regressor().fit({"sold": texts}, np.arange(60))
+
+
+@pytest.mark.parametrize(
+    "words", ["Jan Feb Mar May", "MARCH1 SEPT2 DEC1 OCT4", "4:3 16:9 21:9", "2019-20 2020-21 2021-22"]
+)
+def test_words_that_only_resemble_dates_are_labels(words):
+    model = regressor().fit({"word": words.split()}, np.arange(len(words.split())))
+    assert model.partial_dependence("word").grid.tolist() == sorted(words.split())
+
+
+def test_iso_text_is_read_as_the_dates_and_times_that_were_fitted(model):
+    frame = pd.DataFrame(COLUMNS)
+    names = ["moment", "day", "wait", "time"]
+    from_csv = pd.read_csv(io.StringIO(frame[names].to_csv(index=False)), dtype=str)
+    assert model.encode(frame.assign(**from_csv)).tobytes() == model.encode(frame).tobytes()
+
+    instants = pd.date_range("1969-12-31", periods=40, freq="7654321987654ns", tz="Asia/Tokyo")
+    zoned = regressor().fit({"at": instants}, np.arange(40))
+    texts = [instant.isoformat() for instant in instants.tz_convert("America/Lima")]
+    assert zoned.encode({"at": texts}).tobytes() == zoned.encode({"at": instants}).tobytes()
+    assert np.isnan(zoned.encode({"at": ["", "NaT"]})).all()
+    with pytest.raises(ValueError, match=r"'at' held dates with a time zone.*'1970-01-01'"):
+        zoned.predict({"at": "1970-01-01"})
+
+
+def test_names_never_give_way_to_positions():
+    X, y = make_data(100, 3)
+    numbered = regressor().fit(pd.DataFrame(X), y)
+    after_json = {"2": X[:, 2], "0": X[:, 0], "1": X[:, 1]}
+    assert numbered.predict(after_json).tolist() == numbered.predict(X).tolist()
+    for names in ([1, 2, 3], ["c", "b", "a"]):
+        with pytest.raises(ValueError, match="lacks the columns"):
+            numbered.predict(pd.DataFrame(X, columns=names))
+    with pytest.raises(ValueError, match=r"lacks the columns \[3\]"):
+        regressor().fit(pd.DataFrame(X, columns=[1, 2, 3]), y).predict(pd.DataFrame(X))
+    with pytest.raises(ValueError, match="numbered out of order"):
+        regressor().fit(X, y).predict(after_json)
+
+    frame = pd.DataFrame(X, columns=["a", "b", "c"])
+    named = regressor().fit(frame, y)
+    backwards = frame.iloc[:, ::-1]
+    series_rows = [row for _, row in backwards.iterrows()]
+    for rows in (pd.DataFrame(X), series_rows, list(backwards.itertuples(index=False)), pa.record_batch(backwards)):
+        assert named.predict(rows).tolist() == named.predict(X).tolist()
+    batches = [(X[:30], y[:30]), (frame[30:60], y[30:60]), (backwards[60:], y[60:])]
+    assert regressor().fit_batches(batches).fingerprint_ == named.fingerprint_
+
+
+def test_masked_dates_are_missing():
+    days = np.arange(40).astype("M8[D]").astype("M8[ns]")
+    is_masked = np.arange(40) % 3 == 0
+    model = regressor().fit({"day": days}, np.arange(40))
+    expected = np.where(is_masked, np.nan, np.arange(40) * 86400)
+    np.testing.assert_array_equal(model.encode({"day": np.ma.array(days, mask=is_masked)})[:, 0], expected)
 
 
 def test_a_stray_word_among_numbers_is_named():

@@ -1,20 +1,25 @@
 """Dask collections as batches of rows, and which worker fits which of them.
 
-A partition is a block of whole rows of one collection. The partitions of `X`, `y` and the rest that have the same
-position make one `Batch`, which lives on a worker. The client holds only its future.
+A partition is a block of whole rows of one collection. A partition of `X`, with the same rows of `y` and the rest,
+makes one `Batch`, which lives on a worker. The client holds only its future.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import dask.array
 import numpy as np
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Alias
 from distributed import Client, Future
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_host_array
+from gpuboost.data.integers import concatenate_exactly
 
 if TYPE_CHECKING:  # Dask's data frames need pandas, which is optional.
     from dask.dataframe import DataFrame, Series
@@ -38,23 +43,98 @@ def has_known_length(collection: DaskCollection) -> bool:
     return is_array(collection) and not np.isnan(collection.shape[0])
 
 
-def row_partitions(collection: DaskCollection, name: str, features: DaskCollection) -> list[Delayed]:
-    """The collection's blocks of whole rows. An array is cut where the features are, if both lengths are known."""
-    check_collection(collection, name)
-    if not is_array(collection):
-        return list(collection.to_delayed())
-
+def array_partitions(array: dask.array.Array, name: str, features: DaskCollection) -> list[Delayed]:
+    """An array's blocks of whole rows. It is cut where the features are, if both lengths are known."""
     new_chunks: dict[int, int | tuple[int, ...]] = {}
-    for axis in range(1, collection.ndim):
-        if collection.numblocks[axis] > 1:
+    for axis in range(1, array.ndim):
+        if array.numblocks[axis] > 1:
             new_chunks[axis] = ONE_CHUNK
-    if has_known_length(features) and has_known_length(collection):
-        if features.shape[0] != collection.shape[0]:
-            raise ValueError(f"{name} has {collection.shape[0]} values for {features.shape[0]} rows.")
+    if has_known_length(features) and has_known_length(array):
+        require_same_length(name, array.shape[0], features.shape[0])
         new_chunks[0] = features.chunks[0]
     if new_chunks:
-        collection = collection.rechunk(new_chunks)
-    return list(collection.to_delayed().ravel())
+        array = array.rechunk(new_chunks)
+    return list(array.to_delayed().ravel())
+
+
+def require_same_length(name: str, n_values: int, n_rows: int) -> None:
+    if n_values != n_rows:
+        raise ValueError(f"{name} has {n_values} values for {n_rows} rows.")
+
+
+def as_tuple(*partitions: Any) -> tuple[Any, ...]:
+    return partitions
+
+
+def frame_partitions(frames: Sequence["DataFrame | Series"]) -> list[list[Delayed]]:
+    """[frame, position]: the partitions of data frames and series that have equally many.
+
+    They are planned as one query, so that what they share is computed once. Planned apart, `X` and `y` would each get
+    their own run of a merge or a shuffle, and their rows might come out in different orders.
+    """
+    first, *others = frames
+    together = first.map_partitions(
+        as_tuple, *others, meta=(None, object), enforce_metadata=False, clear_divisions=True
+    )
+    # Tuning would join small files into larger partitions, in groups that depend on the columns that are selected.
+    with dask.config.set({"optimization.tune.active": False}):
+        tuples = with_mended_aliases(together.to_delayed())
+    return [[partitions[index] for partitions in tuples] for index in range(len(frames))]
+
+
+def with_mended_aliases(partitions: Sequence[Delayed]) -> list[Delayed]:
+    """A frame's partitions, in a graph where each alias knows its own key.
+
+    Those of `from_delayed(verify_meta=False)` do not, and Dask would make a cycle of them when it optimises an array.
+    """
+    graph = dict(partitions[0].dask)
+    graph |= {key: Alias(key, task.target) for key, task in graph.items() if isinstance(task, Alias)}
+    layer = f"mended-{partitions[0].key[0]}"
+    layers = HighLevelGraph.from_collections(layer, graph)
+    return [Delayed(partition.key, layers, layer=layer) for partition in partitions]
+
+
+def row_partitions(collections: Mapping[str, "DaskCollection | None"]) -> dict[str, list[Delayed]]:
+    """The blocks of whole rows of those collections that are given, by name. The features come first."""
+    features = next(iter(collections.values()))
+    partitions = {}
+    frames_by_count: dict[int, dict[str, DaskCollection]] = {}
+    for name, collection in collections.items():
+        if collection is None:
+            continue
+        check_collection(collection, name)
+        if is_array(collection):
+            partitions[name] = array_partitions(collection, name, features)
+        else:
+            frames_by_count.setdefault(collection.npartitions, {})[name] = collection
+    for frames in frames_by_count.values():
+        partitions.update(zip(frames, frame_partitions(list(frames.values())), strict=True))
+    return partitions
+
+
+def count_rows(partition: Any) -> int:
+    return partition.shape[0]
+
+
+def join_rows(spans: Sequence[slice], *partitions: Any) -> HostArray:
+    """One array of a span of rows from each of these partitions."""
+    return concatenate_exactly([as_host_array(each)[span] for each, span in zip(partitions, spans, strict=True)])
+
+
+def cut_anew(
+    client: Client, partitions: Sequence[Future], lengths: Sequence[int], new_lengths: Sequence[int]
+) -> list[Future | None]:
+    """The same rows in partitions of other lengths, with None for an empty one."""
+    bounds = np.cumsum([0, *lengths])
+    new_partitions: list[Future | None] = []
+    for start, stop in pairwise(np.cumsum([0, *new_lengths])):
+        starts = np.maximum(bounds[:-1], start) - bounds[:-1]
+        stops = np.minimum(bounds[1:], stop) - bounds[:-1]
+        overlapping = np.flatnonzero(starts < stops).tolist()
+        spans = [slice(starts[position], stops[position]) for position in overlapping]
+        sources = [partitions[position] for position in overlapping]
+        new_partitions.append(client.submit(join_rows, spans, *sources, pure=False) if sources else None)
+    return new_partitions
 
 
 def make_batch(*partitions: Any) -> Batch:
@@ -62,25 +142,31 @@ def make_batch(*partitions: Any) -> Batch:
 
 
 def start_batches(client: Client, collections: Mapping[str, "DaskCollection | None"]) -> list[Future]:
-    """Start to compute a `Batch` for each position, so that a row's features and target meet on one worker.
+    """Make a `Batch` for each partition of the features, so that a row's features and target meet on one worker.
 
     `collections` has the arguments of `fit` by name, in the order of the fields of `Batch`, so the features are first.
+    Rows are paired by their order, as in a local fit.
     """
-    features = next(iter(collections.values()))
-    partitions: dict[str, list[Delayed]] = {}
-    for name, collection in collections.items():
-        if collection is not None:
-            partitions[name] = row_partitions(collection, name, features)
+    futures = compute_together(client, row_partitions(collections))
+    lengths = client.gather({name: client.map(count_rows, each, pure=False) for name, each in futures.items()})
+    feature_lengths = lengths[next(iter(collections))]
 
-    counts = {name: len(blocks) for name, blocks in partitions.items()}
-    if len(set(counts.values())) > 1:
-        raise ValueError(f"The collections must be partitioned alike, but their partitions number {counts}.")
+    arguments: list[Sequence[Future | None]] = []  # [argument, position]
+    for name in collections:
+        if name not in futures:
+            arguments.append([None] * len(feature_lengths))
+        elif lengths[name] == feature_lengths:
+            arguments.append(futures[name])
+        else:
+            require_same_length(name, sum(lengths[name]), sum(feature_lengths))
+            arguments.append(cut_anew(client, futures[name], lengths[name], feature_lengths))
+    return client.map(make_batch, *arguments, pure=False)
 
-    batches = []
-    for position in range(max(counts.values())):
-        arguments = [partitions[name][position] if name in partitions else None for name in collections]
-        batches.append(dask.delayed(make_batch, pure=False)(*arguments))
-    return client.compute(batches)
+
+def compute_together(client: Client, partitions: Mapping[str, Sequence[Delayed]]) -> dict[str, list[Future]]:
+    """Start all partitions in one graph, so that the tasks that they share run once."""
+    futures = iter(client.compute(list(chain.from_iterable(partitions.values()))))
+    return {name: list(islice(futures, len(each))) for name, each in partitions.items()}
 
 
 def count_kept_rows(batch: Batch) -> int:

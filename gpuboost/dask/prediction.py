@@ -1,13 +1,15 @@
 """Predicting for a Dask collection. Each partition goes through the fitted estimator's own method."""
 
-from functools import partial
+import copy
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import dask.array
 import numpy as np
+from dask.delayed import Delayed
 
 from gpuboost.array_types import HostArray
-from gpuboost.dask.partitions import DaskCollection, check_collection, is_array
+from gpuboost.dask.partitions import DaskCollection, check_collection, has_known_length, is_array, row_partitions
 from gpuboost.data.batches import has_no_rows
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.rules import one_of
@@ -61,34 +63,30 @@ def predict(
     if offset_column is not None:  # Only this one cannot be missing.
         missing_row[0, offset_column] = 0
     empty_result = getattr(estimator, method)(missing_row)[:0]
-    function = partial(predict_partition, estimator=estimator, method=method, empty_result=empty_result)
-    if is_array(X):
-        return map_row_blocks(function, X, offset, empty_result)
-    return X.map_partitions(function, offset, meta=empty_result, enforce_metadata=False)
+
+    # The graph holds the estimator once, and as it is now, whatever becomes of it before the result is computed.
+    in_graph = dask.delayed(copy.copy(estimator), traverse=False, pure=False)
+    feature_blocks, offset_blocks = pair_partitions(X, offset)
+    lengths = X.chunks[0] if is_array(X) else [np.nan] * len(feature_blocks)
+    blocks = []
+    for features, offsets, length in zip(feature_blocks, offset_blocks, lengths, strict=True):
+        block = dask.delayed(predict_partition, pure=False)(features, offsets, in_graph, method, empty_result)
+        blocks.append(dask.array.from_delayed(block, (length, *empty_result.shape[1:]), meta=empty_result))
+    return dask.array.concatenate(blocks)
 
 
-def map_row_blocks(
-    function: partial[HostArray], features: dask.array.Array, offset: "DaskCollection | None", empty_result: HostArray
-) -> dask.array.Array:
-    """Call `function(features, offset)` on each block of whole rows of an array.
-
-    Dask names axes by letters: "i" is the rows, "j" the columns, and "k" and "l" are any further axes of the result.
-    The result has no "j", so Dask joins the blocks along it before each call.
-    """
-    result_axes = "ikl"[: empty_result.ndim]
-    new_axes = dict(zip(result_axes[1:], empty_result.shape[1:], strict=True))
-    offset_axes = None  # Dask passes an argument without axes as it is.
-    if offset is not None:
+def pair_partitions(
+    features: DaskCollection, offset: "DaskCollection | None"
+) -> tuple[Sequence[Delayed], Sequence[Delayed | None]]:
+    """The partitions of the features, and for each its offsets or None."""
+    if offset is not None and has_known_length(features):
         offset = dask.array.asarray(offset)
-        offset_axes = "i"
-    return dask.array.blockwise(
-        function,
-        result_axes,
-        features,
-        "ij",
-        offset,
-        offset_axes,
-        new_axes=new_axes,
-        concatenate=True,
-        meta=empty_result,
-    )
+    partitions = row_partitions({"X": features, "offset": offset})
+    if offset is None:
+        return partitions["X"], [None] * len(partitions["X"])
+    if len(partitions["offset"]) != len(partitions["X"]):
+        raise ValueError(
+            f"offset has {len(partitions['offset'])} partitions and X has {len(partitions['X'])}, whose lengths are "
+            "not known yet. Take both from one data frame, or fit with offset_column."
+        )
+    return partitions["X"], partitions["offset"]

@@ -51,8 +51,7 @@ def fit(
     X : Dask array or data frame of shape (n_rows, n_columns)
         The features. Partitions may be uneven or empty.
     y : Dask array, series or data frame of shape (n_rows,) or (n_rows, n_targets)
-        The targets. This and the next two must be partitioned as `X` is, unless they and `X` are arrays of known
-        length, which are cut to match.
+        The targets. This and the next two are paired with the rows of `X` by their order, however they are partitioned.
     sample_weight : Dask array or series of shape (n_rows,), optional
         Each row's weight, which must not be negative.
     offset : Dask array or series of shape (n_rows,), optional

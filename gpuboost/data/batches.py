@@ -46,6 +46,8 @@ def open_batches(source: Any) -> Iterable[Any]:
 def has_no_rows(features: Any) -> bool:
     if isinstance(features, list):
         return not features
+    if isinstance(features, dict) and not issparse(features):  # One of SciPy's sparse formats is a dict.
+        return bool(features) and all(map(has_no_rows, features.values()))
     shape: tuple[int, ...] = getattr(features, "shape", ())
     return len(shape) > 0 and shape[0] == 0
 

@@ -8,7 +8,9 @@ import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.tables import as_array
+from gpuboost.data.columns import WIDE_INTEGERS
+from gpuboost.data.integers import exact_array, may_be_rounded
+from gpuboost.data.tables import as_array, in_usual_container
 from gpuboost.kernels.arrays import to_host
 
 TARGET_NAMES = ("y", "time")  # and the same with a suffix, for validation data
@@ -19,14 +21,25 @@ def as_host_array(values: Any) -> HostArray:
     array = as_array(values)
     if array is not None:
         return to_host(array)
-    wrapped = nw.from_native(values, allow_series=True, pass_through=True)
-    if isinstance(wrapped, nw.Series | nw.DataFrame):
-        return wrapped.to_numpy()
-    array = np.asarray(values)
+    wrapped = nw.from_native(in_usual_container(values), allow_series=True, pass_through=True)
+    if isinstance(wrapped, nw.Series):
+        return series_as_array(wrapped)
+    if isinstance(wrapped, nw.DataFrame):
+        return series_as_array(wrapped[:, 0])[:, None] if wrapped.shape[1] == 1 else wrapped.to_numpy()
+    array = exact_array(values)
     became_text = array.dtype.kind == "U" and array.ndim == 1
     if became_text and not all(isinstance(value, str) for value in values):
         return np.asarray(values, object)  # NumPy has turned NaN beside text into "nan".
     return array
+
+
+def series_as_array(series: nw.Series[Any]) -> HostArray:
+    """Its values, which are Python objects if no NumPy type holds them all exactly."""
+    if series.dtype not in WIDE_INTEGERS:
+        array = series.to_numpy()
+        if series.dtype.is_float() or not may_be_rounded(array):
+            return array
+    return np.array(series.to_list(), object)
 
 
 def as_column(values: Any, name: str, n_rows: int, may_be_matrix: bool = False) -> HostArray:

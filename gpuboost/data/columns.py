@@ -4,12 +4,14 @@ The result is a `Column`, in one of two forms. Numbers, dates, durations and tim
 NaN for missing values; all but the first count in seconds, so that their unit does not matter. Categories are a list of
 labels and each row's position in that list.
 
-A "level" here is a distinct value as the user gave it. A "label" is a level in the plain form that a model remembers.
+A "level" here is a distinct value as the user gave it. A "label" is a level in the plain form that a model remembers:
+a number, or else text. Dates, durations and times of day are text that `text.py` reads back.
 """
 
 import datetime
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from decimal import Decimal
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.data.integers import FLOAT_INTEGER_LIMIT, may_be_rounded
 from gpuboost.exact.reductions import any_true
 from gpuboost.kernels.arrays import device_of, to_host
 
@@ -34,6 +37,7 @@ KINDS = (NUMBER, DATE, ZONED_DATE, DURATION, TIME, CATEGORY, EMPTY, OFFSET)
 MISSING_CODE = -1  # As an index it picks the last entry, so a table that is looked up by code ends with one for it.
 REAL_DTYPE_KINDS = "biuf"  # NumPy's letters for booleans, signed and unsigned integers, and floats
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+WIDE_INTEGERS = (nw.Int128, nw.UInt128)
 
 Label = str | int | float
 
@@ -49,6 +53,8 @@ class Column(NamedTuple):
     values: Array  # [row]
     labels: Sequence[Label] = ()
     is_declared: bool = False  # Its type or the user says that it is categorical, whatever its labels look like.
+    # If `values` may be rounded integers, this reads the column again as categories, with all their digits.
+    read_exactly: Callable[[], "Column"] | None = None
 
     def has_values(self) -> bool:
         """Whether any row is not missing."""
@@ -63,7 +69,11 @@ class Column(NamedTuple):
         if self.kind in (CATEGORY, EMPTY):
             return self._replace(is_declared=True)
         numbers, codes = np.unique(to_host(self.values), return_inverse=True)
-        levels = in_user_units(self.kind, numbers).tolist()
+        if self.read_exactly is not None and may_be_rounded(numbers):
+            return self.read_exactly()
+        if self.kind == NUMBER:
+            return from_levels(codes, numbers.tolist(), is_declared=True)
+        levels = [None if np.isnan(seconds) else time_label(self.kind, seconds) for seconds in numbers.tolist()]
         return from_levels(codes, levels, is_declared=True)
 
 
@@ -129,16 +139,32 @@ def read_scalar(value: Any) -> tuple[str, float]:
     return CATEGORY, np.nan
 
 
+def time_label(kind: str, seconds: float) -> str:
+    """The label of a date, a duration or a time of day. An instant's is in UTC, and says so."""
+    if kind == DURATION:
+        return str(in_user_units(DURATION, np.array(seconds)).item())
+    moment = in_user_units(DATE, np.array(seconds)).item()
+    if not isinstance(moment, datetime.datetime):  # It is beyond Python's years, and NumPy gives its microseconds.
+        return str(moment)
+    if kind == TIME:
+        return moment.time().isoformat()
+    return moment.replace(tzinfo=datetime.UTC if kind == ZONED_DATE else None).isoformat()
+
+
 def as_label(level: Any) -> Label:
     """The label of a level. Numbers, dates and durations of equal value get one label; all else goes by its text."""
     if isinstance(level, str):
         return str(level)
+    if type(level) is int:
+        return level
     kind, number = read_scalar(level)
     if kind == CATEGORY:
         return str(level)
     if kind != NUMBER:
-        return str(in_user_units(kind, np.array(number)).item())
-    if number.is_integer():
+        return time_label(kind, number)
+    # A large float may be a rounded integer. It stays a float, so that matching.py can allow for that.
+    is_large_float = isinstance(level, float | np.floating) and abs(number) >= FLOAT_INTEGER_LIMIT
+    if number.is_integer() and not is_large_float:
         return int(level)  # `number` has lost the last digits of an integer above 2⁵³.
     return number
 
@@ -170,7 +196,8 @@ def from_levels(codes: HostArray, levels: Sequence[object], is_declared: bool = 
         is_of_one_kind = len(set(kinds)) == 1
         if is_of_one_kind and kinds[0] != CATEGORY:
             number_of_code = np.array([*numbers, np.nan])
-            return Column(kinds[0], number_of_code[codes])
+            read_exactly = partial(from_levels, codes, levels, is_declared=True) if kinds[0] == NUMBER else None
+            return Column(kinds[0], number_of_code[codes], read_exactly=read_exactly)
 
     labels = [as_label(level) for level in levels]
     return Column(CATEGORY, codes, labels, is_declared)
@@ -213,20 +240,32 @@ def from_series(series: nw.Series[Any]) -> Column:
         codes, levels = factorize(series, is_text)
         return from_levels(codes, levels, is_declared=not is_text)
 
+    # Integers become floats below if some are missing, or if they are wider than NumPy's or on a GPU.
+    read_exactly = partial(integers_as_categories, series) if dtype.is_integer() else None
     if series.implementation.is_cudf() and (dtype.is_numeric() or dtype == nw.Boolean):
         on_gpu = series.to_native()
         if dtype != nw.Float32:
             on_gpu = on_gpu.astype("float64")
-        return Column(NUMBER, on_gpu.to_cupy(na_value=np.nan))
+        return Column(NUMBER, on_gpu.to_cupy(na_value=np.nan), read_exactly=read_exactly)
 
-    has_no_numpy_type = dtype == nw.Int128 or (dtype == nw.Boolean and series.null_count() > 0)
+    has_no_numpy_type = dtype in WIDE_INTEGERS or (dtype == nw.Boolean and series.null_count() > 0)
     if has_no_numpy_type:
         series = series.cast(nw.Float64)
     column = from_numpy(name, series.to_numpy())
     # NumPy's dates have no time zone, so only the series' type tells that these are instants.
     if column.kind == DATE and getattr(dtype, "time_zone", None):
         return column._replace(kind=ZONED_DATE)
-    return column
+    return column if read_exactly is None else column._replace(read_exactly=read_exactly)
+
+
+def integers_as_categories(series: nw.Series[Any]) -> Column:
+    """A series of integers, of which some may be missing, with each distinct one as a label."""
+    present = series.drop_nulls()
+    integers = np.array(present.to_list(), object) if series.dtype in WIDE_INTEGERS else present.to_numpy()
+    levels, present_codes = np.unique(integers, return_inverse=True)
+    codes = np.full(len(series), MISSING_CODE)
+    codes[~series.is_null().to_numpy()] = present_codes
+    return from_levels(codes, levels.tolist(), is_declared=True)
 
 
 def factorize(series: nw.Series[Any], is_text: bool) -> tuple[HostArray, list[object]]:
@@ -236,6 +275,12 @@ def factorize(series: nw.Series[Any], is_text: bool) -> tuple[HostArray, list[ob
         if series.implementation.is_cudf():
             return codes.get(), list(index.to_pandas())
         return codes, list(index)
+
+    if series.implementation.is_pyarrow() and not is_text:
+        # Arrow would guess the type of the levels below, and its guess cannot hold all unsigned integers.
+        encoded = series.to_native().unify_dictionaries().combine_chunks()
+        used = encoded.indices.dictionary_encode()  # This leaves out the levels that no row has.
+        return used.indices.fill_null(MISSING_CODE).to_numpy(), encoded.dictionary.take(used.dictionary).to_pylist()
 
     if is_text:
         series = series.cast(nw.String)  # Arrow cannot filter string views, and this makes plain strings of them.

@@ -1,17 +1,21 @@
 """Matching what is given for a column with what the column held in training."""
 
-import re
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, OFFSET, Column, Label
+from gpuboost.data.columns import CATEGORY, DATE, DURATION, EMPTY, NUMBER, OFFSET, TIME, ZONED_DATE, Column, Label
+from gpuboost.data.spellings import KnownLabels, is_large_float
+from gpuboost.data.text import is_missing_text, looks_like, read_number, read_time
 
-FLOAT32_FRACTION_LIMIT = 2**23  # From here on, every float32 is a whole number.
 FLOAT32_INTEGER_LIMIT = 2**24  # Up to here, every whole number is a float32.
-CLOCK_TEXT = re.compile(r"\d:\d\d:\d\d")  # The label of any date or duration has this in it.
+
+# For each kind of column that text can stand for: the kind that `read_time` gives for that text, and an example.
+KIND_AS_TEXT = {DATE: DATE, ZONED_DATE: ZONED_DATE, TIME: TIME, DURATION: TIME}
+EXAMPLE_TEXT = {DATE: "2024-03-01 17:30:00", ZONED_DATE: "2024-03-01 17:30:00+01:00", TIME: "17:30:00"}
 
 
 class FittedColumn:
@@ -34,59 +38,105 @@ class FittedColumn:
         if self.kind == EMPTY or not given.has_values():
             return np.full(given.values.shape[0], np.nan, np.float32)
 
-        if self.kind == CATEGORY and self._may_hold_labels(given.kind):
-            return self._encode_labels(given.as_categories())
+        if self.kind == CATEGORY:
+            return self._encode_labels(given)
+        if self.kind in KIND_AS_TEXT and given.kind == CATEGORY:
+            seconds = [self._read_seconds(label) for label in given.labels]
+            return np.array([*seconds, np.nan])[given.values]  # MISSING_CODE picks the last entry.
 
         message = f"Column {self.name!r} held {self.kind} in training, but now holds {given.kind}"
         if given.labels:
             message += f" such as {given.labels[0]!r}"
         raise ValueError(f"{message}.")
 
-    def _may_hold_labels(self, given_kind: str) -> bool:
-        """Whether values of this kind can be the labels of a categorical column."""
-        if given_kind in (CATEGORY, NUMBER):
-            return True
-        # Dates and durations can be only if they were so in training.
-        return any(CLOCK_TEXT.search(str(label)) for label in self.labels)
+    def _read_seconds(self, label: Label) -> float:
+        """The number of a date or a time that is given as text."""
+        time = read_time(str(label))
+        if time is not None and time.kind == KIND_AS_TEXT[self.kind]:
+            return time.seconds
+        if is_missing_text(str(label)):
+            return np.nan
+        raise ValueError(
+            f"Column {self.name!r} held {self.kind} in training, but now holds {label!r}. Convert it, or write it in "
+            f"ISO 8601, like {EXAMPLE_TEXT[KIND_AS_TEXT[self.kind]]!r}."
+        )
+
+    @cached_property
+    def _known(self) -> KnownLabels:
+        return KnownLabels(self.labels)
 
     def _encode_labels(self, given: Column) -> HostArray:
-        """Translate a categorical column's own codes into the model's."""
-        given_types = {isinstance(label, str) for label in given.labels}
-        if self.labels and self._types.isdisjoint(given_types):
-            raise ValueError(
-                f"Column {self.name!r} had labels like {self.labels[0]!r} in training, but now has {given.labels[0]!r}."
-            )
-        model_codes = [self._code_of(label) for label in given.labels]
-        model_codes.append(np.nan)  # MISSING_CODE picks the last entry.
+        """Translate a column's own codes into the model's."""
+        categories = given.as_categories()
+        codes = self.codes_of(categories.labels)
+        if self.labels and all(code is None for code in codes):
+            self._refuse_another_type(given.kind, categories.labels)
         dtype = np.float32 if len(self.labels) < FLOAT32_INTEGER_LIMIT else np.float64
-        return np.array(model_codes, dtype)[given.values]
+        return np.array([*codes, None], dtype)[categories.values]  # None becomes NaN, and MISSING_CODE picks the last.
 
-    def _code_of(self, label: Label) -> float:
-        """A label's code, or NaN if training did not see it. A fraction also matches in the other precision."""
-        if label in self._codes:
-            return self._codes[label]
-        if not isinstance(label, float):
-            return np.nan
-        rounded = round_to_float32(label)
-        if rounded in self._codes:  # Training had float32, and this is float64.
-            return self._codes[rounded]
-        return self._float32_codes.get(label, np.nan)  # Training had float64, and this is float32.
+    def codes_of(self, labels: Sequence[Label]) -> list[int | None]:
+        """Each label's code, in whichever spelling it is known, or None if it is unseen."""
+        codes = list(map(self._known.codes.get, labels))
+        doubtful = [position for position, code in enumerate(codes) if code is None or is_large_float(labels[position])]
+        if doubtful:
+            is_worth_it = self._known.worth_a_search([labels[position] for position in doubtful])
+            for position in compress(doubtful, is_worth_it):
+                codes[position] = self._code_of_other_spelling(labels[position])
+        return codes
 
-    @cached_property
-    def _types(self) -> set[bool]:
-        return {isinstance(label, str) for label in self.labels}
+    def _code_of_other_spelling(self, label: Label) -> int | None:
+        candidates = self._known.candidates(label)
+        if len(candidates) > 1:
+            first, second, *_ = sorted(candidates, key=str)
+            raise ValueError(
+                f"Column {self.name!r} has the label {label!r}, which may mean {first!r} or {second!r}: those were "
+                "different labels in training. Give it as it was given there."
+            )
+        if candidates:
+            return self._known.codes[candidates.pop()]
+        if isinstance(label, str) and self.labels:
+            self._refuse_unreadable(label)
+        return None
 
-    @cached_property
-    def _codes(self) -> dict[Label, int]:
-        return {label: code for code, label in enumerate(self.labels)}
+    def _refuse_unreadable(self, text: str) -> None:
+        """Raise if unmatched text may well be a known number or date, in a form that does not say which."""
+        known = self._known
+        time = read_time(text)
+        if time is not None:
+            self._refuse_other_zoning(text, time.kind)
+        elif known.are_all_times and any(looks_like(kind, text) for kind in (DATE, TIME, DURATION)):
+            raise self._mismatch(text, "Convert it, or write it in ISO 8601.")
+        elif not known.texts and looks_like(NUMBER, text) and not is_number_text(text):
+            raise self._mismatch(text, "Convert it to a number.")
 
-    @cached_property
-    def _float32_codes(self) -> dict[Label, int]:
-        return {round_to_float32(label): code for code, label in enumerate(self.labels)}
+    def _refuse_other_zoning(self, text: str, kind: str) -> None:
+        text_of_kind = self._known.text_of_kind
+        if kind == DATE and DATE not in text_of_kind and ZONED_DATE in text_of_kind:
+            raise self._mismatch(text, "Give it a time zone.", text_of_kind[ZONED_DATE])
+        if kind == ZONED_DATE and ZONED_DATE not in text_of_kind and DATE in text_of_kind:
+            may_be_in_utc = " " in str(text_of_kind[DATE])  # See `unmarked_spellings`.
+            if not may_be_in_utc:
+                raise self._mismatch(text, "Give it without a time zone.", text_of_kind[DATE])
+
+    def _refuse_another_type(self, given_kind: str, labels: Sequence[Label]) -> None:
+        """Raise if labels that are all unseen are of a type that no known one has, which is surely a mistake."""
+        known = self._known
+        texts = [label for label in labels if isinstance(label, str)]
+        if given_kind in KIND_AS_TEXT:
+            could_match = bool(known.text_of_kind.keys() - {NUMBER})
+        elif len(texts) < len(labels):
+            could_match = known.has_numbers or bool(texts) or NUMBER in known.text_of_kind
+        else:
+            could_match = bool(known.texts) or any(is_missing_text(each) or is_number_text(each) for each in texts)
+        if not could_match:
+            raise self._mismatch(labels[0], "No label of that type can match.")
+
+    def _mismatch(self, label: Label, advice: str, example: Label | None = None) -> ValueError:
+        example = self.labels[0] if example is None else example
+        return ValueError(
+            f"Column {self.name!r} had labels like {example!r} in training, but now has {label!r}. {advice}"
+        )
 
 
-def round_to_float32(label: Label) -> Label:
-    """Round a fraction, unless it is too large for float32 to keep it apart from the whole numbers."""
-    if isinstance(label, float) and abs(label) < FLOAT32_FRACTION_LIMIT:
-        return float(np.float32(label))
-    return label
+def is_number_text(text: str) -> bool:
+    return read_number(text) is not None

@@ -45,15 +45,11 @@ def align_columns(
     Columns are matched by name if both sides have names, and otherwise by position. An error message names `owner` as
     the one who expects them.
     """
-    if expected_names is not None and given_names is not None and given_names != expected_names:
-        position_of_name = {name: position for position, name in enumerate(plain_names(given_names))}
-        if position_of_name.keys() == set(expected_names):
-            return [position_of_name[name] for name in expected_names]
-        # A data frame that was made from an array has its positions as its names.
-        positions = list(range(n_expected))
-        both_have_real_names = expected_names != positions and given_names != positions
-        if both_have_real_names:
-            raise ValueError(describe_wrong_names(expected_names, list(position_of_name)))
+    if given_names is not None and given_names != expected_names:
+        if expected_names is None:
+            refuse_shuffled_positions(given_names, owner)
+        elif not stand_for_positions(given_names, expected_names):
+            return match_names(expected_names, plain_names(given_names))
 
     if n_given != n_expected:
         message = f"X has {n_given} features, but {owner} is expecting {n_expected} features as input."
@@ -61,6 +57,40 @@ def align_columns(
             message += f" The columns are {expected_names[:MAX_EXPECTED_NAMES]}."
         raise ValueError(message)
     return range(n_expected)
+
+
+def stand_for_positions(given_names: list[Hashable], expected_names: list[Hashable]) -> bool:
+    """Whether the given names are only the positions, as in a data frame that was made from an array.
+
+    They are true names if the expected columns are numbered too.
+    """
+    return given_names == list(range(len(given_names))) and not any(str(name).isdecimal() for name in expected_names)
+
+
+def refuse_shuffled_positions(given_names: list[Hashable], owner: str) -> None:
+    """Raise if columns are numbered out of order. Either their numbers or their order might be meant as positions."""
+    texts = [str(name) for name in given_names]
+    positions = [str(position) for position in range(len(texts))]
+    if texts != positions and set(texts) == set(positions):
+        raise ValueError(
+            f"The columns of X are numbered out of order, as {given_names[:MAX_EXPECTED_NAMES]}, and {owner} has no "
+            "column names to match them with. Put them in the order of the fit, and pass them as an array."
+        )
+
+
+def match_names(expected_names: list[Hashable], given_names: list[Hashable]) -> list[int]:
+    """The position among the given names of each expected one."""
+    position_of_name = {name: position for position, name in enumerate(given_names)}
+    if position_of_name.keys() == set(expected_names):
+        return [position_of_name[name] for name in expected_names]
+
+    # JSON, CSV and Parquet all make text of a name that is a number.
+    position_of_text = {str(name): position for position, name in enumerate(given_names)}
+    expected_texts = [str(name) for name in expected_names]
+    are_distinct = len(position_of_text) == len(given_names) == len(expected_names)
+    if are_distinct and position_of_text.keys() == set(expected_texts):
+        return [position_of_text[text] for text in expected_texts]
+    raise ValueError(describe_wrong_names(expected_names, given_names))
 
 
 def describe_wrong_names(expected_names: Sequence[Hashable], given_names: Sequence[Hashable]) -> str:

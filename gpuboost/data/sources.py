@@ -16,6 +16,7 @@ from gpuboost.communicator import ALONE, Communicator
 from gpuboost.data.batches import Batch, BatchDigest, as_batch, digest_batch, has_no_rows, open_batches
 from gpuboost.data.checks import check_weights
 from gpuboost.data.dataset import Dataset
+from gpuboost.data.integers import concatenate_exactly
 from gpuboost.data.matrix import RowSubset
 from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.schema import Schema
@@ -146,7 +147,7 @@ class Source:
         given = [part for part in parts if part is not None]
         if not given:  # This worker has no validation rows.
             return np.empty((0, *row_shape))
-        return given[0] if len(given) == 1 else np.concatenate(given)
+        return given[0] if len(given) == 1 else concatenate_exactly(given)
 
     def merge_summaries(self, own: ColumnSummary) -> ColumnSummary:
         """All workers' summaries as one. The first batch decides the order of the columns, as in a local fit."""

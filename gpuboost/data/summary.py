@@ -4,7 +4,6 @@ The data may come in batches, or be spread over workers. So each table is summar
 labels. The summaries are merged, and the last one becomes the `Schema`.
 """
 
-import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,32 +14,10 @@ from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, OFFSET, Column, Label
 from gpuboost.data.names import align_columns, column_name, find_column, plain_names
 from gpuboost.data.schema import MAX_STATISTICS, Schema
 from gpuboost.data.tables import Table
+from gpuboost.data.text import PATTERN_OF_KIND, is_missing_text, looks_like, read_number
 
-# Text that stands for a number or a date, as people and spreadsheets write them.
-NUMBER_TEXT = re.compile(
-    r"""
-    [\s(+\-−$€£¥]*          # a sign, a currency, or an accountant's bracket
-    (?=[.,]?\d)[\d.,'’\s]+  # digits, with any separators
-    ([eE][+-]?\d+)?         # an exponent
-    [\s)%$€£¥]*             # a unit, or the closing bracket
-    """,  # noqa: RUF001
-    re.VERBOSE,
-)
-DATE_TEXT = re.compile(
-    r"""
-    \s*
-    ( \d{4}[-/.]\d\d?[-/.]\d\d?          # the year first
-    | \d\d?[-/.]\d\d?[-/.]\d\d(\d\d)? )  # or the year last
-    ([ T]\d\d?:\d\d.*)?                  # a time of day
-    \s*
-    """,
-    re.VERBOSE,
-)
-MISSING_VALUE_TEXTS = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
-TEXT_LENGTH_LIMIT = 64  # No number or date is this long, and the patterns can be slow on long text.
-
-# A text column is refused if all its labels look like numbers, or most do; and likewise for dates. But in a short list
-# of labels some may look so by chance, and a few numbers are learnt as well as categories as they would be in order.
+# A text column is refused if all its labels look like numbers, or most do; and likewise for dates and times. But in a
+# short list some may look so by chance, and a few numbers are learnt as well as categories as they would be in order.
 MAX_LOOKALIKES_IF_ALL = 2
 MAX_LOOKALIKES_IF_MOST = 20
 SHARE_THAT_IS_MOST = 0.8
@@ -93,6 +70,8 @@ class ColumnSummary:
     def add(self, other: "ColumnSummary") -> "ColumnSummary":
         """Merge the summary of other rows into this one, and return this. Named columns may be in another order."""
         positions = align_columns(self.names, len(self.kinds), other.names, len(other.kinds), "the first batch")
+        if self.names is None:  # Later batches with names must then agree with this one.
+            self.names = other.names
         for index, other_index in enumerate(positions):
             self._add_kind(index, other.kinds[other_index])
             if other_index in other.labels:
@@ -112,7 +91,9 @@ class ColumnSummary:
 
     def schema(self, n_outputs: int) -> Schema:
         """The schema of a model with so many outputs. Its labels are sorted, so the rows' order does not matter."""
-        labels = {index: sorted(self.labels[index], key=numbers_before_text) for index in sorted(self.labels)}
+        labels = {}
+        for index in sorted(self.labels):
+            labels[index] = sorted(without_numbers_also_in_text(self.labels[index]), key=numbers_before_text)
         for index in sorted(self.text_columns):
             refuse_values_written_as_text(column_name(self.names, index), labels[index])
         return Schema(self.names, self.kinds, labels, n_statistics=min(n_outputs, MAX_STATISTICS))
@@ -143,17 +124,40 @@ def labels_in_use(column: Column, rows: HostArray | None) -> set[Label]:
     return {column.labels[code] for code in np.flatnonzero(row_counts).tolist()}
 
 
+def without_numbers_also_in_text(labels: set[Label]) -> set[Label]:
+    """The labels, less any number that is also there as text, which it will match.
+
+    A file that is read in pieces has the same label as a number in some pieces and as text in others.
+    """
+    types = set(map(type, labels))
+    if str not in types or len(types) == 1:
+        return labels
+    return labels - {read_number(label) for label in labels if isinstance(label, str)}
+
+
 def numbers_before_text(label: Label) -> tuple[bool, Label]:
     """A key that sorts labels of mixed types."""
     return isinstance(label, str), label
 
 
+def lookalikes_if_most(kind: str, texts: Sequence[str]) -> list[str]:
+    """The texts that look like values of this kind, or none as soon as it is clear that they are not the most."""
+    lookalikes = []
+    n_others_allowed = (1 - SHARE_THAT_IS_MOST) * len(texts) + 1
+    for n_seen, text in enumerate(texts, 1):
+        if looks_like(kind, text):
+            lookalikes.append(text)
+        elif n_seen - len(lookalikes) > n_others_allowed:
+            return []
+    return lookalikes
+
+
 def refuse_values_written_as_text(name: Hashable, labels: Sequence[Label]) -> None:
-    """Raise if a text column plainly holds numbers or dates. As categories, they would silently lose their order."""
+    """Raise if a text column plainly holds numbers, dates or times. As categories, they would lose their order."""
     all_texts = [str(label) for label in labels]
-    texts = [text for text in all_texts if text.strip().lower() not in MISSING_VALUE_TEXTS]
-    for kind, pattern in [("dates", DATE_TEXT), ("numbers", NUMBER_TEXT)]:
-        lookalikes = [text for text in texts if len(text) < TEXT_LENGTH_LIMIT and pattern.fullmatch(text)]
+    texts = [text for text in all_texts if not is_missing_text(text)]
+    for kind in PATTERN_OF_KIND:
+        lookalikes = lookalikes_if_most(kind, texts)
         n_lookalikes = len(lookalikes)
         all_look_so = n_lookalikes == len(texts) and n_lookalikes > MAX_LOOKALIKES_IF_ALL
         most_look_so = n_lookalikes > SHARE_THAT_IS_MOST * len(texts) and n_lookalikes > MAX_LOOKALIKES_IF_MOST

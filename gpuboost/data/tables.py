@@ -17,6 +17,7 @@ from scipy.sparse import issparse
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import NUMBER, REAL_DTYPE_KINDS, Column, from_numpy, from_objects, from_series
+from gpuboost.data.integers import exact_array, may_be_rounded
 from gpuboost.kernels.arrays import cuda_index, device_of, from_dlpack
 
 MAX_ROWS = 2_000_000_000  # Row numbers and counts are int32, and this leaves room for rows that are drawn twice.
@@ -63,29 +64,57 @@ def read_table(X: Any, argument: str) -> Table:
     if isinstance(X, Mapping):
         return read_mapping(X, argument)
     if isinstance(X, list | tuple):
-        if X and isinstance(X[0], Mapping):
-            return read_records(X, argument)
-        return read_array(stack_rows(X, argument), argument)
+        if X and as_record(X[0]) is not None:
+            return read_records([as_record(row) for row in X], argument)
+        return read_table(stack_rows(X, argument), argument)
+
+    if isinstance(X, np.ndarray) and X.dtype.names and X.ndim == 1:
+        return read_mapping({field: X[field] for field in X.dtype.names}, argument)
 
     array = as_array(X)
     if array is not None:
         return read_array(array, argument)
 
-    frame = nw.from_native(X, pass_through=True)
+    frame = nw.from_native(in_usual_container(X), pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(f"{argument} is a lazy frame: collect or compute it first.")
     if isinstance(frame, nw.DataFrame):
         return read_frame(frame, argument)
-    return read_array(np.asarray(X), argument)
+    return read_table(np.asarray(X), argument)
+
+
+def in_usual_container(values: Any) -> Any:
+    """Put the lesser containers of pandas and Arrow into those that narwhals reads, and leave all else as it is.
+
+    Read as NumPy arrays, they would lose their names, their types, and the last digits of integers beside a gap.
+    """
+    arrow = nw.dependencies.get_pyarrow()
+    if arrow is not None and isinstance(values, arrow.RecordBatch):
+        return arrow.Table.from_batches([values])
+    if arrow is not None and isinstance(values, arrow.Array):
+        return arrow.chunked_array([values])
+    pandas = nw.dependencies.get_pandas()
+    if pandas is not None and isinstance(values, pandas.Index | pandas.api.extensions.ExtensionArray):
+        return pandas.Series(values)
+    return values
+
+
+def as_record(row: Any) -> Mapping[Hashable, Any] | None:
+    """A row's values by name, if it is a dict, a pandas series or a named tuple, and else None."""
+    if isinstance(row, Mapping):
+        return row
+    if nw.dependencies.is_pandas_series(row):
+        return row.to_dict()
+    fields = getattr(row, "_fields", ())
+    # A named tuple has "_1" and the like in place of names that are not identifiers.
+    if fields and not any(field.startswith("_") for field in fields):
+        return dict(zip(fields, row, strict=True))
+    return None
 
 
 def read_array(array: Array, argument: str) -> Table:
-    """Read a dense array of any library, a structured NumPy array, or a sparse matrix."""
+    """Read a dense array of any library, or a sparse matrix."""
     is_numpy = is_numpy_array(array)
-    if is_numpy and array.dtype.names and array.ndim == 1:
-        fields = {field: array[field] for field in array.dtype.names}
-        return read_mapping(fields, argument)
-
     shape = check_shape(tuple(array.shape), argument)
     if is_numpy or issparse(array):
         holds_real_numbers = array.dtype.kind in REAL_DTYPE_KINDS
@@ -135,7 +164,7 @@ def read_column(name: Hashable, values: Any) -> Column:
     """Read a list, a series or a 1-D array."""
     if isinstance(values, list | tuple | range):
         return from_objects(name, values)
-    series = nw.from_native(values, series_only=True, pass_through=True)
+    series = nw.from_native(in_usual_container(values), series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
         return from_series(series.alias(str(name)))
 
@@ -166,7 +195,7 @@ def read_records(rows: Sequence[Any], argument: str) -> Table:
 def stack_rows(rows: Sequence[Any], argument: str) -> HostArray:
     """Make one array of a list of rows."""
     try:
-        array = np.asarray(rows)
+        array = exact_array(rows)
     except ValueError as error:
         lengths = {len(row) if hasattr(row, "__len__") else 1 for row in rows}
         raise ValueError(f"The rows of {argument} differ in length: {sorted(lengths)}.") from error
@@ -179,8 +208,7 @@ def stack_rows(rows: Sequence[Any], argument: str) -> HostArray:
 def as_array(values: Any) -> Array | None:
     """An array of any library in a form that kernels can read, or None if `values` is not an array."""
     if isinstance(values, np.ma.MaskedArray):
-        missing_value: Any = np.nan if values.dtype.kind in REAL_DTYPE_KINDS else None
-        return np.where(values.mask, missing_value, values.data)
+        return fill_masked(values)
     if isinstance(values, np.ndarray):
         return np.asarray(values)  # This drops a subclass, such as np.matrix.
     if is_array_api_obj(values) and not isinstance(values, np.generic):
@@ -191,6 +219,18 @@ def as_array(values: Any) -> Array | None:
     if speaks_only_dlpack:
         return from_dlpack(values)
     return None
+
+
+def fill_masked(values: np.ma.MaskedArray[Any, Any]) -> HostArray:
+    """A plain array with missing values in place of the masked ones."""
+    kind = values.dtype.kind
+    if kind in "Mm":
+        return np.where(values.mask, np.array("NaT", values.dtype), values.data)
+    if kind in REAL_DTYPE_KINDS:
+        floats = np.where(values.mask, np.nan, values.data)
+        if kind == "f" or not may_be_rounded(floats):
+            return floats
+    return np.where(values.mask, np.array(None), values.data)
 
 
 def widen_half_precision(array: Array) -> Array:

@@ -11,6 +11,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.dataset import Dataset
+from gpuboost.data.integers import concatenate_exactly
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
@@ -47,7 +48,7 @@ class Classification(Task):
 
     def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
         labels_by_worker = communicator.allgather(distinct_labels(target, "y"))
-        return self.objective_for(find_classes(np.concatenate(labels_by_worker)))
+        return self.objective_for(find_classes(concatenate_exactly(labels_by_worker)))
 
     def continue_objective(self, model: Model) -> Objective:
         assert model.classes is not None
@@ -76,7 +77,10 @@ class Classification(Task):
 
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
     # scikit-learn refuses labels that are objects other than text.
-    if y.dtype == object and y.ndim == 1 and not isinstance(y[0], str):
+    has_objects = any(labels.dtype == object and not isinstance(labels[0], str) for labels in (y, predicted))
+    # It also compares signed integers with unsigned ones as floats.
+    are_integers = y.dtype.kind in "iu" and predicted.dtype.kind in "iu"
+    if y.ndim == 1 and (has_objects or are_integers):
         return float(np.average(y == predicted, weights=sample_weight))
     return accuracy_score(y, predicted, sample_weight=sample_weight)
 

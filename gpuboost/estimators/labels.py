@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import as_finite_floats
+from gpuboost.data.integers import exact_array
 from gpuboost.data.targets import Targets
 from gpuboost.estimators.rules import POSITIVE
 from gpuboost.losses.classification import class_weights
@@ -41,7 +42,15 @@ def find_classes(values: HostArray) -> HostArray:
     if len(classes) > MAX_CLASSES:
         raise ValueError(f"y has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}. Is it a numeric target?")
     if classes.dtype == object and all(isinstance(label, int | float | np.number) for label in classes):
-        return np.array(classes.tolist())
+        return as_numeric_classes(classes.tolist())
+    return classes
+
+
+def as_numeric_classes(labels: list[Any]) -> HostArray:
+    """Sorted whole numbers in an array of a numeric type, unless none holds them all exactly."""
+    classes = exact_array(labels)
+    if classes.dtype == object and labels[0] >= 0 and labels[-1] <= np.iinfo(np.uint64).max:
+        return np.array([int(label) for label in labels], np.uint64)
     return classes
 
 
