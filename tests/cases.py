@@ -114,6 +114,7 @@ CASES = {
             "loss": "huber",
             "n_estimators": 1,
             "subsample": 0.7,
+            "max_features": 0.6,
             "l1_regularization": 0.1,
             "monotonic_cst": {0: 1},
             "interaction_cst": [[0, 1], [2, 3, 4]],

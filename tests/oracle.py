@@ -12,6 +12,7 @@ import numpy as np
 
 LEFT = 0
 RIGHT = 1
+UNBOUNDED = (-math.inf, math.inf)
 
 
 class Rules(NamedTuple):
@@ -23,6 +24,8 @@ class Rules(NamedTuple):
     l2_regularization: float = 0
     min_split_gain: float = 0
     min_child_weight: float = 0
+    monotonic_cst: list | None = None
+    interaction_cst: list | None = None  # Each feature must be in some set.
 
 
 class Split(NamedTuple):
@@ -30,11 +33,14 @@ class Split(NamedTuple):
     feature: int
     left_rows: list
     right_rows: list
+    left_bounds: tuple
+    right_bounds: tuple
 
 
 class Node(NamedTuple):
     rows: list
     feature: int | None  # None in a leaf
+    bounds: tuple  # the lowest and the highest step that monotone splits above it allow
 
 
 def goes_left(value, threshold, missing_left):
@@ -43,9 +49,9 @@ def goes_left(value, threshold, missing_left):
     return value <= threshold
 
 
-def all_partitions(X, rows):
+def all_partitions(X, rows, features):
     """Each feature with its left and right rows, at every value and with missing values on each side."""
-    for feature in range(X.shape[1]):
+    for feature in sorted(features):
         values = {X[row, feature] for row in rows if not math.isnan(X[row, feature])}
         for threshold in sorted(values):
             for missing_left in (False, True):
@@ -54,55 +60,105 @@ def all_partitions(X, rows):
                 yield feature, left, right
 
 
-def best_split(X, rows, gradient, hessian, rules):
+def best_step(sum_gradients, sum_hessians, bounds):
+    lower, upper = bounds
+    return min(max(-sum_gradients / sum_hessians, lower), upper)
+
+
+def required_direction(X, feature, left, right, rules):
+    """1 if the right child may not be below the left one, −1 if not above it, and else 0.
+
+    Missing values have no place in a feature's order, so it says nothing of a child that has only those.
+    """
+    has_only_missing = np.isnan(X[left, feature]).all() or np.isnan(X[right, feature]).all()
+    if rules.monotonic_cst is None or has_only_missing:
+        return 0
+    return rules.monotonic_cst[feature]
+
+
+def bound_children(bounds, direction, middle):
+    """The bounds of the left and the right child."""
+    lower, upper = bounds
+    if direction > 0:
+        return (lower, middle), (middle, upper)
+    if direction < 0:
+        return (middle, upper), (lower, middle)
+    return bounds, bounds
+
+
+def best_split(X, node, features, gradient, hessian, rules):
     """The first split with the highest gain, or None if no gain is above `min_split_gain`."""
 
-    def sum_hessians(some_rows):
-        return sum(hessian[row] for row in some_rows)
+    def sum_hessians(rows):
+        return sum(hessian[row] for row in rows)
 
-    def loss_reduction(some_rows):
-        sum_gradients = sum(gradient[row] for row in some_rows)
-        return sum_gradients**2 / (sum_hessians(some_rows) + rules.l2_regularization)
+    def step_and_loss_reduction(rows):
+        sum_gradients = sum(gradient[row] for row in rows)
+        curvature = sum_hessians(rows) + rules.l2_regularization
+        step = best_step(sum_gradients, curvature, node.bounds)
+        return step, -(2 * sum_gradients + curvature * step) * step
 
     def is_large_enough(child):
         return len(child) >= rules.min_samples_leaf and sum_hessians(child) >= rules.min_child_weight
 
     best = None
     gain_to_beat = rules.min_split_gain
-    for feature, left, right in all_partitions(X, rows):
-        if is_large_enough(left) and is_large_enough(right):
-            gain = loss_reduction(left) + loss_reduction(right) - loss_reduction(rows)
-            if gain > gain_to_beat:
-                best = Split(gain, feature, left, right)
-                gain_to_beat = gain
+    _, node_reduction = step_and_loss_reduction(node.rows)
+    for feature, left, right in all_partitions(X, node.rows, features):
+        if not (is_large_enough(left) and is_large_enough(right)):
+            continue
+        left_step, left_reduction = step_and_loss_reduction(left)
+        right_step, right_reduction = step_and_loss_reduction(right)
+        gain = left_reduction + right_reduction - node_reduction
+        direction = required_direction(X, feature, left, right, rules)
+        if gain > gain_to_beat and direction * (right_step - left_step) >= 0:
+            children_bounds = bound_children(node.bounds, direction, (left_step + right_step) / 2)
+            best = Split(gain, feature, left, right, *children_bounds)
+            gain_to_beat = gain
     return best
 
 
-def grow_tree(X, gradient, hessian, rules):
-    """The nodes by their paths. The highest gain is split first, then the shorter path, then the one further left."""
+def allowed_features(n_features, features_above, rules):
+    """The features that share an interaction set with all those that are split on above a node."""
+    if rules.interaction_cst is None:
+        return set(range(n_features))
+    return set().union(*(features for features in rules.interaction_cst if features_above <= set(features)))
+
+
+def draw_all(path, allowed):
+    return allowed
+
+
+def grow_tree(X, gradient, hessian, rules, draw=draw_all):
+    """The nodes by their paths. The highest gain is split first, then the shorter path, then the one further left.
+
+    `draw` takes a node's path and its allowed features, and returns those that the node tries.
+    """
     nodes = {}
     queue = []
 
-    def add_leaf(path, rows):
-        nodes[path] = Node(rows, feature=None)
+    def add_leaf(path, rows, bounds):
+        nodes[path] = Node(rows, feature=None, bounds=bounds)
         if len(path) == rules.max_depth:
             return
-        split = best_split(X, rows, gradient, hessian, rules)
+        features_above = {nodes[path[:depth]].feature for depth in range(len(path))}
+        features = draw(path, allowed_features(X.shape[1], features_above, rules))
+        split = best_split(X, nodes[path], features, gradient, hessian, rules)
         if split is not None:
             heapq.heappush(queue, (-split.gain, len(path), path, split))
 
-    add_leaf((), list(range(len(X))))
+    add_leaf((), list(range(len(X))), UNBOUNDED)
     n_leaves = 1
     while queue and n_leaves != rules.max_leaf_nodes:
         _, _, path, split = heapq.heappop(queue)
         nodes[path] = nodes[path]._replace(feature=split.feature)
-        add_leaf((*path, LEFT), split.left_rows)
-        add_leaf((*path, RIGHT), split.right_rows)
+        add_leaf((*path, LEFT), split.left_rows, split.left_bounds)
+        add_leaf((*path, RIGHT), split.right_rows, split.right_bounds)
         n_leaves += 1
     return nodes
 
 
-def exact_tree(X, y, weight, rules):
+def exact_tree(X, y, weight, rules, draw=draw_all):
     """The first tree of the squared error from scores of 0, for whole targets and weights.
 
     The arithmetic is rational, so that ties are true ties.
@@ -110,7 +166,7 @@ def exact_tree(X, y, weight, rules):
     gradient = [-Fraction(int(value)) for value in y * weight]
     hessian = [Fraction(int(value)) for value in weight]
     exact_rules = rules._replace(l2_regularization=Fraction(rules.l2_regularization))
-    return grow_tree(X, gradient, hessian, exact_rules)
+    return grow_tree(X, gradient, hessian, exact_rules, draw)
 
 
 def derivatives(loss, scores, y):
@@ -140,8 +196,8 @@ def boost(X, y, weight, loss, intercept, rules, n_rounds, learning_rate, max_ste
             gradient = gradients[:, output] * weight
             hessian = hessians[:, output] * weight
             nodes = grow_tree(X, gradient, hessian, rules)
-            leaves = [node.rows for node in nodes.values() if node.feature is None]
-            for rows in leaves:
-                step = -gradient[rows].sum() / (hessian[rows].sum() + rules.l2_regularization)
+            leaves = [node for node in nodes.values() if node.feature is None]
+            for rows, _, bounds in leaves:
+                step = best_step(gradient[rows].sum(), hessian[rows].sum() + rules.l2_regularization, bounds)
                 scores[rows, output] += learning_rate * np.clip(step, -max_step, max_step)
     return scores

@@ -48,6 +48,43 @@ def test_predictions_are_monotone_for_every_input(parameters, loss, directions, 
         assert (changes * directions[column] >= 0).all()
 
 
+@pytest.mark.parametrize(("loss", "slope"), [("squared_error", 1), ("absolute_error", 0)])
+@pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.parametrize("of_missing", [-5.0, 5.0])
+def test_missing_values_split_off_alone_at_either_end(of_missing, direction, loss, slope):
+    """The absolute error refits its leaves. Its gradients are only signs, so one tree cannot find a slope as well."""
+    x = np.tile([-np.inf, 1, 2, np.nan], 10)[:, None]
+    y = np.tile([0, slope * direction, 2 * slope * direction, of_missing], 10)
+    model = regressor(loss=loss, monotonic_cst=[direction], n_estimators=1, learning_rate=1.0, l2_regularization=0.0)
+    model = fit_everywhere(model, x, y, is_costly=True)
+    np.testing.assert_allclose(model.predict(x), y, atol=1e-6)
+    np.testing.assert_allclose(model.predict([[np.inf]]), 2 * slope * direction, atol=1e-6)
+    np.testing.assert_allclose(model.shap_values(x)[:, 0], y - y.mean(), atol=1e-6)
+    np.testing.assert_allclose(model.coordinate_functions()[0].missing, of_missing - y.mean(), atol=1e-6)
+
+
+@pytest.mark.parametrize("max_features_per_tree", [1.0, 0.95])
+def test_additive_trees_grow_fully_however_few_columns_a_node_draws(max_features_per_tree):
+    """There are more columns than a block has GPU threads, and more categorical ones than a round draws."""
+    n_columns = 300
+    X = np.random.default_rng(0).integers(0, 30, (200, n_columns))
+    model = regressor(
+        interaction_cst=[[column] for column in range(n_columns)],
+        max_features=0.01,
+        max_features_per_tree=max_features_per_tree,
+        categorical_features=list(range(10, n_columns)),
+        category_smoothing=0.0,
+        n_estimators=1,
+        max_depth=2,
+        min_samples_leaf=1,
+        l2_regularization=0.0,
+    )
+    model = fit_everywhere(model, X, X.sum(axis=1), is_costly=True)
+    table = model.tree_table()
+    assert len(table["node"]) == 7
+    assert len(columns_on_paths(table)) == 1
+
+
 def columns_on_paths(table):
     """From a `tree_table`, the distinct sets of columns that are split on between a root and a node."""
     columns_above = {}

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuboost.exact.functions import exp, log, log1p
-from gpuboost.exact.hashing import combine, shuffle
+from gpuboost.exact.hashing import combine, shuffle, unshuffle
 from gpuboost.exact.interpreter import run
 from gpuboost.exact.program import trace
 from gpuboost.exact.sums import bucket_total, choose_shift, fixed_point_sum
@@ -124,6 +124,7 @@ def test_shuffle_is_a_fair_permutation(size):
     keys = combine(1, np.arange(4000))
     permutations = shuffle(keys[:, None], np.arange(size), size)
     assert (np.sort(permutations, axis=1) == np.arange(size)).all()
+    assert (unshuffle(keys[:, None], permutations, size) == np.arange(size)).all()
 
     n_picked = (size + 1) // 2
     is_picked = permutations < n_picked

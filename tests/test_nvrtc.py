@@ -56,6 +56,7 @@ VARIANTS = {
     "prediction": BRANCHES,
     "shap": [variant | {"MAX_DEPTH": 8} for variant in BRANCHES],
     "sampling": [{}],
+    "node_features": [{}],
     "tree_builder": [{}],
     "routing": [{"NodeId": np.dtype(np.uint16)}, {"NodeId": np.dtype(np.uint32)}],
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],

@@ -1,5 +1,6 @@
 """Agreement between kernel sets does not show that they are right, so each faces the exhaustive search of oracle.py."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuboost.exact.hashing import NODE_FEATURES, TREE_FEATURES, combine, derive_key, shuffle
 from gpuboost.model.forest import LEAF
 from tests import oracle
 from tests.support import KERNEL_SETS, make_data, model_for, on_each_kernel_set, regressor
@@ -14,17 +16,17 @@ from tests.support import KERNEL_SETS, make_data, model_for, on_each_kernel_set,
 STUMP = oracle.Rules(max_depth=1, max_leaf_nodes=None)
 
 
-def assert_same_tree(X, y, rules, weight=None):
+def assert_same_tree(X, y, rules, weight=None, draw=oracle.draw_all, **sampling):
     """On every kernel set, the first tree splits on the oracle's features, and its leaves have the oracle's rows."""
     if weight is None:
         weight = np.ones(len(y))
-    nodes_by_path = oracle.exact_tree(X, y, weight, rules)
+    nodes_by_path = oracle.exact_tree(X, y, weight, rules, draw)
     breadth_first = sorted(nodes_by_path, key=lambda path: (len(path), path))
     nodes = [nodes_by_path[path] for path in breadth_first]
     expected_features = [LEAF if node.feature is None else node.feature for node in nodes]
 
     for kernel_set in KERNEL_SETS.values():
-        model = regressor(**kernel_set, **rules._asdict(), n_estimators=1, init="zero")
+        model = regressor(**kernel_set, **rules._asdict(), **sampling, n_estimators=1, init="zero")
         model.fit(X, y, sample_weight=weight)
         assert model.model_.forest.nodes["feature"].tolist() == expected_features
         leaf_of_row = model.apply(X)[:, 0]
@@ -101,6 +103,42 @@ def test_child_that_outgains_its_parent_waits_for_it():
     y = np.where(X[:, 0] == 1, additive, hidden_interaction).astype(int)
     for max_leaf_nodes in range(3, 9):
         assert_same_tree(X, y, oracle.Rules(max_depth=None, max_leaf_nodes=max_leaf_nodes))
+
+
+@pytest.mark.parametrize(("n_tree_features", "n_node_features"), [(12, 1), (12, 3), (8, 2)])
+def test_node_draws_the_first_allowed_features_of_its_shuffle(n_tree_features, n_node_features):
+    n_features = 12
+    seed = 4
+    round_features = shuffle(derive_key(seed, TREE_FEATURES, 0), np.arange(n_tree_features), n_features)
+    if n_tree_features == n_features:
+        round_features = np.arange(n_features)
+
+    def draw(path, allowed):
+        path_hash = functools.reduce(combine, path, derive_key(seed, NODE_FEATURES, 0))
+        places = shuffle(path_hash, np.arange(n_tree_features), n_tree_features)
+        shuffled = round_features[np.argsort(places)].tolist()
+        return [feature for feature in shuffled if feature in allowed][:n_node_features]
+
+    rng = np.random.default_rng(0)
+    X = rng.integers(0, 5, (50, n_features)).astype(float)
+    y = rng.integers(-50, 50, len(X))
+    interaction_sets = [[0, 1, 2, 3, 4], [3, 4, 5, 6, 7], [7, 8, 9, 10, 11], [0, 11]]
+    rules = oracle.Rules(max_depth=4, max_leaf_nodes=None, interaction_cst=interaction_sets)
+    shares = {"max_features_per_tree": n_tree_features / n_features, "max_features": n_node_features / n_tree_features}
+    assert_same_tree(X, y, rules, draw=draw, random_state=seed, **shares)
+
+
+@on_each_kernel_set
+def test_monotone_rounds_with_missing_values(kernel_set):
+    """In each monotone feature, the missing values belong at the end that is opposite their bin."""
+    X, noise = make_data(80, 3, seed=1, missing=0.25)
+    y = np.nan_to_num(X[:, 0], nan=-6) + np.nan_to_num(-X[:, 1], nan=5) + noise / 2
+    # Children at the same bound gain nothing, and the least gain keeps rounding from making a split of that.
+    rules = oracle.Rules(4, None, min_samples_leaf=3, min_split_gain=1e-3, monotonic_cst=[1, -1, 0])
+    weight = np.ones(len(y))
+    expected = oracle.boost(X, y, weight, "squared_error", [0], rules, n_rounds=2, learning_rate=0.5, max_step=np.inf)
+    model = regressor(**kernel_set, **rules._asdict(), n_estimators=2, learning_rate=0.5, init="zero").fit(X, y)
+    np.testing.assert_allclose(model.predict(X), expected[:, 0], atol=2e-6)
 
 
 def best_intercept(loss, y, weight):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.engine.grower import Grower, collect_trees
+from gpuboost.engine.grower import Grower, GrownRounds
 from gpuboost.engine.metrics import MeanMetric, Metric, ScoredRows, ScoreMetric
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import Plan, allows_large_trees, draw_limits, make_plan
@@ -18,7 +18,6 @@ from gpuboost.exact.sums import bucket_total
 from gpuboost.exact.values import where
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.distributed import distribute
-from gpuboost.kernels.protocol import FinishedTrees
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.losses.base import ROW
 from gpuboost.losses.listwise import ListwiseCache, ListwiseLoss
@@ -154,6 +153,7 @@ class Booster:
             has_large_trees=allows_large_trees(parameters),
             first_tree=forest.n_trees,
             log_rounds=plan.log_rounds,
+            log_trees=plan.log_trees,
         )
 
     def close_burst(self) -> HostArray:
@@ -161,7 +161,7 @@ class Booster:
 
         Fewer rounds come back if the fit has diverged.
         """
-        finished_trees = self.grower.close_burst()
+        finished_trees = self.grower.close_burst(self.data.binned.layout.edges)
         forest = self.in_users_units(finished_trees)
         n_rounds = forest.n_rounds
         failed_trees = forest.tree_of_node[~np.isfinite(forest.nodes["value"])]
@@ -177,9 +177,9 @@ class Booster:
             self.finished.append(Rounds(forest.rounds(0, n_rounds), values))
         return values
 
-    def in_users_units(self, finished_trees: FinishedTrees) -> Forest:
+    def in_users_units(self, finished_trees: GrownRounds) -> Forest:
         data = self.data
-        nodes, sizes, sets = collect_trees(finished_trees, data.binned.layout.edges)
+        nodes, sizes, sets, _ = finished_trees
         with np.errstate(over="ignore"):
             nodes["value"] = np.ldexp(nodes["value"], -data.target_shift)
             nodes["weight"] = np.ldexp(nodes["weight"], -data.weight_shift)

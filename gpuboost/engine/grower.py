@@ -9,6 +9,7 @@ stage of a fit: it is recorded once, and replayed without waiting for the device
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,15 @@ from gpuboost.model.forest import LEAF, TREE_NODE
 Derivatives = Callable[[Array], tuple[Array, Array]]
 
 CYCLE_MARGIN = 1.1  # A few idle cycles cost less than waiting for the device once more.
+
+
+class GrownRounds(NamedTuple):
+    """A burst's trees as a `Forest` holds them, but in the kernels' units, and their metrics."""
+
+    nodes: HostArray
+    sizes: HostArray
+    sets: HostArray
+    buckets: HostArray  # as in `FinishedTrees`
 
 
 def open_round(workspace: Workspace) -> None:
@@ -52,10 +62,13 @@ class Grower:
         self.workspace = workspace
         self.derivatives = derivatives
         self.n_outputs = inputs.settings.n_outputs
+        self.n_tree_slots = inputs.settings.n_tree_slots
+        self.log_trees = inputs.log_trees
         self.next_tree = inputs.first_tree
         self.stop_tree = inputs.first_tree  # the first after those of the present burst
+        self.log_stop = inputs.first_tree  # the first after those of them that the log now has room for
         # A round takes at least a cycle for each set of trees that grow side by side. Bursts correct this estimate.
-        self.cycles_per_round: float = math.ceil(self.n_outputs / inputs.settings.n_tree_slots)
+        self.cycles_per_round: float = math.ceil(self.n_outputs / self.n_tree_slots)
 
         opens_own_rounds = derivatives is None
         if opens_own_rounds:
@@ -67,31 +80,50 @@ class Grower:
     def open_burst(self, n_rounds: int) -> None:
         """Allow these rounds. `queue_cycles` and `close_burst` follow. With `derivatives`, `n_rounds` must be 1."""
         self.stop_tree = self.next_tree + n_rounds * self.n_outputs
-        self.workspace.open_log(self.next_tree, self.stop_tree)
+        self.open_log()
         if self.derivatives is not None:
             gradients, hessians = self.derivatives(self.workspace.read_scores())
             self.workspace.write_derivatives(gradients, hessians)
             open_round(self.workspace)
 
+    def open_log(self) -> None:
+        self.log_stop = min(self.next_tree + self.log_trees, self.stop_tree)
+        self.workspace.open_log(self.next_tree, self.log_stop)
+
     def count_cycles_left(self) -> int:
-        """An estimate, for the burst's trees that are not known to be finished."""
-        rounds_left = (self.stop_tree - self.next_tree) / self.n_outputs
+        """An estimate, for the log's trees that are not known to be finished."""
+        rounds_left = (self.log_stop - self.next_tree) / self.n_outputs
         return math.ceil(rounds_left * self.cycles_per_round)
 
     def queue_cycles(self) -> None:
-        """Queue the cycles that the burst should take, without waiting for the device."""
+        """Queue the cycles that the log's trees should take, without waiting for the device."""
         self.replay(self.count_cycles_left())
 
-    def close_burst(self) -> FinishedTrees:
+    def close_burst(self, edges: HostArray) -> GrownRounds:
+        """Finish the burst. `edges` is as in `collect_trees`.
+
+        If the log holds only a part of a round, it is filled several times, and the metrics come with the last part.
+        """
+        parts = []
+        while True:
+            log = self.wait_for_log()
+            parts.append(collect_trees(log, edges))
+            if self.next_tree >= self.stop_tree:
+                nodes, sizes, sets = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+                return GrownRounds(nodes, sizes, sets, log.buckets)
+            self.open_log()
+            self.queue_cycles()
+
+    def wait_for_log(self) -> FinishedTrees:
         """Wait for the queued cycles, and run more for as long as they were not enough."""
         first_tree = self.next_tree
         n_cycles_run = 0
         while True:
             n_cycles_run += self.count_cycles_left()
             self.next_tree = self.workspace.next_tree()
-            if self.next_tree >= self.stop_tree:
-                return self.workspace.read_log((self.stop_tree - first_tree) // self.n_outputs)
-            n_trees_grown = max(self.next_tree - first_tree, 1)
+            if self.next_tree >= self.log_stop:
+                return self.workspace.read_log(self.log_stop - first_tree)
+            n_trees_grown = max(self.next_tree - first_tree, self.n_tree_slots)
             self.cycles_per_round = CYCLE_MARGIN * n_cycles_run * self.n_outputs / n_trees_grown
             self.queue_cycles()
 

@@ -51,6 +51,7 @@ MOST_SLOTS_PER_LEAF = 4  # twice the nodes of the finished tree
 DEEPEST_TREE_IN_ONE_STEP = 16
 WAVES_IN_A_PARTIAL_STEP = 8
 MOST_LOGGED_ROUNDS = 256
+MOST_LOG_BYTES = 1 << 25  # To hold one whole round, the log may outgrow a kernel set's `log_bytes` up to this.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Plan:
     interaction_sets: HostArray
     keeps_parents: bool
     log_rounds: int
+    log_trees: int
     waves_per_cycle: int  # the waves in the cycle that the grower records and replays
 
 
@@ -213,10 +215,19 @@ def size_buffers(bounds: TreeBounds, limits: Limits, n_rows: int, n_tree_feature
     return BufferSizes(node_capacity, n_tree_slots, n_histogram_slots, wave_width, keeps_parents)
 
 
-def count_log_rounds(limits: Limits, n_outputs: int, node_capacity: int) -> int:
-    """The rounds whose trees can wait on the device before the host has to read them."""
-    round_bytes = n_outputs * node_capacity * (Node.struct.itemsize + Split.struct.itemsize)
-    return min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
+def size_log(limits: Limits, n_outputs: int, sizes: BufferSizes) -> tuple[int, int]:
+    """The rounds and the trees that can wait on the device before the host has to read them.
+
+    Each tree has room for the most nodes that it could get. So with many outputs the log may hold only a part of a
+    round, which is some whole turns of the tree slots.
+    """
+    tree_bytes = sizes.node_capacity * (Node.struct.itemsize + Split.struct.itemsize)
+    round_bytes = n_outputs * tree_bytes
+    if round_bytes <= MOST_LOG_BYTES:
+        n_rounds = min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
+        return n_rounds, n_rounds * n_outputs
+    n_turns = max(MOST_LOG_BYTES // (sizes.n_tree_slots * tree_bytes), 1)
+    return 1, n_turns * sizes.n_tree_slots
 
 
 def count_waves_per_cycle(bounds: TreeBounds) -> int:
@@ -292,6 +303,7 @@ def make_plan(data: TrainingData, parameters: Parameters) -> Plan:
     settings.n_tree_slots = sizes.n_tree_slots
     settings.n_histogram_slots = sizes.n_histogram_slots
     settings.wave_width = sizes.wave_width
+    log_rounds, log_trees = size_log(limits, settings.n_outputs, sizes)
 
     return Plan(
         settings=settings,
@@ -300,6 +312,7 @@ def make_plan(data: TrainingData, parameters: Parameters) -> Plan:
         # The kernels take this to mean that a wave sums at most half of their rows. But the child that is smaller over
         # all workers may have most of one worker's rows.
         keeps_parents=sizes.keeps_parents and not is_distributed,
-        log_rounds=count_log_rounds(limits, settings.n_outputs, sizes.node_capacity),
+        log_rounds=log_rounds,
+        log_trees=log_trees,
         waves_per_cycle=count_waves_per_cycle(bounds),
     )

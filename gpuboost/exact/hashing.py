@@ -45,20 +45,33 @@ def derive_key(seed: int, purpose: int, number: int) -> int:
     return combine(purpose_key, number)
 
 
+def swap_or_not(step_key: Array, index: Array, size: int) -> Array:
+    """One step of `shuffle`, which is its own inverse.
+
+    It pairs the indices that add up to a random number, modulo `size`, and tosses a coin for each pair to say whether
+    its two swap.
+    """
+    partner = (step_key % size + size - index) % size
+    # Both of a pair must see the same coin, so it is a hash of twice the larger one.
+    pair = index + partner + abs(index - partner)
+    coin = combine(step_key, pair) & 1
+    return index + coin * (partner - index)
+
+
 def shuffle(key: Array, index: Array, size: int) -> Array:
     """Where a keyed permutation of range(size) sends `index`.
 
     `shuffle(...) < k` picks exactly k items, and each item is decided without looking at the others.
-
-    This is the swap-or-not shuffle. Each step pairs the indices that add up to a random number, modulo `size`, and
-    tosses a coin for each pair to say whether its two swap.
     """
     for step in range(SHUFFLE_STEPS):
-        step_key = combine(key, step)
-        partner = (step_key % size + size - index) % size
-        # Both of a pair must see the same coin, so it is a hash of twice the larger one.
-        pair = index + partner + abs(index - partner)
-        coin = combine(step_key, pair) & 1
-        index = index + coin * (partner - index)
+        index = swap_or_not(combine(key, step), index, size)
     # An index that lost every toss is still where it began. A random rotation removes that bias.
     return (index + key % size) % size
+
+
+def unshuffle(key: Array, place: Array, size: int) -> Array:
+    """The index that `shuffle` sends to `place`."""
+    index = (place + size - key % size) % size
+    for step in range(SHUFFLE_STEPS - 1, -1, -1):
+        index = swap_or_not(combine(key, step), index, size)
+    return index

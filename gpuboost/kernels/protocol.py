@@ -90,7 +90,7 @@ class Walk(NamedTuple):
 
 
 class FinishedTrees(NamedTuple):
-    """What the rounds since `open_log` have left behind, with the nodes that pruning has dropped."""
+    """What the trees since `open_log` have left behind, with the nodes that pruning has dropped."""
 
     nodes: HostArray  # Node records as [tree, node]
     splits: HostArray  # Split records as [tree, node]
@@ -145,13 +145,13 @@ class Workspace(Protocol):
         """Return a function that repeats these operations a number of times. They run only then."""
 
     def open_log(self, first_tree: int, stop_tree: int) -> None:
-        """Empty the log and allow these trees, which are whole rounds."""
+        """Empty the log and allow these trees. They end with a round, or with a turn of all tree slots."""
 
     def next_tree(self) -> int:
         """Wait for the work so far, and return the first unfinished tree."""
 
-    def read_log(self, n_rounds: int) -> FinishedTrees:
-        """The first rounds in the log. The arrays may be views, which the next rounds overwrite."""
+    def read_log(self, n_trees: int) -> FinishedTrees:
+        """The first trees in the log. The arrays may be views, which the next trees overwrite."""
 
     def write_derivatives(self, gradients: Array, hessians: Array) -> None:
         """Give the training rows' float64 derivatives, of a loss with one output, and open a new round."""

@@ -14,8 +14,11 @@ from gpuboost.array_types import HostArray
 
 N_BINS = 256
 MISSING_BIN = 255  # Values have the bins below this one.
-LAST_VALUE_BIN = 254  # Its upper edge is always infinity.
+LAST_VALUE_BIN = 254  # Its upper edge is always infinity, so a split after it parts off the missing values alone.
 SET_WORDS = 8  # The 32-bit words in a set of bins.
+
+# Under a leaf budget, a wave takes at most one part in this many of the room that is left for speculation.
+SPECULATION_PARTS = 8
 
 # Node.histogram_source: how a node is to get its histogram.
 NO_HISTOGRAM = 0
@@ -145,7 +148,7 @@ class Settings(Record):
     n_categorical: Int32
     n_outputs: Int32  # the trees in a round
     tree_features: Int32  # the features drawn for a round's trees
-    node_features: Int32  # of those, the features drawn for a node
+    node_features: Int32  # of those, the most that are drawn for a node
     n_draw_limits: Int32  # 0 without row sampling
     max_depth: Int32
     max_splits: Int32  # 0 without a leaf budget
@@ -183,6 +186,8 @@ class TreeState(Record):
     n_nodes: Int32
     first_new: Int32  # The nodes from this one on were made by the last wave.
     n_queued: Int32
+    n_waiting: Int32  # the nodes in `HostState.waiting`, which the CUDA kernels do not have
+    n_settled: Int32  # the queue's first nodes that are known to be expanded; only the CUDA kernels count them
     n_tasks: Int32  # the histograms that the next wave sums from rows
     n_listed: Int32  # the rows of all those tasks
 
@@ -202,7 +207,8 @@ class Node(Record):
     parent: Int32
     left: Int32  # 0 until it is expanded
     depth: Int32
-    position: Int32  # in the queue
+    weaker_ancestor: Int32  # Under a leaf budget, the nearest with a lower gain, or −1. See `best_first.py`.
+    n_passed_over: Int32  # the features that its draw meets and interaction constraints bar, so that it draws others
     histogram_source: Byte
     needs_search: Byte  # It may be split, so its best split is to be found.
     moves_rows: Byte  # A child needs a search, so its rows are to move on to its children.

@@ -11,7 +11,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.exact.sums import N_BUCKETS, bucket_total
 from gpuboost.kernels.arrays import flush
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
-from gpuboost.kernels.records import GROWING, IDLE, LoopState, Node, Settings, Split, TreeState
+from gpuboost.kernels.records import GROWING, IDLE, LoopState, Settings, Split, TreeState
 
 Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its records
 
@@ -115,7 +115,8 @@ class Snapshots:
             if winner.split_score > 0:
                 best[index] = winner
         root_sums = fields_of("nodes", nodes[:1], ["gradient", "hessian"])
-        return root_sums | describe_splits("candidates", best)
+        draws = fields_of("nodes", nodes, ["n_passed_over"])
+        return root_sums | draws | describe_splits("candidates", best)
 
     def choose_splits(self) -> Snapshot:
         nodes = self.of_tree("nodes")
@@ -123,8 +124,7 @@ class Snapshots:
             return fields_of("nodes", nodes, ["value"])
         has_split = nodes["gain"] > 0
         snapshot = fields_of("tree_state", self.buffers.records("tree_state"), TREE_COUNTS)
-        # The sets may place a node differently in the queue, as long as they expand the same nodes.
-        snapshot |= fields_of("nodes", nodes, field_names(Node.struct, without="position"))
+        snapshot |= fields_of("nodes", nodes)
         snapshot |= describe_splits("splits", self.of_tree("splits")[has_split])
         snapshot |= fields_of("tasks", self.tasks())
         return snapshot

@@ -35,7 +35,17 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.exact.hashing import shuffle
-from gpuboost.kernels.records import MISSING_BIN, MISSING_LEFT, N_BINS, Node, RecordArray, Settings, Split, TreeState
+from gpuboost.kernels.records import (
+    LAST_VALUE_BIN,
+    MISSING_BIN,
+    MISSING_LEFT,
+    N_BINS,
+    Node,
+    RecordArray,
+    Settings,
+    Split,
+    TreeState,
+)
 
 NO_SPLIT = -1.0  # the score of a split that is not allowed, or that cannot win
 NEARLY_ONE = 1 - 2.0**-40  # It is further from 1 than rounding can move a product of three numbers.
@@ -87,11 +97,12 @@ def leaf_step(node: Node, parent: Node, settings: Settings, tree_state: TreeStat
     return clip_step(step, parent.lower, parent.upper)
 
 
-def bound_children(parent: Node, left: Node, right: Node, monotone: int) -> None:
+def bound_children(parent: Node, left: Node, right: Node, split: Split, monotone: int) -> None:
     """Give two children, whose values are still steps, the bounds on all steps below them.
 
     After a split on a monotone feature, the middle of the two steps parts the two subtrees. So a node's bounds depend
-    on its ancestors only, and not on the order in which nodes are expanded.
+    on its ancestors only, and not on the order in which nodes are expanded. Missing values have no place in the
+    feature's order, so a split that parts them off alone sets no bound.
     """
     lower = parent.lower
     upper = parent.upper
@@ -99,7 +110,8 @@ def bound_children(parent: Node, left: Node, right: Node, monotone: int) -> None
     left.upper = upper
     right.lower = lower
     right.upper = upper
-    if monotone == 0:
+    parts_off_missing = split.bin == LAST_VALUE_BIN
+    if monotone == 0 or parts_off_missing:
         return
     middle = 0.5 * clip_step(left.value, lower, upper) + 0.5 * clip_step(right.value, lower, upper)
     if monotone > 0:
@@ -113,35 +125,41 @@ def bound_children(parent: Node, left: Node, right: Node, monotone: int) -> None
 # Which splits a node may take
 
 
-def may_use_feature(
+def may_interact(
     settings: Settings,
     nodes: RecordArray[Node],
     splits: RecordArray[Split],
     interaction_sets: HostArray,
     node: int,
     feature: int,
-    draw_position: int,
 ) -> bool:
-    """Whether a node has drawn a feature, and one interaction set has it and all the features on the node's path.
+    """Whether one interaction set has a feature and all those on a node's path.
 
-    `interaction_sets` is [feature, word], with a bit for each set. `draw_position` says how many features the round
-    drew before this one.
+    `interaction_sets` is [feature, word], with a bit for each set.
     """
-    if settings.node_features < settings.tree_features:
-        is_drawn = shuffle(nodes[node].path_hash, draw_position, settings.tree_features) < settings.node_features
-        if not is_drawn:
-            return False
     if settings.interaction_words == 0:
         return True
     for word in range(settings.interaction_words):
         shared_sets = interaction_sets[feature, word]
         ancestor = nodes[node].parent
-        while ancestor >= 0:
+        while shared_sets and ancestor >= 0:
             shared_sets &= interaction_sets[splits[ancestor].feature, word]
             ancestor = nodes[ancestor].parent
         if shared_sets:
             return True
     return False
+
+
+def is_within_draw(settings: Settings, node: Node, draw_position: int) -> bool:
+    """Whether a node's draw gets as far as the feature that the round drew after `draw_position` others.
+
+    A node shuffles the round's features by the hash of its path, and takes the first `node_features` of those that
+    `may_interact` allows. So it may split on a feature for which both rules hold.
+    """
+    if settings.node_features == settings.tree_features:
+        return True
+    place = shuffle(node.path_hash, draw_position, settings.tree_features)
+    return place < settings.node_features + node.n_passed_over
 
 
 def children_are_large_enough(left: Sums, right: Sums, rules: SplitRules) -> bool:
@@ -165,10 +183,11 @@ def loss_reduction(sums: Sums, rules: SplitRules) -> tuple[float, float]:
     return -loss_change, step
 
 
-def split_score(left: Sums, total: Sums, rules: SplitRules, score_to_reach: float) -> float:
+def split_score(left: Sums, total: Sums, rules: SplitRules, score_to_reach: float, parts_off_missing: bool) -> float:
     """The score of the split that sends `left` of a node's `total` to the left, as the module's docstring derives it.
 
-    It is NO_SPLIT if the split is not allowed, and may also be if the score is below `score_to_reach`.
+    It is NO_SPLIT if the split is not allowed, and may also be if the score is below `score_to_reach`. A split that
+    `parts_off_missing` sends all other values left, so it is monotone whichever child has the higher step.
     """
     right = Sums(total.n_rows - left.n_rows, total.gradient - left.gradient, total.hessian - left.hessian)
     if rules.constrained:
@@ -177,7 +196,7 @@ def split_score(left: Sums, total: Sums, rules: SplitRules, score_to_reach: floa
         left_reduction, left_step = loss_reduction(left, rules)
         right_reduction, right_step = loss_reduction(right, rules)
         breaks_monotone_order = rules.monotone * (right_step - left_step) < 0
-        if breaks_monotone_order:
+        if breaks_monotone_order and not parts_off_missing:
             return NO_SPLIT
         node_reduction, _ = loss_reduction(total, rules)
         return left_reduction + right_reduction - node_reduction

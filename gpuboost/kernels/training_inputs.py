@@ -31,7 +31,8 @@ class TrainingInputs:
     keeps_parents: bool  # No histogram leaves the pool early, so only smaller children are summed from rows.
     has_large_trees: bool  # On enough rows, these options would give a tree more nodes than 16 bits can number.
     first_tree: int  # the number of trees that the model has already
-    log_rounds: int  # the rounds whose trees and metrics can wait to be read
+    log_rounds: int  # the rounds whose metrics can wait to be read
+    log_trees: int  # the trees that can: those of all these rounds, or only some of one round
 
     @property
     def n_metrics(self) -> int:
@@ -49,6 +50,11 @@ class TrainingInputs:
     def draws_features(self) -> bool:
         """Whether each round draws some of the features for its trees."""
         return self.settings.tree_features < self.settings.n_features
+
+    @property
+    def draws_among_allowed(self) -> bool:
+        """Whether each node draws some features, and has to pass over those that interaction constraints bar."""
+        return self.settings.interaction_words > 0 and self.settings.node_features < self.settings.tree_features
 
     @property
     def list_slack(self) -> int:

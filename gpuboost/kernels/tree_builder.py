@@ -1,19 +1,19 @@
 """A growing tree's bookkeeping on the host: which nodes wait, which are expanded next, and when the tree is done.
 
 The portable kernels run this as plain Python, and the CPU kernels compile the same text with Numba. Both grow one tree
-at a time. `cuda/tree_builder.cu` does the same with a block of GPU threads, under the same names, except that its
-`merge_arrivals` queues a whole wave where `enqueue` takes one node. The arithmetic of leaf steps and gains is in
-`split_rules.py`.
+at a time. `cuda/tree_builder.cu` does the same with a block of GPU threads, under the same names, except that it
+queues a whole wave at once. The arithmetic of leaf steps and gains is in `split_rules.py`.
 
 A tree starts with `plant_root` and grows in waves. In each wave the kernels sum the histograms that `tasks` lists, and
 leave the new nodes' best splits in `candidates`. Then `choose_splits` queues the new nodes, expands some queued ones
 into two children each, and lists the next wave's tasks. When nothing is left to do, `close_trees` moves on.
 
 The queue holds the nodes that have a worthwhile split. Without a leaf budget it is a stack of those not yet expanded.
-With one it lists the first `max_splits` of them, expanded or not, in the order in which a best-first search would pop
-them. Two nodes' order depends only on their ancestors, so a node that falls off the end never returns, and once every
-listed node is expanded the list is exactly the best-first tree. A node that was expanded before it fell off is pruned
-at the end, and the nodes below it are "surplus".
+With one it holds the first `max_splits` of them, expanded or not, in the order of `best_first.py`. Two nodes' order
+depends only on their ancestors, so a node that drops out never returns, and once every queued node is expanded the
+queue is exactly the best-first tree. If an expanded node drops out, its split is undone, and the nodes below it are
+"surplus". The queue is then a heap with the next to drop out on top, and `waiting` a heap with the next to expand on
+top, so the work for one node grows only with the logarithm of the budget.
 """
 
 import math
@@ -24,6 +24,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.exact.hashing import NODE_FEATURES, combine, derive_key
 from gpuboost.exact.sums import HIGHEST_SHIFT, N_BUCKETS, NON_FINITE
+from gpuboost.kernels.best_first import FIRST_ON_TOP, LAST_ON_TOP, link_weaker_ancestor, pops_before, push, replace_top
 from gpuboost.kernels.protocol import FinishedTrees
 from gpuboost.kernels.records import (
     BY_SUBTRACTION,
@@ -32,6 +33,7 @@ from gpuboost.kernels.records import (
     GROWN,
     IDLE,
     NO_HISTOGRAM,
+    SPECULATION_PARTS,
     HistogramTask,
     LoopState,
     Node,
@@ -69,11 +71,12 @@ class HostState:
     candidates: RecordTable[Split]  # [new node, group of features]: the best split within each group
     tasks: RecordArray[HistogramTask]  # the histograms that the next wave sums from rows
     queue: HostArray  # [position]: a node's number
+    waiting: HostArray  # [position]: under a leaf budget, the nodes that were queued and are not expanded
     chosen: HostArray  # the nodes that the last wave expanded
 
     def __init__(self, inputs: TrainingInputs, candidates_per_node: int) -> None:
         settings = inputs.settings
-        log_shape = (inputs.log_rounds * settings.n_outputs, settings.node_capacity)
+        log_shape = (inputs.log_trees, settings.node_capacity)
         most_new_nodes = 2 * settings.wave_width
         self.settings = cast(RecordArray[Settings], settings.as_array())
         self.loop_state = cast(RecordArray[LoopState], inputs.first_loop_state())
@@ -85,7 +88,8 @@ class HostState:
         self.buckets = np.zeros((inputs.log_rounds + 1, 2, inputs.n_metrics, N_BUCKETS), np.int64)
         self.candidates = cast(RecordTable[Split], np.zeros((most_new_nodes, candidates_per_node), Split.struct))
         self.tasks = cast(RecordArray[HistogramTask], np.zeros(most_new_nodes, HistogramTask.struct))
-        self.queue = np.zeros(settings.node_capacity, np.int32)
+        self.queue = np.zeros(settings.node_capacity, np.int64)
+        self.waiting = np.zeros(settings.node_capacity, np.int64)
         self.chosen = np.zeros(settings.wave_width, np.int32)
 
     @property
@@ -101,8 +105,8 @@ class HostState:
     def next_tree(self) -> int:
         return self.loop_state[0].tree
 
-    def read_log(self, n_rounds: int) -> FinishedTrees:
-        n_trees = n_rounds * self.settings[0].n_outputs
+    def read_log(self, n_trees: int) -> FinishedTrees:
+        n_rounds = math.ceil(n_trees / self.settings[0].n_outputs)
         return FinishedTrees(self.nodes[:n_trees], self.splits[:n_trees], self.buckets[: n_rounds + 1])
 
 
@@ -121,6 +125,11 @@ def current_output(state: HostState) -> int:
 
 def current_round(state: HostState) -> int:
     return state.loop_state[0].tree // state.settings[0].n_outputs
+
+
+def logged_round(state: HostState) -> int:
+    """The present round's row in `state.buckets`. The log may begin in the middle of a round."""
+    return current_round(state) - state.loop_state[0].first_tree // state.settings[0].n_outputs
 
 
 def may_plant(state: HostState) -> bool:
@@ -145,6 +154,8 @@ def start_node(node: Node, parent: int, depth: int, path_hash: int) -> None:
     node.path_hash = path_hash
     node.gain = 0.0
     node.left = 0
+    node.weaker_ancestor = NO_PARENT
+    node.n_passed_over = 0
     node.histogram_source = NO_HISTOGRAM
     node.needs_search = False
     node.moves_rows = False
@@ -206,6 +217,7 @@ def plant_root(state: HostState, exponent_counts: HostArray, gradient_scale: flo
     tree_state.n_nodes = 1
     tree_state.first_new = ROOT
     tree_state.n_queued = 0
+    tree_state.n_waiting = 0
     tree_state.n_listed = count
     is_finite = exponent_counts[0, NON_FINITE] + exponent_counts[1, NON_FINITE] == 0
     tree_state.status = GROWING if is_finite else GROWN
@@ -235,47 +247,33 @@ def accept_split(state: HostState, node: int) -> bool:
     return False
 
 
-def precedes(nodes: RecordArray[Node], first: int, second: int) -> bool:
-    """Best-first order: the higher gain, then the shorter path from the root, then the path further left."""
-    if nodes[first].gain != nodes[second].gain:
-        return nodes[first].gain > nodes[second].gain
-    if nodes[first].depth != nodes[second].depth:
-        return nodes[first].depth < nodes[second].depth
-    # Climb to where the two paths part. Of those two siblings, the left one has the lower number.
-    while nodes[first].parent != nodes[second].parent:
-        first = nodes[first].parent
-        second = nodes[second].parent
-    return first < second
-
-
 def enqueue(state: HostState, node: int) -> None:
-    """Put a node on top of the stack or, under a leaf budget, at its position in the best-first order."""
+    """Put a node on top of the stack or, if the leaf budget has room for it, in both heaps."""
     nodes = state.nodes[log_row(state)]
     tree_state = state.tree_state[0]
     queue = state.queue
     max_splits = state.settings[0].max_splits
-    length = tree_state.n_queued
-    position = length
-    if max_splits and node != ROOT:
-        # A best-first search meets a node once it has popped its parent, and pops it before the first that it precedes.
-        position = nodes[nodes[node].parent].position + 1
-        while position < length and precedes(nodes, queue[position], node):
-            position += 1
-        if position >= max_splits:
-            return
-    # A node that this pushes off the end gets the position `max_splits`, by which `prune` knows it.
-    for later in range(length, position, -1):
-        queue[later] = queue[later - 1]
-        nodes[queue[later]].position = later
-    queue[position] = node
-    nodes[node].position = position
-    was_full = max_splits != 0 and length == max_splits
-    if not was_full:
+    if max_splits == 0:
+        queue[tree_state.n_queued] = node
         tree_state.n_queued += 1
+        return
+
+    link_weaker_ancestor(nodes, node)
+    if tree_state.n_queued < max_splits:
+        push(nodes, queue, tree_state.n_queued, node, LAST_ON_TOP)
+        tree_state.n_queued += 1
+    else:
+        last = queue[0]
+        if pops_before(nodes, last, node):
+            return
+        nodes[last].is_split = False
+        replace_top(nodes, queue, tree_state.n_queued, node, LAST_ON_TOP)
+    push(nodes, state.waiting, tree_state.n_waiting, node, FIRST_ON_TOP)
+    tree_state.n_waiting += 1
 
 
-def pick_newest_nodes(state: HostState) -> tuple[int, int]:
-    """Fill `state.chosen` from the top of the stack. Return how many nodes are chosen, and how many still wait.
+def pick_newest_nodes(state: HostState) -> tuple[int, bool]:
+    """Fill `state.chosen` from the top of the stack. Return how many nodes are chosen, and whether others still wait.
 
     The newest nodes go first because their histograms are the likeliest to be still in the pool.
     """
@@ -284,46 +282,54 @@ def pick_newest_nodes(state: HostState) -> tuple[int, int]:
     tree_state.n_queued -= n_chosen
     for index in range(n_chosen):
         state.chosen[index] = state.queue[tree_state.n_queued + index]
-    return n_chosen, tree_state.n_queued
+    return n_chosen, tree_state.n_queued > 0
 
 
-def pick_best_nodes(state: HostState) -> tuple[int, int]:
-    """Fill `state.chosen` with the first nodes that wait. Return how many are chosen, and how many still wait.
+def has_waiting_node(state: HostState) -> bool:
+    """Whether a node within the leaf budget is not yet expanded. Those that have dropped out stay in `waiting`."""
+    if state.tree_state[0].n_waiting == 0:
+        return False
+    has_dropped_out = pops_before(state.nodes[log_row(state)], state.queue[0], state.waiting[0])
+    return not has_dropped_out
+
+
+def pick_best_nodes(state: HostState) -> tuple[int, bool]:
+    """Fill `state.chosen` with the first nodes that wait. Return how many are chosen, and whether others still wait.
 
     Only the first of them is sure to stay within the leaf budget. The others are expanded on speculation, so they may
-    only use the room that is left if the whole budget is still to be spent on sure ones.
+    only use the room that is left if the whole budget is still to be spent on sure ones. A wave takes only a part
+    of that room, for once it is gone, each further node costs a whole wave.
     """
     settings = state.settings[0]
     tree_state = state.tree_state[0]
     nodes = state.nodes[log_row(state)]
     room_for_expansions = (settings.node_capacity - tree_state.n_nodes) // 2
     spare_expansions = room_for_expansions - settings.max_splits
-    most_chosen = min(max(spare_expansions, 1), settings.wave_width)
+    most_chosen = min(max(spare_expansions, 0) // SPECULATION_PARTS + 1, settings.wave_width)
     n_chosen = 0
-    n_waiting = 0
-    for position in range(tree_state.n_queued):
-        node = state.queue[position]
-        is_expanded = nodes[node].left != 0
-        if is_expanded:
-            continue
-        if n_chosen < most_chosen:
-            state.chosen[n_chosen] = node
-            n_chosen += 1
-        else:
-            n_waiting += 1
-    return n_chosen, n_waiting
+    while n_chosen < most_chosen and has_waiting_node(state):
+        state.chosen[n_chosen] = state.waiting[0]
+        n_chosen += 1
+        tree_state.n_waiting -= 1
+        replace_top(nodes, state.waiting, tree_state.n_waiting, state.waiting[tree_state.n_waiting], FIRST_ON_TOP)
+    return n_chosen, has_waiting_node(state)
 
 
 # A wave
 
 
-def can_split(child: Node, parent: Node, settings: Settings) -> bool:
+def spends_last_leaf(state: HostState, node: int) -> bool:
+    """Whether a node is the last in a full leaf budget, so that there will never be room for its children's splits."""
+    max_splits = state.settings[0].max_splits
+    is_full = max_splits != 0 and state.tree_state[0].n_queued == max_splits
+    return is_full and state.queue[0] == node
+
+
+def can_split(child: Node, settings: Settings) -> bool:
     """Whether a new node could be split at all, so that it is worth a histogram and a search."""
     is_at_max_depth = child.depth >= settings.max_depth
     has_too_few_rows = child.count < 2 * settings.min_samples_leaf
-    has_leaf_budget = settings.max_splits != 0
-    parent_spends_last_leaf = has_leaf_budget and parent.position == settings.max_splits - 1
-    return not (is_at_max_depth or has_too_few_rows or parent_spends_last_leaf)
+    return not (is_at_max_depth or has_too_few_rows)
 
 
 def expand(state: HostState, node: int, first_child: int) -> None:
@@ -349,11 +355,11 @@ def expand(state: HostState, node: int, first_child: int) -> None:
         start_node(child, node, parent.depth + 1, combine(parent.path_hash, side))
         child.sum_hessians = child.hessian / tree_state.hessian_scale
         child.value = leaf_step(child, parent, settings, tree_state)
-        if can_split(child, parent, settings):
+        if can_split(child, settings) and not spends_last_leaf(state, node):
             child.needs_search = True
             child.histogram_source = FROM_ROWS
             parent.moves_rows = True
-    bound_children(parent, left, right, state.monotone[split.feature])
+    bound_children(parent, left, right, split, state.monotone[split.feature])
     left.value *= settings.learning_rate
     right.value *= settings.learning_rate
 
@@ -383,15 +389,10 @@ def list_tasks(state: HostState) -> None:
 
 
 def prune(state: HostState) -> None:
-    """Undo the expansions that fell out of the leaf budget.
-
-    Rows may have moved on to surplus nodes, so those get the value of the leaf above them.
-    """
+    """Rows may have moved on to surplus nodes, so give those the value of the leaf above them."""
     nodes = state.nodes[log_row(state)]
     for index in range(state.tree_state[0].n_nodes):  # A parent comes before its children.
         node = nodes[index]
-        if node.position >= state.settings[0].max_splits:
-            node.is_split = False
         is_surplus = index != ROOT and not nodes[node.parent].is_split
         if is_surplus:
             node.value = nodes[node.parent].value
@@ -414,16 +415,16 @@ def choose_splits(state: HostState) -> None:
             enqueue(state, node)
 
     if settings.max_splits:
-        n_chosen, n_waiting = pick_best_nodes(state)
+        n_chosen, some_wait = pick_best_nodes(state)
     else:
-        n_chosen, n_waiting = pick_newest_nodes(state)
+        n_chosen, some_wait = pick_newest_nodes(state)
     tree_state.first_new = tree_state.n_nodes
     tree_state.n_nodes += 2 * n_chosen
     for index in range(n_chosen):
         expand(state, int(state.chosen[index]), tree_state.first_new + 2 * index)
     list_tasks(state)
 
-    if tree_state.n_tasks == 0 and n_waiting == 0:
+    if tree_state.n_tasks == 0 and not some_wait:
         tree_state.status = GROWN
         if settings.max_splits:
             prune(state)
@@ -456,7 +457,8 @@ def settle_values(state: HostState) -> None:
     for index in range(tree_state.n_nodes):
         node = nodes[index]
         if node.is_split:
-            bound_children(node, nodes[node.left], nodes[node.left + 1], state.monotone[splits[index].feature])
+            split = splits[index]
+            bound_children(node, nodes[node.left], nodes[node.left + 1], split, state.monotone[split.feature])
         is_surplus = index != ROOT and not nodes[node.parent].is_split
         if is_surplus:
             node.value = nodes[node.parent].value

@@ -5,6 +5,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.buffers import HostRecords
 from gpuboost.kernels.cpu.state import DRAWN, State
+from gpuboost.kernels.records import MISSING_BIN, N_BINS
 from gpuboost.kernels.tree_builder import log_row
 
 
@@ -33,7 +34,10 @@ class CpuBuffers(HostRecords):
         return np.concatenate([order[start:stop] for start, stop in state.node_ranges[:, DRAWN, node]])
 
     def histogram(self, node: int) -> HostArray:
-        return self.state.pool[node % self.settings.n_histogram_slots, self.features()]
+        # The codes that a feature does not have may hold the sums of one that an earlier round drew.
+        codes = np.arange(N_BINS)
+        has_code = (codes < self.state.n_value_bins[self.features(), None]) | (codes == MISSING_BIN)
+        return np.where(has_code[:, None, :], self.state.pool[node % self.settings.n_histogram_slots], 0)
 
     def scores(self) -> HostArray:
         return self.state.scores

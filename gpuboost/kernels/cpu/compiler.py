@@ -21,7 +21,7 @@ from numba.extending import register_jitable
 
 from gpuboost import exact, kernels
 from gpuboost.exact import hashing
-from gpuboost.kernels import records, split_rules, tree_builder
+from gpuboost.kernels import best_first, records, split_rules, tree_builder
 from gpuboost.kernels.cpu.cache import MachineCodeCache, digest_of
 from gpuboost.kernels.interrupts import holding_signals
 
@@ -34,7 +34,7 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 # Compiled code holds functions, constants and record layouts from this package, from `exact`, and from these modules.
-SHARED_MODULES = (records, split_rules, tree_builder)
+SHARED_MODULES = (best_first, records, split_rules, tree_builder)
 
 
 def digest_sources() -> str | None:
@@ -122,7 +122,14 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     hashing.mix,
     hashing.combine,
     hashing.derive_key,
+    hashing.swap_or_not,
     hashing.shuffle,
+    hashing.unshuffle,
+    best_first.precedes,
+    best_first.link_weaker_ancestor,
+    best_first.pops_before,
+    best_first.push,
+    best_first.replace_top,
     split_rules.newton_step,
     split_rules.clip_step,
     split_rules.leaf_step,
@@ -136,16 +143,18 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     tree_builder.log_row,
     tree_builder.current_output,
     tree_builder.current_round,
+    tree_builder.logged_round,
     tree_builder.may_plant,
     tree_builder.sibling,
     tree_builder.start_node,
     tree_builder.estimate_noise,
     tree_builder.plant_root,
     tree_builder.accept_split,
-    tree_builder.precedes,
     tree_builder.enqueue,
     tree_builder.pick_newest_nodes,
+    tree_builder.has_waiting_node,
     tree_builder.pick_best_nodes,
+    tree_builder.spends_last_leaf,
     tree_builder.can_split,
     tree_builder.expand,
     tree_builder.list_tasks,
@@ -155,7 +164,8 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     tree_builder.close_trees,
 )
 SHARED_HOT_HELPERS: tuple[Callable[..., Any], ...] = (
-    split_rules.may_use_feature,
+    split_rules.may_interact,
+    split_rules.is_within_draw,
     split_rules.split_score,
     split_rules.category_order_key,
     split_rules.bin_goes_left,

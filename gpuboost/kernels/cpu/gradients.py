@@ -19,7 +19,7 @@ from gpuboost.kernels.cpu.formula import evaluate, program_text
 from gpuboost.kernels.cpu.intrinsics import atomic_add, float_bits
 from gpuboost.kernels.cpu.state import Operation, State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.tree_builder import EXPONENT_BIAS, current_output, log_row, may_plant, plant_root
+from gpuboost.kernels.tree_builder import EXPONENT_BIAS, current_output, logged_round, may_plant, plant_root
 
 CHUNK_ROWS = 512  # The inputs and terms of this many rows stay in the first-level cache.
 N_DERIVATIVES = 2  # A program's results are the gradient, the hessian, and then a term for each metric.
@@ -142,9 +142,8 @@ def add_metric_terms(state: State, thread: int, start: int, stop: int) -> None:
 def merge_buckets(state: State, thread: int) -> None:
     """Move the thread's buckets into the log's buckets for this round."""
     own = state.thread_buckets[thread]
-    logged_round = log_row(state) // len(state.scores)
     for part in range(len(own)):  # training, and then validation
-        logged = state.buckets[logged_round, part]
+        logged = state.buckets[logged_round(state), part]
         for bucket in range(own.shape[1]):
             if own[part, bucket]:
                 atomic_add(logged, bucket, own[part, bucket])

@@ -137,12 +137,13 @@ def flush_cells(state: State, thread: int, task: int, tile: int) -> None:
     slot = state.tasks[task].node % len(state.pool)
     first_drawn = state.tile_starts[tile]
     for index in range(state.tile_starts[tile + 1] - first_drawn):
-        feature = state.drawn_features[first_drawn + index]
+        drawn = first_drawn + index
+        feature = state.drawn_features[drawn]
         cells = state.cells[thread, index * N_BINS * words_per_cell(state) :]
         value_codes = (0, state.n_value_bins[feature])
         missing_codes = (MISSING_BIN, N_BINS)
         for start, stop in (value_codes, missing_codes):
-            unpack_cells(state, cells, state.pool[slot, feature], start, stop, status == WRITTEN)
+            unpack_cells(state, cells, state.pool[slot, drawn], start, stop, status == WRITTEN)
     atomic_swap(state.tile_status[task], tile, WRITTEN)
 
 

@@ -1,14 +1,15 @@
-"""Which rows and features a round draws.
+"""Which rows and features a round draws, and which of those features a node does.
 
 Each draw is a hash of the seed, the round, and the row's or feature's number. So it does not depend on how the rows are
 shared among threads or workers.
 """
 
-from gpuboost.exact.hashing import ROW_SAMPLE, TREE_FEATURES, combine, derive_key, shuffle
+from gpuboost.exact.hashing import ROW_SAMPLE, TREE_FEATURES, combine, derive_key, shuffle, unshuffle
 from gpuboost.kernels.cpu.compiler import helper
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.tree_builder import current_round
+from gpuboost.kernels.split_rules import may_interact
+from gpuboost.kernels.tree_builder import current_round, log_row
 
 NOT_DRAWN = -1  # in `State.draw_positions`
 
@@ -25,6 +26,7 @@ def draw_features(state: State) -> None:
     for position in range(settings.tree_features):
         feature = position if draws_all else shuffle(key, position, n_features)
         state.draw_positions[feature] = position
+        state.features_as_drawn[position] = feature
 
     tile_width = state.by_tile.shape[2]
     n_drawn = 0
@@ -73,3 +75,32 @@ def draw_samples(state: State, thread: int) -> None:
     while row_block < len(state.node_ranges):
         draw_rows(state, row_block)
         row_block = next_item(state.team)
+
+
+@helper
+def count_passed_over(state: State, node: int) -> int:
+    """The barred features that come in a node's shuffle before it has `node_features` allowed ones."""
+    settings = state.settings[0]
+    nodes = state.nodes[log_row(state)]
+    splits = state.splits[log_row(state)]
+    n_allowed = 0
+    place = 0
+    while place < settings.tree_features and n_allowed < settings.node_features:
+        position: int = unshuffle(nodes[node].path_hash, place, settings.tree_features)
+        feature = state.features_as_drawn[position]
+        n_allowed += may_interact(settings, nodes, splits, state.interaction_sets, node, feature)
+        place += 1
+    return place - n_allowed
+
+
+def draw_node_features(state: State, thread: int) -> None:
+    """Under interaction constraints, find how far each new node's draw goes."""
+    tree_state = state.tree_state[0]
+    if tree_state.n_tasks == 0:
+        return
+    nodes = state.nodes[log_row(state)]
+    node = tree_state.first_new + thread
+    while node < tree_state.n_nodes:
+        if nodes[node].needs_search:
+            nodes[node].n_passed_over = count_passed_over(state, node)
+        node = tree_state.first_new + next_item(state.team)

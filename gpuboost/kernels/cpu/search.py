@@ -4,7 +4,8 @@ The round's features are cut into groups. A thread takes one node and one group,
 subtraction, scans each feature, and leaves the group's best split in `State.candidates`. `tree_builder.accept_split`
 then picks among a node's candidates. This module only enumerates splits: `split_rules.py` judges them.
 
-One feature's histogram is [channel, code]. Only its first `n_value_bins` codes and MISSING_BIN are written.
+One feature's histogram is [channel, code]. Only its first `n_value_bins` codes and MISSING_BIN are written. The pool
+has only the round's features, and `drawn` is where one of them stands in it and in `State.drawn_features`.
 """
 
 from gpuboost.array_types import HostArray
@@ -20,7 +21,8 @@ from gpuboost.kernels.split_rules import (
     category_order_key,
     category_penalty,
     is_better_split,
-    may_use_feature,
+    is_within_draw,
+    may_interact,
     missing_goes_left,
     split_score,
 )
@@ -94,7 +96,8 @@ def search_thresholds(
                 continue
             if total.n_rows - left.n_rows < rules.min_samples_leaf:
                 break
-            score = split_score(left, total, rules, score_to_reach)
+            parts_off_missing = missing_left == 0 and left.n_rows + n_missing == total.n_rows
+            score = split_score(left, total, rules, score_to_reach, parts_off_missing)
             if score < score_to_reach:
                 continue
             ends_in_occupied_bin = histogram[COUNTS, last_bin] > 0
@@ -184,7 +187,7 @@ def search_subsets(
     best_n_left = 0
     for index in range(n_categories):
         left = add_bin(left, histogram, hessian_channel, categories[index])
-        score = split_score(left, total, rules, best.split_score) - penalty
+        score = split_score(left, total, rules, best.split_score, parts_off_missing=False) - penalty
         if score > best.split_score:  # Features and cuts come in rising order, so in a tie the earlier one stays.
             replace_best(best, score, feature, left)
             best_n_left = index + 1
@@ -193,9 +196,10 @@ def search_subsets(
 
 
 @helper
-def sum_root(state: State, feature: int) -> Sums:
+def sum_root(state: State, drawn: int) -> Sums:
     """The root's sums, which any feature's bins add up to."""
-    histogram = state.pool[ROOT, feature]
+    feature = state.drawn_features[drawn]
+    histogram = state.pool[ROOT, drawn]
     hessian_channel = find_hessian_channel(state)
     total = add_bin(Sums(0, 0, 0), histogram, hessian_channel, MISSING_BIN)
     for code in range(state.n_value_bins[feature]):
@@ -204,14 +208,15 @@ def sum_root(state: State, feature: int) -> Sums:
 
 
 @helper
-def subtract_histogram(state: State, node: int, parent: int, feature: int) -> None:
+def subtract_histogram(state: State, node: int, parent: int, drawn: int) -> None:
     """Write a node's histogram of one feature as its parent's less its sibling's."""
+    feature = state.drawn_features[drawn]
     n_slots = len(state.pool)
     n_channels = 2 if state.settings[0].constant_hessian else 3
     for channel in range(n_channels):
-        own_sums = state.pool[node % n_slots, feature, channel]
-        parent_sums = state.pool[parent % n_slots, feature, channel]
-        sibling_sums = state.pool[sibling(node) % n_slots, feature, channel]
+        own_sums = state.pool[node % n_slots, drawn, channel]
+        parent_sums = state.pool[parent % n_slots, drawn, channel]
+        sibling_sums = state.pool[sibling(node) % n_slots, drawn, channel]
         for code in range(state.n_value_bins[feature]):
             own_sums[code] = parent_sums[code] - sibling_sums[code]
         own_sums[MISSING_BIN] = parent_sums[MISSING_BIN] - sibling_sums[MISSING_BIN]
@@ -225,7 +230,6 @@ def search_group(state: State, thread: int, node: int, group: int, best: Split) 
     splits = state.splits[log_row(state)]
     record = nodes[node]
     first = group * FEATURES_PER_GROUP
-    features = state.drawn_features[first : min(first + FEATURES_PER_GROUP, settings.tree_features)]
     best.split_score = NO_SPLIT
     best.feature = NO_FEATURE
 
@@ -233,21 +237,21 @@ def search_group(state: State, thread: int, node: int, group: int, best: Split) 
     if node == ROOT:
         # No parent has told the root its sums. Groups run at the same time, so each finds them, and one keeps them.
         has_histogram = record.count > 0  # A round may draw no row at all.
-        total = sum_root(state, features[0]) if has_histogram else Sums(0, 0, 0)
+        total = sum_root(state, first) if has_histogram else Sums(0, 0, 0)
         if group == 0:
             record.gradient = total.gradient
             record.hessian = total.hessian
         if not has_histogram:
             return
 
-    for index in range(len(features)):
-        feature = features[index]
+    for drawn in range(first, min(first + FEATURES_PER_GROUP, settings.tree_features)):
+        feature = state.drawn_features[drawn]
         if record.histogram_source == BY_SUBTRACTION:  # Its children may need even a feature that it may not use.
-            subtract_histogram(state, node, record.parent, feature)
-        draw_position = state.draw_positions[feature]
-        if not may_use_feature(settings, nodes, splits, state.interaction_sets, node, feature, draw_position):
+            subtract_histogram(state, node, record.parent, drawn)
+        is_drawn = is_within_draw(settings, record, state.draw_positions[feature])
+        if not (is_drawn and may_interact(settings, nodes, splits, state.interaction_sets, node, feature)):
             continue
-        histogram = state.pool[node % len(state.pool), feature]
+        histogram = state.pool[node % len(state.pool), drawn]
         rules = read_rules(state, record, feature)
         if state.categorical[feature]:
             search_subsets(state, thread, histogram, feature, total, rules, best)

@@ -58,7 +58,8 @@ class State(HostState):
     buckets: Annotated[HostArray, np.int64, "logged round, training or validation, metric, bucket"]
     candidates: Annotated[RecordTable[Split], Split.struct, "new node, group of features"]
     tasks: Annotated[RecordArray[HistogramTask], HistogramTask.struct, "task"]
-    queue: Annotated[HostArray, np.int32, "position"]
+    queue: Annotated[HostArray, np.int64, "position"]
+    waiting: Annotated[HostArray, np.int64, "position"]
     chosen: Annotated[HostArray, np.int32, "expanded node"]
 
     # The counters by which the threads take turns; see `team.py`.
@@ -86,6 +87,7 @@ class State(HostState):
     row_numbers: Annotated[HostArray, np.int64, "training row"]  # It is empty unless the fit is distributed.
     draws: Annotated[HostArray, np.uint8, "row"]  # how often the row is drawn
     draw_positions: Annotated[HostArray, np.int64, "feature"]  # how many were drawn before it, or NOT_DRAWN
+    features_as_drawn: Annotated[HostArray, np.int64, "position in the draw"]
     drawn_features: Annotated[HostArray, np.int64, "drawn feature"]  # rising; only `tree_features` are in use
     tile_offsets: Annotated[HostArray, np.int64, "drawn feature"]  # where it stands within its tile
     tile_starts: Annotated[HostArray, np.int64, "tile and one more"]  # the tile's first entry in `drawn_features`
@@ -97,7 +99,7 @@ class State(HostState):
     node_ranges: Annotated[HostArray, np.uint32, "row block, DRAWN or UNDRAWN, node, START or STOP"]  # in `order`
 
     # Histograms; see `histogram.py`.
-    pool: Annotated[HostArray, np.int64, "histogram slot, feature, channel, code"]
+    pool: Annotated[HostArray, np.int64, "histogram slot, drawn feature, channel, code"]
     tile_status: Annotated[HostArray, np.int64, "task, tile"]  # UNWRITTEN, LOCKED or WRITTEN
     count_bits: Annotated[HostArray, np.int64, "one"]  # the low bits of a cell that count its rows
 

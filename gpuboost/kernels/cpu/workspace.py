@@ -87,6 +87,7 @@ class CpuWorkspace(State):
         self.draws = np.zeros(n_rows, np.uint8)
         self.draws[: inputs.settings.n_train] = 1
         self.draw_positions = np.empty(n_features, np.int64)
+        self.features_as_drawn = np.empty(inputs.settings.tree_features, np.int64)
         self.drawn_features = np.empty(n_features, np.int64)
         self.tile_offsets = np.empty(n_features, np.int64)
         self.tile_starts = np.zeros(len(self.by_tile) + 1, np.int64)
@@ -112,7 +113,7 @@ class CpuWorkspace(State):
 
     def allocate_histograms(self, n_threads: int) -> None:
         settings = self.inputs.settings
-        self.pool = np.zeros((settings.n_histogram_slots, settings.n_features, 3, N_BINS), np.int64)
+        self.pool = np.zeros((settings.n_histogram_slots, settings.tree_features, 3, N_BINS), np.int64)
         self.tile_status = np.full((len(self.tasks), len(self.by_tile)), histogram.UNWRITTEN, np.int64)
         self.count_bits = np.zeros(1, np.int64)
         chunk_room = histogram.CHUNK_ROWS + 1  # a power of two, so that all threads' parts are aligned alike
@@ -173,6 +174,8 @@ class CpuWorkspace(State):
         self.submit(histogram.build_histograms)
 
     def search_splits(self) -> None:
+        if self.inputs.draws_among_allowed:
+            self.submit(sampling.draw_node_features)
         self.submit(search.search_splits)
 
     def choose_splits(self) -> None:
@@ -215,11 +218,11 @@ class CpuWorkspace(State):
     def round_features(self) -> HostArray:
         return self.drawn_features[: self.inputs.settings.tree_features]
 
-    def built_cells(self) -> tuple[HostArray, HostArray, slice]:
+    def built_cells(self) -> tuple[HostArray, slice, slice]:
         """An index of the pool for the tasks' histograms, as [task, drawn feature, channel, code]."""
         settings = self.inputs.settings
         slots = self.current_tasks["node"] % settings.n_histogram_slots
-        return slots[:, None], self.round_features, slice(count_summed_channels(settings))
+        return slots, slice(None), slice(count_summed_channels(settings))
 
     def read_built_histograms(self) -> BuiltHistograms | None:
         if not len(self.current_tasks):

@@ -29,6 +29,7 @@ CONSTANTS = {
     "MISSING_BIN": records.MISSING_BIN,
     "LAST_VALUE_BIN": records.LAST_VALUE_BIN,
     "SET_WORDS": records.SET_WORDS,
+    "SPECULATION_PARTS": records.SPECULATION_PARTS,
     "NO_HISTOGRAM": records.NO_HISTOGRAM,
     "FROM_ROWS": records.FROM_ROWS,
     "BY_SUBTRACTION": records.BY_SUBTRACTION,
@@ -67,11 +68,6 @@ ROUTE = layout(
     categorical="u1",
     moves_rows="u1",
 )
-QUEUE_ENTRY = layout(
-    gain="f8",
-    node="i4",
-    gap="i4",  # while it is being inserted, the number of old entries that stay ahead of it
-)
 # How far the search for a leaf's quantile has come.
 SELECTION = layout(
     prefix="u8",  # the digits of the quantile's key that are known
@@ -90,7 +86,6 @@ STRUCTS = {
     "HistogramTask": records.HistogramTask.struct,
     "Edge": records.Edge.struct,
     "Route": ROUTE,
-    "QueueEntry": QUEUE_ENTRY,
     "Selection": SELECTION,
     "Coupling": COUPLING,
     "Row": layout(**ROW_INPUTS),

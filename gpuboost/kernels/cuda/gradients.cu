@@ -140,7 +140,7 @@ extern "C" __global__ void compute_gradients(
   __shared__ u64 block_sums[N_METRIC_SUMS * BUCKET_COPIES + 1];  // There may be no metric, but no array may be empty.
   if (!loop_state->new_round) return;
   const int output = blockIdx.y;
-  const i64 logged_round = (loop_state->tree - loop_state->first_tree) / settings.n_outputs;
+  const i64 logged_round = current_round(settings, loop_state) - loop_state->first_tree / settings.n_outputs;
   const int last_part = settings.n_rows > settings.n_train ? VALIDATION : TRAINING;
   derivatives += (i64)output * settings.n_train;
   clear_shared(block_counts, 2 * N_EXPONENTS);

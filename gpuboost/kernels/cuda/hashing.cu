@@ -15,15 +15,29 @@ __device__ inline u32 derive_key(u32 seed, u32 purpose, u32 number) {
   return combine(combine(mix(seed), purpose), number);
 }
 
-// Where a keyed permutation of 0 to size - 1 sends `index`, by the swap-or-not shuffle. Each step pairs off all
-// indices, and both of a pair take the same coin from the larger one's hash.
+// One step of `shuffle`, which is its own inverse. It pairs off all indices, and both of a pair take the same coin from
+// the larger one's hash.
+__device__ inline u32 swap_or_not(u32 step_key, u32 index, u32 size) {
+  const u32 partner = (step_key % size + size - index) % size;
+  const bool swaps = combine(step_key, 2 * max(index, partner)) % 2 == 1;
+  return swaps ? partner : index;
+}
+
+// Where a keyed permutation of 0 to size - 1 sends `index`.
 __device__ inline u32 shuffle(u32 key, u32 index, u32 size) {
 #pragma unroll 1
   for (int step = 0; step < SHUFFLE_STEPS; ++step) {
-    const u32 step_key = combine(key, step);
-    const u32 partner = (step_key % size + size - index) % size;
-    const bool swaps = combine(step_key, 2 * max(index, partner)) % 2 == 1;
-    if (swaps) index = partner;
+    index = swap_or_not(combine(key, step), index, size);
   }
   return (index + key % size) % size;
+}
+
+// The index that `shuffle` sends to `place`.
+__device__ inline u32 unshuffle(u32 key, u32 place, u32 size) {
+  u32 index = (place + size - key % size) % size;
+#pragma unroll 1
+  for (int step = SHUFFLE_STEPS - 1; step >= 0; --step) {
+    index = swap_or_not(combine(key, step), index, size);
+  }
+  return index;
 }

@@ -56,8 +56,13 @@ __device__ inline int count_tiles(const Settings& settings) { return divide_roun
 
 __device__ inline int count_channels(const Settings& settings) { return settings.constant_hessian ? 2 : 3; }
 
+// The most categorical features that a round can draw.
+__device__ inline int count_subset_candidates(const Settings& settings) {
+  return min(settings.n_categorical, settings.tree_features);
+}
+
 __device__ inline int count_candidates(const Settings& settings) {
-  return count_tiles(settings) + settings.n_categorical;
+  return count_tiles(settings) + count_subset_candidates(settings);
 }
 
 __device__ inline bool draws_rows(const Settings& settings) { return settings.n_draw_limits != 0; }

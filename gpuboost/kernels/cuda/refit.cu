@@ -256,7 +256,8 @@ extern "C" __global__ void settle_values(
   // The steps have changed, so the monotone bounds between them are found anew.
   for (int index = ROOT; index < tree_state.n_nodes; ++index) {
     Node& node = nodes[index];
-    if (node.is_split) bound_children(node, nodes[node.left], nodes[node.left + 1], monotone[splits[index].feature]);
+    const Split& split = splits[index];
+    if (node.is_split) bound_children(node, nodes[node.left], nodes[node.left + 1], split, monotone[split.feature]);
     if (is_pruned(nodes, index)) {
       node.value = nodes[node.parent].value;
     } else {

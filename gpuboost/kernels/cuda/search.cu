@@ -117,7 +117,8 @@ __device__ __forceinline__ void search_run(const Run& run, const FeatureSums& su
 #pragma unroll 1
       for (int missing_left = 0; missing_left < n_sides_for_missing; ++missing_left) {
         const Sums left = missing_left ? up_to_bin + sums.missing : up_to_bin;
-        const double score = split_score<CONSTRAINED>(left, sums.total, rules, best.split_score);
+        const bool parts_off_missing = !missing_left && left.n_rows + sums.missing.n_rows == sums.total.n_rows;
+        const double score = split_score<CONSTRAINED>(left, sums.total, rules, best.split_score, parts_off_missing);
         if (score > best.split_score) best = {score, left, best.feature, (u8)bin, (u8)missing_left};
       }
     }
@@ -223,7 +224,8 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1) search_splits(
     const int position = tile * TILE + lane_in_warp();
     const int feature = drawn_features[position];
     Threshold best = {NO_SPLIT, {0, 0, 0}, feature, 0, 0};
-    if (!categorical[feature] && may_use_feature(settings, nodes, splits, interaction_sets, node, feature, position)) {
+    const bool is_drawn_number = !categorical[feature] && is_within_draw(settings, nodes[node], position);
+    if (is_drawn_number && may_interact(settings, nodes, splits, interaction_sets, node, feature)) {
       search_run(run, sums, read_rules(settings, tree_state, nodes[node], monotone[feature]), best);
     }
     place_unseen_values(sums, best);

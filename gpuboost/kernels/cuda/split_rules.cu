@@ -41,13 +41,14 @@ __device__ inline double leaf_step(const Node& node, const Node& parent, const S
 }
 
 // Children inherit their parent's bounds. On a monotone feature the middle of their two steps also parts them, so no
-// leaf below one can cross a leaf below the other.
-__device__ inline void bound_children(const Node& parent, Node& left, Node& right, int monotone) {
+// leaf below one can cross a leaf below the other. Missing values have no place in that order.
+__device__ inline void bound_children(const Node& parent, Node& left, Node& right, const Split& split, int monotone) {
+  const bool parts_off_missing = split.bin == LAST_VALUE_BIN;
   const double left_step = clip_step(left.value, parent.lower, parent.upper);
   const double right_step = clip_step(right.value, parent.lower, parent.upper);
   const double middle = 0.5 * left_step + 0.5 * right_step;
-  const bool must_rise = monotone > 0;
-  const bool must_fall = monotone < 0;
+  const bool must_rise = monotone > 0 && !parts_off_missing;
+  const bool must_fall = monotone < 0 && !parts_off_missing;
   left.lower = must_fall ? middle : parent.lower;
   right.lower = must_rise ? middle : parent.lower;
   left.upper = must_rise ? middle : parent.upper;
@@ -68,12 +69,12 @@ __device__ inline double loss_reduction(const Sums& sums, const SplitRules& rule
 }
 
 // What orders a node's splits as their gains do, or NO_SPLIT if this one is not allowed. One that is sure to score
-// less than `score_to_reach` may also get NO_SPLIT.
+// less than `score_to_reach` may also get NO_SPLIT. One that `parts_off_missing` is monotone whatever its steps.
 //
 // A constrained split's score is its gain. Any other's is (gl * hr - gr * hl)^2 / (hl * hr), with L2 in both hessians.
 template <bool IS_CONSTRAINED>
 __device__ inline double split_score(const Sums& left, const Sums& total, const SplitRules& rules,
-                                     double score_to_reach) {
+                                     double score_to_reach, bool parts_off_missing) {
   const Sums right = total - left;
   if (!children_are_large_enough(left, right, rules)) return NO_SPLIT;
 
@@ -83,7 +84,7 @@ __device__ inline double split_score(const Sums& left, const Sums& total, const 
     double parent_step;
     const double of_children = loss_reduction(left, rules, left_step) + loss_reduction(right, rules, right_step);
     const bool breaks_monotony = rules.monotone * (right_step - left_step) < 0;
-    if (breaks_monotony) return NO_SPLIT;
+    if (breaks_monotony && !parts_off_missing) return NO_SPLIT;
     return of_children - loss_reduction(total, rules, parent_step);
   }
 
@@ -137,28 +138,30 @@ __device__ inline double category_penalty(int n_categories, const Sums& total, c
   return max(n_categories - 2, 0) * settings.category_penalty * noise_score;
 }
 
-// Whether a node may split on `feature`, which the round drew at `draw_position`. `nodes` and `splits` are
-// the tree's, and `interaction_sets` is [feature][word], with a bit for each set that has the feature.
-__device__ inline bool may_use_feature(const Settings& settings, const Node* nodes, const Split* splits,
-                                       const u32* interaction_sets, int node, int feature, int draw_position) {
-  const bool is_drawn_for_tree = draw_position < settings.tree_features;
-  if (!is_drawn_for_tree) return false;
-
-  // One interaction set must have this feature and those of all splits above the node.
+// Whether one interaction set has a feature and those of all splits above a node. `nodes` and `splits` are the tree's,
+// and `interaction_sets` is [feature][word], with a bit for each set that has the feature.
+__device__ inline bool may_interact(const Settings& settings, const Node* nodes, const Split* splits,
+                                    const u32* interaction_sets, int node, int feature) {
   u32 allowing_sets = settings.interaction_words == 0 ? 1 : 0;
 #pragma unroll 1
   for (int word = 0; word < settings.interaction_words; ++word) {
     u32 shared_sets = interaction_sets[(i64)feature * settings.interaction_words + word];
-    for (int above = nodes[node].parent; above >= ROOT; above = nodes[above].parent) {
+    for (int above = nodes[node].parent; shared_sets != 0 && above >= ROOT; above = nodes[above].parent) {
       shared_sets &= interaction_sets[(i64)splits[above].feature * settings.interaction_words + word];
     }
     allowing_sets |= shared_sets;
   }
-  if (allowing_sets == 0) return false;
+  return allowing_sets != 0;
+}
 
-  const bool nodes_draw_features = settings.node_features != settings.tree_features;
-  if (!nodes_draw_features) return true;
-  return shuffle(nodes[node].path_hash, draw_position, settings.tree_features) < settings.node_features;
+// Whether a node's draw gets as far as the feature that the round drew at `draw_position`. It takes the first
+// `node_features` of those that `may_interact` allows, so the node may split on a feature for which both rules hold.
+__device__ inline bool is_within_draw(const Settings& settings, const Node& node, int draw_position) {
+  const bool is_drawn_for_tree = draw_position < settings.tree_features;
+  if (!is_drawn_for_tree) return false;
+  if (settings.node_features == settings.tree_features) return true;
+  const int place = shuffle(node.path_hash, draw_position, settings.tree_features);
+  return place < settings.node_features + node.n_passed_over;
 }
 
 // The way of a row with this bin at a growing tree's node. Only a categorical split reads more than its route.

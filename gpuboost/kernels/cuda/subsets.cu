@@ -98,7 +98,10 @@ __device__ inline void search_categories(const Settings& settings, const TreeSta
   const int n_categories = __syncthreads_count(is_present);
 
   const double penalty = category_penalty<CONSTRAINED>(n_categories, total, rules, settings, tree_state);
-  if (is_present) categories.scores[cut.rank] = split_score<CONSTRAINED>(cut.left, total, rules, 0) - penalty;
+  if (is_present) {
+    const double score = split_score<CONSTRAINED>(cut.left, total, rules, 0, /* parts_off_missing */ false);
+    categories.scores[cut.rank] = score - penalty;
+  }
   if (category == MISSING_BIN) categories.missing_rank = cut.rank;
   __syncthreads();
   if (threadIdx.x == 0) find_best_rank(categories, n_categories);
@@ -115,12 +118,14 @@ __device__ inline void search_categories(const Settings& settings, const TreeSta
 // which completes the histograms and the root's sums.
 //
 // The grid is (any number of blocks, tree slots). A block takes one item at a time, which is one feature of one node,
-// and has a thread for each category.
+// and has a thread for each category. The items go through the categorical features, or through the round's if those
+// are fewer.
 extern "C" __global__ void __launch_bounds__(N_BINS) search_subsets(
     const Settings settings,
     const LoopState* loop_state,
     const TreeState* tree_states,     // [tree slot]
     const int* drawn_features,        // [position]
+    const bool* categorical,          // [feature]
     const int* categorical_features,  // [n_categorical]
     const u32* interaction_sets,      // [feature][word]
     const Node* nodes,                // [logged tree][node]
@@ -136,20 +141,24 @@ extern "C" __global__ void __launch_bounds__(N_BINS) search_subsets(
   splits += log_offset(settings, loop_state, tree_slot);
   candidates += candidate_offset(settings, tree_slot) + count_tiles(settings);  // The tiles' candidates come first.
 
-  const i64 n_items = (i64)(tree_state.n_nodes - first_new) * settings.n_categorical;
+  const int n_features = count_subset_candidates(settings);
+  const int* features = n_features < settings.n_categorical ? drawn_features : categorical_features;
+  const i64 n_items = (i64)(tree_state.n_nodes - first_new) * n_features;
   for (i64 item = blockIdx.x; item < n_items; item += gridDim.x) {
-    const int new_node = item / settings.n_categorical;
+    const int new_node = item / n_features;
     const int node = first_new + new_node;
     if (!nodes[node].needs_search) continue;
-    const i64 categorical_index = item % settings.n_categorical;
-    const int feature = categorical_features[categorical_index];
-    Split& best = candidates[(i64)new_node * count_candidates(settings) + categorical_index];
+    const i64 index = item % n_features;
+    const int feature = features[index];
+    Split& best = candidates[(i64)new_node * count_candidates(settings) + index];
 
     __syncthreads();  // The block's previous item may still be reading shared memory.
     if (threadIdx.x == 0) best = {NO_SPLIT};
+    if (!categorical[feature]) continue;
     const int position = find_position(settings, drawn_features, feature);
     if (nodes[node].hessian == 0) continue;  // The categories' keys would divide by it.
-    if (!may_use_feature(settings, nodes, splits, interaction_sets, node, feature, position)) continue;
+    if (!is_within_draw(settings, nodes[node], position)) continue;
+    if (!may_interact(settings, nodes, splits, interaction_sets, node, feature)) continue;
 
     const i64* tile = pool + histogram_offset(settings, tree_slot, node, position / TILE);
     const Sums own = load_cell(tile + threadIdx.x * TILE + position % TILE);

@@ -5,13 +5,13 @@
 
 // One tree slot's share of the buffers.
 struct Tree {
-  Node* nodes;           // [node]
-  Split* splits;         // [node]
-  Route* routes;         // [node]
-  QueueEntry* queue;     // [position]
-  QueueEntry* arrivals;  // the new nodes with a worthwhile split, on their way into a queue that has an order
-  int* chosen;           // the nodes that this wave expands
-  const int* monotone;   // [feature]
+  Node* nodes;          // [node]
+  Split* splits;        // [node]
+  Route* routes;        // [node]
+  int* queue;           // [position]: a stack, or under a leaf budget a sorted list
+  int* arrivals;        // [2][new node]: the two buffers of `Arrivals`
+  int* chosen;          // the nodes that this wave expands
+  const int* monotone;  // [feature]
 };
 
 __device__ inline bool has_leaf_budget(const Settings& settings) { return settings.max_splits != 0; }
@@ -23,6 +23,8 @@ __device__ inline void start_node(Node& node, Route& route, int parent, int dept
   node.path_hash = path_hash;
   node.gain = 0;
   node.left = 0;
+  node.weaker_ancestor = NO_PARENT;
+  node.n_passed_over = 0;
   node.histogram_source = NO_HISTOGRAM;
   node.needs_search = false;
   node.moves_rows = false;
@@ -60,6 +62,7 @@ __device__ inline void plant_root(const Settings& settings, const Magnitudes& gr
   tree_state.n_nodes = 1;
   tree_state.first_new = ROOT;
   tree_state.n_queued = 0;
+  tree_state.n_settled = 0;
   tree_state.n_tasks = is_finite ? 1 : 0;
   tree_state.n_listed = is_finite ? n_rows : 0;
   task = {ROOT, /* start */ 0, n_rows};
@@ -118,134 +121,72 @@ __device__ inline int best_candidate(const Split* candidates, int n_candidates) 
   return best;
 }
 
-// Gives a new node the best of its candidates and returns the gain, if that is worthwhile. Otherwise it returns 0.
-__device__ double accept_split(const Tree& tree, int index, const Split* candidates, const Settings& settings,
-                               const TreeState& tree_state) {
+// Gives a new node the best of its candidates if that one's gain is worthwhile, and says whether it was.
+__device__ bool accept_split(const Tree& tree, int index, const Split* candidates, const Settings& settings,
+                             const TreeState& tree_state) {
   Node& node = tree.nodes[index];
   if (index == ROOT) {  // Its sums were unknown until its search.
     set_step(node, node, settings, tree_state);
     node.value *= settings.learning_rate;
   }
-  if (!node.needs_search) return 0;
+  if (!node.needs_search) return false;
   const Split& best = candidates[best_candidate(candidates, count_candidates(settings))];
-  if (best.split_score <= 0) return 0;
+  if (best.split_score <= 0) return false;
   const double gain = split_gain(best.split_score, node, settings, tree_state);
   const bool is_worthwhile = gain > settings.min_gain;
-  if (!is_worthwhile) return 0;
+  if (!is_worthwhile) return false;
   tree.splits[index] = best;
   node.gain = gain;
-  return gain;
+  if (has_leaf_budget(settings)) link_weaker_ancestor(tree.nodes, index);
+  return true;
 }
 
 // Lists the new nodes that get a split in `accepted`, by rising number, and returns how many they are. `candidates` is
 // [new node][candidate].
 __device__ inline int accept_splits(const Tree& tree, const Split* candidates, const Settings& settings,
-                                    const TreeState& tree_state, QueueEntry* accepted) {
+                                    const TreeState& tree_state, int* accepted) {
   int n_accepted = 0;
   for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x) {
     const int node = first + threadIdx.x;
-    double gain = 0;
+    bool is_accepted = false;
     if (node < tree_state.n_nodes) {
       const Split* own_candidates = candidates + (i64)(node - tree_state.first_new) * count_candidates(settings);
-      gain = accept_split(tree, node, own_candidates, settings, tree_state);
+      is_accepted = accept_split(tree, node, own_candidates, settings, tree_state);
     }
-    const Scan scan = scan_block(gain > 0);
-    if (gain > 0) accepted[n_accepted + scan.before] = {gain, node, /* gap */ 0};
+    const Scan scan = scan_block(is_accepted);
+    if (is_accepted) accepted[n_accepted + scan.before] = node;
     n_accepted += scan.total;
   }
   return n_accepted;
 }
 
-// Best-first order: the higher gain, then the shorter path from the root, then the path further left.
-__device__ inline bool precedes(const Node* nodes, const QueueEntry& first_entry, const QueueEntry& second_entry) {
-  if (first_entry.gain != second_entry.gain) return first_entry.gain > second_entry.gain;
-  int first = first_entry.node;
-  int second = second_entry.node;
-  if (nodes[first].depth != nodes[second].depth) return nodes[first].depth < nodes[second].depth;
-  while (nodes[first].parent != nodes[second].parent) {
-    first = nodes[first].parent;
-    second = nodes[second].parent;
-  }
-  return first < second;
-}
-
-// How many of the queue's entries stay ahead of an arrival. A best-first search pops a node after its parent, and then
-// before the first node that it precedes.
-__device__ inline int find_gap(const Tree& tree, int n_queued, const QueueEntry& arrival) {
-  int gap = 0;
-  if (arrival.node != ROOT) gap = tree.nodes[tree.nodes[arrival.node].parent].position + 1;
-  while (gap < n_queued && precedes(tree.nodes, tree.queue[gap], arrival)) {
-    ++gap;
-  }
-  return gap;
-}
-
-// An entry's position once all arrivals are in. `n_old_ahead` is an old entry's position so far, or an arrival's gap.
-__device__ inline int merged_position(const Tree& tree, int n_arrivals, const QueueEntry& entry, int n_old_ahead,
-                                      bool is_old) {
-  int position = n_old_ahead;
-  for (int index = 0; index < n_arrivals; ++index) {
-    const QueueEntry arrival = tree.arrivals[index];
-    bool is_ahead = arrival.gap < n_old_ahead;
-    if (arrival.gap == n_old_ahead) is_ahead = is_old || precedes(tree.nodes, arrival, entry);
-    if (is_ahead) ++position;
-  }
-  return position;
-}
-
-// Inserts all arrivals into the best-first order at once, and returns the queue's new length. No arrival is another's
-// ancestor, so each finds its gap among the old entries alone, and those that share a gap go by `precedes`.
-__device__ int merge_arrivals(const Tree& tree, int n_queued, int n_arrivals, int max_splits) {
-  for (int index = threadIdx.x; index < n_arrivals; index += blockDim.x) {
-    const QueueEntry arrival = tree.arrivals[index];
-    tree.arrivals[index].gap = find_gap(tree, n_queued, arrival);
-  }
-  __syncthreads();
-
-  QueueEntry* merged = tree.queue + max_splits;  // The buffer has room for two queues.
-  for (int index = threadIdx.x; index < n_queued + n_arrivals; index += blockDim.x) {
-    const bool is_old = index < n_queued;
-    const QueueEntry entry = is_old ? tree.queue[index] : tree.arrivals[index - n_queued];
-    const int n_old_ahead = is_old ? index : entry.gap;
-    const int position = merged_position(tree, n_arrivals, entry, n_old_ahead, is_old);
-    tree.nodes[entry.node].position = position;
-    if (position < max_splits) merged[position] = entry;
-  }
-  __syncthreads();
-
-  const int n_merged = min(n_queued + n_arrivals, max_splits);
-#pragma unroll 1
-  for (int position = threadIdx.x; position < n_merged; position += blockDim.x) {
-    tree.queue[position] = merged[position];
-  }
-  __syncthreads();
-  return n_merged;
-}
-
 // The outcome of filling `chosen`.
 struct Choice {
   int n_chosen;
-  int n_waiting;  // the queued nodes that are neither expanded nor chosen
+  bool some_wait;  // There are queued nodes that are neither expanded nor chosen.
 };
 
 // Under a leaf budget, a wave takes the first queued nodes that are not yet expanded.
 __device__ inline Choice pick_best_nodes(const Tree& tree, int n_arrivals, const Settings& settings,
                                          TreeState& tree_state) {
-  tree_state.n_queued = merge_arrivals(tree, tree_state.n_queued, n_arrivals, settings.max_splits);
-  // Only the first waiting node is sure to be kept. The others may use the room that sure ones never need.
+  const Arrivals arrivals = {tree.arrivals, tree.arrivals + 2 * settings.wave_width, n_arrivals};
+  tree_state.n_queued = merge_arrivals(tree.nodes, tree.queue, tree_state.n_queued, settings.max_splits, arrivals);
+  // Only the first waiting node is sure to be kept. The others may use a part of the room that sure ones never need.
   const int spare_expansions = (settings.node_capacity - tree_state.n_nodes) / 2 - settings.max_splits;
-  const int most_chosen = min(max(spare_expansions, 1), settings.wave_width);
+  const int most_chosen = min(max(spare_expansions, 0) / SPECULATION_PARTS + 1, settings.wave_width);
   int n_unexpanded = 0;
-  for (int first = 0; first < tree_state.n_queued; first += blockDim.x) {
+  for (int first = tree_state.n_settled; first < tree_state.n_queued; first += blockDim.x) {
     const int position = first + threadIdx.x;
-    const bool waits = position < tree_state.n_queued && tree.nodes[tree.queue[position].node].left == 0;
+    const bool waits = position < tree_state.n_queued && tree.nodes[tree.queue[position]].left == 0;
     const Scan scan = scan_block(waits);
     const int place = n_unexpanded + scan.before;
-    if (waits && place < most_chosen) tree.chosen[place] = tree.queue[position].node;
+    if (waits && place < most_chosen) tree.chosen[place] = tree.queue[position];
     n_unexpanded += scan.total;
+    if (n_unexpanded > most_chosen) break;
+    // A later arrival comes after its parent, so none can get ahead of the first node that waits now.
+    if (n_unexpanded == 0) tree_state.n_settled = min(first + (int)blockDim.x, tree_state.n_queued);
   }
-  const int n_chosen = min(n_unexpanded, most_chosen);
-  return {n_chosen, n_unexpanded - n_chosen};
+  return {min(n_unexpanded, most_chosen), n_unexpanded > most_chosen};
 }
 
 // Without a budget the queue is a stack, with the arrivals already on top. A wave takes the newest nodes, while their
@@ -254,20 +195,25 @@ __device__ inline Choice pick_newest_nodes(const Tree& tree, int n_arrivals, con
                                            TreeState& tree_state) {
   const int n_unexpanded = tree_state.n_queued + n_arrivals;
   const int n_chosen = min(n_unexpanded, settings.wave_width);
-  const int n_waiting = n_unexpanded - n_chosen;
-  tree_state.n_queued = n_waiting;
+  tree_state.n_queued = n_unexpanded - n_chosen;
 #pragma unroll 1
   for (int index = threadIdx.x; index < n_chosen; index += blockDim.x) {
-    tree.chosen[index] = tree.queue[tree_state.n_queued + index].node;
+    tree.chosen[index] = tree.queue[tree_state.n_queued + index];
   }
-  return {n_chosen, n_waiting};
+  return {n_chosen, tree_state.n_queued > 0};
 }
 
-__device__ inline bool can_split(const Node& child, const Node& parent, const Settings& settings) {
+// Whether a node is the last in a full leaf budget, so that there will never be room for its children's splits.
+__device__ inline bool spends_last_leaf(const Tree& tree, int node, const Settings& settings,
+                                        const TreeState& tree_state) {
+  const bool is_full = has_leaf_budget(settings) && tree_state.n_queued == settings.max_splits;
+  return is_full && tree.queue[settings.max_splits - 1] == node;
+}
+
+__device__ inline bool can_split(const Node& child, const Settings& settings) {
   const bool is_at_max_depth = child.depth >= settings.max_depth;
   const bool has_too_few_rows = child.count / 2 < settings.min_samples_leaf;
-  const bool parent_spends_last_leaf = has_leaf_budget(settings) && parent.position == settings.max_splits - 1;
-  return !(is_at_max_depth || has_too_few_rows || parent_spends_last_leaf);
+  return !(is_at_max_depth || has_too_few_rows);
 }
 
 __device__ inline void set_sums(Node& left, Node& right, const Node& parent, const Split& split) {
@@ -301,13 +247,13 @@ __device__ void expand(const Tree& tree, int index, int left, const Settings& se
     Node& child = tree.nodes[left + side];
     start_node(child, tree.routes[left + side], index, parent.depth + 1, combine(parent.path_hash, side));
     set_step(child, parent, settings, tree_state);
-    if (can_split(child, parent, settings)) {
+    if (can_split(child, settings) && !spends_last_leaf(tree, index, settings, tree_state)) {
       child.needs_search = true;
       child.histogram_source = FROM_ROWS;
       parent.moves_rows = true;
     }
   }
-  bound_children(parent, tree.nodes[left], tree.nodes[right], tree.monotone[split.feature]);
+  bound_children(parent, tree.nodes[left], tree.nodes[right], split, tree.monotone[split.feature]);
   tree.nodes[left].value *= settings.learning_rate;
   tree.nodes[right].value *= settings.learning_rate;
 
@@ -347,14 +293,8 @@ __device__ void list_tasks(const Tree& tree, TreeState& tree_state, HistogramTas
   }
 }
 
-// Drops the expansions that fell out of the budget. Rows may have moved below one, so the nodes there get the value of
-// the leaf that survives.
-__device__ void prune(Node* nodes, int n_nodes, int max_splits) {
-#pragma unroll 1
-  for (int node = threadIdx.x; node < n_nodes; node += blockDim.x) {
-    if (nodes[node].is_split && nodes[node].position >= max_splits) nodes[node].is_split = false;
-  }
-  __syncthreads();
+// Rows may have moved on to surplus nodes, so those get the value of the leaf that survives above them.
+__device__ void prune(Node* nodes, int n_nodes) {
   for (int node = threadIdx.x; node < n_nodes; node += blockDim.x) {
     const int survivor = surviving_node(nodes, node);
     if (survivor != node) nodes[node].value = nodes[survivor].value;
@@ -365,7 +305,7 @@ __device__ void prune(Node* nodes, int n_nodes, int max_splits) {
 // `tree_state` up to date.
 __device__ inline void grow_one_wave(const Tree& tree, const Split* candidates, const Settings& settings,
                                      TreeState& tree_state, HistogramTask* tasks, int* cursors) {
-  QueueEntry* accepted = has_leaf_budget(settings) ? tree.arrivals : tree.queue + tree_state.n_queued;
+  int* accepted = has_leaf_budget(settings) ? tree.arrivals : tree.queue + tree_state.n_queued;
   const int n_arrivals = accept_splits(tree, candidates, settings, tree_state, accepted);
   __syncthreads();
 
@@ -381,10 +321,10 @@ __device__ inline void grow_one_wave(const Tree& tree, const Split* candidates, 
   __syncthreads();
 
   list_tasks(tree, tree_state, tasks, cursors);
-  const bool is_finished = tree_state.n_tasks == 0 && choice.n_waiting == 0;
+  const bool is_finished = tree_state.n_tasks == 0 && !choice.some_wait;
   if (is_finished) {
     tree_state.status = GROWN;
-    if (has_leaf_budget(settings)) prune(tree.nodes, tree_state.n_nodes, settings.max_splits);
+    if (has_leaf_budget(settings)) prune(tree.nodes, tree_state.n_nodes);
   }
 }
 
@@ -399,8 +339,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     Node* nodes,              // [logged tree][node]
     Split* splits,            // [logged tree][node]
     Route* routes,            // [tree slot][node]
-    QueueEntry* queue,        // [tree slot][node]
-    QueueEntry* arrivals,     // [tree slot][new node]
+    int* queue,               // [tree slot][node]
+    int* arrivals,            // [tree slot][2][new node]
     int* chosen,              // [tree slot][new node]
     HistogramTask* tasks,              // [tree slot][task]
     int* cursors,             // [tree slot][task]
@@ -415,7 +355,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
   tree.splits = splits + log_offset(settings, loop_state, tree_slot);
   tree.routes = routes + node_offset(settings, tree_slot);
   tree.queue = queue + node_offset(settings, tree_slot);
-  tree.arrivals = arrivals + wave_offset(settings, tree_slot);
+  tree.arrivals = arrivals + 2 * wave_offset(settings, tree_slot);
   tree.chosen = chosen + wave_offset(settings, tree_slot);
   tree.monotone = monotone;
   candidates += candidate_offset(settings, tree_slot);

@@ -24,7 +24,6 @@ from gpuboost.kernels.cuda.declarations import (
     HUBER_PASS,
     KEY_DIGITS,
     N_EXPONENTS,
-    QUEUE_ENTRY,
     ROUTE,
     ROWS_PER_THREAD,
     SEARCH_THREADS,
@@ -76,6 +75,7 @@ class CudaWorkspace:
         self.shapes = shapes
         self.refits = settings.refit != NO_REFIT
         self.n_tiles = divide_rounding_up(settings.tree_features, TILE)
+        self.n_subset_candidates = min(settings.n_categorical, settings.tree_features)
         self.n_channels = 2 if settings.constant_hessian else 3
         # A span is the features that one histogram block sums.
         self.span = TILE if self.shared_bytes_for(TILE) <= shapes.shared_bytes else TILE // 2
@@ -112,6 +112,8 @@ class CudaWorkspace:
         kernels |= load_kernels("search", **search_variant)
         if self.settings.n_categorical:
             kernels |= load_kernels("subsets", **search_variant)
+        if inputs.draws_among_allowed:
+            kernels |= load_kernels("node_features")
         if self.refits:
             kernels |= load_kernels("refit", NodeId=self.node_dtype)
         kernels |= load_kernels(
@@ -172,7 +174,7 @@ class CudaWorkspace:
     def allocate_trees(self) -> dict[str, Any]:
         """What tree_builder.cu keeps."""
         settings = self.settings
-        n_logged_nodes = self.inputs.log_rounds * settings.n_outputs * settings.node_capacity
+        n_logged_nodes = self.inputs.log_trees * settings.node_capacity
         n_growing_nodes = settings.n_tree_slots * settings.node_capacity
         return {
             "loop_state": Records.upload(self.inputs.first_loop_state()),
@@ -180,8 +182,8 @@ class CudaWorkspace:
             "nodes": Records.zeros(n_logged_nodes, Node.struct),
             "splits": Records.zeros(n_logged_nodes, Split.struct),
             "routes": Records.zeros(n_growing_nodes, ROUTE),
-            "queue": Records.zeros(n_growing_nodes, QUEUE_ENTRY),
-            "arrivals": Records.zeros(self.most_new_nodes, QUEUE_ENTRY),
+            "queue": cupy.empty(n_growing_nodes, np.int32),
+            "arrivals": cupy.empty(2 * self.most_new_nodes, np.int32),
             "tasks": Records.zeros(self.most_new_nodes, HistogramTask.struct),
             "chosen": cupy.empty(self.most_new_nodes, np.int32),
             "cursors": cupy.empty(self.most_new_nodes, np.int32),
@@ -190,7 +192,7 @@ class CudaWorkspace:
     def allocate_search(self) -> dict[str, Any]:
         """The histograms, what is known of each feature, and the splits that the searches find."""
         settings = self.settings
-        candidates_per_node = self.n_tiles + settings.n_categorical
+        candidates_per_node = self.n_tiles + self.n_subset_candidates
         histogram_shape = (self.n_tiles, self.n_channels, N_BINS, TILE)
         return {
             "drawn_features": cupy.empty(self.n_tiles * TILE, np.int32),
@@ -265,11 +267,15 @@ class CudaWorkspace:
     def search_splits(self) -> None:
         settings = self.settings
         new_nodes_per_tree = 2 * settings.wave_width
+        if self.inputs.draws_among_allowed:
+            n_blocks = self.shapes.blocks(new_nodes_per_tree, 1, settings.n_tree_slots)
+            grid = (n_blocks, settings.n_tree_slots)
+            self.kernels["draw_node_features"].launch(grid, self.shapes.choose_threads, self.values)
         # A block of this kernel takes all of a processor's registers.
         n_blocks = min(new_nodes_per_tree * self.n_tiles, self.shapes.processors)
         self.kernels["search_splits"].launch((n_blocks, settings.n_tree_slots), SEARCH_THREADS, self.values)
         if settings.n_categorical:
-            n_blocks = self.shapes.blocks(new_nodes_per_tree * settings.n_categorical, 1, settings.n_tree_slots)
+            n_blocks = self.shapes.blocks(new_nodes_per_tree * self.n_subset_candidates, 1, settings.n_tree_slots)
             self.kernels["search_subsets"].launch((n_blocks, settings.n_tree_slots), N_BINS, self.values)
 
     def choose_splits(self) -> None:
@@ -329,9 +335,10 @@ class CudaWorkspace:
     def next_tree(self) -> int:
         return self.read_loop_state().tree
 
-    def read_log(self, n_rounds: int) -> FinishedTrees:
+    def read_log(self, n_trees: int) -> FinishedTrees:
         capacity = self.settings.node_capacity
-        n_nodes = n_rounds * self.settings.n_outputs * capacity
+        n_nodes = n_trees * capacity
+        n_rounds = divide_rounding_up(n_trees, self.settings.n_outputs)
         nodes = self.values["nodes"].download(n_nodes).reshape(-1, capacity)
         splits = self.values["splits"].download(n_nodes).reshape(-1, capacity)
         return FinishedTrees(nodes, splits, self.values["buckets"][: n_rounds + 1].get())

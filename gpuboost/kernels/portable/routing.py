@@ -26,13 +26,16 @@ def move_to_children(
     n_rows = codes.shape[1]
     parent_splits = splits[parents]
 
-    # Two small tables on the host let all rows move at once. A node that is no parent leads to itself for any code.
-    next_node = np.repeat(np.arange(n_nodes), N_BINS).reshape(n_nodes, N_BINS)
-    goes_right = ~bin_goes_left(parent_splits)
-    next_node[parents] = nodes["left"][parents, None] + goes_right
+    # Small tables on the host let all rows move at once. A rule says, for each code, what to add to the node's number.
     feature_start = np.zeros(n_nodes, np.int64)  # where the node's feature begins in the flattened matrix
     feature_start[parents] = parent_splits["feature"].astype(np.int64) * n_rows
+    rules = np.zeros((1 + len(parents), N_BINS), np.int64)  # All other nodes share the first, and keep their rows.
+    goes_right = ~bin_goes_left(parent_splits)
+    rules[1:] = (nodes["left"][parents] - parents)[:, None] + goes_right
+    rule_start = np.zeros(n_nodes, np.int64)  # in the flattened rules
+    rule_start[parents] = np.arange(1, len(rules)) * N_BINS
 
     cell = xp.take(convert_like(feature_start, codes), node_of_row) + all_rows
     code = xp.astype(xp.take(xp.reshape(codes, (-1,)), cell), xp.int64)
-    return xp.take(convert_like(next_node.ravel(), codes), node_of_row * N_BINS + code)
+    entry = xp.take(convert_like(rule_start, codes), node_of_row) + code
+    return node_of_row + xp.take(convert_like(rules.ravel(), codes), entry)

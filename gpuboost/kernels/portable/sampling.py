@@ -33,3 +33,17 @@ def draw_features(settings: Settings, round_number: int) -> FeatureDraw:
     drawn = shuffle(key, np.arange(settings.tree_features), settings.n_features)
     positions = np.argsort(drawn)
     return FeatureDraw(drawn[positions], positions)
+
+
+def count_passed_over(
+    settings: Settings, path_hashes: HostArray, draw_positions: HostArray, is_allowed: HostArray
+) -> HostArray:
+    """By node, the barred features that come in its shuffle before it has `node_features` allowed ones.
+
+    `is_allowed` is [node, feature], and `draw_positions` says where each of those features came in the round's draw.
+    """
+    places = shuffle(path_hashes[:, None], draw_positions, settings.tree_features)
+    is_allowed_by_place = np.empty_like(is_allowed)
+    np.put_along_axis(is_allowed_by_place, places, is_allowed, axis=1)
+    needs_more = np.cumsum(is_allowed_by_place, axis=1) < settings.node_features
+    return np.count_nonzero(needs_more & ~is_allowed_by_place, axis=1)

@@ -35,10 +35,16 @@ def search_thresholds(histograms: Array, context: SplitContext) -> HostArray:
     total = left[:, :, :1, -1:] + missing_bin[:, :, :1, :]  # Any feature's bins add up to the node.
 
     is_candidate = find_candidates(value_bins, context)
-    scores_by_side = [xp.where(is_candidate, split_score(left, total, context), NO_SPLIT)]
     if any_true(missing_bin[COUNT, ...] > 0):
-        scores_by_side.append(xp.where(is_candidate, split_score(left + missing_bin, total, context), NO_SPLIT))
-    scores = xp.stack(scores_by_side, axis=3)  # [node, feature, bin, missing values right or left]
+        has_all_values = left[COUNT, ...] == left[COUNT, :, :, -1:]
+        scores_by_side = [
+            split_score(left, total, context, parts_off_missing=has_all_values),
+            split_score(left + missing_bin, total, context),
+        ]
+    else:
+        scores_by_side = [split_score(left, total, context)]
+    # The scores are [node, feature, bin, missing values right or left].
+    scores = xp.stack([xp.where(is_candidate, of_side, NO_SPLIT) for of_side in scores_by_side], axis=3)
     best_score, (feature, last_bin, missing_left) = first_best(scores)
 
     missing_sums = fetch(missing_bin, feature)

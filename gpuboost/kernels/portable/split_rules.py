@@ -32,41 +32,43 @@ class SplitContext(NamedTuple):
     tree_state: TreeState
     nodes: RecordArray[Node]
     monotone: HostArray  # [feature]: −1, 0 or 1
-    may_use: HostArray  # [node, feature]: what `may_use_feature` has answered
+    may_use: HostArray  # [node, feature]: whether `may_interact` and `is_within_draw` both hold
 
 
 # Which features a node may split on
 
 
-def may_use_feature(
-    settings: Settings,
+def may_interact(
     nodes: RecordArray[Node],
     splits: RecordArray[Split],
     interaction_sets: HostArray,
     searched: HostArray,
     features: HostArray,
-    draw_positions: HostArray,
 ) -> HostArray:
-    """As [searched node, feature of the round], whether the node has drawn the feature, and no constraint bars it.
+    """As [searched node, feature], whether one interaction set has the feature and all those on the node's path.
 
-    `searched` has numbers of `nodes`, which is the tree so far. `features` are the round's features, and
-    `draw_positions` says where each came in the round's draw. `interaction_sets` is [feature, word], for all features.
+    `searched` has numbers of `nodes`, which is the tree so far. `interaction_sets` is [any feature, word].
     """
-    n_features = len(features)
-    if settings.node_features < n_features:
-        # Each node shuffles the round's features by the hash of its path, and takes the first ones.
-        place_in_shuffle = shuffle(nodes["path_hash"][searched, None], draw_positions, n_features)
-        may_use = place_in_shuffle < settings.node_features
-    else:
-        may_use = np.ones((len(searched), n_features), bool)
-
-    if settings.interaction_words:
+    is_allowed = np.ones((len(searched), len(features)), bool)
+    has_constraints = interaction_sets.shape[1] > 0
+    if has_constraints:
         sets_of_feature = interaction_sets[features]
         for index, node in enumerate(searched.tolist()):
-            # Some interaction set must have both the feature and all those that are split on above the node.
             sets_of_path = np.bitwise_and.reduce(interaction_sets[features_above(node, nodes, splits)], axis=0)
-            may_use[index] &= (sets_of_feature & sets_of_path).any(axis=1)
-    return may_use
+            is_allowed[index] = (sets_of_feature & sets_of_path).any(axis=1)
+    return is_allowed
+
+
+def is_within_draw(settings: Settings, nodes: RecordArray[Node], draw_positions: HostArray) -> HostArray:
+    """As [node, feature], whether the node's draw gets as far as the feature that the round drew at that position.
+
+    A node shuffles the round's features by the hash of its path, and takes the first `node_features` of those that
+    `may_interact` allows. So it may split on a feature for which both rules hold.
+    """
+    if settings.node_features == settings.tree_features:
+        return np.ones((len(nodes), len(draw_positions)), bool)
+    places = shuffle(nodes["path_hash"][:, None], draw_positions, settings.tree_features)
+    return places < settings.node_features + nodes["n_passed_over"][:, None]
 
 
 def features_above(node: int, nodes: RecordArray[Node], splits: RecordArray[Split]) -> list[int]:
@@ -81,18 +83,19 @@ def features_above(node: int, nodes: RecordArray[Node], splits: RecordArray[Spli
 # How good a split is
 
 
-def split_score(left: Array, total: Array, context: SplitContext) -> Array:
+def split_score(left: Array, total: Array, context: SplitContext, parts_off_missing: Array | bool = False) -> Array:
     """As [node, feature, bin], the score of each split whose left child has the sums `left`, or NO_SPLIT.
 
     The score orders a node's splits as their gains do. With G for a child's gradient and H for its hessian plus L2,
-    it is (Gl·Hr − Gr·Hl)² / (Hl·Hr), which avoids the gain's subtraction of nearly equal terms.
+    it is (Gl·Hr − Gr·Hl)² / (Hl·Hr), which avoids the gain's subtraction of nearly equal terms. A split that
+    `parts_off_missing` sends all other values left, so it is monotone whichever child has the higher step.
     """
     xp = array_namespace(left)
     right = total - left
     is_allowed = children_are_large_enough(left, right, context)
     if context.settings.constrained:
         gain, is_monotone = constrained_gain(left, right, total, context)
-        return xp.where(is_allowed & is_monotone, gain, NO_SPLIT)
+        return xp.where(is_allowed & (is_monotone | parts_off_missing), gain, NO_SPLIT)
 
     left_gradient = xp.astype(left[GRADIENT, ...], xp.float64)
     right_gradient = xp.astype(right[GRADIENT, ...], xp.float64)

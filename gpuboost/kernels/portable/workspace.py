@@ -29,7 +29,7 @@ from gpuboost.kernels.portable.gradients import (
 from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIAN, MapSlices, TaskRows
 from gpuboost.kernels.portable.routing import move_to_children
 from gpuboost.kernels.portable.search import search_subsets, search_thresholds
-from gpuboost.kernels.portable.split_rules import SplitContext, may_use_feature
+from gpuboost.kernels.portable.split_rules import SplitContext, is_within_draw, may_interact
 from gpuboost.kernels.protocol import BuiltHistograms, repeater
 from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, Node, RecordArray, Split, TreeState
 from gpuboost.kernels.split_rules import NO_SPLIT
@@ -111,7 +111,7 @@ class PortableWorkspace(tree_builder.HostState):
             return
         xp = self.xp
         settings = self.inputs.settings
-        buckets = self.buckets[tree_builder.log_row(self) // settings.n_outputs]
+        buckets = self.buckets[tree_builder.logged_round(self)]
         row_inputs = self.row_inputs
         if self.inputs.coupling is not None:
             row_inputs = row_inputs | couple_outputs(self.scores, self.inputs.coupling)
@@ -156,7 +156,8 @@ class PortableWorkspace(tree_builder.HostState):
     def route_rows(self) -> None:
         is_first_wave = self.tree.first_new == 0
         if self.tree.n_tasks and not is_first_wave:
-            self.move_rows_down(np.flatnonzero(self.tree_nodes["moves_rows"]))
+            expanded = self.chosen[: (self.tree.n_nodes - self.tree.first_new) // 2]
+            self.move_rows_down(expanded[self.tree_nodes["moves_rows"][expanded] != 0])
 
     def move_rows_down(self, parents: HostArray) -> None:
         self.node_of_row = move_to_children(
@@ -197,20 +198,27 @@ class PortableWorkspace(tree_builder.HostState):
     def search_splits(self) -> None:
         if not self.tree.n_tasks:
             return
-        settings = self.inputs.settings
         nodes = self.tree_nodes
         first_new = self.tree.first_new
         if first_new == 0:
             self.sum_root(nodes[0])
         searched = first_new + np.flatnonzero(nodes["needs_search"][first_new:])
         self.subtract_histograms(searched, nodes)
-        may_use = may_use_feature(
-            settings, nodes, self.tree_splits, self.interaction_sets, searched, self.features, self.draw_positions
-        )
+        may_use = self.draw_node_features(searched, nodes)
         self.candidates["split_score"][searched - first_new] = NO_SPLIT
         nodes_at_once = CELLS_AT_ONCE // (len(self.features) * self.n_bins)
         for batch in spans(len(searched), nodes_at_once):
             self.search_nodes(searched[batch], nodes, may_use[batch])
+
+    def draw_node_features(self, searched: HostArray, nodes: RecordArray[Node]) -> HostArray:
+        """As [searched node, feature of the round], whether the node may split on the feature."""
+        settings = self.inputs.settings
+        is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, self.features)
+        if self.inputs.draws_among_allowed:
+            path_hashes = nodes["path_hash"][searched]
+            n_passed_over = sampling.count_passed_over(settings, path_hashes, self.draw_positions, is_allowed)
+            nodes["n_passed_over"][searched] = n_passed_over
+        return is_allowed & is_within_draw(settings, nodes[searched], self.draw_positions)
 
     def sum_root(self, root: Node) -> None:
         """Every other node gets its sums from its parent's split. The root's are those of any one feature's bins."""
