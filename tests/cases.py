@@ -45,6 +45,9 @@ class Case:
         if self.has_outliers:
             y[::OUTLIER_SPACING] *= 1e6
 
+        if self.estimator is BoostingSurvival:
+            y += 5  # Times are not negative.
+
         row_numbers = np.arange(self.n_rows)
         fit_arguments = {}
         if self.estimator is BoostingRanker:

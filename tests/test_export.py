@@ -43,7 +43,7 @@ FITS = {
     "exponential": lambda: classifier(**OPTIONS, loss="exponential").fit(X, Y > 6),
     "three classes": lambda: classifier(**OPTIONS).fit(X, GRADES),
     "ranker": lambda: BoostingRanker(**PLAIN).fit(X, GRADES, qid=np.arange(N_ROWS) // 9),
-    "survival": lambda: BoostingSurvival(**PLAIN).fit(X, Y),
+    "survival": lambda: BoostingSurvival(**PLAIN).fit(X, np.abs(Y)),
 }
 
 

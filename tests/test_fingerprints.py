@@ -33,7 +33,7 @@ FITS = {
     "defaults, two classes": (BoostingClassifier(n_estimators=4), X, GRADES > 1, {}),
     "tweedie, monotone": (regressor(loss="tweedie", monotonic_cst={0: 1}), X, np.abs(Y), {"offset": GRADES / 9}),
     "huber": (regressor(loss="huber"), X, Y, {}),
-    "survival": (BoostingSurvival(**PLAIN), X, Y, {"event": GRADES != 1}),
+    "survival": (BoostingSurvival(**PLAIN), X, Y + 5, {"event": GRADES != 1}),
     "ranking": (BoostingRanker(**PLAIN), X, GRADES, {"qid": np.arange(len(X)) // ROWS_PER_QUERY}),
 }
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.engine.following import FollowingGrower
 from gpuboost.engine.grower import Grower, GrownRounds
 from gpuboost.engine.metrics import MeanMetric, Metric, ScoredRows, ScoreMetric
 from gpuboost.engine.parameters import Parameters
@@ -33,7 +34,7 @@ class Rounds(NamedTuple):
 
 def trace_row_program(data: TrainingData, metrics: Sequence[Metric]) -> Program:
     """What the kernels compute for each row and output: the gradient, the hessian, and each mean metric's term."""
-    gradient, hessian = data.loss.row_derivatives(ROW)
+    gradient, hessian = data.loss.tree_derivatives(ROW)
     results = [gradient, where(hessian < 0, 0, hessian)]  # This keeps a NaN, which then ends the fit with an error.
     results += [metric.term(data.loss, ROW) for metric in metrics if isinstance(metric, MeanMetric)]
     # A listwise loss has applied the weights itself.
@@ -116,7 +117,10 @@ class Booster:
         self.workspace = data.kernels.workspace(data.binned, inputs)
         if inputs.is_distributed:
             self.workspace = distribute(self.workspace, data.communicator, data.binned.layout, inputs.settings)
-        self.grower = Grower(self.workspace, inputs, plan.waves_per_cycle, derivatives)
+        if loss.follows_residuals:
+            self.grower: Grower = FollowingGrower(self.workspace, inputs, plan.waves_per_cycle, data, self.scores_after)
+        else:
+            self.grower = Grower(self.workspace, inputs, plan.waves_per_cycle, derivatives)
 
         has_score_metric = any(isinstance(metric, ScoreMetric) for metric in metrics)
         needs_host_each_round = derivatives is not None or inputs.is_distributed or has_score_metric
@@ -129,6 +133,9 @@ class Booster:
             return Forest.empty(np.zeros(data.loss.n_outputs))
         scaled_intercept = data.loss.intercept(data.targets_of(TRAIN), loss_parameters)
         return Forest.empty(np.ldexp(scaled_intercept, -data.target_shift))
+
+    def scores_after(self, n_rounds: int) -> HostArray:
+        return start_scores(self.data, self.result().forest.rounds(0, n_rounds))
 
     def training_inputs(
         self, parameters: Parameters, plan: Plan, program: Program, loss_parameters: HostArray
@@ -215,7 +222,9 @@ class Booster:
         scaled_scores = self.workspace.read_scores()[:, data.rows_of(part)].T
         scores = scaled_scores * math.ldexp(1.0, -data.target_shift)
         targets = data.targets_of(part)._replace(target=data.parts[part].targets.target, offset=None)
-        return ScoredRows(data.loss, scores, targets, self.listwise_caches[part], data.kernels)
+        cache = self.listwise_caches[part]
+        given_weight = data.parts[part].targets.weight
+        return ScoredRows(data.loss, scores, targets, cache, data.kernels, data.objective.classes, given_weight)
 
     def result(self) -> Rounds:
         """All trees so far, and the metrics of the rounds that this fit has added."""

@@ -1,14 +1,25 @@
-"""Digests of a fit's data and parameters, by which a checkpoint is known to be of the same fit."""
+"""Digests of a fit's data and parameters, by which a checkpoint is known to be of the same fit.
+
+They are of what the fit computes, and not of how it was asked for. A loss counts by its traced formulas, a constraint
+by the features that it binds, and a metric function by its values.
+"""
 
 import hashlib
 import json
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.dataset import Dataset
+from gpuboost.data.schema import Schema
+from gpuboost.engine.booster import trace_row_program
+from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
+from gpuboost.engine.metric_functions import MetricFunction
+from gpuboost.engine.metrics import Metric, ScoreMetric
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TrainingData
@@ -16,6 +27,8 @@ from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
 
 Identity = dict[str, str]  # the digests of "data" and of "parameters"
+
+METRIC_DIGITS = 5  # of a metric function's values
 
 BLOCK_CELLS = 1 << 16
 # A cell's place is one number: its row, above its column, above which of the four arrays it is in.
@@ -53,14 +66,47 @@ def hash_dataset(dataset: Dataset) -> int:
 
 
 def digest_of(description: Any) -> str:
-    return hashlib.sha256(json.dumps(description, default=repr).encode()).hexdigest()
+    """Of JSON values. Labels such as dates count by their text."""
+    return hashlib.sha256(json.dumps(description, default=str).encode()).hexdigest()
+
+
+def describe_parameters(parameters: Parameters, schema: Schema) -> dict[str, Any]:
+    """Equal numbers count alike whatever their types, and so do the groups of `interaction_cst` in any order."""
+    values = {field.name: getattr(parameters, field.name) for field in fields(parameters)}
+    described: dict[str, Any] = {
+        name: float(value) if isinstance(value, Real) else value for name, value in values.items()
+    }
+    described["monotonic_cst"] = monotone_directions(parameters.monotonic_cst, schema).tolist()
+    if parameters.interaction_cst is not None:
+        masks = interaction_sets_by_feature(parameters.interaction_cst, schema)
+        is_member = np.unpackbits(masks.view(np.uint8), axis=1).T  # [set, feature]
+        described["interaction_cst"] = sorted({tuple(np.flatnonzero(row).tolist()) for row in is_member if row.any()})
+    return described
+
+
+def describe_loss(data: TrainingData, metrics: Sequence[Metric]) -> list[Any]:
+    """The formulas, with those of the mean metrics, and all else that the engine reads of a loss."""
+    loss = data.loss
+    formulas = trace_row_program(data, metrics)
+    link = asdict(loss.prediction_link())
+    return [data.objective.task, formulas, loss.defining_parameters(), link, loss.refits, loss.n_outputs]
+
+
+def describe_metric(metric: Metric, data: TrainingData) -> list[Any]:
+    """Functions cannot be compared, so the user's are tried. Their last digits may differ between machines."""
+    if isinstance(metric, ScoreMetric) and isinstance(metric.compute, MetricFunction):
+        trial_values = metric.compute.trial_values(data.objective, data.parts[-1].targets)
+        return [metric.higher_is_better, [f"{value:.{METRIC_DIGITS}g}" for value in trial_values]]
+    return [metric.name]
 
 
 def identify(data: TrainingData, parameters: Parameters, monitor: Monitor) -> Identity:
     rows = [hash_dataset(part) for part in data.parts]
-    metric_names = [metric.name for metric in monitor.metrics]
-    other_settings = [data.objective.class_labels, metric_names, monitor.patience]
-    return {
-        "data": digest_of([rows, data.schema.kinds, data.schema.labels]),
-        "parameters": digest_of([asdict(parameters), repr(data.loss), other_settings]),
-    }
+    settings = [
+        describe_parameters(parameters, data.schema),
+        describe_loss(data, monitor.metrics),
+        [describe_metric(metric, data) for metric in monitor.metrics],
+        data.objective.class_labels,
+        monitor.patience,
+    ]
+    return {"data": digest_of([rows, data.schema.kinds, data.schema.labels]), "parameters": digest_of(settings)}

@@ -38,7 +38,7 @@ class MeanMetric:
 
     def finish(self, mean: float, loss: Loss, target_shift: int) -> float:
         """The metric in the user's units, from the terms' mean on targets that were multiplied by 2**target_shift."""
-        degree = loss.degree if self.degree is None else self.degree
+        degree = loss.value_degree if self.degree is None else self.degree
         scaled_metric = math.sqrt(mean) if self.takes_root else mean
         with np.errstate(over="ignore"):
             return float(np.ldexp(scaled_metric, -degree * target_shift))
@@ -52,6 +52,8 @@ class ScoredRows(NamedTuple):
     rows: Targets
     listwise_cache: ListwiseCache | None  # what a listwise loss has prepared for these rows
     kernels: Kernels  # The scores are on its device.
+    classes: HostArray | None  # as `Objective.classes`
+    given_weight: HostArray | None  # `rows.weight` in the user's unit
 
 
 @dataclass(frozen=True)

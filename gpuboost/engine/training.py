@@ -106,6 +106,7 @@ def make_model(data: TrainingData, forest: Forest) -> Model:
         statistics=data.statistics,
         typical_values=data.typical_values,
         loss_name=loss.name,
+        loss_parameters=loss.defining_parameters(),
         link=loss.prediction_link(),
         classes=data.objective.classes,
         has_offset=data.targets.offset is not None,

@@ -204,7 +204,7 @@ class CrossValidation:
     def try_candidate(self, candidate: Candidate, data_by_fold: Sequence[TrainingData]) -> Trial:
         """The folds advance in step, and stop together when their mean has stopped improving."""
         stops_early = self.search.early_stopping is None or bool(self.search.early_stopping)
-        monitor = self.fit.make_monitor(candidate.parameters, stops_early)
+        monitor = self.fit.make_monitor(candidate.parameters, stops_early, chooses_round=True)
         results = train_folds(data_by_fold, candidate.parameters, monitor)
         metric = monitor.metrics[0].name
         values = [result.history["validation"][metric] for result in results]

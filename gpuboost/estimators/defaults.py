@@ -180,7 +180,7 @@ def resolve_parameters(
     automatic = {
         "n_estimators": MOST_ROUNDS if stops_early else most_chosen_rounds(loss, n_rows, values["learning_rate"]),
         "max_depth": choose_depth(n_rows, values["max_leaf_nodes"]),
-        "min_samples_leaf": min(max(n_rows // 20, 1), 5),
+        "min_samples_leaf": min(max(n_rows // 20, 1), loss.fewest_leaf_rows()),
         "l2_regularization": 1.0,
         "subsample": 1.0 if values["bootstrap"] else 0.8,
         "max_features": min(max(0.4, FEWEST_NODE_COLUMNS / tree_columns), 1.0),

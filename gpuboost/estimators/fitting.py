@@ -139,10 +139,14 @@ class Fit:
             has_large_trees=allows_large_trees(parameters),
         )
 
-    def make_monitor(self, parameters: Parameters, stops_early: bool, n_done: int = 0) -> Monitor:
+    def make_monitor(
+        self, parameters: Parameters, stops_early: bool, n_done: int = 0, chooses_round: bool = False
+    ) -> Monitor:
+        """With `chooses_round`, the best round is wanted even if the fit does not stop early."""
         estimator = self.estimator
+        deciding_rows = self.targets[-1] if stops_early or chooses_round else None
         return Monitor(
-            metrics=self.task.make_metrics(estimator.metrics, self.objective),
+            metrics=self.task.make_metrics(estimator.metrics, self.objective, deciding_rows),
             n_rounds=parameters.n_estimators,
             patience=estimator.n_iter_no_change if stops_early else None,
             callbacks=estimator.callbacks,
@@ -221,6 +225,11 @@ def require_same_loss(objective: Objective, model: Model) -> None:
             "warm_start cannot change the loss or its outputs: "
             f"the model has the {model.loss_name} loss, and {model.n_outputs} output(s)."
         )
+    for name, value in loss.defining_parameters().items():
+        fitted_value = model.loss_parameters.get(name, value)
+        if value != fitted_value:
+            change = "they are not those of the first fit" if loss.is_users_own else f"{fitted_value} is now {value}"
+            raise ValueError(f"warm_start cannot change the {name} of the {loss.name} loss: {change}.")
 
 
 def rounds_for_warm_start(parameters: Parameters, start: FitResult, keeps_rounds: bool) -> Parameters:

@@ -45,7 +45,9 @@ PARAMETER_TEXT = {
     ),
     "max_leaf_nodes": Text("int or None", "A budget of leaves, spent best first. It and `max_depth` both bind."),
     "min_samples_leaf": Text(
-        'int or "auto"', 'The fewest rows in a leaf, whatever their weights. `"auto"` is 5, and less under 100 rows.'
+        'int or "auto"',
+        'The fewest rows in a leaf, whatever their weights. `"auto"` is 5, more under the absolute, Huber and quantile '
+        "losses, and less on few rows.",
     ),
     "max_bins": Text("int", "The bins for a numeric column, from 2 to 255."),
     "l2_regularization": Text('float or "auto"', 'Added to a leaf\'s hessian sum. It may be 0, and `"auto"` is 1.'),
@@ -101,8 +103,8 @@ PARAMETER_TEXT = {
     "validation_fraction": Text("float", "The share of the rows that `early_stopping=True` holds out."),
     "metrics": Text(
         "list of str or callable",
-        "What `history_` records. The first decides early stopping. A function takes `(y, prediction)`, and lower is "
-        "better.",
+        "What `history_` records: names, scikit-learn's scorers, or functions of `(y, prediction)` and, for weighted "
+        "rows, `sample_weight`. The first decides early stopping, whichever way is better.",
     ),
     "warm_start": Text("bool", "Add rounds to the fitted model, up to a total of `n_estimators`."),
     "callbacks": Text(

@@ -18,8 +18,8 @@ from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import distinct_labels
 from gpuboost.estimators.parameter_text import Text, documented
-from gpuboost.estimators.rules import one_of
-from gpuboost.estimators.task import Task
+from gpuboost.estimators.rules import NONE, integer, one_of
+from gpuboost.estimators.task import Task, rows_to_score
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.losses.ranking import HIGHEST_RELEVANCE, LambdaRank, Rankings
@@ -30,10 +30,20 @@ def queries_of(target: HostArray) -> HostArray:
     return target[:, 1]
 
 
+def require_one_weight_per_query(rows: Targets) -> None:
+    if rows.weight is None:
+        return
+    _, first_rows, query = np.unique(queries_of(rows.target), return_index=True, return_inverse=True)
+    weight_of_query = rows.weight[first_rows]
+    if (rows.weight != weight_of_query[query]).any():
+        raise ValueError("sample_weight must be the same for all rows of a query.")
+
+
 class Ranking(Task):
     name = "ranking"
     loss_rule = one_of("lambdarank")
     named_metrics: ClassVar[Mapping[str, Metric]] = {"ndcg": ndcg_metric(None), "ndcg@10": ndcg_metric(10)}
+    takes_scorer_names = False
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         relevance = as_float_column(batch.target, f"y{suffix}", n_rows)
@@ -54,13 +64,7 @@ class Ranking(Task):
     def weigh(self, parts: Sequence[Dataset], objective: Objective) -> Sequence[Dataset]:
         """The weights stay, but each query must have only one."""
         for part in parts:
-            weight = part.targets.weight
-            if weight is None:
-                continue
-            _, first_rows, query = np.unique(queries_of(part.targets.target), return_index=True, return_inverse=True)
-            weight_of_query = weight[first_rows]
-            if (weight != weight_of_query[query]).any():
-                raise ValueError("sample_weight must be the same for all rows of a query.")
+            require_one_weight_per_query(part.targets)
         return parts
 
     def strata(self, target: HostArray) -> HostArray:
@@ -161,7 +165,7 @@ class BoostingRanker(BaseBoosting):
         """
         return self._predict(X, self.model_.predictions, n_estimators=n_estimators)
 
-    def score(self, X: Any, y: Any, *, qid: Any = None, k: int | None = 10) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, k: int | None = 10) -> float:
         """Compute the normalised discounted cumulative gain.
 
         Parameters
@@ -170,6 +174,8 @@ class BoostingRanker(BaseBoosting):
             The features, with the columns of the fit.
         y : array-like of shape (n_rows,)
             Each row's relevance, as a whole grade from 0 to 31.
+        sample_weight : array-like of shape (n_rows,), optional
+            Each row's weight, which must be the same for all rows of a query.
         qid : array-like of shape (n_rows,)
             Each row's query. A query's rows may be anywhere.
         k : int or None, default=10
@@ -178,8 +184,11 @@ class BoostingRanker(BaseBoosting):
         Returns
         -------
         float
-            The mean over the queries.
+            The weighted mean over the queries. With tied scores it is the mean over all orders of the tied rows.
         """
+        (integer(1) | NONE).check("k", k)
         scores = to_host(self.predict(X))
         target = self._make_task().read_target(Batch(X, y, qid=qid), len(scores), "")
-        return Rankings(Targets(target, None), numpy_kernels()).ndcg(scores, k)
+        rows = rows_to_score(target, sample_weight)
+        require_one_weight_per_query(rows)
+        return Rankings(rows, numpy_kernels()).ndcg(scores, k)

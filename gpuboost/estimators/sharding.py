@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from gpuboost.data.sources import Source
 from gpuboost.engine.checkpoint import Checkpointer
+from gpuboost.engine.metric_functions import name_of_function
 from gpuboost.engine.metrics import ScoreMetric
 from gpuboost.engine.result import FitResult
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.regressor import BoostingRegressor
-from gpuboost.estimators.task import name_of_function
 from gpuboost.losses.regression import NAMED_LOSSES
 
 

@@ -1,29 +1,30 @@
 """`Task`: what a fit does differently for each kind of target. Each estimator's module has its subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.metrics import get_scorer, get_scorer_names
 
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
-from gpuboost.data.checks import as_column
+from gpuboost.data.checks import as_column, check_weights
 from gpuboost.data.dataset import Dataset
-from gpuboost.engine.metrics import Metric, ScoredRows, ScoreMetric
+from gpuboost.data.targets import Targets
+from gpuboost.engine.metric_functions import MetricFunction
+from gpuboost.engine.metrics import Metric, ScoreMetric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.rules import Rule
-from gpuboost.kernels.arrays import to_host
 from gpuboost.model.model import Model
-from gpuboost.model.rows import squeeze
 
 
 class Task(ABC):
     name: ClassVar[str]  # as `Model.task`
     loss_rule: ClassVar[Rule]
     named_metrics: ClassVar[Mapping[str, Metric]]
+    takes_scorer_names: ClassVar[bool] = True  # scikit-learn has named scorers for this kind of target.
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         """A batch's target on the host, with its shape checked. `suffix` is that of the argument's name."""
@@ -63,36 +64,40 @@ class Task(ABC):
         return target, None
 
     def find_metric(self, name: Any) -> Metric:
-        if not isinstance(name, str) or name not in self.named_metrics:
-            raise ValueError(f"metrics must be among {list(self.named_metrics)} or functions, not {name!r}.")
-        return self.named_metrics[name]
+        if isinstance(name, str) and name in self.named_metrics:
+            return self.named_metrics[name]
+        if self.takes_scorer_names and isinstance(name, str) and name in get_scorer_names():
+            return ScoreMetric(name, MetricFunction(get_scorer(name)), higher_is_better=True)
+        others = "the names of scikit-learn's scorers, scorers" if self.takes_scorer_names else "scorers"
+        raise ValueError(f"metrics must be among {list(self.named_metrics)}, {others} or functions, not {name!r}.")
 
-    def make_metrics(self, given: Sequence[Any], objective: Objective) -> list[Metric]:
-        """From the parameter `metrics`. A name that is given twice counts once."""
+    def make_metrics(self, given: Sequence[Any], objective: Objective, deciding_rows: Targets | None) -> list[Metric]:
+        """From the parameter `metrics`. A name that is given twice counts once.
+
+        `deciding_rows` are targets like those on which the first metric chooses a round, or None if it chooses none.
+        """
         by_name: dict[str, Metric] = {}
         for metric in given:
             if not callable(metric):
                 by_name[str(metric)] = self.find_metric(metric)
                 continue
-            name = name_of_function(metric)
+            function = MetricFunction(metric)
+            name = function.name
             if name in by_name or name in self.named_metrics:
                 name = f"{name}_{len(by_name)}"
-            by_name[name] = ScoreMetric(name, partial(call_metric_function, metric, objective))
+            higher_is_better = function.is_scorer
+            is_first = not by_name
+            if is_first and deciding_rows is not None and not function.is_scorer:
+                higher_is_better = function.prefers_higher(objective, deciding_rows)
+            by_name[name] = ScoreMetric(name, function, higher_is_better)
         return list(by_name.values())
 
 
-def name_of_function(function: Callable[..., float]) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
-def call_metric_function(function: Callable[..., float], objective: Objective, scored: ScoredRows) -> float:
-    """Call a user's metric with NumPy arrays: the targets as they were given, and the predictions."""
-    predictions = to_host(squeeze(objective.loss.prediction_link().predictions(scored.scores)))
-    if len(objective.class_labels) == 2:
-        predictions = predictions[:, 1]
-    if objective.classes is None:
-        target = scored.rows.target.copy()  # The function may change its arguments.
-    else:
-        target = objective.classes[scored.rows.target]
-    with scored.kernels.paused():
-        return float(function(target, predictions))
+def rows_to_score(target: HostArray, sample_weight: Any) -> Targets:
+    """Targets as `read_target` gave them, with the weights that `score` was given."""
+    weight = check_weights(sample_weight, "sample_weight", len(target))
+    if weight is None:
+        return Targets(target, None)
+    if not weight.any():
+        raise ValueError("sample_weight must not be zero for all rows.")
+    return Targets(target, weight / weight.max())

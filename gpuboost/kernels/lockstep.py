@@ -185,6 +185,10 @@ class LockstepWorkspace:
         for workspace in (self.leader, *self.followers.values()):
             workspace.open_log(first_tree, stop_tree)
 
+    def write_parameters(self, parameters: HostArray, smoothing: HostArray) -> None:
+        for workspace in (self.leader, *self.followers.values()):
+            workspace.write_parameters(parameters, smoothing)
+
     def write_derivatives(self, gradients: Array, hessians: Array) -> None:
         self.leader.write_derivatives(gradients, hessians)
         for kernels, workspace in self.followers.items():

@@ -7,6 +7,7 @@ ROW_INPUTS = {
     "weight": "float32",
     "output": "float64",  # the output's number
     "parameter": "float64",  # a number that the loss has for each output, such as a quantile's level
+    "smoothing": "float64",  # another, which is 0 until `Workspace.write_parameters` sets it
     # These three are of all of the row's outputs, for a loss that couples them.
     "max_score": "float64",
     "argmax": "float64",  # the first output that has the largest score

@@ -156,6 +156,9 @@ class Workspace(Protocol):
     def write_derivatives(self, gradients: Array, hessians: Array) -> None:
         """Give the training rows' float64 derivatives, of a loss with one output, and open a new round."""
 
+    def write_parameters(self, parameters: HostArray, smoothing: HostArray) -> None:
+        """Replace the row inputs "parameter" and "smoothing", each as [output], for the operations from here on."""
+
     def read_scores(self) -> Array:
         """The scores as [output, row], on the device."""
 
@@ -257,7 +260,7 @@ class Kernels(Protocol):
         """The sum of the walks' credits as [row, column, output]. `shape` is the last two of these."""
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
-        """The rows by query, then by falling score, then by number."""
+        """The rows by query, then by falling score, then as in `queries.rows`."""
 
     def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
         """Each row's gradient and hessian from its pairs, as int64 [2, row]. The program gives whole numbers."""

@@ -9,9 +9,11 @@ A user's loss writes only `value` and `derivatives`, in float64. A built-in loss
 """
 
 import copy
+import hashlib
+import json
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,13 +21,16 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.exact.functions import log
 from gpuboost.exact.interpreter import run_in_blocks
-from gpuboost.exact.program import trace
+from gpuboost.exact.program import Program, trace
 from gpuboost.exact.values import Value, as_value, inexact_error, variable
 from gpuboost.kernels.program_inputs import ROW_INPUTS
+from gpuboost.losses import curvature
 from gpuboost.losses.links import INVERSE_LINKS, Link, apply
 
 # The default bound on a leaf in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.
 LARGEST_LOG_ODDS_STEP = 2.0
+
+USUAL_LEAF_ROWS = 5
 
 # A mean is clipped to this range before its logarithm is taken.
 SMALLEST_MEAN = 1e-300
@@ -44,6 +49,7 @@ class Row(NamedTuple):
     weight: Value
     output: Value
     parameter: Value
+    smoothing: Value
     max_score: Value
     argmax: Value
     sum_exp: Value
@@ -154,7 +160,10 @@ class Loss:
         gradient : traced value or float
             The first derivative. If it is not finite, the fit ends with an error.
         hessian : traced value or float
-            The second derivative. A negative one counts as zero. For plain gradient steps, return 1.
+            The second derivative. Under the identity link it may be tiny, zero or negative: it is raised until the
+            row's Newton step is no longer than the row's error, or than the median error if that is larger. If the
+            gradient is a step function, that bound alone serves. Under the other links a negative one counts as zero,
+            and a loss whose hessians are all about zero is refused.
         """
         raise NotImplementedError(f"{self.name} needs a method derivatives(self, y, score).")
 
@@ -181,6 +190,23 @@ class Loss:
         """What messages and model files call this loss."""
         return type(self).__name__
 
+    @property
+    def is_users_own(self) -> bool:
+        """Whether the formulas are `value` and `derivatives`, of which nothing more is known."""
+        return type(self).row_derivatives is Loss.row_derivatives
+
+    @property
+    def value_degree(self) -> int:
+        """As `degree`, for `row_value`."""
+        return self.degree
+
+    def defining_parameters(self) -> dict[str, Any]:
+        """What tells this loss from others of its name, as JSON values. A warm start must keep them."""
+        if not self.is_users_own:
+            return {}
+        program = trace(self.row_derivatives(ROW))
+        return {"derivatives": hashlib.sha256(json.dumps(program).encode()).hexdigest()}
+
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({arguments})"
@@ -195,6 +221,13 @@ class Loss:
         """The gradient and hessian as float32, up to a factor that they share."""
         gradient, hessian = self.derivatives(row.target, row.score)
         return to_float32(gradient), to_float32(hessian)
+
+    def tree_derivatives(self, row: Row) -> tuple[Value, Value]:
+        """The gradient and hessian that the trees are fitted to. Only these may read `row.smoothing`."""
+        gradient, hessian = self.row_derivatives(row)
+        if self.is_users_own and self.link == "identity":
+            return gradient, curvature.raise_hessian(gradient, hessian, row.score - row.target, row.smoothing)
+        return gradient, hessian
 
     def row_prediction(self, row: Row) -> Value:
         """The prediction as float64, for metrics that compare it with the target."""
@@ -229,7 +262,46 @@ class Loss:
         1. A loss whose hessians shrink with the unit of y returns a negative k where they are tiny, since the penalty
         would otherwise flatten every leaf. The weights in `rows` were multiplied by 2**weight_shift.
         """
-        return 0
+        if not self.is_users_own:
+            return 0
+        outputs = [rows._replace(target=target) for target in np.atleast_2d(rows.target.T)]
+        # Equal targets may leave nothing to learn, which is no fault of the loss.
+        hessians = [self.first_hessian(output) for output in outputs if not curvature.are_all_equal(output)]
+        return curvature.penalty_exponent(min(hessians, default=1.0), self.name)
+
+    def first_hessian(self, rows: Targets) -> float:
+        """The size of the hessians at the first guess, for one output, whose targets are [row]."""
+        score = self.first_guess(rows) + (np.zeros(1) if rows.offset is None else rows.offset)
+        mean_error = rows.mean(np.abs(rows.target - score))
+        inputs = {"score": score, "target": rows.target, "smoothing": np.array([mean_error or 1.0])}
+        gradients, hessians = self.run_derivatives(trace(self.tree_derivatives(ROW)), inputs)
+        return curvature.typical_hessian(rows, gradients, hessians, self.link, self.name)
+
+    def run_derivatives(self, program: Program, inputs: dict[str, HostArray]) -> tuple[HostArray, HostArray]:
+        """Run a program of this loss's derivatives on the host. Both results are float64 [row]."""
+        # A derivative that does not depend on the target, such as a constant hessian, is a single number.
+        shape = inputs["target"].shape
+        gradients, hessians = (np.broadcast_to(result, shape) for result in run_in_blocks(program, inputs))
+        if not (np.isfinite(gradients).all() and np.isfinite(hessians).all()):
+            row = np.argmin(np.isfinite(gradients) & np.isfinite(hessians))
+            score = np.broadcast_to(inputs["score"], shape)[row]
+            raise ValueError(f"The derivatives of {self.name} are not finite at the score {score:.6g}.")
+        return gradients.astype(np.float64), hessians.astype(np.float64)
+
+    @property
+    def follows_residuals(self) -> bool:
+        """Whether the engine is to call `follow_residuals` as the fit goes on."""
+        return self.is_users_own and self.link == "identity"
+
+    def follow_residuals(
+        self, parameters: HostArray, typical_residuals: HostArray, total_rate: float
+    ) -> tuple[HostArray, HostArray]:
+        """The new values of `row.parameter` and of `row.smoothing`. All arrays are [output].
+
+        `parameters` is from `row_parameters`, `typical_residuals` has the median magnitudes of the training residuals,
+        and `total_rate` is the learning rate times the rounds so far.
+        """
+        return parameters, typical_residuals
 
     def step_bound(self, learning_rate: float) -> float | None:
         """What `max_delta_step="auto"` stands for: the largest leaf value before shrinkage, or None for no bound."""
@@ -241,6 +313,10 @@ class Loss:
             "logit": LARGEST_LOG_ODDS_STEP / learning_rate,
         }
         return bound_by_link[self.link]
+
+    def fewest_leaf_rows(self) -> int:
+        """What `min_samples_leaf="auto"` stands for, given enough rows."""
+        return USUAL_LEAF_ROWS
 
     def prediction_link(self) -> Link:
         """What a model that is fitted with this loss does with its scores."""
@@ -289,13 +365,8 @@ class Loss:
 
         def mean_derivatives(score: float) -> tuple[float, float]:
             inputs = {"score": score + offset, "target": rows.target, "parameter": np.array([parameter])}
-            gradients, hessians = run_in_blocks(program, inputs)
-            # A derivative that does not depend on the target, such as a constant hessian, is a single number.
-            gradients = np.broadcast_to(gradients, rows.target.shape)
-            hessians = np.broadcast_to(hessians, rows.target.shape)
-            if not (np.isfinite(gradients).all() and np.isfinite(hessians).all()):
-                raise ValueError(f"The derivatives of {self.name} are not finite at the score {score:.6g}.")
-            return rows.mean(gradients.astype(np.float64)), rows.mean(hessians.astype(np.float64))
+            gradients, hessians = self.run_derivatives(program, inputs)
+            return rows.mean(gradients), rows.mean(hessians)
 
         start = self.first_guess(rows)
         # A step of 1 is a fair one in logarithms or log-odds. Other scores have the targets' unit, whatever that is.

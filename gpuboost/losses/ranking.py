@@ -86,7 +86,9 @@ class Rankings:
         gain = np.ldexp(1.0, relevance.astype(np.int32)) - 1
         weight = np.ones(rows.n_rows) if rows.weight is None else rows.weight.astype(np.float64)
         _, query_of_row, query_sizes = np.unique(rows.target[:, 1], return_inverse=True, return_counts=True)
-        rows_by_query = np.argsort(query_of_row, kind="stable")
+        # Rows with equal scores keep this order in training. The least relevant come first, so that the trees learn
+        # to part them, and so that it does not matter whether the user's rows were sorted by relevance.
+        rows_by_query = np.lexsort((gain, query_of_row))
         rows_in_ideal_order = np.lexsort((-gain, query_of_row))
         discount_by_position = 1 / (apply(log, np.arange(query_sizes.max()) + 2.0) * LOG2_E)
 
@@ -137,15 +139,32 @@ class Rankings:
     def ndcg(self, scores: Array, cutoff: int | None) -> float:
         """The weighted mean over the queries of the NDCG of their first `cutoff` rows, for scores as [row].
 
-        Tied rows stand in the order of their numbers. A query without a relevant row counts as 1.
+        With tied scores it is the mean over all orders of the tied rows. A query without a relevant row counts as 1.
         """
         if cutoff not in self.tables_by_cutoff:
             self.tables_by_cutoff[cutoff] = self.make_ndcg_tables(cutoff)
         tables = self.tables_by_cutoff[cutoff]
-        xp = array_namespace(scores)
-        gain_by_place = xp.take(self.queries.gain, self.kernels.rank_rows(scores, self.queries))
-        weighted_ndcg_sum = float(fixed_point_sum(gain_by_place * tables.gain_factor))
+        weighted_ndcg_sum = float(fixed_point_sum(self.expected_gains(scores) * tables.gain_factor))
         return (weighted_ndcg_sum + tables.weight_without_gain) / tables.total_weight
+
+    def expected_gains(self, scores: Array) -> Array:
+        """For each place, the mean gain of the rows that are tied for it."""
+        xp = array_namespace(scores)
+        ranked_rows = self.kernels.rank_rows(scores, self.queries)
+        score = xp.take(scores, ranked_rows)
+        query = self.queries.query
+        # A run is the places of a query that have one score. A bound lies before each run, and after the last one.
+        ends_run = (score[1:] != score[:-1]) | (query[1:] != query[:-1])
+        outer_bound = xp.ones_like(score[:1], dtype=xp.bool)
+        is_bound = xp.concat([outer_bound, ends_run, outer_bound])
+        (bounds,) = xp.nonzero(is_bound)
+        run_of_place = xp.cumulative_sum(xp.astype(is_bound[:-1], xp.int64)) - 1
+
+        whole_gains = xp.astype(xp.take(self.queries.gain, ranked_rows), xp.int64)
+        gain_before = xp.take(xp.cumulative_sum(whole_gains, include_initial=True), bounds)
+        run_gains = xp.astype(gain_before[1:] - gain_before[:-1], xp.float64)
+        run_lengths = xp.astype(bounds[1:] - bounds[:-1], xp.float64)
+        return xp.take(run_gains / run_lengths, run_of_place)
 
     def make_ndcg_tables(self, cutoff: int | None) -> NdcgTables:
         ndcg_weight = self.ndcg_weights(cutoff)

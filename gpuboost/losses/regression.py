@@ -11,16 +11,18 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.exact.functions import exp, log
-from gpuboost.exact.sums import integer_weights
 from gpuboost.exact.values import Value, as_value, clip_magnitude, where
 from gpuboost.losses.base import LARGEST_MEAN, SMALLEST_MEAN, Loss, Row
+from gpuboost.losses.curvature import SMALLEST_HESSIAN_EXPONENT
 from gpuboost.losses.links import Link
+from gpuboost.losses.residuals import typical_magnitude, weighted_quantile
 
 UNIT_HESSIAN = as_value(1, "float32")
 
@@ -28,8 +30,13 @@ UNIT_HESSIAN = as_value(1, "float32")
 SMALLEST_DELTA = 2.0**-60
 LARGEST_DELTA = 2.0**60
 
-# A typical hessian must be above 2 to this power, which leaves float32 room for the smaller ones.
-SMALLEST_HESSIAN_EXPONENT = -64
+# A robust loss turns linear at this many median residuals, which is 1.35 standard deviations of normal ones.
+DELTA_PER_MEDIAN = 2
+# The pinball loss's smoothing has faded to half when the learning rate times the rounds reaches this.
+SMOOTHING_HALF_LIFE = 16.0
+# A refitted leaf follows its outliers all the way if they are half of its rows, and splits seek out such small leaves.
+ROBUST_LEAF_ROWS = 20
+TAIL_ROWS_PER_LEAF = 1.5  # the rows that a leaf should have beyond its quantile
 
 
 def score_error(row: Row) -> Value:
@@ -47,19 +54,6 @@ def target_less_offset(rows: Targets) -> HostArray:
     if rows.offset is None:
         return rows.target
     return rows.target - rows.offset
-
-
-def weighted_quantile(values: HostArray, weight: HostArray | None, level: float) -> float:
-    """The least value that has this share of the weight at or below it. Leaves are refitted by the same rule."""
-    if weight is None:
-        n_at_or_below = max(math.ceil(level * len(values)), 1)
-        index = n_at_or_below - 1
-        return float(np.partition(values, index)[index])
-    order = np.argsort(values)
-    cumulative_weight = np.cumsum(integer_weights(weight)[order])
-    wanted_weight = math.ceil(level * cumulative_weight[-1])
-    index = int(np.searchsorted(cumulative_weight, wanted_weight))
-    return float(values[order[index]])
 
 
 class SquaredError(Loss):
@@ -123,6 +117,9 @@ class Quantile(Loss):
     The gradient is ``1 - q`` above y, ``-q`` below it, and 0 at y. The second derivative is zero, so 1 serves as the
     hessian. These only choose the splits: each leaf is then refitted to the weighted quantile of its residuals.
 
+    At a level far from 0.5 nearly all rows have the same gradient, however far they are from their targets. So the
+    splits see the step from ``-q`` to ``1 - q`` as a ramp, which is at first as wide as the residuals and then narrows.
+
     Examples
     --------
     >>> from gpuboost import BoostingRegressor, losses
@@ -162,6 +159,37 @@ class Quantile(Loss):
         gradient = where(row.score == row.target, 0, self.slope(row))
         return gradient, UNIT_HESSIAN
 
+    def tree_derivatives(self, row: Row) -> tuple[Value, Value]:
+        gradient, hessian = self.row_derivatives(row)
+        if not self.follows_residuals:
+            return gradient, hessian
+        error = row.score - row.target
+        on_ramp = (error / row.smoothing + 1) * 0.5 - row.parameter
+        return where(abs(error) < row.smoothing, on_ramp.astype("float32"), gradient), hessian
+
+    @property
+    def follows_residuals(self) -> bool:
+        """The median's gradients part the rows in halves, which tells the splits enough."""
+        return bool(np.any(np.not_equal(self.quantile, 0.5)))
+
+    def follow_residuals(
+        self, parameters: HostArray, typical_residuals: HostArray, total_rate: float
+    ) -> tuple[HostArray, HostArray]:
+        """The levels stay, and the ramp narrows: with it the splits would never settle on the quantile's own shape."""
+        distance_from_median = np.abs(2 * parameters - 1)
+        half_lives = total_rate / SMOOTHING_HALF_LIFE
+        fading = 1 / (1 + half_lives * half_lives)
+        return parameters, DELTA_PER_MEDIAN * typical_residuals * distance_from_median * fading
+
+    def fewest_leaf_rows(self) -> int:
+        """The largest of ten residuals is their 0.99 quantile too, so small leaves pull extreme levels inwards."""
+        levels = np.atleast_1d(self.quantile)
+        thinnest_tail = float(min(levels[0], 1 - levels[-1]))
+        return max(round(min(TAIL_ROWS_PER_LEAF / thinnest_tail, 2**31 - 1)), ROBUST_LEAF_ROWS)
+
+    def defining_parameters(self) -> dict[str, Any]:
+        return {"quantile": np.atleast_1d(self.quantile).tolist()}
+
     def best_constant(self, rows: Targets, parameter: float) -> float:
         return weighted_quantile(target_less_offset(rows), rows.weight, level=parameter)
 
@@ -199,19 +227,10 @@ class AbsoluteError(Quantile):
 
 
 def default_huber_delta(rows: Targets) -> float:
-    """Twice the median absolute deviation of one output's targets, or a stand-in if that is zero."""
+    """The delta for one output's intercept, from the targets' deviations from their median."""
     values = target_less_offset(rows)
     median = weighted_quantile(values, rows.weight, 0.5)
-    deviations = np.abs(values - median)
-    median_deviation = weighted_quantile(deviations, rows.weight, 0.5)
-    if median_deviation != 0:
-        return 2 * median_deviation
-    # At least half of the targets are equal.
-    mean_deviation = rows.mean(deviations)
-    if mean_deviation != 0:
-        return mean_deviation
-    # All are equal, so any delta will do.
-    return 1.0
+    return DELTA_PER_MEDIAN * typical_magnitude(values - median, rows.weight)
 
 
 class Huber(Loss):
@@ -220,8 +239,9 @@ class Huber(Loss):
     Parameters
     ----------
     delta : float or None, default=None
-        The error, in the unit of y, at which the loss turns linear. None takes twice the training targets' median
-        absolute deviation, which is 1.35 standard deviations if they are normal.
+        The error, in the unit of y, at which the loss turns linear. None takes twice the training residuals' median
+        magnitude, which is 1.35 standard deviations if they are normal, and follows it as the fit goes on. Values of
+        the loss at different deltas cannot be compared, so the metric "loss" is then the mean absolute error.
 
     Attributes
     ----------
@@ -263,7 +283,29 @@ class Huber(Loss):
         scaled_delta = self.delta * 2.0**target_shift
         return np.full(self.n_outputs, min(max(scaled_delta, SMALLEST_DELTA), LARGEST_DELTA))
 
+    @property
+    def follows_residuals(self) -> bool:
+        return self.delta is None
+
+    def follow_residuals(
+        self, parameters: HostArray, typical_residuals: HostArray, total_rate: float
+    ) -> tuple[HostArray, HostArray]:
+        deltas = np.clip(DELTA_PER_MEDIAN * typical_residuals, SMALLEST_DELTA, LARGEST_DELTA)
+        return deltas, np.zeros(self.n_outputs)
+
+    def fewest_leaf_rows(self) -> int:
+        return ROBUST_LEAF_ROWS
+
+    def defining_parameters(self) -> dict[str, Any]:
+        return {"delta": self.delta}
+
+    @property
+    def value_degree(self) -> int:
+        return 1 if self.delta is None else self.degree
+
     def row_value(self, row: Row) -> Value:
+        if self.delta is None:
+            return abs(score_error(row))
         # With c as the clipped error, c (e − c / 2) is both branches of the loss.
         clipped_error, _ = self.row_derivatives(row)
         return clipped_error * (score_error(row) - clipped_error * 0.5)
@@ -321,6 +363,9 @@ class Tweedie(Loss):
         if not (isinstance(power, Real) and 1 < power < 2):
             raise ValueError(f"power must be between 1 and 2, not {power!r}. For these, use 'poisson' or 'gamma'.")
         self.power = float(power)
+
+    def defining_parameters(self) -> dict[str, Any]:
+        return {"power": self.power}
 
     def check_target(self, y: HostArray, name: str) -> None:
         lowest = y.min(initial=1)

@@ -1,11 +1,15 @@
-"""Cox's partial likelihood with Breslow's treatment of ties, and Harrell's concordance index.
+"""Cox's proportional hazards, by a likelihood that is exact for tied times, and Harrell's concordance index.
 
 Each row has a time, at which it either had its event or was censored. Its score is the logarithm of its hazard
-relative to a baseline. The risk set of a time is the rows whose own time is no earlier. With the rows in the order of
-time, every sum over a risk set or over earlier events is a running sum. A place is an index into that order.
+relative to a baseline. With the rows in the order of time, and each time's events before its censored rows, every sum
+over later rows or over earlier events is a running sum. A place is an index into that order.
+
+The partial likelihood needs the order of the events, which ties hide. Breslow's and Efron's ways around that shrink all
+effects when many rows share a time, as they do with whole years. `Cox` has the likelihood that needs no such order.
 """
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -14,108 +18,193 @@ from array_api_compat import array_namespace
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.exact.functions import exp, log
-from gpuboost.exact.sums import fixed_point_sum, running_sums
+from gpuboost.exact.sums import fixed_point_sum, integer_weights, running_sums
+from gpuboost.exact.values import Value, where
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.losses.links import apply
 from gpuboost.losses.listwise import ListwiseLoss
 
-# A score counts as at most this far below the highest. Further down, the squares of the risk sums would underflow.
+# A score counts as at most this far below the highest, which keeps products of risks and hazards in float64's range.
 WIDEST_SCORE_SPREAD = 200.0
+SERIES_LIMIT = 1e-3  # Below it, a few terms of a series are more exact than a difference from 1.
+CERTAIN_HAZARD = 700.0  # It leaves no chance to survive that a float64 could tell from zero.
+
+# The search for the baseline hazards ends when the gradients' sums by time are this small beside the events' weight.
+TRAINING_TOLERANCE = 1e-4
+BASELINE_TOLERANCE = 1e-9
+MOST_NEWTON_STEPS = 30
 
 
-class Risks(NamedTuple):
-    """What the scores give, each as float64 [place]."""
+def log_one_plus(x: Value) -> Value:
+    """log(1 + x), also for an x that would vanish beside 1."""
+    series = x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4)))
+    return where(x < SERIES_LIMIT, series, log(1 + x))
 
-    shifted_score: Array  # the score less the highest one, which leaves the likelihood as it is
-    risk: Array  # the sample weight times exp(shifted_score)
-    risk_set_sum: Array  # the sum of `risk` over the risk set of the place's time
+
+def event_pull(hazard: Value) -> Value:
+    """hazard / (exp(hazard) − 1): how hard an event pulls its score up. It falls from 1 to 0 as the event gets sure."""
+    series = 1 - hazard * (1 / 2 - hazard / 12)
+    return where(hazard < SERIES_LIMIT, series, hazard / (exp(hazard) - 1))
+
+
+class Hazards(NamedTuple):
+    """What the scores give. All are float64, and the risks are relative to the highest."""
+
+    risk: Array  # [place]: exp(score)
+    baseline: Array  # [step]: the hazard of a row whose risk is 1
+    survivors_risk: Array  # [step]: the weighted risk of the rows that outlast it
+    hazard: Array  # [event]: its row's risk times its step's baseline
+    pull: Array  # [event]: `event_pull` of that
+
+    @property
+    def curvature(self) -> Array:
+        """The second derivative that goes with each event's pull."""
+        return self.pull * (self.pull + self.hazard - 1)
 
 
 class RiskSets:
     """Rows in the order of time, with the tables from which their derivatives and metrics are computed.
 
+    A step is a time with events that some row outlasts. If the last rows all have their events at once, that is certain
+    under an infinite hazard whatever their scores, and so has no part in the likelihood. Below, an event is one of a
+    step.
+
     Attributes
     ----------
-    time, is_event : [place], on the host
-        The rising times, and whether each is an event's.
-    row_of_place, place_of_row : on the device
-        The order and its inverse.
-    weight, event_weight : [place], on the device
-        The sample weight, and the same with zero for the censored rows.
-    first_tied, last_tied : [place], on the device
-        The first and the last place that have this place's time.
+    time, is_event, host_weight : [place], on the host
+        The rising times, whether each row had its event, and its sample weight.
+    row_of_place, place_of_row, weight : on the device
+        The order, its inverse, and the weights by place.
+    event_places, step_of_event, event_weight : [event], on the device
+    event_starts : [step + 1], on the device
+        Each step's first event, and then the number of events.
+    first_place, first_survivor, step_weight : [step], on the device
+        The place of its first event, the place after its last, and their total weight.
+    n_steps_outlasted, event_of_place : [place], on the device
+        The latter is the number of events for a place that has none.
     """
 
     def __init__(self, rows: Targets, kernels: Kernels) -> None:
-        order = np.argsort(rows.target[:, 0], kind="stable")
-        time, event = rows.target[order].T
-        weight = np.ones(rows.n_rows) if rows.weight is None else rows.weight[order]
-        event_weight = event * weight
-
-        self.kernels = kernels
-        self.time = time
+        order = np.lexsort((-rows.target[:, 1], rows.target[:, 0]))
+        self.time, event = rows.target[order].T
         self.is_event = event > 0
-        self.total_event_weight = float(fixed_point_sum(event_weight))
+        self.host_weight = np.ones(rows.n_rows) if rows.weight is None else rows.weight[order].astype(np.float64)
+        self.total_event_weight = float(fixed_point_sum(event * self.host_weight))
+        self.kernels = kernels
         self.row_of_place = kernels.load(order)
         self.place_of_row = kernels.load(np.argsort(order))
-        self.weight = kernels.load(weight.astype(np.float64))
-        self.event_weight = kernels.load(event_weight)
-        self.first_tied = kernels.load(np.searchsorted(time, time, side="left"))
-        self.last_tied = kernels.load(np.searchsorted(time, time, side="right") - 1)
+        self.weight = kernels.load(self.host_weight)
+        self.list_steps()
 
-    def risks(self, scores: Array) -> Risks:
-        """The risks and their sums, from scores as [row]."""
+    def list_steps(self) -> None:
+        load = self.kernels.load
+        is_outlasted = self.time < self.time[-1] if self.is_event[-1] else True
+        event_places = np.flatnonzero(self.is_event & is_outlasted)
+        event_weight = self.host_weight[event_places]
+        self.step_times, step_of_event, sizes = np.unique(
+            self.time[event_places], return_inverse=True, return_counts=True
+        )
+        event_starts = np.cumulative_sum(sizes, include_initial=True)
+        first_place = event_places[event_starts[:-1]]
+        event_of_place = np.full(len(self.time), len(event_places))
+        event_of_place[event_places] = np.arange(len(event_places))
+
+        self.has_ties = len(self.step_times) < len(event_places)
+        # Terms of at most 1, times this, are whole numbers whose total is exact.
+        self.term_scale = 2.0 ** (60 - math.frexp(self.total_event_weight)[1])
+        self.event_places = load(event_places)
+        self.step_of_event = load(step_of_event)
+        self.event_weight = load(event_weight)
+        self.event_starts = load(event_starts)
+        self.first_place = load(first_place)
+        self.first_survivor = load(first_place + sizes)
+        # `bincount` adds in the order of the events, so this float sum is the same on every machine.
+        self.step_weight = load(np.bincount(step_of_event, weights=event_weight).astype(np.float64))
+        self.n_steps_outlasted = load(np.searchsorted(first_place + sizes, np.arange(len(self.time)), side="right"))
+        self.event_of_place = load(event_of_place)
+
+    def sum_by_step(self, terms: Array) -> Array:
+        """The weighted sums of terms from 0 to 1, from [event] to [step]. They are rounded down."""
+        xp = array_namespace(terms)
+        whole_terms = xp.astype(terms * self.event_weight * self.term_scale, xp.int64)
+        running = xp.take(xp.cumulative_sum(whole_terms, include_initial=True), self.event_starts)
+        return xp.astype(running[1:] - running[:-1], xp.float64) * (1 / self.term_scale)
+
+    def hazards(self, scores: Array, tolerance: float = TRAINING_TOLERANCE) -> Hazards:
+        """The likeliest baseline hazards for scores as [row]. There must be a step.
+
+        At each step, the events' pulls must balance the survivors' hazards. That has a closed form if the events have
+        equal risks, as a single one has. Otherwise that form is too low, and Newton's method rises to the answer
+        without overshooting, since the pull is convex.
+        """
         xp = array_namespace(scores)
         shifted_score = xp.take(scores, self.row_of_place) - xp.max(scores)
-        shifted_score = xp.where(shifted_score < -WIDEST_SCORE_SPREAD, -WIDEST_SCORE_SPREAD, shifted_score)
-        risk = apply(exp, shifted_score) * self.weight
-        return Risks(shifted_score, risk, self.sum_from_own_time(risk))
+        risk = apply(exp, xp.where(shifted_score < -WIDEST_SCORE_SPREAD, -WIDEST_SCORE_SPREAD, shifted_score))
+        risk_to_end = xp.flip(running_sums(xp.flip(risk * self.weight)))
+        survivors_risk = xp.take(risk_to_end, self.first_survivor)
+        # Rounding can lose the events' risk beside the survivors'. Any tiny share then gives the same baseline.
+        events_share = (xp.take(risk_to_end, self.first_place) - survivors_risk) / survivors_risk
+        events_share = xp.where(events_share < 2.0**-60, 2.0**-60, events_share)
+        baseline = self.step_weight * apply(log_one_plus, events_share) / (events_share * survivors_risk)
 
-    def sum_from_own_time(self, values: Array) -> Array:
-        """For each place, the sum of the values at all places whose time is the same or later."""
-        xp = array_namespace(values)
-        sums_to_end = xp.flip(running_sums(xp.flip(values)))
-        return xp.take(sums_to_end, self.first_tied)
-
-    def sum_to_own_time(self, values: Array) -> Array:
-        """For each place, the sum of the values at all places whose time is the same or earlier."""
-        xp = array_namespace(values)
-        return xp.take(running_sums(values), self.last_tied)
+        event_risk = xp.take(risk, self.event_places)
+        for _ in range(MOST_NEWTON_STEPS):
+            hazard = event_risk * xp.take(baseline, self.step_of_event)
+            hazard = xp.where(hazard > CERTAIN_HAZARD, CERTAIN_HAZARD, hazard)
+            found = Hazards(risk, baseline, survivors_risk, hazard, apply(event_pull, hazard))
+            if not self.has_ties:
+                break
+            survivors_hazard = baseline * survivors_risk
+            excess_pull = self.sum_by_step(found.pull) - survivors_hazard
+            excess_pull = xp.where(excess_pull > 0, excess_pull, 0.0)
+            if fixed_point_sum(excess_pull) <= tolerance * self.total_event_weight:
+                break
+            baseline = baseline * (1 + excess_pull / (self.sum_by_step(found.curvature) + survivors_hazard))
+        return found
 
     def derivatives(self, scores: Array) -> tuple[Array, Array]:
         """The gradients and hessians that `Cox` defines. All three arrays are float64 [row]."""
         xp = array_namespace(scores)
-        _, risk, risk_set_sum = self.risks(scores)
-        baseline_hazard = self.event_weight / risk_set_sum
-        expected_events = risk * self.sum_to_own_time(baseline_hazard)
-        hessians = expected_events - risk * risk * self.sum_to_own_time(baseline_hazard / risk_set_sum)
-        gradients = expected_events - self.event_weight
+        if len(self.step_times) == 0:
+            return xp.zeros_like(scores), xp.zeros_like(scores)
+        hazards = self.hazards(scores)
+        zero = xp.zeros_like(scores[:1])
+        cumulative_baseline = xp.concat([zero, running_sums(hazards.baseline)])
+        outlasted_hazard = hazards.risk * xp.take(cumulative_baseline, self.n_steps_outlasted)
+        pull = xp.take(xp.concat([hazards.pull, zero]), self.event_of_place)
+        curvature = xp.take(xp.concat([hazards.curvature, zero]), self.event_of_place)
+        gradients = self.weight * (outlasted_hazard - pull)
+        hessians = self.weight * (outlasted_hazard + curvature)
         return xp.take(gradients, self.place_of_row), xp.take(hessians, self.place_of_row)
 
     def loss(self, scores: Array) -> float:
-        """The negative log partial likelihood, as a weighted mean over the events. Without any, it is NaN."""
+        """The negative log-likelihood, as a weighted mean over the events. Without any, it is NaN."""
         if self.total_event_weight == 0:
             return math.nan
-        shifted_score, _, risk_set_sum = self.risks(scores)
-        # Weights count relative to their mean, since their unit would otherwise add a constant to the loss.
-        inverse_mean_weight = scores.shape[0] / float(fixed_point_sum(self.weight))
-        log_risk_set_sum = apply(log, risk_set_sum * inverse_mean_weight)
-        total = float(fixed_point_sum(self.event_weight * (log_risk_set_sum - shifted_score)))
-        return total / self.total_event_weight
+        if len(self.step_times) == 0:
+            return 0.0
+        hazards = self.hazards(scores)
+        # An event's probability, 1 − exp(−hazard), is 1 / (1 + pull / hazard).
+        of_events = fixed_point_sum(self.event_weight * apply(log_one_plus, hazards.pull / hazards.hazard))
+        of_survivors = fixed_point_sum(hazards.baseline * hazards.survivors_risk)
+        return float(of_events + of_survivors) / self.total_event_weight
 
     def baseline(self, scores: HostArray) -> tuple[HostArray, HostArray]:
-        """The distinct event times, and the logarithm of Breslow's cumulative hazard at each, for a score of zero.
+        """The distinct event times, and the logarithm of the cumulative hazard at each, for a score of zero.
 
-        The tables must be on the host.
+        This is Kalbfleisch and Prentice's estimate, which for equal scores is Kaplan and Meier's. The tables must be on
+        the host.
         """
-        baseline_hazard = self.event_weight / self.risks(scores).risk_set_sum
-        cumulative_hazard = self.sum_to_own_time(baseline_hazard)[self.is_event]
-        event_times, first_of_each_time = np.unique(self.time[self.is_event], return_index=True)
-        if len(event_times) == 0:
-            return event_times, np.empty(0)
-        # The risks are relative to the highest score, so this is the hazard of a row with that score.
-        log_hazard_at_highest_score = apply(log, cumulative_hazard[first_of_each_time])
-        return event_times, log_hazard_at_highest_score - scores.max()
+        times = self.step_times
+        log_hazard = np.empty(0)
+        if len(times):
+            # The risks are relative to the highest score, so this is the hazard of a row with that score.
+            log_hazard = apply(log, running_sums(self.hazards(scores, BASELINE_TOLERANCE).baseline))
+        if self.is_event[-1]:
+            # No row outlasts the last time. The hazard there is infinite, for which this stands in a file.
+            times = np.append(times, self.time[-1])
+            log_hazard = np.append(log_hazard, CERTAIN_HAZARD)
+        return times, log_hazard - scores.max()
 
     def exit_ranks(self) -> HostArray:
         """When each place leaves the risk sets, as [place]: whole numbers from 0 without gaps, equal for ties.
@@ -130,8 +219,8 @@ class RiskSets:
     def concordance(self, scores: Array) -> float:
         """Of the comparable pairs, the share in which the earlier row scores higher. Tied scores count half.
 
-        A pair is comparable if the row with the lower exit rank had an event. Sample weights play no part, and without
-        any such pair the result is NaN.
+        A pair is comparable if the row with the lower exit rank had an event, and counts as the product of its rows'
+        weights. Without any such pair the result is NaN.
 
         The pairs are counted without being listed. Two different exit ranks agree down to some bit, at which the
         earlier has a 0 and the later a 1. So for each bit, the rows are grouped by their higher bits, and within each
@@ -146,44 +235,54 @@ class RiskSets:
         exit_rank = self.kernels.load(host_exit_rank)
         is_event = self.kernels.load(self.is_event)
 
-        n_pairs = 0
-        n_half_wins = 0
+        whole_weight = self.kernels.load(integer_weights(self.host_weight / self.host_weight.max()))
+
+        all_pairs = Fraction()
+        half_wins = Fraction()
         for bit in range(int(host_exit_rank.max()).bit_length()):
             is_later = ((exit_rank >> bit) & 1) == 1
             is_earlier_event = is_event & ~is_later
             # Each group owns a range of n_rows keys, so one sort orders the later rows by group and then by score.
             first_key_of_group = (exit_rank >> (bit + 1)) * n_rows
             key = first_key_of_group + score_rank
-            later_keys = xp.sort(key[is_later])
+            order = xp.argsort(key[is_later], stable=False)
+            later_keys = xp.take(key[is_later], order)
+            weight_before = xp.cumulative_sum(xp.take(whole_weight[is_later], order), include_initial=True)
 
-            # For each earlier event, find its group among the later rows, and its own score within that group.
+            # For each earlier event, find the later rows' weight up to its group, and up to its score within that.
             event_group = first_key_of_group[is_earlier_event]
             event_key = key[is_earlier_event]
-            group_start = xp.searchsorted(later_keys, event_group)
-            group_stop = xp.searchsorted(later_keys, event_group + n_rows)
-            ties_start = xp.searchsorted(later_keys, event_key)
-            ties_stop = xp.searchsorted(later_keys, event_key + 1)
+            if event_key.shape[0] == 0:
+                continue
+            group_start, group_stop, ties_start, ties_stop = (
+                xp.take(weight_before, xp.searchsorted(later_keys, bound))
+                for bound in (event_group, event_group + n_rows, event_key, event_key + 1)
+            )
 
             # A lower score counts two halves and a tie one: 2 (ties_start − group_start) + (ties_stop − ties_start).
-            n_half_wins += int(xp.sum(ties_start + ties_stop - 2 * group_start))
-            n_pairs += int(xp.sum(group_stop - group_start))
+            event_weight = self.weight[is_earlier_event]
+            half_wins += fixed_point_sum(event_weight * xp.astype(ties_start + ties_stop - 2 * group_start, xp.float64))
+            all_pairs += fixed_point_sum(event_weight * xp.astype(group_stop - group_start, xp.float64))
 
-        if n_pairs == 0:
+        if all_pairs == 0:
             return math.nan
-        return n_half_wins / (2 * n_pairs)
+        return float(half_wins / (2 * all_pairs))
 
 
 class Cox(ListwiseLoss):
-    """Cox's negative log partial likelihood. The target's columns are the time, and 1 for an event or 0 if censored.
+    """The negative log-likelihood of proportional hazards. The target's columns are the time, and 1 for an event.
 
-    Let r[i] be a row's sample weight times exp(score[i]), and d[i] its sample weight if it had an event and else 0.
-    Let S[j] be the sum of r over the risk set of row j's time. The loss sums over all rows j, and the derivatives
-    over those whose time is no later than row i's:
+    Each time t with events has a baseline hazard b[t]. A row that is still there has the hazard h = b[t] exp(score),
+    and outlasts t with the probability exp(−h). The baseline is the likeliest one for the present scores. With H as
+    the sum of h over the times that a row outlasted, and h as that at its event, its terms before its weight are:
 
-        loss        = sum of d[j] (log S[j] − score[j])
-        expected[i] = r[i] × sum of d[j] / S[j]
-        gradient[i] = expected[i] − d[i]
-        hessian[i]  = expected[i] − r[i]**2 × sum of d[j] / S[j]**2
+        loss     = H − log(1 − exp(−h))
+        gradient = H − pull                        where pull = h / (exp(h) − 1)
+        hessian  = H + pull (pull + h − 1)
+
+    A censored row has only H. The hessian holds the baseline fixed, which errs towards shorter steps. This is the model
+    of Prentice and Gloeckler for grouped times. Where few of the rows at risk share a time, its gradients approach
+    those of Cox's partial likelihood.
     """
 
     name = "cox"

@@ -7,14 +7,13 @@ import hashlib
 import json
 import math
 import os
-import secrets
 import struct
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.model.files import write_whole
 from gpuboost.model.forest import TREE_NODE
 
 MAGIC = b"GPUBOOST"
@@ -82,22 +81,7 @@ def decode_arrays(listed: list[dict[str, Any]], data: memoryview) -> dict[str, H
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    """Write beside the target and then rename, so that the path never holds half a file."""
-    data = encode(contents)
-    target = Path(path).resolve()
-    unfinished = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with unfinished.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            unfinished.chmod(target.stat().st_mode)
-        unfinished.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        unfinished.unlink(missing_ok=True)
+    write_whole(path, encode(contents))
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

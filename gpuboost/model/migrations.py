@@ -8,6 +8,7 @@ from typing import Any
 from gpuboost.model.container import Contents
 
 FORMAT_1_LOG_LOSSES = ("poisson", "gamma", "tweedie")
+FORMAT_1_LOSS_DEFAULTS: dict[str, dict[str, Any]] = {"huber": {"delta": None}, "tweedie": {"power": 1.5}}
 
 
 def current_header(contents: Contents) -> dict[str, Any]:
@@ -27,6 +28,17 @@ def read_format_1_loss(parameters: dict[str, Any]) -> tuple[str, str, Any]:
             return name, described["link"], None
         quantile = dict(described["arguments"]["pairs"]).get("quantile")
     return name, "log" if name in FORMAT_1_LOG_LOSSES else "identity", quantile
+
+
+def read_format_1_loss_parameters(parameters: dict[str, Any], quantiles: list[float]) -> dict[str, Any]:
+    """A built-in loss's parameters. Format 1 has nothing of a user's formulas."""
+    if quantiles:
+        return {"quantile": quantiles}
+    loss = parameters["loss"]
+    if isinstance(loss, str):
+        return FORMAT_1_LOSS_DEFAULTS.get(loss, {})
+    described = dict(loss["pairs"])
+    return dict(described["arguments"]["pairs"]) if "arguments" in described else {}
 
 
 def header_from_format_1(header: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +62,7 @@ def header_from_format_1(header: dict[str, Any]) -> dict[str, Any]:
     has_censoring = header["task"] == "survival"
     added = {
         "loss": loss_name,
+        "loss_parameters": read_format_1_loss_parameters(header["parameters"], quantiles),
         "link": link,
         "quantiles": quantiles,
         "has_offset": False,

@@ -51,6 +51,7 @@ class Model:
     statistics: Mapping[int, HostArray]  # by feature: the target statistic of each of its many labels
     typical_values: HostArray  # [feature, value]: typical values in training, filled up with NaN, for grids and plots
     loss_name: str
+    loss_parameters: Mapping[str, Any] = field(default_factory=dict)  # those of `Loss.defining_parameters` it knows
     link: Link
     classes: HostArray | None = None
     quantiles: tuple[float, ...] = ()  # the levels, under the quantile loss
@@ -180,6 +181,7 @@ class Model:
         header = {
             "task": self.task,
             "loss": self.loss_name,
+            "loss_parameters": dict(self.loss_parameters),
             "link": asdict(self.link),
             "classes": sections.describe_classes(self.classes),
             "quantiles": self.quantiles,
@@ -209,6 +211,7 @@ class Model:
             statistics=sections.restore_statistics(contents.arrays, schema),
             typical_values=sections.restore_typical_values(contents.arrays, schema),
             loss_name=str(header["loss"]),
+            loss_parameters=dict(header["loss_parameters"]),
             link=link,
             classes=classes,
             quantiles=quantiles,

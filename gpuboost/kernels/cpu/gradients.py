@@ -41,6 +41,7 @@ class RowInputs(NamedTuple):
     weight: np.float32
     output: float
     parameter: float
+    smoothing: float
     max_score: float
     argmax: float
     sum_exp: np.float32
@@ -83,6 +84,7 @@ def run_loss(state: State, thread: int, output: int, start: int, stop: int, text
     target = state.target[output % len(state.target), start:stop]
     weight = state.weight[start:stop]
     parameter = state.parameters[output]
+    smoothing = state.smoothing[output]
     derivatives = state.derivatives[output, 2 * start :]
     max_score = state.chunk_max_score[thread]
     argmax = state.chunk_argmax[thread]
@@ -96,6 +98,7 @@ def run_loss(state: State, thread: int, output: int, start: int, stop: int, text
             weight=weight[index] if is_weighted else np.float32(1),
             output=float(output),
             parameter=parameter,
+            smoothing=smoothing,
             max_score=max_score[index],
             argmax=argmax[index],
             sum_exp=sum_exp[index],

@@ -78,6 +78,7 @@ class State(HostState):
     target: Annotated[HostArray, np.float64, "output or one, row"]
     weight: Annotated[HostArray, np.float32, "row"]  # It is empty without sample weights.
     parameters: Annotated[HostArray, np.float64, "output"]
+    smoothing: Annotated[HostArray, np.float64, "output"]
     scores: Annotated[HostArray, np.float64, "output, row"]
     derivatives: Annotated[HostArray, np.float32, "output, each row's gradient and then its hessian"]
     exponent_counts: Annotated[HostArray, np.int64, "thread, output, gradient or hessian, exponent"]

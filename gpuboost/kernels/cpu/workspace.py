@@ -69,7 +69,8 @@ class CpuWorkspace(State):
         n_outputs = inputs.settings.n_outputs
         self.target = inputs.target
         self.weight = np.empty(0, np.float32) if inputs.weight is None else inputs.weight
-        self.parameters = inputs.parameters
+        self.parameters = inputs.parameters.copy()
+        self.smoothing = np.zeros(n_outputs)
         self.scores = np.array(np.broadcast_to(inputs.scores, (n_outputs, n_rows)), order="C")
         self.derivatives = np.zeros((n_outputs, 2 * n_rows), np.float32)
         self.exponent_counts = np.zeros((n_threads, n_outputs, 2, gradients.N_EXPONENTS), np.int64)
@@ -199,6 +200,10 @@ class CpuWorkspace(State):
         by_row[:, 0] = gradients
         by_row[:, 1] = hessians
         self.loop_state[0].new_round = True
+
+    def write_parameters(self, parameters: HostArray, smoothing: HostArray) -> None:
+        self.parameters[:] = parameters
+        self.smoothing[:] = smoothing
 
     def read_scores(self) -> Array:
         return self.scores

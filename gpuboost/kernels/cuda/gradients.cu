@@ -52,11 +52,12 @@ extern "C" __global__ void couple_outputs(
 // what it does not read.
 __device__ __forceinline__ Row read_inputs(const Settings& settings, int output, i64 row, const double* scores,
                                            const double* target, const float* weight, const Coupling* couplings,
-                                           const double* parameters) {
+                                           const double* parameters, const double* smoothing) {
   Row inputs = {};
   inputs.score = scores[(i64)output * settings.n_rows + row];
   inputs.target = target[target_offset(settings, output) + row];
   inputs.parameter = parameters[output];
+  inputs.smoothing = smoothing[output];
   inputs.output = output;
   if (WEIGHTED) inputs.weight = weight[row];
   if (COUPLED) {
@@ -133,6 +134,7 @@ extern "C" __global__ void compute_gradients(
     const u8* __restrict__ draws,            // [training row], or null without row sampling
     float2* __restrict__ derivatives,        // [output][training row]: the gradient and the hessian
     const double* __restrict__ parameters,   // [output]
+    const double* __restrict__ smoothing,    // [output]
     u32* exponent_counts,                    // [output][gradient or hessian][exponent field]
     u64* buckets                             // [logged round][training or validation][metric][bucket]
 ) {
@@ -152,7 +154,7 @@ extern "C" __global__ void compute_gradients(
     const i64 start = is_training ? 0 : settings.n_train;
     const i64 stop = is_training ? settings.n_train : settings.n_rows;
     for (i64 row = start + thread_in_grid(); row < stop; row += threads_in_grid()) {
-      Row inputs = read_inputs(settings, output, row, scores, target, weight, couplings, parameters);
+      Row inputs = read_inputs(settings, output, row, scores, target, weight, couplings, parameters, smoothing);
       if (is_training) {  // A loss that computes its derivatives from many rows has written them here.
         const float2 given = derivatives[row];
         inputs.gradient = given.x;

@@ -135,6 +135,7 @@ class CudaWorkspace:
             "target": cupy.asarray(inputs.target),
             "weight": None if inputs.weight is None else cupy.asarray(inputs.weight),
             "parameters": cupy.asarray(inputs.parameters),
+            "smoothing": cupy.zeros(settings.n_outputs, np.float64),
             "couplings": None if inputs.coupling is None else Records.zeros(settings.n_rows, COUPLING),
             "derivatives": Records.zeros(settings.n_outputs * settings.n_train, VECTORS["float2"]),
             "exponent_counts": cupy.zeros((settings.n_outputs, 2, N_EXPONENTS), np.uint32),
@@ -348,6 +349,10 @@ class CudaWorkspace:
         derivatives[:, 0] = gradients
         derivatives[:, 1] = hessians
         self.write_loop_state("new_round", 1)
+
+    def write_parameters(self, parameters: HostArray, smoothing: HostArray) -> None:
+        self.values["parameters"].set(parameters)
+        self.values["smoothing"].set(smoothing)
 
     def read_scores(self) -> Array:
         return self.values["scores"]

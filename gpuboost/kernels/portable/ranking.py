@@ -12,7 +12,7 @@ from gpuboost.kernels.protocol import Queries
 
 
 def rank_rows(scores: Array, queries: Queries) -> Array:
-    """The rows by query, then by falling score, then by number."""
+    """The rows by query, then by falling score, then as in `queries.rows`."""
     xp = array_namespace(scores)
     falling = 0.0 - xp.take(scores, queries.rows)  # Unlike negation this gives no −0, which some sorts put before 0.
     by_score = xp.argsort(falling, stable=True)

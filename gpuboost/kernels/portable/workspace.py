@@ -58,6 +58,8 @@ class PortableWorkspace(tree_builder.HostState):
         self.targets = [self.load(target) for target in inputs.target]  # [output][row], or one for all outputs
         self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in inputs.scores]  # [output][row]
         self.refit_weights = self.load(inputs.refit_weights.astype(np.float64))
+        self.parameters = inputs.parameters
+        self.smoothing = np.zeros(inputs.settings.n_outputs)
         self.row_inputs: dict[str, Array] = {}  # the ROW_INPUTS that are given, and are the same for all outputs
         if inputs.weight is not None:
             self.row_inputs["weight"] = self.load(inputs.weight)
@@ -132,7 +134,8 @@ class PortableWorkspace(tree_builder.HostState):
             "score": self.scores[output],
             "target": self.target_of(output),
             "output": self.load(np.array([float(output)])),
-            "parameter": self.load(self.inputs.parameters[[output]]),
+            "parameter": self.load(self.parameters[[output]]),
+            "smoothing": self.load(self.smoothing[[output]]),
         }
         results = run_in_blocks(self.inputs.program, row_inputs | output_inputs)
         return [self.xp.broadcast_to(result, (self.n_rows,)) for result in results]  # A result may be a constant.
@@ -277,7 +280,7 @@ class PortableWorkspace(tree_builder.HostState):
             residuals=xp.take(self.target_of(output) - self.scores[output], self.drawn_rows),
             weights=xp.take(self.refit_weights, self.drawn_rows),
         )
-        parameter = float(self.inputs.parameters[output])
+        parameter = float(self.parameters[output])
         if settings.refit == HUBER_REFIT:
             nodes["value"] = refit.leaf_steps(rows, level=0.5, huber_delta=parameter)
         else:
@@ -305,6 +308,10 @@ class PortableWorkspace(tree_builder.HostState):
         self.row_inputs["gradient"] = xp.concat([xp.astype(gradients, xp.float32), padding])
         self.row_inputs["hessian"] = xp.concat([xp.astype(hessians, xp.float32), padding])
         self.loop_state[0].new_round = 1
+
+    def write_parameters(self, parameters: HostArray, smoothing: HostArray) -> None:
+        self.parameters = parameters
+        self.smoothing = smoothing
 
     def read_scores(self) -> Array:
         return self.xp.stack(self.scores)
