@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from gpuboost import BoostingRegressorCV
 from gpuboost.engine import plan
 from gpuboost.kernels import best_first, tree_builder
 from gpuboost.kernels.cpu import CpuKernels
@@ -14,7 +15,7 @@ from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.portable import PortableKernels
 from tests.cases import changed_kernel
 from tests.standin import memory
-from tests.support import KERNEL_SETS, assert_same_outcome, classifier, make_data, outcome, regressor
+from tests.support import KERNEL_SETS, PLAIN, assert_same_outcome, classifier, make_data, outcome, regressor
 
 pytestmark = pytest.mark.usefixtures("no_self_check")
 
@@ -49,40 +50,48 @@ def peak_device_bytes(model, X, y):
 
 
 def test_histograms_have_only_the_drawn_columns(monkeypatch):
-    """With all columns, the pool's 40 histograms would take 150 MiB."""
+    """With all columns, the pool's 40 histograms would take 75 MiB."""
     set_limits(monkeypatch, pool_bytes=8 * MEBIBYTE)
-    X, y = make_data(100, 640)
-    model = regressor(**UNLIMITED, max_features_per_tree=0.05)
+    X, y = make_data(100, 320)
+    model = regressor(**UNLIMITED, max_features_per_tree=0.1)
     assert peak_host_bytes(model, X, y) < 14 * MEBIBYTE
 
 
+def test_folds_share_the_bytes_for_histograms(monkeypatch):
+    """With a pool of its own, each of the five folds would take 7.5 MiB."""
+    set_limits(monkeypatch, pool_bytes=8 * MEBIBYTE)
+    X, y = make_data(100, 32)
+    search = BoostingRegressorCV(**PLAIN | UNLIMITED, cv=5, param_grid={})
+    assert peak_host_bytes(search, X, y) < 20 * MEBIBYTE
+
+
 def test_candidates_are_only_for_the_drawn_categorical_columns(machine, monkeypatch):
-    """A candidate for each column in each of a wave's nodes would take 2.7 MiB more."""
+    """A candidate for each column in each of a wave's nodes would take 1.4 MiB more."""
     set_limits(monkeypatch, pool_bytes=8 * MEBIBYTE, log_bytes=0)
-    X, y = make_data(50, 2000, dtype=np.float32)
+    X, y = make_data(50, 1000, dtype=np.float32)
     X = np.sign(X)
-    numeric = regressor(**UNLIMITED | {"max_depth": 6, "min_split_gain": 1e9}, max_features_per_tree=0.01)
+    numeric = regressor(**UNLIMITED | {"max_depth": 6, "min_split_gain": 1e9}, max_features_per_tree=0.02)
     peak_of_numeric = peak_device_bytes(numeric, X, y)
     categorical = numeric.set_params(categorical_features=list(range(X.shape[1])))
-    assert peak_device_bytes(categorical, X, y) < peak_of_numeric + MEBIBYTE
+    assert peak_device_bytes(categorical, X, y) < peak_of_numeric + MEBIBYTE / 2
 
 
 def many_classes():
-    """Trees that stay small, but could have a leaf for each row. Room for that in all 60 would take 38 MiB."""
-    X, y = make_data(2000, 3, n_classes=60)
+    """Trees that stay small, but could have a leaf for each row. Room for that in all 20 would take 13 MiB."""
+    X, y = make_data(2000, 3, n_classes=20)
     return classifier(**UNLIMITED, min_split_gain=1e9), X, y
 
 
 def test_many_classes_do_not_multiply_the_room_for_trees(monkeypatch):
     set_limits(monkeypatch, pool_bytes=2 * MEBIBYTE)
     bound_log(monkeypatch, 2 * MEBIBYTE)
-    assert peak_host_bytes(*many_classes()) < 16 * MEBIBYTE
+    assert peak_host_bytes(*many_classes()) < 10 * MEBIBYTE
 
 
 def test_many_classes_do_not_multiply_the_room_for_trees_on_a_gpu(machine, monkeypatch):
     set_limits(monkeypatch, pool_bytes=2 * MEBIBYTE)
     bound_log(monkeypatch, 2 * MEBIBYTE)
-    assert peak_device_bytes(*many_classes()) < 16 * MEBIBYTE
+    assert peak_device_bytes(*many_classes()) < 10 * MEBIBYTE
 
 
 @pytest.mark.parametrize("name", ["portable", "numba", "cuda"])

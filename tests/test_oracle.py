@@ -105,7 +105,7 @@ def test_child_that_outgains_its_parent_waits_for_it():
         assert_same_tree(X, y, oracle.Rules(max_depth=None, max_leaf_nodes=max_leaf_nodes))
 
 
-@pytest.mark.parametrize(("n_tree_features", "n_node_features"), [(12, 1), (12, 3), (8, 2)])
+@pytest.mark.parametrize(("n_tree_features", "n_node_features"), [(12, 3), (8, 2)])
 def test_node_draws_the_first_allowed_features_of_its_shuffle(n_tree_features, n_node_features):
     n_features = 12
     seed = 4

@@ -86,17 +86,19 @@ class Booster:
         start: Forest | None = None,
         resumed: Rounds | None = None,
         keeps_record: bool = True,
+        n_folds: int = 1,
     ) -> None:
         """`start` is a model to add to. `resumed` is what this very fit had finished when it was cut off.
 
         Without `keeps_record`, only the validation metrics are wanted: neither the trees nor the training metrics.
+        `n_folds` is the number of boosters that exist at the same time, and share the bytes for histograms.
         """
         self.keeps_record = keeps_record
         self.data = data
         self.metrics = metrics
         loss = data.loss
         program = trace_row_program(data, metrics)
-        plan = make_plan(data, parameters)
+        plan = make_plan(data, parameters, n_folds)
         loss_parameters = loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
         self.start = self.plant_intercept(parameters, loss_parameters) if start is None else start
         self.finished = [] if resumed is None else [resumed]

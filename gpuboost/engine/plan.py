@@ -24,7 +24,7 @@ from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_di
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.kernels.blocks import divide_rounding_up
-from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Limits
+from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, FEWEST_SLOTS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
 from gpuboost.losses import Loss
 
@@ -44,7 +44,6 @@ ROOM_FOR_SPECULATION = 4  # the nodes that there is room for, for each one that 
 
 FEATURES_PER_TILE = 32  # The CUDA kernels pad a histogram to a multiple of this many features.
 BYTES_PER_BIN = 3 * 8  # a count, a gradient and a hessian, as int64
-FEWEST_SLOTS = 4  # One node's children and their parents' wave need these, even beyond the pool's bytes.
 SLOTS_FOR_SIX_LEVELS = 48  # what a full tree of depth 6 needs, and may have however few the rows are
 MOST_SLOTS_PER_LEAF = 4  # twice the nodes of the finished tree
 
@@ -279,10 +278,12 @@ def set_sampling(settings: Settings, parameters: Parameters) -> None:
     settings.node_features = max(round(parameters.max_features * settings.tree_features), 1)
 
 
-def make_plan(data: TrainingData, parameters: Parameters) -> Plan:
+def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
+    """`n_folds` is the number of models that grow at the same time, and share the bytes for histograms."""
     # Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
     is_distributed = data.communicator.size > 1
     limits = DISTRIBUTED_LIMITS if is_distributed else data.kernels.limits
+    limits = limits._replace(pool_bytes=limits.pool_bytes // n_folds)
     n_rows_of_all_workers = data.communicator.total_count(data.n_train)
 
     settings = Settings.zeros()

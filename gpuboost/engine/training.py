@@ -72,7 +72,7 @@ def train_folds(folds: Sequence[TrainingData], parameters: Parameters, monitor: 
 
     Most of these models are thrown away, so they have no covers. Pass any that is kept through `with_covers`.
     """
-    boosters = [Booster(fold, parameters, monitor.metrics) for fold in folds]
+    boosters = [Booster(fold, parameters, monitor.metrics, n_folds=len(folds)) for fold in folds]
     boost(boosters, monitor)
     used = replace(parameters, n_estimators=monitor.best_round)
     return [make_result(each, monitor.best_round, join_history({}, each, monitor), used) for each in boosters]

@@ -108,7 +108,7 @@ class RoundsSearch:
         metrics = [next(iter(self.task.named_metrics.values()))]
         patience = defaults.trial_patience(trial.learning_rate)
         monitor = Monitor(metrics, trial.n_estimators, patience, defaults.TRIAL_TOLERANCE, progress=progress)
-        boosters = [Booster(fold, trial, metrics, keeps_record=False) for fold in folds]
+        boosters = [Booster(fold, trial, metrics, keeps_record=False, n_folds=len(folds)) for fold in folds]
         # A fold's loss is undefined if it has no event, for one.
         if any(math.isfinite(booster.measure_start()[-1, 0]) for booster in boosters):
             boost(boosters, monitor)

@@ -19,6 +19,8 @@ from gpuboost.kernels.training_inputs import TrainingInputs
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+FEWEST_SLOTS = 4  # The histograms that one node's children and their parents' wave need, even beyond `pool_bytes`.
+
 
 class Limits(NamedTuple):
     """How much a kernel set takes on at once. `engine/plan.py` sizes a fit by these, and no result depends on them."""

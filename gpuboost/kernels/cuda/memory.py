@@ -12,7 +12,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cuda import is_out_of_memory
 from gpuboost.kernels.cuda.declarations import TILE
-from gpuboost.kernels.protocol import Limits
+from gpuboost.kernels.protocol import FEWEST_SLOTS, Limits
 from gpuboost.kernels.records import N_BINS
 
 MEBIBYTE = 2**20
@@ -22,6 +22,14 @@ BYTES_PER_ROW_AND_OUTPUT = 16  # the score, the gradient and the hessian
 BYTES_PER_ROW_AND_TREE_SLOT = 6  # the node's number, and the row's place in a list
 HISTOGRAM_BYTES_PER_FEATURE = N_BINS * 3 * 8
 HISTOGRAMS_PER_TREE_SLOT = 64
+
+
+def estimate_pool_bytes(n_folds: int, n_tree_slots: int, padded_features: int, limits: Limits) -> int:
+    """The histograms of all folds. They share the pool's bytes, but each keeps a few histograms in any case."""
+    histogram_bytes = padded_features * HISTOGRAM_BYTES_PER_FEATURE
+    share_of_fold = max(limits.pool_bytes // n_folds, FEWEST_SLOTS * histogram_bytes)
+    useful_bytes = HISTOGRAMS_PER_TREE_SLOT * n_tree_slots * histogram_bytes
+    return n_folds * min(useful_bytes, share_of_fold, limits.pool_bytes)
 
 
 def give_back_cached_memory() -> None:
@@ -85,8 +93,7 @@ class FitMemory:
         padded_features = divide_rounding_up(n_features, TILE) * TILE
         bin_bytes = n_rows * (n_features + padded_features)  # once by column, and once by row
         row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_TREE_SLOT * n_tree_slots
-        histogram_bytes = HISTOGRAMS_PER_TREE_SLOT * n_tree_slots * padded_features * HISTOGRAM_BYTES_PER_FEATURE
-        other_bytes = n_rows * row_bytes + len(row_counts) * min(histogram_bytes, limits.pool_bytes)
+        other_bytes = n_rows * row_bytes + estimate_pool_bytes(len(row_counts), n_tree_slots, padded_features, limits)
 
         self.bins_on_host = not can_allocate(bin_bytes + other_bytes) and can_allocate(other_bytes)
         self.needed_bytes = other_bytes if self.bins_on_host else bin_bytes + other_bytes
