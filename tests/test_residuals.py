@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 import gpuboost
 from gpuboost import losses
 from gpuboost.engine import following
 from tests.support import assert_same_outcome, fit_everywhere, make_data, outcome, regressor
+from tests.test_batches import cut, fit_on_threads
 
 NORMAL_99_PERCENT = 2.326
 
@@ -126,6 +128,19 @@ def test_followed_widths_are_the_same_everywhere_and_after_a_break(loss, monkeyp
     for n_rounds in (1, 12, 14, 20):  # The residuals are read after 12 rounds and after 15.
         model.set_params(n_estimators=n_rounds).fit(X, y, weight)
     assert_same_outcome(expected, outcome(model, X))
+
+
+def test_shards_follow_the_same_residuals(monkeypatch):
+    """The last worker's rows all have weight zero."""
+    monkeypatch.setattr(following, "SAMPLE_ROWS", 70)
+    X, y = make_data(200, 3)
+    weight = 1.0 + np.arange(200) % 3
+    weight[110:120] = 0
+    model = regressor(loss=PseudoHuber(), n_estimators=3, max_depth=2)
+    batches = cut((X, 100 * y, weight), [9, 110, 120])
+    expected = outcome(clone(model).fit(X, 100 * y, weight), X)
+    for fitted in fit_on_threads(model, batches, [], owners=[1, 0, 2, 1]):
+        assert_same_outcome(expected, outcome(fitted, X))
 
 
 @pytest.mark.parametrize(

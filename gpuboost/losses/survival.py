@@ -95,6 +95,8 @@ class RiskSets:
         self.place_of_row = kernels.load(np.argsort(order))
         self.weight = kernels.load(self.host_weight)
         self.list_steps()
+        # The loss after a round and the derivatives for the next one are of the same scores.
+        self.measured: tuple[Array, Hazards] | None = None
 
     def list_steps(self) -> None:
         load = self.kernels.load
@@ -162,12 +164,21 @@ class RiskSets:
             baseline = baseline * (1 + excess_pull / (self.sum_by_step(found.curvature) + survivors_hazard))
         return found
 
+    def recall_hazards(self, scores: Array) -> Hazards:
+        """`hazards`, without the work if `loss` has just done it."""
+        if self.measured is not None:
+            measured_scores, hazards = self.measured
+            self.measured = None
+            if bool(array_namespace(scores).all(scores == measured_scores)):
+                return hazards
+        return self.hazards(scores)
+
     def derivatives(self, scores: Array) -> tuple[Array, Array]:
         """The gradients and hessians that `Cox` defines. All three arrays are float64 [row]."""
         xp = array_namespace(scores)
         if len(self.step_times) == 0:
             return xp.zeros_like(scores), xp.zeros_like(scores)
-        hazards = self.hazards(scores)
+        hazards = self.recall_hazards(scores)
         zero = xp.zeros_like(scores[:1])
         cumulative_baseline = xp.concat([zero, running_sums(hazards.baseline)])
         outlasted_hazard = hazards.risk * xp.take(cumulative_baseline, self.n_steps_outlasted)
@@ -184,6 +195,7 @@ class RiskSets:
         if len(self.step_times) == 0:
             return 0.0
         hazards = self.hazards(scores)
+        self.measured = (array_namespace(scores).asarray(scores, copy=True), hazards)
         # An event's probability, 1 − exp(−hazard), is 1 / (1 + pull / hazard).
         of_events = fixed_point_sum(self.event_weight * apply(log_one_plus, hazards.pull / hazards.hazard))
         of_survivors = fixed_point_sum(hazards.baseline * hazards.survivors_risk)
