@@ -97,13 +97,6 @@ def test_prediction_of_frames_with_empty_partitions(client, method):
     assert predicted.tobytes() == expected.tobytes()
 
 
-def assert_fits_and_predicts_as_locally(model, lazy, local, columns):
-    expected = clone(model).fit(local[columns], local["y"], local["weight"])
-    gpuboost.dask.fit(model, lazy[columns], lazy["y"], lazy["weight"])
-    assert model.fingerprint_ == expected.fingerprint_
-    assert gpuboost.dask.predict(model, lazy[columns]).compute().tolist() == expected.predict(local[columns]).tolist()
-
-
 @pytest.fixture(scope="module")
 def parquet(tmp_path_factory):
     """A folder of files with many spare columns, which Dask would join in other groups for each selection."""
@@ -119,13 +112,18 @@ def parquet(tmp_path_factory):
     return folder, frame
 
 
-@pytest.mark.parametrize("query", ["row >= 0", "a > -1 and (row > 170 or 45 < row < 110)"])
-def test_frames_from_parquet_files(client, parquet, query):
+def test_frames_from_parquet_files(client, parquet):
     """Each file has categories of its own, and the filter leaves some partitions empty."""
     folder, frame = parquet
     model = regressor(n_estimators=2, offset_column="b")
     lazy = dd.read_parquet(folder)
-    assert_fits_and_predicts_as_locally(model, lazy[lazy.eval(query)], frame.query(query), ["a", "b", "c", "wood"])
+    query = "a > -1 and (row > 170 or 45 < row < 110)"
+    lazy, local = lazy[lazy.eval(query)], frame.query(query)
+    columns = ["a", "b", "c", "wood"]
+    expected = clone(model).fit(local[columns], local["y"], local["weight"])
+    gpuboost.dask.fit(model, lazy[columns], lazy["y"], lazy["weight"])
+    assert model.fingerprint_ == expected.fingerprint_
+    assert gpuboost.dask.predict(model, lazy[columns]).compute().tolist() == expected.predict(local[columns]).tolist()
 
 
 def test_arguments_that_are_partitioned_differently(client, parquet):

@@ -146,6 +146,7 @@ def test_other_spellings_match(trained, given, expected):
         (["Ayr ", "Ely", " Ayr"], ["Ely", "Ayr"], "'Ayr', which may mean ' Ayr' or 'Ayr '"),
         (["7", "007"], [7], "7, which may mean '007' or '7'"),
         (SIGNED, [float(2**60)], f"may mean {2**60} or {2**60 + 1}"),
+        ([2**24, 2**24 + 1], np.array([2**24 + 1], np.float32), "like 16777217.*float32 cannot hold"),
         (TOKYO_DAYS, DAYS, "Give it a time zone"),
         (DAYS, TOKYO_DAYS, "without a time zone"),
         (DAYS, ["2020-01-01", "02/01/2020"], "'02/01/2020'.*ISO 8601"),
@@ -175,6 +176,14 @@ def test_a_label_that_is_a_number_in_one_batch_and_text_in_another_is_one_label(
     batches = [({"rooms": [1, 2] * 10}, y), ({"rooms": []}, []), ({"rooms": ["1", "2", "4+", "4+"] * 5}, y)]
     as_text = {"rooms": ["1", "2"] * 10 + ["1", "2", "4+", "4+"] * 5}
     assert model.fit_batches(batches).fingerprint_ == model.fit(as_text, y + y).fingerprint_
+
+
+def test_so_is_one_that_is_a_date_in_one_batch_and_text_in_another():
+    model = regressor(categorical_features=["day"])
+    texts = ["2020-01-01", "2020-01-02"] * 10
+    y = [1, 2] * 10
+    batches = [({"day": list(DAYS) * 10}, y), ({"day": texts}, y)]
+    assert model.fit_batches(batches).fingerprint_ == model.fit({"day": texts * 2}, y + y).fingerprint_
 
 
 def test_an_unseen_label_does_not_go_through_the_known_ones_again(monkeypatch):

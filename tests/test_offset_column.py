@@ -186,6 +186,12 @@ def test_a_warm_start_keeps_the_column():
         warm.set_params(n_estimators=6, offset_column=None).fit(NUMBERS, COUNTS)
 
 
+def test_a_warm_start_needs_the_offset_that_the_fit_had():
+    warm = regressor(warm_start=True, n_estimators=2).fit(NUMBERS, COUNTS, offset=OFFSET)
+    with pytest.raises(ValueError, match="warm start needs `offset`"):
+        warm.set_params(n_estimators=5).fit(NUMBERS, COUNTS)
+
+
 @pytest.mark.parametrize("make_model", [regressor, classifier])
 def test_score_needs_the_offset_that_the_fit_had(make_model, tmp_path):
     y = COUNTS.clip(0, 1)

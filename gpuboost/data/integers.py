@@ -25,7 +25,11 @@ def may_be_rounded(values: HostArray) -> bool:
 def exact_array(values: Sequence[Any]) -> HostArray:
     """An array of a list of values, or of a list of rows."""
     array = np.asarray(values)
-    return np.asarray(values, object) if may_be_rounded(array) else array
+    if not may_be_rounded(array):
+        return array
+    objects = np.asarray(values, object)
+    has_integers = any(isinstance(value, int | np.integer) for value in objects.flat)
+    return objects if has_integers else array
 
 
 def concatenate_exactly(parts: Sequence[HostArray]) -> HostArray:

@@ -10,6 +10,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import CATEGORY, DATE, DURATION, EMPTY, NUMBER, OFFSET, TIME, ZONED_DATE, Column, Label
 from gpuboost.data.spellings import KnownLabels, is_large_float
 from gpuboost.data.text import is_missing_text, looks_like, read_number, read_time
+from gpuboost.kernels.arrays import to_host
 
 FLOAT32_INTEGER_LIMIT = 2**24  # Up to here, every whole number is a float32.
 
@@ -68,6 +69,8 @@ class FittedColumn:
     def _encode_labels(self, given: Column) -> HostArray:
         """Translate a column's own codes into the model's."""
         categories = given.as_categories()
+        if given.kind == NUMBER and categories.labels:
+            self._refuse_rounded_to_float32(given, categories.labels)
         codes = self.codes_of(categories.labels)
         if self.labels and all(code is None for code in codes):
             self._refuse_another_type(given.kind, categories.labels)
@@ -97,6 +100,15 @@ class FittedColumn:
         if isinstance(label, str) and self.labels:
             self._refuse_unreadable(label)
         return None
+
+    def _refuse_rounded_to_float32(self, given: Column, labels: Sequence[Label]) -> None:
+        """Raise if numbers are too narrow to be the known integers: they would match none, or a neighbour."""
+        largest = max(labels, key=lambda label: abs(float(label)))
+        if abs(float(largest)) < FLOAT32_INTEGER_LIMIT or to_host(given.values[:1]).dtype != np.float32:
+            return
+        if self._known.integer_beyond_float32 is not None:
+            advice = "A float32 cannot hold such labels: give integers."
+            raise self._mismatch(largest, advice, self._known.integer_beyond_float32)
 
     def _refuse_unreadable(self, text: str) -> None:
         """Raise if unmatched text may well be a known number or date, in a form that does not say which."""

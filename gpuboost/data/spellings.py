@@ -15,7 +15,6 @@ import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import compress
-from operator import ne
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from gpuboost.data.integers import FLOAT_INTEGER_LIMIT
 from gpuboost.data.text import Time, read_number, read_time, read_value
 
 FLOAT32_FRACTION_LIMIT = 2**23  # From here on, every float32 is a whole number.
-WIDEST_INTEGER = 2**128
+WIDEST_INTEGER = 2**127
 SEPARATOR = "\0"  # It joins labels, so that all can be folded in one call.
 
 
@@ -34,6 +33,7 @@ def fold(text: str) -> str:
 
 
 def fold_all(texts: list[str]) -> list[str]:
+    """Each text folded, or the same list if that changes none."""
     joined = SEPARATOR.join(texts)
     folded = fold(joined)
     if folded == joined:
@@ -67,6 +67,27 @@ class Index:
         return {self.first[key], self.last[key]} if key in self.last else set()
 
 
+class FoldedTexts:
+    """Texts by their folded forms. Sorted hashes of those take far less time and memory than a dict of them would."""
+
+    def __init__(self, texts: list[str]) -> None:
+        folded = fold_all(texts)
+        # Texts that are folded already, as identifiers often are, can be found as they stand.
+        self.texts = [] if folded is texts else texts
+        hashes = np.fromiter(map(hash, folded), np.int64, len(self.texts))
+        self.order = np.argsort(hashes)
+        self.hashes = hashes[self.order]
+
+    def may_have(self, folded: list[str]) -> list[bool]:
+        hashes = np.fromiter(map(hash, folded), np.int64, len(folded))
+        return (self.hashes.searchsorted(hashes, "right") > self.hashes.searchsorted(hashes, "left")).tolist()
+
+    def find(self, folded: str) -> set[Label]:
+        span = slice(self.hashes.searchsorted(hash(folded), "left"), self.hashes.searchsorted(hash(folded), "right"))
+        with_that_hash = [self.texts[position] for position in self.order[span]]
+        return {text for text in with_that_hash if fold(text) == folded}
+
+
 class KnownLabels:
     """A categorical column's labels, in any order. A label's position is its code."""
 
@@ -84,10 +105,11 @@ class KnownLabels:
             return [False] * len(labels)
         if given_types == self._types == {str} and not self.are_all_times:
             texts = list(map(str, labels))
-            changed = self._by_folded_text.last
+            folded_texts = fold_all(texts)
+            hits = self._by_folded_text.may_have(folded_texts)
             return [
-                folded in self.codes or folded in changed or read_time(text) is not None
-                for text, folded in zip(texts, fold_all(texts), strict=True)
+                is_hit or folded in self.codes or read_time(text) is not None
+                for text, folded, is_hit in zip(texts, folded_texts, hits, strict=True)
             ]
         return [True] * len(labels)
 
@@ -142,15 +164,18 @@ class KnownLabels:
         return {value.kind if isinstance(value, Time) else NUMBER: text for value, text in self._by_value.last.items()}
 
     @cached_property
+    def integer_beyond_float32(self) -> Label | None:
+        """A known integer that a float32 cannot hold, if there is one."""
+        integers = (label for label in self.labels if isinstance(label, int) and abs(label) <= WIDEST_INTEGER)
+        return next((integer for integer in integers if float(np.float32(integer)) != integer), None)
+
+    @cached_property
     def are_all_times(self) -> bool:
         return all(isinstance(label, str) and isinstance(read_value(label), Time) for label in self.labels)
 
     @cached_property
-    def _by_folded_text(self) -> Index:
-        """Those texts that folding changes. `codes` finds the others."""
-        folded = fold_all(self.texts)
-        is_changed = list(map(ne, folded, self.texts))
-        return Index(list(compress(folded, is_changed)), list(compress(self.texts, is_changed)))
+    def _by_folded_text(self) -> FoldedTexts:
+        return FoldedTexts(self.texts)
 
     @cached_property
     def _by_value(self) -> Index:

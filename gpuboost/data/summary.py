@@ -14,7 +14,7 @@ from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, OFFSET, Column, Label
 from gpuboost.data.names import align_columns, column_name, find_column, plain_names
 from gpuboost.data.schema import MAX_STATISTICS, Schema
 from gpuboost.data.tables import Table
-from gpuboost.data.text import PATTERN_OF_KIND, is_missing_text, looks_like, read_number
+from gpuboost.data.text import PATTERN_OF_KIND, is_missing_text, looks_like, read_number, read_time
 
 # A text column is refused if all its labels look like numbers, or most do; and likewise for dates and times. But in a
 # short list some may look so by chance, and a few numbers are learnt as well as categories as they would be in order.
@@ -93,7 +93,9 @@ class ColumnSummary:
         """The schema of a model with so many outputs. Its labels are sorted, so the rows' order does not matter."""
         labels = {}
         for index in sorted(self.labels):
-            labels[index] = sorted(without_numbers_also_in_text(self.labels[index]), key=numbers_before_text)
+            # A file that is read in pieces may have a label as a number or a date in some, and as text in others.
+            repeated = numbers_also_in_text(self.labels[index]) | dates_also_in_text(self.labels[index])
+            labels[index] = sorted(self.labels[index] - repeated, key=numbers_before_text)
         for index in sorted(self.text_columns):
             refuse_values_written_as_text(column_name(self.names, index), labels[index])
         return Schema(self.names, self.kinds, labels, n_statistics=min(n_outputs, MAX_STATISTICS))
@@ -124,15 +126,21 @@ def labels_in_use(column: Column, rows: HostArray | None) -> set[Label]:
     return {column.labels[code] for code in np.flatnonzero(row_counts).tolist()}
 
 
-def without_numbers_also_in_text(labels: set[Label]) -> set[Label]:
-    """The labels, less any number that is also there as text, which it will match.
-
-    A file that is read in pieces has the same label as a number in some pieces and as text in others.
-    """
+def numbers_also_in_text(labels: set[Label]) -> set[Label]:
+    """The numbers that are also among the labels as text, which they will match."""
     types = set(map(type, labels))
     if str not in types or len(types) == 1:
-        return labels
-    return labels - {read_number(label) for label in labels if isinstance(label, str)}
+        return set()
+    return labels & {read_number(label) for label in labels if isinstance(label, str)}
+
+
+def dates_also_in_text(labels: set[Label]) -> set[Label]:
+    """The same for dates, whose labels have a "T" after the day. Text that a file holds seldom has."""
+    dates = {label for label in labels if isinstance(label, str) and label.startswith("T", len("2024-03-01"))}
+    if not dates:
+        return set()
+    times_in_text = {read_time(label) for label in labels - dates if isinstance(label, str)} - {None}
+    return {date for date in dates if read_time(date) in times_in_text} if times_in_text else set()
 
 
 def numbers_before_text(label: Label) -> tuple[bool, Label]:

@@ -97,6 +97,8 @@ class Fit:
         else:
             self.schema = start.schema
         self.n_rows = training.communicator.total_count(targets.n_rows)
+        if start is not None and start.has_offset and targets.offset is None:
+            raise ValueError("The model was fitted with an offset, so a warm start needs `offset` too.")
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         if batch.target is None:

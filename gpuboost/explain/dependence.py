@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import check_weights
+from gpuboost.data.integers import exact_array
 from gpuboost.data.tables import as_array
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.explain.grids import Points, default_grid, encode_grid
@@ -76,7 +77,7 @@ def partial_dependence(
     values = squeeze(means + model.forest.intercept)
 
     names = tuple(model.schema.name_of(column) for column in columns)
-    arrays = tuple(np.asarray(each) for each in grids)
+    arrays = tuple(exact_array(each) for each in grids)
     if is_pair(feature_or_pair):
         return PartialDependence(names, arrays, values)
     return PartialDependence(names[0], arrays[0], values)
