@@ -85,16 +85,16 @@ class Booster:
         metrics: Sequence[Metric],
         start: Forest | None = None,
         resumed: Rounds | None = None,
-        keeps_record: bool = True,
         n_folds: int = 1,
+        keeps_trees: bool = True,
     ) -> None:
         """`start` is a model to add to. `resumed` is what this very fit had finished when it was cut off.
 
-        Without `keeps_record`, only the validation metrics are wanted: neither the trees nor the training metrics.
-        `n_folds` is the number of boosters that exist at the same time, and share the bytes for histograms.
+        `n_folds` counts the boosters that advance together. Without `keeps_trees`, only the validation metrics are
+        wanted, and the training metrics are NaN.
         """
-        self.keeps_record = keeps_record
         self.data = data
+        self.keeps_trees = keeps_trees
         self.metrics = metrics
         loss = data.loss
         program = trace_row_program(data, metrics)
@@ -182,8 +182,7 @@ class Booster:
         for index in range(n_rounds):
             # The first sums are from before the first round.
             values[index] = self.measure(finished_trees.buckets[index + 1])
-        if self.keeps_record:
-            self.finished.append(Rounds(forest.rounds(0, n_rounds), values))
+        self.finished.append(Rounds(forest.rounds(0, n_rounds if self.keeps_trees else 0), values))
         return values
 
     def in_users_units(self, finished_trees: GrownRounds) -> Forest:
@@ -207,7 +206,7 @@ class Booster:
         data = self.data
         buckets = data.communicator.allreduce(own_buckets)
         values = np.full((len(data.parts), len(self.metrics)), np.nan)
-        first_part = TRAIN if self.keeps_record else VALIDATION
+        first_part = TRAIN if self.keeps_trees else VALIDATION
         for part in range(first_part, len(data.parts)):
             buckets_of_mean_metrics = iter(buckets[part])
             for index, metric in enumerate(self.metrics):

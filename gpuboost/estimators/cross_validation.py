@@ -143,10 +143,9 @@ class CrossValidation:
         return np.arange(self.n_given_rows)[on_host]
 
     def stratified_folds(self, whole: Dataset, n_folds: int) -> list[Fold]:
-        """A row's copies are in its own fold."""
+        """A row's copies are in its own fold, so there are no more folds than rows besides copies."""
         groups = find_groups(self.fit.task, CopyFinder(whole, self.fit.schema))
-        if groups.n_groups < n_folds:
-            raise ValueError(f"cv={n_folds} needs as many rows that are not copies, but there are {groups.n_groups}.")
+        n_folds = min(n_folds, groups.n_groups)
         # Rows of weight zero get a fold too, so that they get an out-of-fold prediction.
         fold_of_row = np.arange(self.n_given_rows) % n_folds
         kept_rows = slice(None) if self.kept_rows is None else self.kept_rows

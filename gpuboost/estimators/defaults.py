@@ -4,7 +4,7 @@ They decide the model, so they use only operations that give the same result on 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ HIGHEST_SPED_UP_RATE = 0.2
 PATIENCE_LEARNING = 2.0  # A trial ends when rounds that add up to this much learning rate have brought nothing.
 LEAST_PATIENCE = 20
 TRIAL_TOLERANCE = 1e-6  # as `Monitor.tolerance`. It ends a trial on noiseless data.
+DOUBT = 1.0  # A gain that is within this many standard errors of zero earns no rounds.
 
 # These automatic values go by another parameter, and so a warm start chooses them anew if that one has changed.
 GOES_BY = {
@@ -97,6 +98,23 @@ def trial_patience(rate: float) -> int:
     return max(clip_rounds(PATIENCE_LEARNING / rate), LEAST_PATIENCE)
 
 
+def trusted_rounds(best_round: int, gains: Sequence[float]) -> float:
+    """The best round, or fewer if the folds disagree. `gains` has each fold's, from the first round to the best.
+
+    On little data even pure noise has a lucky round. So unless every fold gains, the rounds shrink by James and
+    Stein's factor, which is the share of the mean gain's square that is not put down to chance.
+    """
+    is_judged = len(gains) == N_FOLDS and all(map(math.isfinite, gains))
+    if not is_judged or min(gains) > 0:
+        return best_round
+    mean_gain = math.fsum(gains) / N_FOLDS
+    if mean_gain <= 0:
+        return 1
+    deviations = [gain / mean_gain - 1 for gain in gains]
+    relative_variance_of_mean = math.fsum(each * each for each in deviations) / (N_FOLDS * (N_FOLDS - 1))
+    return 1 + (best_round - 1) * max(1 - DOUBT * DOUBT * relative_variance_of_mean, 0)
+
+
 class TrialSchedule(NamedTuple):
     """How a trial is run, and how its rounds translate to the final fit's."""
 
@@ -117,8 +135,8 @@ class TrialSchedule(NamedTuple):
         training_share = self.sample_share * (N_FOLDS - 1) / N_FOLDS
         return trial.learning_rate / final.learning_rate / math.sqrt(training_share)
 
-    def final_rounds(self, final: Parameters, trial: Parameters, best_round: int) -> int:
-        return min(clip_rounds(best_round * self.rounds_factor(final, trial)), final.n_estimators)
+    def final_rounds(self, final: Parameters, trial: Parameters, trial_rounds: float) -> int:
+        return min(clip_rounds(trial_rounds * self.rounds_factor(final, trial)), final.n_estimators)
 
 
 def plan_trial(n_rows: int, n_telling_rows: int) -> TrialSchedule:

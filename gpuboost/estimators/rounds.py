@@ -20,11 +20,10 @@ from gpuboost.engine.loop import boost
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.progress import Progress
-from gpuboost.engine.training_data import TrainingData
+from gpuboost.engine.training_data import VALIDATION, TrainingData
 from gpuboost.estimators import defaults
 from gpuboost.estimators.holdout import NO_FOLD, count_kinds, find_groups, own_values, sample_rows
 from gpuboost.estimators.task import Task
-from gpuboost.losses import Loss
 
 
 class RoundsSearch:
@@ -86,33 +85,36 @@ class RoundsSearch:
         """The candidate with the least held-out loss, and its rounds. Its `n_estimators` is the most it may have."""
         folds = self.make_folds(data)
         trials = [self.schedule.trial_parameters(candidate, data.loss) for candidate in candidates]
-        best = self.choice_by_rule(candidates[0], data.loss)
-        best_value = math.inf
+        # This stands if no trial gives a finite loss.
+        best = Choice(0, defaults.rounds_by_rule(data.loss, self.n_rows, candidates[0].learning_rate))
+        least_loss = math.inf
         for number, (candidate, trial) in enumerate(zip(candidates, trials, strict=True)):
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
-            monitor = self.run_trial(folds, trial, progress)
-            if monitor.best_value < best_value:
-                best = Choice(number, self.schedule.final_rounds(candidate, trial, monitor.best_round))
-                best_value = monitor.best_value
+            held_loss, n_rounds = self.run_trial(folds, trial, progress)
+            if held_loss < least_loss:
+                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds))
+                least_loss = held_loss
         progress.announce("", later_rounds=0)
         return best
 
-    def choice_by_rule(self, parameters: Parameters, loss: Loss) -> Choice:
-        """What stands if no trial gives a finite loss."""
-        return Choice(0, defaults.rounds_by_rule(loss, self.n_rows, parameters.learning_rate))
-
-    def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> Monitor:
-        """Boost the folds, and return the monitor that has seen their rounds."""
+    def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> tuple[float, float]:
+        """Boost the folds. Return their least mean held-out loss, and the rounds that the folds bear out."""
         # The task's own first metric decides, so that the model does not depend on what the user has it record.
-        metrics = [next(iter(self.task.named_metrics.values()))]
+        metric = next(iter(self.task.named_metrics.values()))
+        boosters = [Booster(fold, trial, [metric], n_folds=len(folds), keeps_trees=False) for fold in folds]
+        # Cox's loss, for one, is undefined on rows without an event.
+        boosters = [booster for booster in boosters if math.isfinite(booster.measure_start()[VALIDATION, 0])]
+        if not boosters:
+            return math.inf, 0
+
         patience = defaults.trial_patience(trial.learning_rate)
-        monitor = Monitor(metrics, trial.n_estimators, patience, defaults.TRIAL_TOLERANCE, progress=progress)
-        boosters = [Booster(fold, trial, metrics, keeps_record=False, n_folds=len(folds)) for fold in folds]
-        # A fold's loss is undefined if it has no event, for one.
-        if any(math.isfinite(booster.measure_start()[-1, 0]) for booster in boosters):
-            boost(boosters, monitor)
-        return monitor
+        monitor = Monitor([metric], trial.n_estimators, patience, defaults.TRIAL_TOLERANCE, progress=progress)
+        boost(boosters, monitor)
+        sign = -1 if metric.higher_is_better else 1
+        curves = [booster.result().metrics[:, VALIDATION, 0].tolist() for booster in boosters]
+        gains = [sign * (curve[0] - curve[monitor.best_round - 1]) for curve in curves]
+        return monitor.best_value, defaults.trusted_rounds(monitor.best_round, gains)
 
 
 def chosen_parameters(candidates: Sequence[Parameters], choice: Choice) -> Parameters:
