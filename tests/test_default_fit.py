@@ -14,6 +14,7 @@ from gpuboost.estimators import defaults, fitting, rounds
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from tests.standin.streams import created_streams
 from tests.support import CPU, KERNEL_SETS, fit_everywhere, make_data, regressor
+from tests.test_batches import cut, fit_on_threads
 
 DEFAULT = CPU | {"n_jobs": 1}
 QUICK = DEFAULT | {"learning_rate": 0.3, "max_depth": 2}
@@ -38,9 +39,24 @@ def folds(monkeypatch):
 
 
 @pytest.fixture
+def trial_curves(monkeypatch):
+    """Collects each trial's held-out losses, as bytes for each fold."""
+    curves = []
+    boost = rounds.boost
+
+    def note_curves(boosters, monitor):
+        boost(boosters, monitor)
+        curves.append([booster.result().metrics[:, 1].tobytes() for booster in boosters])
+
+    monkeypatch.setattr(rounds, "boost", note_curves)
+    return curves
+
+
+@pytest.fixture
 def short_trials(monkeypatch):
     """Few rounds, for the kernel sets that are slow here."""
     monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 4)
+    monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS_ON_LARGE_DATA", 4)
 
 
 @pytest.fixture
@@ -187,19 +203,26 @@ def test_batches_give_the_same_model_in_no_more_passes(is_large, request):
     assert model.fingerprint_ == BoostingRegressor(**QUICK).fit(features, target).fingerprint_
 
 
+@pytest.mark.parametrize(("is_large", "lone_worker"), [(False, 0), (True, 0), (True, 1), (True, 2)])
+def test_shards_have_the_local_fits_held_out_losses(is_large, lone_worker, trial_curves, short_trials, request):
+    """Copies lie on other workers than their originals. One worker has a single row, which a sample leaves out."""
+    if is_large:
+        request.getfixturevalue("large_from_100_rows")
+    features, target = np.tile(X[:150], (3, 1)), np.tile(GRADES[:150], 3)
+    model = regressor(n_estimators="auto", max_depth=1, subsample=0.7)
+    expected = clone(model).fit(features, target).fingerprint_
+    owners = (lone_worker + np.array([1, 0, 1, 2])) % 3
+    workers = fit_on_threads(model, cut((features, target), [1, 2, 200]), [], owners)
+    assert [worker.fingerprint_ for worker in workers] == [expected] * 3
+    assert trial_curves == [trial_curves[0]] * 4
+
+
 def test_same_bytes_on_every_kernel_set(short_trials):
     model = regressor(n_estimators="auto", learning_rate=1.5, max_depth=1, subsample=0.7)
     assert fit_everywhere(model, X[:100], NOISY_Y[:100], is_costly=True).n_estimators_ < 4
 
 
-def test_folds_of_a_gpu_have_the_cpus_losses_and_grow_side_by_side(short_trials, machine, monkeypatch):
-    curves = []
-    boost = rounds.boost
-
-    def note_curves(boosters, monitor):
-        boost(boosters, monitor)
-        curves.append([booster.result().metrics[:, 1].tobytes() for booster in boosters])
-
+def test_folds_of_a_gpu_have_the_cpus_losses_and_grow_side_by_side(short_trials, trial_curves, machine, monkeypatch):
     busy_streams = []
     next_tree = CudaWorkspace.next_tree
 
@@ -207,13 +230,12 @@ def test_folds_of_a_gpu_have_the_cpus_losses_and_grow_side_by_side(short_trials,
         busy_streams.append(sum(len(stream.pending) > 10 for stream in created_streams))
         return next_tree(workspace)
 
-    monkeypatch.setattr(rounds, "boost", note_curves)
     model = regressor(n_estimators="auto", max_depth=2).fit(X, Y)
     regressor(device="cuda", n_estimators=1).fit(X, Y)  # The self-check is then done with.
     monkeypatch.setattr(CudaWorkspace, "next_tree", count_busy_streams)
     with cupy.cuda.Stream(non_blocking=True):
         model.set_params(**KERNEL_SETS["cuda"]).fit(X, Y)
-    assert curves[0] == curves[1]
+    assert trial_curves[0] == trial_curves[1]
     assert busy_streams[0] >= 5  # The stand-in runs nothing until the host first waits.
 
 

@@ -32,7 +32,7 @@ PARAMETER_TEXT = {
     "n_estimators": Text(
         'int or "auto"',
         "The rounds. A round grows one tree for each output, or for each class if there are over two. "
-        '`"auto"` goes by the number of rows and the learning rate, and is 10,000 with early stopping.',
+        '`"auto"` chooses them on held-out rows and then learns from all rows. With early stopping it is 10,000.',
     ),
     "learning_rate": Text(
         'float or "auto"',
@@ -106,7 +106,9 @@ PARAMETER_TEXT = {
         "What `history_` records: names, scikit-learn's scorers, or functions of `(y, prediction)` and, for weighted "
         "rows, `sample_weight`. The first decides early stopping, whichever way is better.",
     ),
-    "warm_start": Text("bool", "Add rounds to the fitted model, up to a total of `n_estimators`."),
+    "warm_start": Text(
+        "bool", 'Add rounds to the fitted model, up to a total of `n_estimators`. What `"auto"` chose stays.'
+    ),
     "callbacks": Text(
         "list of callable",
         "Each is called for every round with `(n_rounds, {part: {metric: value}})`. If one returns `True`, the fit "
