@@ -44,16 +44,22 @@ def test_repeated_rows_are_copies(features, target):
     ("features", "target", "parameters"),
     [
         (twice(LABELS), twice(NOISE), {"categorical_features": [0]}),
+        (twice(np.hstack([LABELS, LABELS // 3])), twice(NOISE), {"categorical_features": [0, 1]}),
         (LABELS % 200, NOISE[LABELS[:, 0] % 200], {}),
         (FLAGS[:, :8], FLAGS[:, :8] @ NOISE[:8], {}),
         (np.eye(100)[LABELS[:, 0] % 100], NOISE[LABELS[:, 0] % 100], {}),
         (MEASURED[LABELS[:, 0] % 20], COINS, {}),
         (twice(MEASURED), twice(COINS), {"offset": np.arange(2.0 * N_ROWS)}),
     ],
-    ids=["one label", "one code", "few flags", "one-hot", "features of groups", "other offsets"],
+    ids=["one label", "town and county", "one code", "few flags", "one-hot", "features of groups", "other offsets"],
 )
 def test_rows_that_agree_by_chance_are_separate(features, target, parameters):
     assert find_originals(features, target, **parameters) == list(range(len(target)))
+
+
+def test_an_id_beside_a_measurement_does_not_hide_copies():
+    features = twice(np.column_stack([LABELS, NOISE])[:200])
+    assert find_originals(features, twice(COINS[:200]), categorical_features=[0]) == twice(np.arange(200)).tolist()
 
 
 def test_signs_of_zero_and_of_nan_do_not_tell_copies_apart():

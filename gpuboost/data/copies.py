@@ -64,6 +64,19 @@ def tie_chance(values: HostArray, may_be_continuous: bool) -> float:
     return n_tied_pairs / (n_rows * n_rows)
 
 
+def is_lookup_table(columns: HostArray, is_numeric: HostArray) -> bool:
+    """Whether one label decides a whole row, as a town decides its county. `columns` is [column, distinct row].
+
+    The other columns then make a tie no rarer. A number that is seldom tied is a measurement, and rules this out.
+    """
+    if is_numeric.all():
+        return False
+    n_rows = columns.shape[1]
+    n_values = np.array([len(np.unique(values)) for values in columns])
+    has_measurement = (2 * n_values[is_numeric] > n_rows).any()
+    return bool((n_values[~is_numeric] == n_rows).any() and not has_measurement)
+
+
 class CopyFinder:
     """Finds the copies among some rows of a dataset. It reads their features once.
 
@@ -124,15 +137,15 @@ class CopyFinder:
         return self.part.gather(hash_rows(bits, column_multipliers(bits.shape[1])))
 
     def feature_tie_chance(self) -> float:
-        """The chance that two separate observations agree in all columns, if those were independent."""
+        """The chance that two separate observations agree in all columns, as if those were independent."""
         sample = np.concatenate(self.part.communicator.allgather(self.sample))
         _, distinct_rows = np.unique(hash_rows(sample, self.multipliers), return_index=True)
         _, feature_of_column = np.unique(self.schema.column_of_feature, return_index=True)
-        chance = 1.0
-        for feature in feature_of_column:
-            is_numeric = self.schema.label_counts[feature] == 0
-            chance *= tie_chance(sample[distinct_rows, feature], may_be_continuous=is_numeric)
-        return chance
+        columns = sample[np.ix_(distinct_rows, feature_of_column)].T
+        is_numeric = self.schema.label_counts[feature_of_column] == 0
+        if is_lookup_table(columns, is_numeric):
+            return 1 / len(distinct_rows)
+        return math.prod(map(tie_chance, columns, is_numeric))
 
     def find_originals(self, target: HostArray) -> HostArray:
         """For each of all workers' rows, the first row that it is a copy of, or else itself.
