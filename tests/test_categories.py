@@ -1,4 +1,4 @@
-"""Categorical columns: splits on sets of labels for up to 255 labels, and target statistics for more."""
+"""Categorical columns: splits on sets of labels, and how labels match. test_many_labels.py has more."""
 
 import datetime
 import itertools
@@ -9,9 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuboost.communicator import ALONE
-from gpuboost.data.matrix import ArrayMatrix
-from gpuboost.data.statistics import fold_of, learn_statistics, with_statistics
 from tests.support import (
     KERNEL_SETS,
     classifier,
@@ -139,28 +136,6 @@ def test_many_labels_are_learnt_for_each_class():
     model = classifier(n_estimators=10).fit({"shop": shop_names(codes)}, codes % 4)
     assert model.predict({"shop": shop_names(all_codes)}).tolist() == (all_codes % 4).tolist()
     assert model.feature_importances_.tolist() == [1]
-
-
-def test_own_target_does_not_reach_a_rows_statistic():
-    n_rows = 400
-    n_labels = 30
-    rng = np.random.default_rng(0)
-    codes = rng.integers(0, n_labels, n_rows)
-    y = rng.integers(0, 2, n_rows).astype(float)
-    folds = fold_of(np.arange(n_rows), seed=0)
-
-    def statistics_of_rows(target):
-        table = learn_statistics(codes, folds, n_labels, target, np.ones(n_rows), smoothing=10.0, communicator=ALONE)
-        matrix = with_statistics(ArrayMatrix(codes[:, None]), {0: table}, folds)
-        return matrix.read(slice(0, n_rows))[:, 0]
-
-    before = statistics_of_rows(y)
-    for row in range(20):
-        flipped = y.copy()
-        flipped[row] = 1 - y[row]
-        after = statistics_of_rows(flipped)
-        assert after[row] == before[row]
-        assert (after != before).any()
 
 
 def test_identifiers_teach_nothing():

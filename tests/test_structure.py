@@ -17,7 +17,7 @@ LAYERS = [
     {"__init__", "__main__", "dask", "plot"},
     {"estimators"},
     {"engine", "explain", "export"},
-    {"model"},
+    {"model", "labels"},
     {"losses"},
     {"data"},
     {"kernels"},

@@ -140,9 +140,8 @@ class CopyFinder:
         """The chance that two separate observations agree in all columns, as if those were independent."""
         sample = np.concatenate(self.part.communicator.allgather(self.sample))
         _, distinct_rows = np.unique(hash_rows(sample, self.multipliers), return_index=True)
-        _, feature_of_column = np.unique(self.schema.column_of_feature, return_index=True)
-        columns = sample[np.ix_(distinct_rows, feature_of_column)].T
-        is_numeric = self.schema.label_counts[feature_of_column] == 0
+        columns = sample[distinct_rows].T
+        is_numeric = np.array([column not in self.schema.labels for column in self.schema.feature_columns])
         if is_lookup_table(columns, is_numeric):
             return 1 / len(distinct_rows)
         return math.prod(map(tie_chance, columns, is_numeric))

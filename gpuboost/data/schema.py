@@ -3,44 +3,42 @@
 A "column" is the user's, and a "feature" is a column of that matrix. Each column gives the feature at its own position,
 which holds its numbers or the codes of its labels. But an offset column gives none, and the later ones move up.
 
-A column with more labels than there are bins cannot be split by label. `statistics.py` replaces its codes with target
-statistics, and a model with several outputs wants several of those. So further copies of such columns follow the
-others. With three statistics, and with many labels in the columns b and d:
+A column with many labels may have a label feature in place of its codes, and further ones after the last column's. So
+may a pair of columns; see `label_features.py`. With many labels in the columns b and d, the features might be:
 
-    feature      0  1  2  3  4  5  6  7
-    column       a  b  c  d  b  d  b  d
-    statistic       0     0  1  1  2  2
+    feature    0   1     2   3          4          5      6
+    column     a   b     c   d          b          b      b and d
+    kind           set       statistic  statistic  count  statistic
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from scipy.sparse import issparse
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.columns import EMPTY, NUMBER, OFFSET, Column, Label
+from gpuboost.data.columns import EMPTY, MISSING_CODE, NUMBER, OFFSET, Column, Label
+from gpuboost.data.label_features import LabelFeature, WithLabelFeatures
 from gpuboost.data.matching import FittedColumn
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix, without_column
 from gpuboost.data.names import align_columns, column_name, find_column
 from gpuboost.data.tables import Table
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
-from gpuboost.kernels.records import MISSING_BIN
-
-MAX_NATIVE_LABELS = MISSING_BIN  # Up to this many labels get a bin each. A column with more gets target statistics.
-MAX_STATISTICS = 16  # A column has one for each output, up to this number.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schema:
     """The columns that a model was fitted with."""
 
     names: list[Hashable] | None  # [column], or None if the columns have only positions
     kinds: list[str]  # [column]: each is one of `columns.KINDS`
-    labels: dict[int, list[Label]]  # by categorical column, sorted with numbers before text; a position is a code
-    n_statistics: int  # the features that each column with more than MAX_NATIVE_LABELS labels gives
+    labels: dict[int, list[Label]]  # by categorical column; a label's position is its code
+    label_features: Mapping[int, LabelFeature] = field(default_factory=dict)  # by feature, rising
+    # A sample of hashes of the rows that the statistics have seen, by which a warm start knows them again.
+    row_sketch: HostArray = field(default_factory=lambda: np.empty(0, np.uint32))
 
     def name_of(self, column: int) -> Hashable:
         """What the user calls a column: its name, or else its position."""
@@ -78,32 +76,56 @@ class Schema:
         return column - 1 if follows_offset else column
 
     @cached_property
+    def columns_of_features(self) -> list[tuple[int, ...]]:
+        """[feature]: the column that it comes from, or the two of a pair."""
+        further = [each.columns for number, each in self.label_features.items() if number >= len(self.feature_columns)]
+        return [(column,) for column in self.feature_columns] + further
+
+    @cached_property
     def column_of_feature(self) -> HostArray:
-        """[feature]: the column that it comes from."""
-        with_statistics = [column for column, labels in self.labels.items() if len(labels) > MAX_NATIVE_LABELS]
-        columns = list(self.feature_columns)
-        for _ in range(1, self.n_statistics):
-            columns.extend(with_statistics)
-        return np.array(columns, np.intp)
+        """[feature]: the column that it comes from, or the first of a pair."""
+        return np.array([columns[0] for columns in self.columns_of_features], np.intp)
+
+    @cached_property
+    def last_column_of_feature(self) -> HostArray:
+        """The same with the second of a pair."""
+        return np.array([columns[-1] for columns in self.columns_of_features], np.intp)
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, ...]]:
+        """The pairs of columns that have features of their own."""
+        return sorted({each.columns for each in self.label_features.values() if each.is_pair})
 
     @cached_property
     def label_counts(self) -> HostArray:
-        """[feature]: the number of its column's labels, which is 0 unless that is categorical."""
-        counts = [len(self.labels.get(column, ())) for column in self.column_of_feature.tolist()]
-        return np.array(counts, np.int64)
+        """[feature]: the number of codes that it holds, which is 0 unless it is categorical."""
+        counts = np.array([len(self.labels.get(column, ())) for column in self.column_of_feature.tolist()], np.int64)
+        for number, label_feature in self.label_features.items():
+            counts[number] = label_feature.n_bins
+        return counts
 
     @cached_property
     def categorical(self) -> HostArray:
         """[feature]: whether its labels have a bin each, so that its splits are sets of labels."""
-        return (self.label_counts > 0) & (self.label_counts <= MAX_NATIVE_LABELS)
+        return self.label_counts > 0
 
-    @cached_property
-    def statistic_features(self) -> list[int]:
-        """The features whose codes are replaced with target statistics."""
-        return np.flatnonzero(self.label_counts > MAX_NATIVE_LABELS).tolist()
+    def numbers_of_labels(self, feature: int) -> list[tuple[Label, float]]:
+        """Each label with what a feature of its column alone has for it. Those for which that is NaN are left out."""
+        labels = self.labels[self.column_of_feature[feature]]
+        if feature not in self.label_features:
+            return [(label, code) for code, label in enumerate(labels)]
+        values = self.label_features[feature].values
+        return [(labels[code], float(values[code])) for code in np.flatnonzero(~np.isnan(values[:MISSING_CODE]))]
+
+    def features(self, inputs: Matrix, known_values: Mapping[int, HostArray] | None = None) -> Matrix:
+        """What the trees read, from what `matrix` gives. Training passes the values that are not to be looked up."""
+        if not self.label_features and not known_values:
+            return inputs
+        input_of_column = {column: self.first_feature(column) for column in self.labels}
+        return WithLabelFeatures(inputs, input_of_column, self.label_features, known_values or {})
 
     def matrix(self, table: Table, kernels: Kernels, owner: str) -> Matrix:
-        """Check a table's columns, and give its features as [row, feature], with codes where statistics will be.
+        """Check a table's columns, and give their numbers and codes as [row, feature], without any label feature.
 
         An error message names `owner` as the one who expects other columns.
         """
@@ -118,7 +140,7 @@ class Schema:
         for column, position in enumerate(positions):
             numbers = self.encode(column, table.column(position))
             encoded_columns.append(kernels.adopt(numbers))
-        return ColumnMatrix([encoded_columns[column] for column in self.column_of_feature])
+        return ColumnMatrix([encoded_columns[column] for column in self.feature_columns])
 
     @cached_property
     def _accepts_sparse(self) -> bool:

@@ -81,19 +81,23 @@ class Source:
                 error.add_note(f"This is about batch {position}, counted from 0.")
             raise
 
-    def scan(self, read_target: ReadTarget, offsets: OffsetReader, categorical_features: Any) -> Targets:
+    def scan(
+        self, read_target: ReadTarget, offsets: OffsetReader, categorical_features: Any, start: Schema | None = None
+    ) -> Targets:
         """The first pass. It returns the targets as the user gave them, without the rows whose weight is zero.
 
-        The columns are summarised unless `categorical_features` is None.
+        The columns are summarised unless `categorical_features` is None. `start` is that of a warm start's model.
         """
         parts = []
         for index, (batch, table) in enumerate(self):
             with self.naming_the_batch(index):
                 parts.append(self.read_targets(batch, table, read_target, offsets))
                 if categorical_features is not None:
-                    found = ColumnSummary.of(
-                        table, self.kept_rows[index], categorical_features, offsets.position_in(table)
-                    )
+                    rows = self.kept_rows[index]
+                    if start is None:
+                        found = ColumnSummary.of(table, rows, categorical_features, offsets.position_in(table))
+                    else:
+                        found = ColumnSummary.of_further(table, rows, categorical_features, start)
                     self.summary = found if self.summary is None else self.summary.add(found)
             if index == 0:
                 self.data_like = table.data_like[:0, ...]
@@ -196,7 +200,7 @@ class Source:
                 elif len(kept_rows):
                     yield RowSubset(matrix, kept_rows)
 
-        n_features = len(schema.column_of_feature)
+        n_features = len(schema.feature_columns)
         if self.is_streamed:
             return Dataset(encode_batches, n_features, targets, is_streamed=True)
         matrices = list(encode_batches())

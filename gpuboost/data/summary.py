@@ -12,7 +12,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, OFFSET, Column, Label
 from gpuboost.data.names import align_columns, column_name, find_column, plain_names
-from gpuboost.data.schema import MAX_STATISTICS, Schema
+from gpuboost.data.schema import Schema
 from gpuboost.data.tables import Table
 from gpuboost.data.text import PATTERN_OF_KIND, is_missing_text, looks_like, read_number, read_time
 
@@ -52,20 +52,37 @@ class ColumnSummary:
         # An array's columns are known to hold numbers, unless the user declares otherwise.
         columns_to_read = range(n_columns) if table.array is None else sorted(declared)
         for index in columns_to_read:
-            column = table.column(index)
-            if index in declared:
-                column = column.as_categories()
-            if not column.has_values():
-                summary.kinds[index] = EMPTY
-                continue
-            summary.kinds[index] = column.kind
-            if column.kind == CATEGORY:
-                summary.labels[index] = labels_in_use(column, rows)
-                if not column.is_declared:
-                    summary.text_columns.add(index)
+            summary._read_column(index, table.column(index), rows, is_declared=index in declared)
         if offset_column is not None:
             summary.kinds[offset_column] = OFFSET
         return summary
+
+    @classmethod
+    def of_further(
+        cls, table: Table, rows: HostArray | None, categorical_features: str | Iterable[object], schema: Schema
+    ) -> "ColumnSummary":
+        """The same for a warm start, in the order of its model's columns. It reads only those that can bring news."""
+        positions = align_columns(schema.names, len(schema.kinds), table.names, table.shape[1], "the model")
+        declared = declared_columns(table, categorical_features)
+        summary = cls(schema.names, list(schema.kinds), labels={}, text_columns=set())
+        for index, position in enumerate(positions):
+            if schema.kinds[index] == CATEGORY:
+                summary._read_column(index, table.column(position), rows, is_declared=True)
+            elif schema.kinds[index] == EMPTY:
+                summary._read_column(index, table.column(position), rows, is_declared=position in declared)
+        return summary
+
+    def _read_column(self, index: int, column: Column, rows: HostArray | None, is_declared: bool) -> None:
+        if is_declared:
+            column = column.as_categories()
+        if not column.has_values():
+            self.kinds[index] = EMPTY
+            return
+        self.kinds[index] = column.kind
+        if column.kind == CATEGORY:
+            self.labels[index] = labels_in_use(column, rows)
+            if not column.is_declared:
+                self.text_columns.add(index)
 
     def add(self, other: "ColumnSummary") -> "ColumnSummary":
         """Merge the summary of other rows into this one, and return this. Named columns may be in another order."""
@@ -89,8 +106,8 @@ class ColumnSummary:
             name = column_name(self.names, index)
             raise ValueError(f"Column {name!r} holds {first} in some rows and {second} in others.")
 
-    def schema(self, n_outputs: int) -> Schema:
-        """The schema of a model with so many outputs. Its labels are sorted, so the rows' order does not matter."""
+    def schema(self) -> Schema:
+        """The schema without any label feature. Its labels are sorted, so the rows' order does not matter."""
         labels = {}
         for index in sorted(self.labels):
             # A file that is read in pieces may have a label as a number or a date in some, and as text in others.
@@ -98,7 +115,7 @@ class ColumnSummary:
             labels[index] = sorted(self.labels[index] - repeated, key=numbers_before_text)
         for index in sorted(self.text_columns):
             refuse_values_written_as_text(column_name(self.names, index), labels[index])
-        return Schema(self.names, self.kinds, labels, n_statistics=min(n_outputs, MAX_STATISTICS))
+        return Schema(self.names, self.kinds, labels)
 
 
 def declared_columns(table: Table, categorical_features: str | Iterable[object]) -> set[int]:

@@ -68,4 +68,5 @@ def interaction_sets_by_feature(interaction_cst: Any, schema: Schema) -> HostArr
         is_member[columns, index] = True
     is_unlisted = ~is_member.any(axis=1)
     is_member[:, n_listed_sets] = is_unlisted
-    return np.packbits(is_member[schema.column_of_feature], axis=1, bitorder="little").view("<u4")
+    is_feature_member = is_member[schema.column_of_feature] & is_member[schema.last_column_of_feature]
+    return np.packbits(is_feature_member, axis=1, bitorder="little").view("<u4")

@@ -8,7 +8,7 @@ class Binning(NamedTuple):
     """The parameters that the bins depend on. Fits that agree in these can share their `TrainingData`."""
 
     max_bins: int
-    category_smoothing: float
+    max_label_pairs: int
     seed: int
 
 
@@ -31,6 +31,7 @@ class Parameters:
     max_features: float
     max_features_per_tree: float
     category_smoothing: float
+    max_label_pairs: int
     init: str | None
     monotonic_cst: Any
     interaction_cst: Any
@@ -39,4 +40,4 @@ class Parameters:
 
     @property
     def binning(self) -> Binning:
-        return Binning(self.max_bins, self.category_smoothing, self.random_state)
+        return Binning(self.max_bins, self.max_label_pairs, self.random_state)

@@ -18,7 +18,6 @@ LARGEST_SHIFT = 1000  # The factor must itself be a finite float.
 LIGHTEST_WEIGHT = 2.0**-100  # beside the heaviest. A GPU would flush a subnormal one to zero.
 WIDEST_RANGE = 2.0**44  # of a total to an ordinary value, which then keeps 8 of an exact sum's 53 bits
 MEDIAN_SAMPLE_ROWS = 10_000
-COARSE_STEP = 64
 
 
 def exponent_of(value: float) -> int:
@@ -49,18 +48,6 @@ def scale_weights(targets: Targets) -> tuple[HostArray, int]:
     headroom = exponent_of(communicator.max_magnitude(targets.weight)) + 1
     weight = np.maximum(np.ldexp(targets.weight, -headroom) / median_fraction, LIGHTEST_WEIGHT)
     return weight.astype(np.float32), median_exponent - headroom
-
-
-def shift_of_statistics(largest: float, target_shift: int) -> int:
-    """The shift that takes scaled targets to the unit of their target statistics.
-
-    That is the user's unit unless float32 cannot hold it, and else moves in coarse steps, so that a warm start on other
-    rows gets the same one.
-    """
-    if not largest:
-        return 0
-    exponent_in_users_unit = exponent_of(largest) - target_shift
-    return -target_shift - COARSE_STEP * round(exponent_in_users_unit / COARSE_STEP)
 
 
 def rough_median(values: HostArray, dataset: Dataset) -> float:

@@ -42,6 +42,7 @@ PARAMETERS = Parameters(
     max_features=0.8,
     max_features_per_tree=1.0,
     category_smoothing=10.0,
+    max_label_pairs=0,
     init=None,
     monotonic_cst=None,
     interaction_cst=None,
@@ -85,7 +86,7 @@ def tiny_data() -> tuple[HostArray, HostArray, Schema]:
         0 * with_gaps[:, 5],
     ]
     target = noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7
-    schema = Schema(None, [NUMBER, CATEGORY, NUMBER, NUMBER, NUMBER, NUMBER], {1: [0, 1, 2, 3, 4]}, 1)
+    schema = Schema(None, [NUMBER, CATEGORY, NUMBER, NUMBER, NUMBER, NUMBER], {1: [0, 1, 2, 3, 4]})
     return np.column_stack(columns).astype(np.float32), target.astype(np.float64), schema
 
 

@@ -103,7 +103,6 @@ def make_model(data: TrainingData, forest: Forest) -> Model:
         task=data.objective.task,
         forest=forest,
         schema=data.schema,
-        statistics=data.statistics,
         typical_values=data.typical_values,
         loss_name=loss.name,
         loss_parameters=loss.defining_parameters(),

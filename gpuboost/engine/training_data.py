@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,18 +14,14 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.binning import find_edges
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.schema import Schema
-from gpuboost.data.statistics import dataset_with_statistics, fold_of, learn_statistics, read_codes
 from gpuboost.data.targets import Targets
 from gpuboost.engine.parameters import Binning
-from gpuboost.engine.scaling import (
-    choose_target_shift,
-    refuse_outliers,
-    rough_median,
-    scale_weights,
-    shift_of_statistics,
-)
+from gpuboost.engine.scaling import choose_target_shift, refuse_outliers, rough_median, scale_weights
 from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.labels.continuing import continue_encoding
+from gpuboost.labels.encoding import Encoding, learn_encoding
+from gpuboost.labels.signals import label_signals
 from gpuboost.losses import Loss
 
 TRAIN = 0  # the numbers of the parts
@@ -52,7 +49,9 @@ class TrainingData:
     parts : list of Dataset
         The training data, and then any validation data, as they were given.
     encoded_parts : list of Dataset
-        The same, with target statistics in place of the labels of columns that have many.
+        The same, with their label features.
+    schema : Schema
+        The one that was given, with those features.
     targets : Targets
         Those of all parts. The target and the offset are multiplied by 2**target_shift, and the weight is float32 and
         multiplied by 2**weight_shift.
@@ -67,17 +66,15 @@ class TrainingData:
         schema: Schema,
         parts: Sequence[Dataset],
         binning: Binning,
-        earlier_statistics: Mapping[int, HostArray] | None = None,
+        is_warm_start: bool = False,
     ) -> None:
-        """`earlier_statistics` are those of the model that a warm start adds to."""
+        """In a warm start, `schema` has the label features of the model that it adds to."""
         self.kernels = kernels
         self.objective = objective
         self.loss = objective.loss
-        self.schema = schema
         self.parts = parts
         self.communicator = parts[TRAIN].communicator
         self.n_train = parts[TRAIN].n_rows
-        self.n_features = parts[TRAIN].n_features
 
         self.target_shift = 0
         self.weight_shift = 0
@@ -85,24 +82,26 @@ class TrainingData:
         if self.loss.degree:
             self.scale_target()
 
-        self.statistics: Mapping[int, HostArray] = {}
-        self.encoded_parts = list(parts)
-        if schema.statistic_features:
-            self.encode_many_labels(binning, earlier_statistics)
+        encoding = self.encode_labels(schema, binning, is_warm_start)
+        self.schema = encoding.schema
+        self.n_features = len(self.schema.column_of_feature)
+        self.encoded_parts = [encoding.encode(part, number == TRAIN) for number, part in enumerate(parts)]
 
-        label_counts = np.where(schema.categorical, schema.label_counts, 0)
-        training = self.encoded_parts[TRAIN]
+        encoding_to_bin = encoding.for_new_trees()
+        parts_to_bin = [encoding_to_bin.encode(part, number == TRAIN) for number, part in enumerate(parts)]
+        training = parts_to_bin[TRAIN]
         if self.targets.weight is not None:
             training = training.with_weight(self.targets.weight[: self.n_train])  # Scaled, they have no unit.
+        label_counts = self.schema.label_counts
         edges, self.typical_values = find_edges(training, label_counts, kernels, binning.max_bins, binning.seed)
-        matrices = chain.from_iterable(part.read_matrices() for part in self.encoded_parts)
-        layout = BinLayout(edges, schema.categorical)
+        matrices = chain.from_iterable(part.read_matrices() for part in parts_to_bin)
+        layout = BinLayout(edges, self.schema.categorical)
         self.binned = kernels.bin(matrices, layout, self.targets.n_rows, training.is_streamed)
 
     def fold(self, training_rows: HostArray, held_rows: HostArray) -> "TrainingData":
         """Some of the training rows to train on, and others to validate on. Each lot must be rising.
 
-        The fold has this data's scales, edges and statistics, and a copy of its own rows' bins. It reads no features.
+        The fold has this data's scales, edges and label features, and a copy of its own rows' bins. It reads no rows.
         """
         rows_by_part = (training_rows, held_rows)
         rows = np.concatenate(rows_by_part)
@@ -171,46 +170,9 @@ class TrainingData:
                 deviations *= training.weight
             refuse_outliers(deviations, "y", self.communicator)
 
-    def encode_many_labels(self, binning: Binning, earlier_statistics: Mapping[int, HostArray] | None) -> None:
-        """Put target statistics in place of the codes of the columns that have too many labels for a bin each."""
+    def encode_labels(self, schema: Schema, binning: Binning, is_warm_start: bool) -> Encoding:
         training = self.parts[TRAIN]
-        folds = fold_of(training.numbers_of(slice(0, self.n_train)), binning.seed)
-        tables_by_fold = self.learn_statistics(folds, binning.category_smoothing)
-        # The last row of each table comes from all folds. It serves every row that is not a training row.
-        self.statistics = {feature: table[-1].copy() for feature, table in tables_by_fold.items()}
-
-        if earlier_statistics and not are_same_tables(earlier_statistics, self.statistics):
-            # A warm start has other rows than the first fit had, and the old trees' thresholds need the old values.
-            self.statistics = earlier_statistics
-            self.encoded_parts = [dataset_with_statistics(part, self.statistics) for part in self.parts]
-            return
-        self.encoded_parts = [dataset_with_statistics(training, tables_by_fold, folds.astype(np.uint8))]
-        self.encoded_parts += [dataset_with_statistics(part, self.statistics) for part in self.parts[VALIDATION:]]
-
-    def learn_statistics(self, folds: HostArray, smoothing: float) -> dict[int, HostArray]:
-        """For each feature that needs them, its labels' statistics as [fold left out, label]."""
-        schema = self.schema
-        training = self.parts[TRAIN]
-        targets = self.targets_of(TRAIN)
-        weight = np.ones(self.n_train) if targets.weight is None else targets.weight.astype(np.float64)
-        columns = sorted(set(schema.column_of_feature[schema.statistic_features].tolist()))
-        codes_by_feature = read_codes(training, [schema.first_feature(column) for column in columns])
-
-        tables = {}
-        for feature in schema.statistic_features:
-            column = schema.column_of_feature[feature]
-            # With several outputs a column has several features, and each is for another output.
-            n_earlier_copies = int(np.count_nonzero(schema.column_of_feature[:feature] == column))
-            target = self.loss.statistic_target(targets, n_earlier_copies)
-            centred = target - rough_median(target, training)
-            centred = np.ldexp(
-                centred, shift_of_statistics(self.communicator.max_magnitude(centred), self.target_shift)
-            )
-            n_labels = schema.label_counts[feature]
-            codes = codes_by_feature[schema.first_feature(column)]
-            tables[feature] = learn_statistics(codes, folds, n_labels, centred, weight, smoothing, self.communicator)
-        return tables
-
-
-def are_same_tables(first: Mapping[int, HostArray], second: Mapping[int, HostArray]) -> bool:
-    return all(first[feature].tobytes() == table.tobytes() for feature, table in second.items())
+        read_signals = partial(label_signals, self.loss, training, self.targets_of(TRAIN), self.target_shift)
+        if is_warm_start:
+            return continue_encoding(schema, training, read_signals, binning.seed)
+        return learn_encoding(schema, training, read_signals, binning.max_label_pairs, binning.seed)

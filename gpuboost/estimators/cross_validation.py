@@ -16,7 +16,6 @@ from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset, on_device
 from gpuboost.data.sources import Source
-from gpuboost.data.statistics import with_statistics
 from gpuboost.engine.covers import with_covers
 from gpuboost.engine.loop import mean_over_folds
 from gpuboost.engine.parameters import Binning, Parameters
@@ -175,7 +174,7 @@ class CrossValidation:
         best: Trial | None = None
         for numbers in group_by_binning(candidates):
             first = candidates[numbers[0]].parameters
-            data_by_fold = [fit.prepare(kernels, parts, first) for parts in parts_by_fold]
+            data_by_fold = [fit.prepare(kernels, parts, first.binning) for parts in parts_by_fold]
             for number in numbers:
                 # Each later candidate, and the refit, may have as many rounds as this one.
                 later_rounds = (len(candidates) - len(curves)) * candidates[number].parameters.n_estimators
@@ -197,7 +196,7 @@ class CrossValidation:
             best_params=best.candidate.changes | chosen,
             fold_results=best.fold_results,
             out_of_fold=out_of_fold,
-            refitted=train(fit.prepare(kernels, [whole], parameters), parameters, monitor),
+            refitted=train(fit.prepare(kernels, [whole], parameters.binning), parameters, monitor),
         )
 
     def try_candidate(self, candidate: Candidate, data_by_fold: Sequence[TrainingData]) -> Trial:
@@ -221,7 +220,7 @@ class CrossValidation:
         offset = self.fit.offsets.read(self.table, self.batch.offset)
         for fold, result in zip(folds, results, strict=True):
             model = result.model
-            held = with_statistics(RowSubset(matrix, fold.held_rows), model.statistics)
+            held = model.schema.features(RowSubset(matrix, fold.held_rows))
             start = model.start_scores(None if offset is None else offset[fold.held_rows])
             scores = EncodedRows(kernels, held, result_like=sums).add_trees(model.forest, start)
             sums[fold.held_rows] += to_host(model.link.predictions(scores))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_random_state
 
+from gpuboost.data.schema import Schema
 from gpuboost.engine.parameters import Parameters
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.losses import Loss, Tweedie
@@ -24,6 +25,7 @@ MOST_ROUNDS = 10_000
 LARGE_ROWS = 100_000  # from which trees are deeper
 CHEAP_ROWS = 10_000  # below which a search tries more candidates
 FEWEST_NODE_COLUMNS = 4
+TRIED_PAIRS = 36
 
 # The trial, which chooses the rounds on held-out rows.
 N_FOLDS = 5
@@ -150,9 +152,18 @@ def plan_trial(n_rows: int, n_telling_rows: int) -> TrialSchedule:
     return TrialSchedule(sample_share, n_folds_run, speed_up)
 
 
-def trial_candidates(estimator: BoostingParameters, parameters: Parameters) -> list[Parameters]:
-    """What a trial compares, given the resolved parameters. They must share their binning, and ties go to the first."""
-    return [parameters]
+def automatic_pairs(estimator: BoostingParameters, schema: Schema, n_rows: int) -> int:
+    """The `max_label_pairs` that is worth trying beside 0. A given depth bounds the order of interactions, too."""
+    is_free = estimator.max_label_pairs == "auto" and estimator.max_depth == "auto" and estimator.max_leaf_nodes is None
+    return TRIED_PAIRS if is_free and len(schema.labels) > 1 and n_rows < LARGE_ROWS else 0
+
+
+def trial_candidates(
+    estimator: BoostingParameters, parameters: Parameters, schema: Schema, n_rows: int
+) -> list[Parameters]:
+    """What a trial compares, given the resolved parameters. Ties go to the first."""
+    n_pairs = automatic_pairs(estimator, schema, n_rows)
+    return [parameters, replace(parameters, max_label_pairs=n_pairs)] if n_pairs else [parameters]
 
 
 def choose_depth(n_rows: int, max_leaf_nodes: int | None) -> int | None:
@@ -199,6 +210,7 @@ def resolve_parameters(
         "n_estimators": MOST_ROUNDS if stops_early else most_chosen_rounds(loss, n_rows, values["learning_rate"]),
         "max_depth": choose_depth(n_rows, values["max_leaf_nodes"]),
         "min_samples_leaf": min(max(n_rows // 20, 1), loss.fewest_leaf_rows()),
+        "max_label_pairs": 0,
         "l2_regularization": 1.0,
         "subsample": 1.0 if values["bootstrap"] else 0.8,
         "max_features": min(max(0.4, FEWEST_NODE_COLUMNS / tree_columns), 1.0),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from gpuboost.engine import devices
 from gpuboost.engine.checkpoint import Checkpointer, FileCheckpointer
 from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
 from gpuboost.engine.monitor import Monitor
-from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.plan import allows_large_trees, has_constant_hessian, is_constrained, tree_bounds
 from gpuboost.engine.progress import Progress
 from gpuboost.engine.result import FitResult
@@ -31,6 +32,7 @@ from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
 from gpuboost.estimators.rules import RULES
 from gpuboost.estimators.task import Task
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.labels.continuing import extend_schema
 from gpuboost.model.model import Model, refuse_shared_offset
 
 
@@ -85,17 +87,15 @@ class Fit:
         else:
             self.objective = task.continue_objective(start)
             require_same_loss(self.objective, start)
-            targets = training.scan(self.read_target, self.offsets, categorical_features=None)
+            targets = training.scan(self.read_target, self.offsets, estimator.categorical_features, start.schema)
         self.targets = [self.encode(targets, training)]
         for source in validation:
             validation_targets = source.scan(self.read_target, self.offsets, categorical_features=None)
             self.targets.append(self.encode(validation_targets, source))
 
-        if start is None:
-            assert training.summary is not None
-            self.schema = training.summary.schema(self.objective.loss.n_outputs)
-        else:
-            self.schema = start.schema
+        assert training.summary is not None
+        found = training.summary.schema()
+        self.schema = found if start is None else extend_schema(start.schema, found)
         self.n_rows = training.communicator.total_count(targets.n_rows)
         if start is not None and start.has_offset and targets.offset is None:
             raise ValueError("The model was fitted with an offset, so a warm start needs `offset` too.")
@@ -171,13 +171,11 @@ class Fit:
         kernels.reserve(row_counts, len(self.schema.column_of_feature), self.objective.loss.n_outputs)
 
     def prepare(
-        self, kernels: Kernels, parts: Sequence[Dataset], parameters: Parameters, start: Model | None = None
+        self, kernels: Kernels, parts: Sequence[Dataset], binning: Binning, start: Model | None = None
     ) -> TrainingData:
         weighted_parts = self.task.weigh(parts, self.objective)
-        earlier_statistics = None if start is None else start.statistics
-        return TrainingData(
-            kernels, self.objective, self.schema, weighted_parts, parameters.binning, earlier_statistics
-        )
+        is_warm_start = start is not None
+        return TrainingData(kernels, self.objective, self.schema, weighted_parts, binning, is_warm_start)
 
     def train_as_given(
         self,
@@ -195,7 +193,8 @@ class Fit:
         if stops_early and len(parts) == 1:
             parts = self.split_off_validation(parts[0], parameters.random_state)
         self.reserve(kernels, [sum(part.n_rows for part in parts)])
-        return train(self.prepare(kernels, parts, parameters, start_model), parameters, monitor, start, checkpointer)
+        data = self.prepare(kernels, parts, parameters.binning, start_model)
+        return train(data, parameters, monitor, start, checkpointer)
 
     def choose_and_train(
         self, kernels: Kernels, candidates: Sequence[Parameters], checkpointer: Checkpointer | None
@@ -208,15 +207,16 @@ class Fit:
         # A trial on half of the rows takes about the room that the final fit's own buffers will take after it.
         needs_more_room = search.schedule.n_folds_run * search.schedule.sample_share > 0.5
         self.reserve(kernels, [n_final_rows, *search.fold_sizes] if needs_more_room else [n_final_rows])
-        data = self.prepare(kernels, parts, candidates[0])
+        prepare = cache(partial(self.prepare, kernels, parts))
 
         choice = None if checkpointer is None or checkpointer.earlier is None else checkpointer.earlier.choice
         if choice is None or choice.candidate not in range(len(candidates)):
-            choice = search.choose(data, candidates, self.progress)
+            choice = search.choose(prepare, candidates, self.progress)
         if checkpointer is not None:
             checkpointer.choice = choice
         parameters = chosen_parameters(candidates, choice)
-        return train(data, parameters, self.make_monitor(parameters, stops_early=False), checkpointer=checkpointer)
+        monitor = self.make_monitor(parameters, stops_early=False)
+        return train(prepare(parameters.binning), parameters, monitor, checkpointer=checkpointer)
 
 
 def require_same_loss(objective: Objective, model: Model) -> None:
@@ -273,7 +273,7 @@ def fit_sources(
 
     # Whatever holds the device's memory lives in the fit's methods, and so is gone when the scope gives that back.
     if are_rounds_open and start is None:
-        candidates = trial_candidates(estimator, parameters)
+        candidates = trial_candidates(estimator, parameters, fit.schema, fit.n_rows)
         kernels = fit.choose_kernels(candidates, N_FOLDS)
         with kernels.scope(), closing(fit.progress):
             return fit.choose_and_train(kernels, candidates, checkpointer)

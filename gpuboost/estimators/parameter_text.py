@@ -79,7 +79,8 @@ PARAMETER_TEXT = {
         'list or "from_dtype"',
         "Positions, names or flags of columns to treat as labels, besides those of a text or categorical type.",
     ),
-    "category_smoothing": Text("float", "The rows of prior for each label, which shrink what is learnt of rare ones."),
+    "category_smoothing": Text("float", "The rows of prior for each label when a split orders a column's labels."),
+    "max_label_pairs": Text('int or "auto"', "The most pairs of label columns that get a statistic of their own."),
     "offset_column": Text(
         "str, int or None",
         "The name or position of a column of `X` that is added to the raw score, and is no feature. It takes the place "

@@ -35,6 +35,7 @@ class BoostingParameters(BaseEstimator):
     max_features_per_tree: float = 1.0
     categorical_features: Any = "from_dtype"
     category_smoothing: float = 10.0
+    max_label_pairs: int | str = "auto"
     offset_column: str | int | None = None
     monotonic_cst: Any = None
     interaction_cst: Any = None

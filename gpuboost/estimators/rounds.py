@@ -5,8 +5,9 @@ their mean held-out loss has stopped falling. The final fit then learns from all
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Choice
 from gpuboost.engine.loop import boost
 from gpuboost.engine.monitor import Monitor
-from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.progress import Progress
 from gpuboost.engine.training_data import VALIDATION, TrainingData
 from gpuboost.estimators import defaults
@@ -27,7 +28,7 @@ from gpuboost.estimators.task import Task
 
 
 class RoundsSearch:
-    """Chooses the rounds for one training set, and the best of some candidates that share their binning.
+    """Chooses the rounds for one training set, and the best of some candidates.
 
     Attributes
     ----------
@@ -56,7 +57,8 @@ class RoundsSearch:
         """This worker's rows in each fold, with the held-out ones."""
         return [len(self.finder.rows)] * self.schedule.n_folds_run
 
-    def deal_rows(self) -> HostArray | None:
+    @cached_property
+    def fold_of_row(self) -> HostArray | None:
         """The fold that holds out each of this worker's sampled rows. None if held-out rows could tell nothing."""
         part = self.finder.part
         groups = find_groups(self.task, self.finder)
@@ -74,24 +76,33 @@ class RoundsSearch:
         return own_values(fold_of_row, part)
 
     def make_folds(self, data: TrainingData) -> list[TrainingData]:
-        fold_of_row = self.deal_rows()
+        fold_of_row = self.fold_of_row
         if fold_of_row is None:
             return []
         rows = self.finder.rows
         numbers = range(self.schedule.n_folds_run)
         return [data.fold(rows[fold_of_row != number], rows[fold_of_row == number]) for number in numbers]
 
-    def choose(self, data: TrainingData, candidates: Sequence[Parameters], progress: Progress) -> Choice:
-        """The candidate with the least held-out loss, and its rounds. Its `n_estimators` is the most it may have."""
-        folds = self.make_folds(data)
-        trials = [self.schedule.trial_parameters(candidate, data.loss) for candidate in candidates]
+    def choose(
+        self, prepare: Callable[[Binning], TrainingData], candidates: Sequence[Parameters], progress: Progress
+    ) -> Choice:
+        """The candidate with the least held-out loss, and its rounds. Its `n_estimators` is the most it may have.
+
+        `prepare` gives all rows with a candidate's binning, and keeps what it has made.
+        """
+        loss = prepare(candidates[0].binning).loss
+        trials = [self.schedule.trial_parameters(candidate, loss) for candidate in candidates]
         # This stands if no trial gives a finite loss.
-        best = Choice(0, defaults.rounds_by_rule(data.loss, self.n_rows, candidates[0].learning_rate))
+        best = Choice(0, defaults.rounds_by_rule(loss, self.n_rows, candidates[0].learning_rate))
         least_loss = math.inf
         for number, (candidate, trial) in enumerate(zip(candidates, trials, strict=True)):
+            data = prepare(candidate.binning)
+            adds_pairs = candidate.max_label_pairs > candidates[0].max_label_pairs
+            if adds_pairs and not data.schema.pairs:
+                continue
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
-            held_loss, n_rounds = self.run_trial(folds, trial, progress)
+            held_loss, n_rounds = self.run_trial(self.make_folds(data), trial, progress)
             if held_loss < least_loss:
                 best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds))
                 least_loss = held_loss

@@ -89,6 +89,7 @@ RULES = {
     "max_features_per_tree": COLUMN_SHARE,
     "categorical_features": one_of("from_dtype") | COLUMN_LIST,
     "category_smoothing": NOT_NEGATIVE,
+    "max_label_pairs": integer(0) | AUTO,
     "offset_column": COLUMN | NONE,
     "monotonic_cst": COLLECTION | NONE,
     "interaction_cst": COLLECTION | NONE,

@@ -18,7 +18,7 @@ ROW_SAMPLE = 2  # the rows of a round
 TREE_FEATURES = 3  # the features of a round's trees
 NODE_FEATURES = 4  # the features of a node
 HOLD_OUT = 5  # the rows set aside for early stopping
-STATISTIC_FOLDS = 6  # the folds of target statistics
+LABEL_ORDER = 6  # the order in which rows learn about their labels
 
 
 def mix(x: Array) -> Array:

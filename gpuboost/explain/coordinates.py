@@ -16,7 +16,8 @@ from gpuboost.data.schema import Schema
 from gpuboost.explain.dependence import mean_by_traversal
 from gpuboost.explain.grids import Points, default_grid, encode_grid
 from gpuboost.explain.shapley import expected_value
-from gpuboost.explain.trees import column_of_node
+from gpuboost.explain.trees import column_of_node, paired_column_of_node
+from gpuboost.model.forest import LEAF
 from gpuboost.model.model import Model
 from gpuboost.model.rows import squeeze
 
@@ -158,6 +159,8 @@ def only_column_of_each_tree(model: Model) -> HostArray:
     column = column_of_node(model)
     column_of_tree = column[forest.starts[:-1]]
     column_of_root = column_of_tree[forest.tree_of_node]
+    paired_column = paired_column_of_node(model)
+    column = np.where(paired_column == LEAF, column, paired_column)
     splits_on_another = np.flatnonzero(~forest.is_leaf & (column != column_of_root))
     if len(splits_on_another):
         example = splits_on_another[0]

@@ -5,8 +5,9 @@ mean over the other columns. `mean_by_traversal` needs only the trees, and `mean
 """
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,23 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import check_weights
 from gpuboost.data.integers import exact_array
+from gpuboost.data.label_features import WithLabelFeatures, as_codes
+from gpuboost.data.schema import Schema
 from gpuboost.data.tables import as_array
 from gpuboost.exact.sums import fixed_point_sum
-from gpuboost.explain.grids import Points, default_grid, encode_grid
+from gpuboost.explain.grids import Points, default_grid, make_points, read_grid
+from gpuboost.explain.pairs import WithConstants
 from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.blocks import spans
+from gpuboost.kernels.blocks import Matrix, spans
+from gpuboost.kernels.protocol import PackedTrees
 from gpuboost.kernels.records import MISSING_LEFT
 from gpuboost.model.forest import Forest
 from gpuboost.model.model import Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
-FLAGS_AT_ONCE = 1 << 24  # A traversal keeps a flag for each node and point, so it takes only so many rounds at a time.
+SHARES_AT_ONCE = (
+    1 << 22
+)  # A traversal keeps a share for each node and point, so it takes only so many rounds at a time.
 
 
 @dataclass(frozen=True)
@@ -69,11 +76,11 @@ def partial_dependence(
     if model.schema.offset_column in columns:
         raise ValueError("The offset_column is no feature, so it has no partial dependence: it is added as it is.")
     grids = choose_grids(model, columns, grid)
-    axes = [encode_grid(model, column, values) for column, values in zip(columns, grids, strict=True)]
+    numbers = {column: read_grid(model.schema, column, values) for column, values in zip(columns, grids, strict=True)}
     if rows is None:
-        means = mean_by_traversal(model.forest, axes)
+        means = mean_without_rows(model, numbers)
     else:
-        means = mean_over_rows(model.forest, axes, rows, read_weights(sample_weight, rows))
+        means = mean_over_rows(model, numbers, rows, read_weights(sample_weight, rows))
     values = squeeze(means + model.forest.intercept)
 
     names = tuple(model.schema.name_of(column) for column in columns)
@@ -130,6 +137,28 @@ def on_host(grid: Any) -> Any:
     return to_host(array)
 
 
+def make_axes(schema: Schema, numbers: Mapping[int, HostArray]) -> list[Points]:
+    """`numbers` has each axis's grid, by its column, as `read_grid` gives it."""
+    return [make_points(schema, column, grid, fixed_codes={}) for column, grid in numbers.items()]
+
+
+def mean_without_rows(model: Model, numbers: Mapping[int, HostArray]) -> HostArray:
+    """`mean_by_traversal`, for axes that may share a feature."""
+    schema = model.schema
+    if tuple(sorted(numbers)) not in schema.pairs:
+        return mean_by_traversal(model.forest, make_axes(schema, numbers))
+
+    # With the second column held at one label, a shared feature depends on the first alone.
+    (first_column, first_grid), (second_column, second_grid) = numbers.items()
+    slices = []
+    for point, code in enumerate(as_codes(second_grid).tolist()):
+        first = make_points(schema, first_column, first_grid, fixed_codes={second_column: code})
+        second = make_points(schema, second_column, second_grid[point : point + 1], fixed_codes={})
+        unshared = {feature: points for feature, points in second.paired.items() if feature not in first.paired}
+        slices.append(mean_by_traversal(model.forest, [first, replace(second, paired=unshared)]))
+    return np.concatenate(slices, axis=1)
+
+
 def mean_by_traversal(forest: Forest, axes: Sequence[Points]) -> HostArray:
     """The mean sum of the trees by Friedman's method, as [*points of each axis, output], without the intercept.
 
@@ -138,8 +167,8 @@ def mean_by_traversal(forest: Forest, axes: Sequence[Points]) -> HostArray:
     """
     shape = [points.n_points for points in axes]
     totals = np.zeros((forest.n_outputs, *shape))
-    n_flags = max(len(forest.nodes) * sum(shape), 1)
-    rounds_at_once = forest.n_rounds * FLAGS_AT_ONCE // n_flags
+    n_shares = max(len(forest.nodes) * sum(shape), 1)
+    rounds_at_once = forest.n_rounds * SHARES_AT_ONCE // n_shares
     for rounds in spans(forest.n_rounds, rounds_at_once):
         part = forest.rounds(rounds.start, rounds.stop)
         shares = shares_of_rows(part, axes)
@@ -168,8 +197,8 @@ def shares_of_rows(forest: Forest, axes: Sequence[Points]) -> HostArray:
 
 
 def reached_nodes(forest: Forest, points: Points) -> HostArray:
-    """[node, point]: whether the splits above the node let the point through, counting only those on its column."""
-    reached = np.ones((len(forest.nodes), points.n_points), bool)
+    """[node, point]: how much of the point the splits above the node let through, counting only those on its column."""
+    reached = np.ones((len(forest.nodes), points.n_points))
     for level in forest.levels:
         splits = level[~forest.is_leaf[level]]
         left_children = forest.left[splits]
@@ -178,9 +207,9 @@ def reached_nodes(forest: Forest, points: Points) -> HostArray:
         reached[left_children + 1] = reaches_parent
 
         is_on_column = points.is_tested_at(forest, splits)
-        goes_left = points.go_left(forest, splits[is_on_column])
-        reached[left_children[is_on_column]] &= goes_left
-        reached[left_children[is_on_column] + 1] &= ~goes_left
+        left_share = points.share_going_left(forest, splits[is_on_column])
+        reached[left_children[is_on_column]] *= left_share
+        reached[left_children[is_on_column] + 1] *= 1 - left_share
     return reached
 
 
@@ -195,7 +224,7 @@ def add_leaves(total: HostArray, amounts: HostArray, reached_by_axis: Sequence[H
 
     # Most leaves have no split on the first axis's column above them. They are summed once, and not for each point.
     first_axis = reached_by_axis[0]
-    is_reached_by_all = first_axis.all(axis=1)
+    is_reached_by_all = (first_axis == 1).all(axis=1)
     is_reached_by_some = ~is_reached_by_all
     if len(reached_by_axis) == 1:
         common_sum = amounts[is_reached_by_all].sum()
@@ -206,17 +235,39 @@ def add_leaves(total: HostArray, amounts: HostArray, reached_by_axis: Sequence[H
     second_axis = reached_by_axis[1]
     add_leaves(total, amounts[is_reached_by_all], [second_axis[is_reached_by_all]])  # This broadcasts over the first.
     for point in range(len(total)):
-        is_added = first_axis[:, point] & is_reached_by_some
-        add_leaves(total[point], amounts[is_added], [second_axis[is_added]])
+        is_added = (first_axis[:, point] > 0) & is_reached_by_some
+        add_leaves(total[point], amounts[is_added] * first_axis[is_added, point], [second_axis[is_added]])
 
 
-def mean_over_rows(forest: Forest, axes: Sequence[Points], rows: EncodedRows, weight: HostArray | None) -> HostArray:
-    """The exact weighted mean sum of the trees over the rows, as [*points of each axis, output], without the intercept.
+def mean_over_rows(
+    model: Model, numbers: Mapping[int, HostArray], rows: EncodedRows, weight: HostArray | None
+) -> HostArray:
+    """The exact weighted mean sum of the trees over the rows, in the form of `mean_by_traversal`."""
+    axes = make_axes(model.schema, numbers)
+    if any(points.paired for points in axes):
+        cases = change_rows(model, numbers, rows.matrix)
+    else:
+        cases = change_trees(model.forest, axes, rows.matrix)
 
-    It is the trees that are changed for each point, so that the data is never copied. Each split on an axis's column is
-    made to send all rows to its "left" child, and that link is set to the child that the point goes to.
+    means = []
+    total_weight = rows.matrix.shape[0] if weight is None else fixed_point_sum(weight)
+    with rows.kernels.active():
+        weight_on_device = None if weight is None else rows.kernels.load(weight[:, None])
+        for matrix, trees in cases:
+            scores = rows.kernels.predict(matrix, trees, np.zeros((1, model.n_outputs)))
+            if weight_on_device is not None:
+                scores = scores * weight_on_device
+            means.append([fixed_point_sum(scores[:, output]) / total_weight for output in range(model.n_outputs)])
+    return np.array(means, np.float64).reshape(*(points.n_points for points in axes), model.n_outputs)
+
+
+def change_trees(forest: Forest, axes: Sequence[Points], matrix: Matrix) -> Iterator[tuple[Matrix, PackedTrees]]:
+    """What to predict for each cell of the grid in turn. It is the trees that change, so the data is never copied.
+
+    Each split on an axis's column is made to send all rows to its "left" child, and that link is set to the child that
+    the point goes to.
     """
-    trees = forest.packed(rows.matrix.dtype)
+    trees = forest.packed(matrix.dtype)
     branches = trees.branches.copy()
     changed_trees = trees._replace(branches=branches)
 
@@ -230,16 +281,18 @@ def mean_over_rows(forest: Forest, axes: Sequence[Points], rows: EncodedRows, we
         splits_by_axis.append(splits)
         children_by_axis.append(np.where(points.go_left(forest, splits), left_children, left_children + 1))
 
-    shape = [points.n_points for points in axes]
-    means = np.empty((*shape, forest.n_outputs))
-    total_weight = rows.matrix.shape[0] if weight is None else fixed_point_sum(weight)
-    with rows.kernels.active():
-        weight_on_device = None if weight is None else rows.kernels.load(weight[:, None])
-        for cell in np.ndindex(*shape):
-            for splits, children, point in zip(splits_by_axis, children_by_axis, cell, strict=True):
-                branches["left"][splits] = children[:, point]
-            scores = rows.kernels.predict(rows.matrix, changed_trees, np.zeros((1, forest.n_outputs)))
-            if weight_on_device is not None:
-                scores = scores * weight_on_device
-            means[cell] = [fixed_point_sum(scores[:, output]) / total_weight for output in range(forest.n_outputs)]
-    return means
+    for cell in np.ndindex(*(points.n_points for points in axes)):
+        for splits, children, point in zip(splits_by_axis, children_by_axis, cell, strict=True):
+            branches["left"][splits] = children[:, point]
+        yield matrix, changed_trees
+
+
+def change_rows(model: Model, numbers: Mapping[int, HostArray], matrix: Matrix) -> Iterator[tuple[Matrix, PackedTrees]]:
+    """The same where a feature of a pair of columns makes a point's way depend on the row."""
+    assert isinstance(matrix, WithLabelFeatures)
+    features = [model.schema.first_feature(column) for column in numbers]
+    # The grid's values must not be rounded to the rows' precision.
+    trees = model.forest.packed("float64")
+    for cell in product(*(grid.tolist() for grid in numbers.values())):
+        inputs = WithConstants(matrix.inputs, dict(zip(features, cell, strict=True)))
+        yield model.schema.features(inputs), trees

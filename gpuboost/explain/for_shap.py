@@ -16,11 +16,10 @@ from gpuboost.model.model import Model
 def explanation(model: Model, table: Table, values: HostArray) -> shap.Explanation:
     """Wrap a table's SHAP values, which are [row, column] or [row, column, output], with its data and names."""
     schema = model.schema
-    # The first features are the columns in order. This matrix has codes, not target statistics, so labels can be shown.
+    # This matrix has each column's codes, without label features, so labels can be shown.
     matrix = schema.matrix(table, numpy_kernels(), "the model")
     all_rows = slice(0, table.shape[0])
-    columns = slice(0, len(schema.feature_columns))
-    data = to_host(matrix.read(all_rows, columns)).astype(np.float64)
+    data = to_host(matrix.read(all_rows)).astype(np.float64)
     if schema.offset_column is not None:
         offset = values[:, schema.offset_column].reshape(len(values), -1)[:, 0]  # It is its own SHAP value.
         data = np.insert(data, schema.offset_column, offset, axis=1)

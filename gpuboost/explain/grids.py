@@ -3,14 +3,18 @@
 A grid is in the user's terms, such as labels or dates. Encoding turns it into `Points`, which the trees can test.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import CATEGORY, DATE, MISSING_CODE, OFFSET, ZONED_DATE, in_user_units
+from gpuboost.data.columns import CATEGORY, DATE, OFFSET, ZONED_DATE, in_user_units
+from gpuboost.data.label_features import as_codes
+from gpuboost.data.schema import Schema
 from gpuboost.data.tables import read_column
+from gpuboost.explain.pairs import PairedPoints, paired_points
 from gpuboost.kernels.arrays import to_host
 from gpuboost.model.forest import Forest
 from gpuboost.model.model import Model
@@ -22,8 +26,9 @@ WORD_BITS = 32  # the category codes in each word of a set
 class Points:
     """One column's grid, as the values of the features that come from that column."""
 
-    features: HostArray  # [feature of the column], rising: there are several only for target statistics
-    values: HostArray  # [feature of the column, point]: NaN for a missing value or an unseen label
+    features: HostArray  # [feature of the column], rising: there are several only with label features
+    values: HostArray  # [feature of the column, point]
+    paired: Mapping[int, PairedPoints] = field(default_factory=dict)  # by feature that it shares with another column
 
     @property
     def n_points(self) -> int:
@@ -31,10 +36,20 @@ class Points:
 
     def is_tested_at(self, forest: Forest, nodes: HostArray | slice) -> HostArray:
         """For each of these nodes, whether it is a split on this column."""
-        return np.isin(forest.nodes["feature"][nodes], self.features)
+        return np.isin(forest.nodes["feature"][nodes], [*self.features, *self.paired])
+
+    def share_going_left(self, forest: Forest, splits: HostArray) -> HostArray:
+        """[split, point]: 1 if the point goes left and 0 if not, unless that depends on a paired column too."""
+        is_own = np.isin(forest.nodes["feature"][splits], self.features)
+        shares = np.empty((len(splits), self.n_points))
+        shares[is_own] = self.go_left(forest, splits[is_own])
+        for place in np.flatnonzero(~is_own):
+            node = forest.nodes[splits[place]]
+            shares[place] = self.paired[node["feature"]].share_going_left(node["threshold"], node["missing_left"])
+        return shares
 
     def go_left(self, forest: Forest, splits: HostArray) -> HostArray:
-        """[split, point]: whether the point goes left. `splits` are numbers of nodes that split on this column."""
+        """[split, point]: whether the point goes left. `splits` are numbers of nodes that split on `features`."""
         nodes = forest.nodes[splits]
         values = self.values[np.searchsorted(self.features, nodes["feature"])]
         goes_left = values <= nodes["threshold"][:, None]
@@ -65,20 +80,26 @@ def default_grid(model: Model, column: int) -> HostArray:
 
 def encode_grid(model: Model, column: int, grid: Any) -> Points:
     """Encode a list, a series or a 1-D array of a column's values, as prediction would."""
-    schema = model.schema
+    return make_points(model.schema, column, read_grid(model.schema, column, grid), fixed_codes={})
+
+
+def read_grid(schema: Schema, column: int, grid: Any) -> HostArray:
+    """[point]: the column's numbers or codes."""
     given = read_column(schema.name_of(column), grid)
     if schema.kinds[column] == ZONED_DATE and given.kind == DATE:
         # NumPy's dates have no time zone, so a default grid has none either. Such dates are taken to be in UTC.
         given = given._replace(kind=ZONED_DATE)
-    numbers = to_host(schema.encode(column, given)).astype(np.float64)
+    return to_host(schema.encode(column, given)).astype(np.float64)
 
-    features = np.flatnonzero(schema.column_of_feature == column)
-    values = np.empty((len(features), len(numbers)))
-    for position, feature in enumerate(features.tolist()):
-        if feature in model.statistics:
-            codes = np.nan_to_num(numbers, nan=MISSING_CODE).astype(int)
-            statistics = np.append(model.statistics[feature], np.nan)  # MISSING_CODE picks the last entry.
-            values[position] = statistics[codes]
-        else:
-            values[position] = numbers
-    return Points(features, values)
+
+def make_points(schema: Schema, column: int, numbers: HostArray, fixed_codes: dict[int, int]) -> Points:
+    """`fixed_codes` has the label of any other column that is held at one."""
+    features = [number for number, columns in enumerate(schema.columns_of_features) if columns == (column,)]
+    values = np.tile(numbers, (len(features), 1))
+    if column not in schema.labels:
+        return Points(np.array(features), values)
+    codes = as_codes(numbers)
+    for position, feature in enumerate(features):
+        if feature in schema.label_features:
+            values[position] = schema.label_features[feature].look_up([codes])
+    return Points(np.array(features), values, paired_points(schema, column, codes, fixed_codes))

@@ -23,6 +23,7 @@ Factors and credits depend on the row only through the edge's *case*:
     2   It passes, so o stays 1.
 
 This module tabulates them by edge, case and point, on the host. An edge has the number of the node that it enters.
+A pair of columns with features of its own counts as one more column here, and its two columns then share its value.
 """
 
 import math
@@ -35,6 +36,7 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.explain.dependence import mean_by_traversal
+from gpuboost.explain.pairs import player_of_feature, share_among_columns
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.protocol import Walk
@@ -53,8 +55,9 @@ NEWTON_STEPS = 8  # Each doubles the correct digits of a root, so these are ampl
 def shap_values(model: Model, rows: EncodedRows) -> Array:
     """The values as [row, column, output], on the kernels' device. It needs `rows.kernels.active()`."""
     trees = model.forest.packed(rows.matrix.dtype)
-    shape = (len(model.schema.kinds), model.n_outputs)
+    shape = (len(model.schema.kinds) + len(model.schema.pairs), model.n_outputs)
     values = rows.kernels.add_shap_values(rows.matrix, trees, all_walks(model), shape)
+    values = share_among_columns(model.schema, values)
     if rows.offset is not None:
         values[:, model.schema.offset_column, :] = convert_like(rows.offset[:, None], values)
     return values
@@ -75,7 +78,7 @@ def all_walks(model: Model) -> Iterator[Walk]:
     for rounds in spans(forest.n_rounds, rounds_at_once):
         part = forest.rounds(rounds.start, rounds.stop)
         first_node = forest.starts[rounds.start * forest.n_outputs]
-        yield from make_walks(part, model.schema.column_of_feature, first_node)
+        yield from make_walks(part, player_of_feature(model.schema), first_node)
 
 
 def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[Walk]:

@@ -5,6 +5,9 @@ import math
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.columns import Label
+from gpuboost.data.label_features import COUNT, STATISTIC
+from gpuboost.data.schema import Schema
 from gpuboost.kernels.records import unpack_sets
 from gpuboost.model.forest import LEAF
 from gpuboost.model.model import Model
@@ -18,11 +21,21 @@ def column_of_node(model: Model) -> HostArray:
     return np.where(forest.is_leaf, LEAF, model.schema.column_of_feature[forest.nodes["feature"]])
 
 
+def paired_column_of_node(model: Model) -> HostArray:
+    """[node]: the second column, if it splits on a feature of a pair of columns, and else LEAF."""
+    forest = model.forest
+    last_column = model.schema.last_column_of_feature[forest.nodes["feature"]]
+    return np.where(forest.is_leaf | (last_column == column_of_node(model)), LEAF, last_column)
+
+
 def feature_importances(model: Model) -> HostArray:
     """[column]: its share of the gain of all splits. Without any gain, all shares are zero."""
     splits = model.forest.nodes[~model.forest.is_leaf]
-    columns = model.schema.column_of_feature[splits["feature"]]
-    gains = np.bincount(columns, weights=splits["gain"], minlength=len(model.schema.kinds))
+    schema = model.schema
+    gains = np.zeros(len(schema.kinds))
+    # Each column of a pair gets half of a gain. Any other feature gives both halves to its one column.
+    for columns in (schema.column_of_feature, schema.last_column_of_feature):
+        gains += 0.5 * np.bincount(columns[splits["feature"]], weights=splits["gain"], minlength=len(gains))
     total_gain = math.fsum(gains)
     if total_gain == 0:
         return np.zeros(len(gains))
@@ -49,8 +62,10 @@ def tree_table(model: Model) -> dict[str, HostArray]:
         "feature": column,
         "feature_name": titles[column],
         "threshold": np.where(has_threshold, nodes["threshold"], np.nan),
-        "on_statistic": np.isin(nodes["feature"], list(model.statistics)),
-        "left_categories": left_categories(model, column),
+        "on_statistic": splits_on(model, STATISTIC),
+        "on_count": splits_on(model, COUNT),
+        "paired_with": titles[paired_column_of_node(model)],
+        "left_categories": left_categories(model),
         "missing_left": nodes["missing_left"] != 0,
         "value": nodes["value"].copy(),
         "count": nodes["count"].copy(),
@@ -60,12 +75,23 @@ def tree_table(model: Model) -> dict[str, HostArray]:
     }
 
 
-def left_categories(model: Model, column: HostArray) -> HostArray:
-    """[node]: the list of labels that go left at a categorical split, and None elsewhere. `column` is [node]."""
+def splits_on(model: Model, kind: str) -> HostArray:
+    """[node]: whether it splits on a label feature of this kind."""
+    features = [number for number, feature in model.schema.label_features.items() if feature.kind == kind]
+    return np.isin(model.forest.nodes["feature"], features)
+
+
+def left_categories(model: Model) -> HostArray:
+    """[node]: at a categorical split, the list of the labels that have a bin and go left; None elsewhere."""
     forest = model.forest
     categories = np.full(len(forest.nodes), None)
     categorical_splits = np.flatnonzero(forest.nodes["categorical"])
-    for node, code_goes_left in zip(categorical_splits, unpack_sets(forest.sets), strict=True):
-        labels = model.schema.labels[column[node]]
-        categories[node] = [label for code, label in enumerate(labels) if code_goes_left[code]]
+    features = forest.nodes["feature"][categorical_splits].tolist()
+    bins_by_feature = {feature: labels_with_bins(model.schema, feature) for feature in set(features)}
+    for node, feature, bin_goes_left in zip(categorical_splits, features, unpack_sets(forest.sets), strict=True):
+        categories[node] = [label for label, code in bins_by_feature[feature] if bin_goes_left[code]]
     return categories
+
+
+def labels_with_bins(schema: Schema, feature: int) -> list[tuple[Label, int]]:
+    return [(label, int(number)) for label, number in schema.numbers_of_labels(feature)]

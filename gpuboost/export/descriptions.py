@@ -2,11 +2,14 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.label_features import LabelFeature, split_pair_keys
+from gpuboost.data.schema import Schema
 from gpuboost.kernels.records import unpack_sets
 from gpuboost.model.model import Model
 
@@ -49,21 +52,35 @@ def describe_inputs(model: Model) -> str:
     for feature, column in enumerate(schema.column_of_feature.tolist()):
         description: dict[str, object] = {"column": schema.name_of(column), "kind": schema.kinds[column]}
         if column in schema.labels:
-            description["numbers"] = numbers_of_labels(model, feature, column)
+            description |= describe_labels(schema, feature)
         features.append(description)
     if schema.offset_column is not None:
         features.append({"column": schema.name_of(schema.offset_column), "kind": schema.kinds[schema.offset_column]})
     return json.dumps({"features": features, "classes": model.class_labels}, default=str)
 
 
-def numbers_of_labels(model: Model, feature: int, column: int) -> list[tuple[object, float]]:
-    """Pairs of a label and what stands for it in a feature: its code, or its target statistic.
+def describe_labels(schema: Schema, feature: int) -> dict[str, object]:
+    """Labels with their "numbers", and the number for all "other" labels and for missing values.
 
-    JSON has no NaN, so a label without a statistic is left out. It then counts as unseen, which comes to the same.
+    JSON has no NaN, so null stands for it. A label is left out if it has the number of the others.
     """
-    labels = model.schema.labels[column]
-    if feature in model.statistics:
-        numbers = model.statistics[feature].tolist()
-    else:
-        numbers = list(range(len(labels)))
-    return [(label, number) for label, number in zip(labels, numbers, strict=True) if not math.isnan(number)]
+    label_feature = schema.label_features.get(feature)
+    if label_feature is None:
+        return {"numbers": schema.numbers_of_labels(feature), "other": None}
+    *numbers, other = (None if math.isnan(value) else value for value in label_feature.values.tolist())
+    description: dict[str, object] = {"other": other}
+    labels: Sequence[object] = schema.labels[label_feature.columns[0]]
+    if label_feature.is_pair:
+        description["paired_with"] = schema.name_of(label_feature.columns[1])
+        labels = pairs_of_labels(schema, label_feature)
+    pairs = zip(labels, numbers, strict=True)
+    return {"numbers": [(label, number) for label, number in pairs if number != other]} | description
+
+
+def pairs_of_labels(schema: Schema, feature: LabelFeature) -> list[tuple[object, ...]]:
+    """[key]: its two labels, with None for a missing value."""
+    labels_by_side = []
+    for column, codes in zip(feature.columns, split_pair_keys(feature.keys), strict=True):
+        labels = [*schema.labels[column], None]  # MISSING_CODE picks the last entry.
+        labels_by_side.append([labels[code] for code in codes.tolist()])
+    return list(zip(*labels_by_side, strict=True))

@@ -322,15 +322,6 @@ class Loss:
         """What a model that is fitted with this loss does with its scores."""
         return Link(self.link)
 
-    def statistic_target(self, rows: Targets, copy_index: int) -> HostArray:
-        """The values, as [row], whose mean stands in for each label of a column with too many labels for its bins.
-
-        With several outputs such a column becomes several features, and `copy_index` says which of them is meant.
-        """
-        if rows.target.ndim == 1:
-            return rows.target
-        return rows.target[:, copy_index]
-
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
         """The constant scores with the least loss, as [output]. `parameters` is from `row_parameters`."""
         # Either each output has its own column of targets, or all share one, as several quantiles do.

@@ -153,11 +153,6 @@ class Softmax(ClassLoss):
         """Friedman's factor. As a parameter, it lets one compiled kernel serve any number of classes."""
         return np.full(self.n_outputs, self.n_outputs / (self.n_outputs - 1))
 
-    def statistic_target(self, rows: Targets, copy_index: int) -> HostArray:
-        """1 for the rows of one class, and 0 for the rest. The copies take the classes from the heaviest down."""
-        heaviest_first = np.argsort(-class_weights(rows, self.n_outputs), kind="stable")
-        return (rows.target == heaviest_first[copy_index]).astype(np.float64)
-
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
         return log_priors(rows, self.n_outputs)
 

@@ -299,9 +299,5 @@ class Cox(ListwiseLoss):
 
     name = "cox"
 
-    def statistic_target(self, rows: Targets, copy_index: int) -> HostArray:
-        """Whether each row had an event."""
-        return rows.target[:, 1]
-
     def make_cache(self, rows: Targets, kernels: Kernels) -> RiskSets:
         return RiskSets(rows, kernels)

@@ -1,18 +1,50 @@
-"""The headers of older file formats, brought up to the current one.
+"""The contents of older file formats, brought up to the current one.
 
 This describes files that exist, so it spells out what their losses meant and does not ask today's loss classes.
 """
 
 from typing import Any
 
+import numpy as np
+
+from gpuboost.array_types import HostArray
 from gpuboost.model.container import Contents
+from gpuboost.model.forest import require
 
 FORMAT_1_LOG_LOSSES = ("poisson", "gamma", "tweedie")
 FORMAT_1_LOSS_DEFAULTS: dict[str, dict[str, Any]] = {"huber": {"delta": None}, "tweedie": {"power": 1.5}}
+FORMAT_1_MOST_CODES = 255  # A column with more labels had statistics in their place,
+FORMAT_1_MOST_STATISTICS = 16  # one for each output up to this number.
 
 
 def current_header(contents: Contents) -> dict[str, Any]:
     return header_from_format_1(contents.header) if contents.version == 1 else contents.header
+
+
+def current_arrays(contents: Contents) -> dict[str, HostArray]:
+    arrays = dict(contents.arrays)
+    if contents.version == 1:
+        arrays["row_sketch"] = np.empty(0, np.uint32)
+        for description in format_1_label_features(contents.header):
+            number = description["feature"]
+            for_missing_values = np.full(1, np.nan, np.float32)
+            arrays[f"label_values/{number}"] = np.concatenate([arrays[f"statistics/{number}"], for_missing_values])
+    return arrays
+
+
+def format_1_label_features(header: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each column with many labels had a statistic in its place, and then all had their next ones after the columns."""
+    n_statistics = header["n_statistics"]
+    require(type(n_statistics) is int and 1 <= n_statistics <= FORMAT_1_MOST_STATISTICS, "statistics")
+    columns = [column for column, labels in header["labels"] if len(labels) > FORMAT_1_MOST_CODES]
+    features = []
+    for signal in range(n_statistics):
+        for place, column in enumerate(columns):
+            number = column if signal == 0 else len(header["kinds"]) + (signal - 1) * len(columns) + place
+            features.append(
+                {"feature": number, "kind": "statistic", "columns": [column], "signal": signal, "along": None}
+            )
+    return features
 
 
 def read_format_1_loss(parameters: dict[str, Any]) -> tuple[str, str, Any]:
@@ -65,6 +97,7 @@ def header_from_format_1(header: dict[str, Any]) -> dict[str, Any]:
         "loss_parameters": read_format_1_loss_parameters(header["parameters"], quantiles),
         "link": link,
         "quantiles": quantiles,
+        "label_features": format_1_label_features(header),
         "has_offset": False,
         "has_censoring": has_censoring,
     }

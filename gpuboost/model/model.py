@@ -15,7 +15,6 @@ from array_api_compat import array_namespace
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.schema import Schema
-from gpuboost.data.statistics import with_statistics
 from gpuboost.data.tables import Table
 from gpuboost.exact.functions import exp
 from gpuboost.exact.reductions import first_largest
@@ -48,7 +47,6 @@ class Model:
     task: str  # "regression", "classification", "ranking" or "survival"
     forest: Forest
     schema: Schema
-    statistics: Mapping[int, HostArray]  # by feature: the target statistic of each of its many labels
     typical_values: HostArray  # [feature, value]: typical values in training, filled up with NaN, for grids and plots
     loss_name: str
     loss_parameters: Mapping[str, Any] = field(default_factory=dict)  # those of `Loss.defining_parameters` it knows
@@ -83,8 +81,8 @@ class Model:
         description = [self.loss_name, self.link.name, self.class_labels, kinds, labels]
         digest = hashlib.sha256(self.forest.digest())
         digest.update(json.dumps(description, default=str).encode())
-        for table in self.statistics.values():
-            digest.update(table.astype("<f4").tobytes())
+        for label_feature in self.schema.label_features.values():
+            digest.update(label_feature.defining_bytes())
         digest.update(self.baseline.astype("<f8").tobytes())
         return digest.hexdigest()
 
@@ -98,7 +96,7 @@ class Model:
 
         `owner` names the estimator in errors.
         """
-        matrix = with_statistics(self.schema.matrix(table, kernels, owner), self.statistics)
+        matrix = self.schema.features(self.schema.matrix(table, kernels, owner))
         offsets = OffsetReader(self.schema.offset_column, owner, self.schema).read(table, offset)
         return EncodedRows(kernels, matrix, table.result_like, offsets)
 
@@ -175,7 +173,7 @@ class Model:
     def arrays(self) -> dict[str, HostArray]:
         """By their names in a file."""
         arrays = self.forest.tables() | {"landmarks": self.typical_values, "baseline": self.baseline}
-        return arrays | {f"statistics/{feature}": table for feature, table in self.statistics.items()}
+        return arrays | sections.schema_arrays(self.schema)
 
     def to_contents(self) -> Contents:
         header = {
@@ -194,8 +192,9 @@ class Model:
     def from_contents(cls, contents: Contents) -> "Model":
         """From a file of any format. Everything is checked, since kernels follow the trees' indices without looking."""
         header = migrations.current_header(contents)
-        schema = sections.restore_schema(header)
-        forest = Forest.from_tables(contents.arrays)
+        arrays = migrations.current_arrays(contents)
+        schema = sections.restore_schema(header, arrays)
+        forest = Forest.from_tables(arrays)
         forest.check(schema.categorical)
         link = sections.restore_link(header["link"])
         classes = sections.restore_classes(header["classes"])
@@ -208,14 +207,13 @@ class Model:
             task=str(header["task"]),
             forest=forest,
             schema=schema,
-            statistics=sections.restore_statistics(contents.arrays, schema),
-            typical_values=sections.restore_typical_values(contents.arrays, schema),
+            typical_values=sections.restore_typical_values(arrays, schema),
             loss_name=str(header["loss"]),
             loss_parameters=dict(header["loss_parameters"]),
             link=link,
             classes=classes,
             quantiles=quantiles,
-            baseline=sections.restore_baseline(contents.arrays),
+            baseline=sections.restore_baseline(arrays),
             has_offset=bool(header["has_offset"]),
             has_censoring=bool(header["has_censoring"]),
         )

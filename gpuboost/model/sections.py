@@ -1,13 +1,16 @@
 """The parts of a model as a file holds them. Whatever is restored is checked, since anyone may have written it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, KINDS, OFFSET
-from gpuboost.data.schema import MAX_STATISTICS, Schema
+from gpuboost.data.label_features import COUNT, LABEL_FEATURE_KINDS, SET, LabelFeature
+from gpuboost.data.schema import Schema
+from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.losses.links import LINKS, Link
 from gpuboost.model.forest import require
 
@@ -24,11 +27,20 @@ def describe_schema(schema: Schema) -> dict[str, Any]:
         "names": schema.names,
         "kinds": schema.kinds,
         "labels": list(schema.labels.items()),  # These are pairs, because JSON's keys can only be text.
-        "n_statistics": schema.n_statistics,
+        "label_features": [{"feature": number} | each.description for number, each in schema.label_features.items()],
     }
 
 
-def restore_schema(header: Mapping[str, Any]) -> Schema:
+def schema_arrays(schema: Schema) -> dict[str, HostArray]:
+    arrays = {"row_sketch": schema.row_sketch}
+    for number, feature in schema.label_features.items():
+        arrays[f"label_values/{number}"] = feature.values
+        if feature.is_pair:
+            arrays[f"label_keys/{number}"] = feature.keys
+    return arrays
+
+
+def restore_schema(header: Mapping[str, Any], arrays: Mapping[str, HostArray]) -> Schema:
     kinds = list(header["kinds"])
     require(kinds and all(kind in KINDS for kind in kinds), "column kinds")
     require(kinds.count(OFFSET) <= 1 and kinds != [OFFSET], "column kinds")
@@ -41,9 +53,52 @@ def restore_schema(header: Mapping[str, Any]) -> Schema:
     for column, own_labels in labels.items():
         require(type(column) is int and has_no_repeats(own_labels), "category labels")
 
-    n_statistics = header["n_statistics"]
-    require(type(n_statistics) is int and 1 <= n_statistics <= MAX_STATISTICS, "statistics")
-    return Schema(names, kinds, labels, n_statistics)
+    plain = Schema(names, kinds, labels)
+    label_features = {}
+    for description in header["label_features"]:
+        label_features[description["feature"]] = restore_label_feature(description, arrays, plain)
+    n_inputs = len(plain.feature_columns)
+    further = [number for number in label_features if number >= n_inputs]
+    require(further == list(range(n_inputs, n_inputs + len(further))), "label features")
+
+    counted = {(each.columns, each.keys.tobytes()) for each in label_features.values() if each.kind == COUNT}
+    pairs = {(each.columns, each.keys.tobytes()) for each in label_features.values() if each.is_pair}
+    require(pairs <= counted, "label features")
+
+    sketch = arrays["row_sketch"]
+    require(sketch.ndim == 1 and sketch.dtype == np.uint32, "row sketch")
+    schema = replace(plain, label_features=label_features, row_sketch=sketch)
+    require((schema.label_counts <= MISSING_BIN).all(), "label features")
+    return schema
+
+
+def restore_label_feature(
+    description: Mapping[str, Any], arrays: Mapping[str, HostArray], schema: Schema
+) -> LabelFeature:
+    number = description["feature"]
+    columns = tuple(description["columns"])
+    are_whole_numbers = all(type(each) is int and each >= 0 for each in (number, description["signal"], *columns))
+    are_categorical = len(columns) in (1, 2) and all(column in schema.labels for column in columns)
+    require(description["kind"] in LABEL_FEATURE_KINDS and are_whole_numbers and are_categorical, "label features")
+    require(description["along"] is None or description["along"] in schema.feature_columns, "label features")
+    if number < len(schema.feature_columns):
+        require(columns == (schema.feature_columns[number],), "label features")
+
+    values = arrays[f"label_values/{number}"]
+    feature = LabelFeature(
+        description["kind"], columns, values, signal=description["signal"], along=description["along"]
+    )
+    n_entries = len(schema.labels[columns[0]])
+    if feature.is_pair:
+        keys = arrays[f"label_keys/{number}"]
+        require(keys.ndim == 1 and keys.dtype == np.int64 and len(keys) > 0, "label features")
+        require((keys[1:] > keys[:-1]).all() and feature.kind != SET, "label features")
+        feature = replace(feature, keys=keys)
+        n_entries = len(keys)
+    require(values.shape == (n_entries + 1,) and values.dtype == np.float32, "label features")
+    if feature.kind == SET:
+        require(np.isin(values[~np.isnan(values)], np.arange(MISSING_BIN)).all(), "label features")
+    return feature
 
 
 def restore_link(description: Mapping[str, Any]) -> Link:
@@ -92,13 +147,6 @@ def restore_classes(description: Mapping[str, Any] | None) -> HostArray | None:
     if dtype.kind == "S":
         labels = [label.encode("latin-1") for label in labels]
     return np.array(labels, dtype)
-
-
-def restore_statistics(arrays: Mapping[str, HostArray], schema: Schema) -> dict[int, HostArray]:
-    statistics = {feature: arrays[f"statistics/{feature}"] for feature in schema.statistic_features}
-    for feature, table in statistics.items():
-        require(table.shape == (schema.label_counts[feature],) and table.dtype == np.float32, "statistics")
-    return statistics
 
 
 def restore_typical_values(arrays: Mapping[str, HostArray], schema: Schema) -> HostArray:

@@ -122,7 +122,8 @@ def tip_text(table: NodeTable, node: int) -> str:
 
 def question_text(schema: Schema, table: NodeTable, node: int) -> str:
     """The column's name, and under it what is true of the rows that go left."""
-    name = plain_text(table["feature_name"][node], BOX_CHARACTERS)
+    names = [table[key][node] for key in ("feature_name", "paired_with") if table[key][node] is not None]
+    name = plain_text(" & ".join(names), BOX_CHARACTERS)
     labels = table["left_categories"][node]
     if labels is None:
         return f"{name}\n{threshold_text(schema, table, node)}"
@@ -135,6 +136,8 @@ def threshold_text(schema: Schema, table: NodeTable, node: int) -> str:
         return "is present"
     if table["on_statistic"][node]:
         return f"statistic ≤ {threshold:.4g}"
+    if table["on_count"][node]:
+        return f"rows ≤ {threshold:.4g}"
     kind = schema.kinds[table["feature"][node]]
     value = in_user_units(kind, np.array(threshold))
     if value.dtype.kind == "f":

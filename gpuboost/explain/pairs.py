@@ -1,0 +1,105 @@
+"""What explanations need for the features that come from a pair of label columns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.columns import MISSING_CODE
+from gpuboost.data.label_features import COUNT, LabelFeature, split_pair_keys
+from gpuboost.data.matrix import ALL
+from gpuboost.data.schema import Schema
+from gpuboost.kernels.arrays import device_of, flush
+from gpuboost.kernels.blocks import Matrix
+
+
+def player_of_feature(schema: Schema) -> HostArray:
+    """[feature]: who is credited for it. The players are the columns, and then each of `Schema.pairs`."""
+    players = schema.column_of_feature.copy()
+    for number, feature in schema.label_features.items():
+        if feature.is_pair:
+            players[number] = len(schema.kinds) + schema.pairs.index(feature.columns)
+    return players
+
+
+def share_among_columns(schema: Schema, credit: Array) -> Array:
+    """From [row, player, output] to [row, column, output]: each column of a pair gets half of the pair's credit."""
+    n_columns = len(schema.kinds)
+    if not schema.pairs:
+        return credit
+    by_column = array_namespace(credit).asarray(credit[:, :n_columns, :], copy=True)
+    for player, columns in enumerate(schema.pairs, start=n_columns):
+        for column in columns:
+            by_column[:, column, :] += 0.5 * credit[:, player, :]
+    return by_column
+
+
+@dataclass(frozen=True)
+class PairedPoints:
+    """A pair's feature, with one column set to each point of a grid and the other drawn from given shares."""
+
+    feature: LabelFeature
+    own_codes: HostArray  # [key]: the code of the grid's column
+    other_shares: HostArray  # [key]: the share of the other column's code
+    point_codes: HostArray  # [point]
+
+    def share_going_left(self, threshold: float, missing_left: bool) -> HostArray:
+        """[point]: the share of the other column's labels with which it goes left at a split."""
+        values = self.feature.values
+        goes_left = np.where(np.isnan(values), missing_left, values <= threshold).astype(np.float64)
+        # Start as if no pair had been seen in training, and then correct for those that were.
+        unseen_goes_left = goes_left[MISSING_CODE]
+        corrections = self.other_shares * (goes_left[:MISSING_CODE] - unseen_goes_left)
+        n_codes = self.point_codes.max() - MISSING_CODE + 1
+        by_code = np.bincount(self.own_codes - MISSING_CODE, corrections, minlength=n_codes)
+        return unseen_goes_left + by_code[self.point_codes - MISSING_CODE]
+
+
+def paired_points(
+    schema: Schema, column: int, point_codes: HostArray, fixed_codes: dict[int, int]
+) -> dict[int, PairedPoints]:
+    """By feature, for the pairs that have this column.
+
+    The other column has its code in `fixed_codes`, or else its labels in the shares of the training rows.
+    """
+    pair_features = {number: each for number, each in schema.label_features.items() if each.is_pair}
+    rows_by_pair = {each.columns: each.values[:MISSING_CODE] for each in pair_features.values() if each.kind == COUNT}
+    result = {}
+    for number, feature in pair_features.items():
+        if column not in feature.columns:
+            continue
+        own_side = feature.columns.index(column)
+        other_column = feature.columns[1 - own_side]
+        codes = split_pair_keys(feature.keys)
+        other_codes = codes[1 - own_side]
+        if other_column in fixed_codes:
+            shares = (other_codes == fixed_codes[other_column]).astype(np.float64)
+        else:
+            rows_by_code = np.bincount(other_codes - MISSING_CODE, rows_by_pair[feature.columns])
+            shares = rows_by_code[other_codes - MISSING_CODE] / rows_by_code.sum()
+        result[number] = PairedPoints(feature, codes[own_side], shares, point_codes)
+    return result
+
+
+@dataclass(frozen=True)
+class WithConstants:
+    """A matrix in float64, in which some features have one value in all rows."""
+
+    matrix: Matrix
+    constants: dict[int, float]  # by feature
+    dtype: str = "float64"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
+        block = self.matrix.read(rows, columns)
+        xp = array_namespace(block)
+        with device_of(block):
+            block = xp.astype(flush(block), xp.float64)
+            for position, feature in enumerate(range(self.shape[1])[columns]):
+                if feature in self.constants:
+                    block[:, position] = self.constants[feature]
+            return block
