@@ -304,7 +304,7 @@ class BaseBoosting(BoostingParameters, ABC):
         Returns
         -------
         ndarray of float64, of shape (n_rows, n_features)
-            Dates are seconds, and missing numbers are NaN. A column of labels gives one or more features. An `offset_column`
+            Dates are seconds, and missing numbers are NaN. A column of labels may give several. An `offset_column`
             follows the features.
         """
         encoded = self._encode_rows(X, n_passes=0)
