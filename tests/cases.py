@@ -125,6 +125,12 @@ CASES = {
         },
         dtype=np.float64,
     ),
+    "random splits and depths": Case(
+        estimator=BoostingClassifier,
+        parameters={"random_splits": 0.6, "depth_spread": 2, "categorical_features": [3]},
+        n_rows=300,
+        n_classes=2,
+    ),
     "ranking": Case(estimator=BoostingRanker, parameters={"max_depth": 2}, n_classes=4),
     "survival": Case(estimator=BoostingSurvival, parameters={"max_depth": 2}),
     "more nodes than threads": Case(

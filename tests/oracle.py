@@ -6,6 +6,7 @@ A node is a list of row numbers. It is known by its path from the root, a tuple 
 import heapq
 import math
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -49,11 +50,25 @@ def goes_left(value, threshold, missing_left):
     return value <= threshold
 
 
-def all_partitions(X, rows, features):
-    """Each feature with its left and right rows, at every value and with missing values on each side."""
+def possible_thresholds(column, rows):
+    """The column's values from the rows' lowest on, whether or not these rows have them, if they split the rows."""
+    values = [value for value in column[rows] if not math.isnan(value)]
+    if not values:
+        return []
+    thresholds = sorted({value for value in column if min(values) <= value <= max(values)})
+    has_missing = len(values) < len(rows)
+    return thresholds if has_missing else thresholds[:-1]
+
+
+def offer_all(path, feature, thresholds):
+    return thresholds
+
+
+def all_partitions(X, rows, features, offer):
+    """Each feature with its left and right rows, at every offered value and with missing values on each side."""
     for feature in sorted(features):
-        values = {X[row, feature] for row in rows if not math.isnan(X[row, feature])}
-        for threshold in sorted(values):
+        thresholds = possible_thresholds(X[:, feature], rows)
+        for threshold in offer(feature, thresholds):
             for missing_left in (False, True):
                 left = [row for row in rows if goes_left(X[row, feature], threshold, missing_left)]
                 right = [row for row in rows if not goes_left(X[row, feature], threshold, missing_left)]
@@ -86,7 +101,7 @@ def bound_children(bounds, direction, middle):
     return bounds, bounds
 
 
-def best_split(X, node, features, gradient, hessian, rules):
+def best_split(X, node, features, offer, gradient, hessian, rules):
     """The first split with the highest gain, or None if no gain is above `min_split_gain`."""
 
     def sum_hessians(rows):
@@ -104,7 +119,7 @@ def best_split(X, node, features, gradient, hessian, rules):
     best = None
     gain_to_beat = rules.min_split_gain
     _, node_reduction = step_and_loss_reduction(node.rows)
-    for feature, left, right in all_partitions(X, node.rows, features):
+    for feature, left, right in all_partitions(X, node.rows, features, offer):
         if not (is_large_enough(left) and is_large_enough(right)):
             continue
         left_step, left_reduction = step_and_loss_reduction(left)
@@ -129,10 +144,11 @@ def draw_all(path, allowed):
     return allowed
 
 
-def grow_tree(X, gradient, hessian, rules, draw=draw_all):
+def grow_tree(X, gradient, hessian, rules, draw=draw_all, offer=offer_all):
     """The nodes by their paths. The highest gain is split first, then the shorter path, then the one further left.
 
-    `draw` takes a node's path and its allowed features, and returns those that the node tries.
+    `draw` takes a node's path and its allowed features, and returns those that the node tries. `offer` takes its path,
+    a feature and that one's possible thresholds, and does the same for those.
     """
     nodes = {}
     queue = []
@@ -143,7 +159,7 @@ def grow_tree(X, gradient, hessian, rules, draw=draw_all):
             return
         features_above = {nodes[path[:depth]].feature for depth in range(len(path))}
         features = draw(path, allowed_features(X.shape[1], features_above, rules))
-        split = best_split(X, nodes[path], features, gradient, hessian, rules)
+        split = best_split(X, nodes[path], features, partial(offer, path), gradient, hessian, rules)
         if split is not None:
             heapq.heappush(queue, (-split.gain, len(path), path, split))
 
@@ -158,7 +174,7 @@ def grow_tree(X, gradient, hessian, rules, draw=draw_all):
     return nodes
 
 
-def exact_tree(X, y, weight, rules, draw=draw_all):
+def exact_tree(X, y, weight, rules, draw=draw_all, offer=offer_all):
     """The first tree of the squared error from scores of 0, for whole targets and weights.
 
     The arithmetic is rational, so that ties are true ties.
@@ -166,7 +182,7 @@ def exact_tree(X, y, weight, rules, draw=draw_all):
     gradient = [-Fraction(int(value)) for value in y * weight]
     hessian = [Fraction(int(value)) for value in weight]
     exact_rules = rules._replace(l2_regularization=Fraction(rules.l2_regularization))
-    return grow_tree(X, gradient, hessian, exact_rules, draw)
+    return grow_tree(X, gradient, hessian, exact_rules, draw, offer)
 
 
 def derivatives(loss, scores, y):

@@ -31,10 +31,12 @@ PLAIN = CPU | {
     "n_estimators": 5,
     "learning_rate": 0.3,
     "max_depth": 4,
+    "depth_spread": 0,
     "max_leaf_nodes": None,
     "min_samples_leaf": 5,
     "l2_regularization": 1.0,
     "subsample": 1.0,
+    "random_splits": 0.0,
     "max_features": 1.0,
 }
 

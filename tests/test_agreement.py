@@ -57,9 +57,11 @@ PARAMETERS = st.fixed_dictionaries(
         "bootstrap": st.booleans(),
         "max_features": st.sampled_from([1.0, 0.5]),
         "max_features_per_tree": st.sampled_from([1.0, 0.6]),
+        "random_splits": st.sampled_from([0.0, 0.0, 0.5, 1.0]),
+        "depth_spread": st.sampled_from([0, 0, 3]),
         "random_state": st.integers(0, 2**32 - 1),
     }
-)
+).map(lambda drawn: drawn | {"depth_spread": 0} if drawn["max_depth"] is None else drawn)
 
 
 @settings(max_examples=120)
@@ -140,7 +142,14 @@ def test_more_nodes_in_a_wave_than_threads_in_a_block():
 WAYS_TO_GROW = {
     "levels": {"max_depth": 5},
     "best first": {"max_depth": None, "max_leaf_nodes": 20},
-    "sampled": {"subsample": 0.7, "bootstrap": True, "max_features": 0.6, "max_features_per_tree": 0.9},
+    "sampled": {
+        "subsample": 0.7,
+        "bootstrap": True,
+        "max_features": 0.6,
+        "max_features_per_tree": 0.9,
+        "random_splits": 0.5,
+        "depth_spread": 1,
+    },
 }
 
 

@@ -86,6 +86,14 @@ def test_any_workers_and_partitions_give_the_local_fit(client, n_workers, bounds
     assert_same_outcome(outcome(expected, FEATURES), outcome(model, FEATURES))
 
 
+def test_random_splits_and_depths_are_the_local_fits(client):
+    """A threshold is drawn from the range of all workers' rows, and not of a worker's own."""
+    model = classifier(n_estimators=3, random_splits=0.7, depth_spread=2)
+    expected = clone(model).fit(*TRAINING)
+    training = distribute(client, TRAINING, [5, 100], N_WORKERS)
+    assert gpuboost.dask.fit(model, *training, client=client).fingerprint_ == expected.fingerprint_
+
+
 @pytest.mark.parametrize("method", ["predict", "predict_proba", "shap_values"])
 def test_prediction_of_frames_with_empty_partitions(client, method):
     model = clone(MODEL).fit(*TRAINING)

@@ -98,6 +98,8 @@ BAD_PARAMETERS = {
     "learning_rate": [0, -1, np.nan, np.inf, "fast"],
     "init": ["mean", 0],
     "max_depth": [0, -1, 2.0],
+    "depth_spread": [-1, 1.0, None],
+    "random_splits": [-0.1, 1.5, np.nan, True],
     "max_leaf_nodes": [1, 10**6],
     "min_samples_leaf": [0, 0.1],
     "max_bins": [1, 256],

@@ -8,7 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuboost.exact.hashing import NODE_FEATURES, TREE_FEATURES, combine, derive_key, shuffle
+from gpuboost.exact.hashing import (
+    NODE_FEATURES,
+    RANDOM_CUT,
+    RANDOM_NODE,
+    TREE_DEPTH,
+    TREE_FEATURES,
+    combine,
+    derive_key,
+    shuffle,
+)
 from gpuboost.model.forest import LEAF
 from tests import oracle
 from tests.support import KERNEL_SETS, make_data, model_for, on_each_kernel_set, regressor
@@ -16,23 +25,39 @@ from tests.support import KERNEL_SETS, make_data, model_for, on_each_kernel_set,
 STUMP = oracle.Rules(max_depth=1, max_leaf_nodes=None)
 
 
-def assert_same_tree(X, y, rules, weight=None, draw=oracle.draw_all, **sampling):
+def hash_of_path(seed, path):
+    """In the first tree."""
+    return functools.reduce(combine, path, derive_key(seed, NODE_FEATURES, 0))
+
+
+def assert_same_tree(X, y, rules, weight=None, draw=oracle.draw_all, offer=oracle.offer_all, **sampling):
     """On every kernel set, the first tree splits on the oracle's features, and its leaves have the oracle's rows."""
     if weight is None:
         weight = np.ones(len(y))
-    nodes_by_path = oracle.exact_tree(X, y, weight, rules, draw)
+    nodes_by_path = oracle.exact_tree(X, y, weight, rules, draw, offer)
     breadth_first = sorted(nodes_by_path, key=lambda path: (len(path), path))
     nodes = [nodes_by_path[path] for path in breadth_first]
     expected_features = [LEAF if node.feature is None else node.feature for node in nodes]
 
     for kernel_set in KERNEL_SETS.values():
-        model = regressor(**kernel_set, **rules._asdict(), **sampling, n_estimators=1, init="zero")
+        model = regressor(**kernel_set, **rules._asdict() | sampling, n_estimators=1, init="zero")
         model.fit(X, y, sample_weight=weight)
         assert model.model_.forest.nodes["feature"].tolist() == expected_features
         leaf_of_row = model.apply(X)[:, 0]
         for number, node in enumerate(nodes):
             expected_rows = node.rows if node.feature is None else []
             assert np.flatnonzero(leaf_of_row == number).tolist() == expected_rows
+
+
+def random_offer(seed, random_splits):
+    def offer(path, feature, thresholds):
+        path_hash = hash_of_path(seed, path)
+        is_random = derive_key(path_hash, RANDOM_NODE, 0) / 2**32 < random_splits
+        if not (is_random and thresholds):
+            return thresholds
+        return [thresholds[derive_key(path_hash, RANDOM_CUT, feature) % len(thresholds)]]
+
+    return offer
 
 
 def all_bit_patterns(n_bits):
@@ -51,8 +76,10 @@ def all_bit_patterns(n_bits):
     min_split_gain=st.sampled_from([0, 0.77]),
     min_child_weight=st.sampled_from([0, 4]),
     max_weight=st.sampled_from([1, 3]),
+    random_splits=st.sampled_from([0, 0, 0.5, 1]),
+    depth_spread=st.sampled_from([0, 0, 2]),
 )
-def test_first_tree_with_true_ties(seed, n_rows, max_weight, **rules):
+def test_first_tree_with_true_ties(seed, n_rows, max_weight, random_splits, depth_spread, **rules):
     """Few distinct values, and a mirror image and a copy of a feature, make many splits exactly as good as others."""
     rng = np.random.default_rng(seed)
     drawn = rng.choice([0, 1, 2, 3, np.nan], (n_rows, 3), p=[0.3, 0.2, 0.2, 0.2, 0.1])
@@ -61,7 +88,28 @@ def test_first_tree_with_true_ties(seed, n_rows, max_weight, **rules):
     X = np.column_stack([drawn, mirror_image, copy])
     y = rng.integers(-2, 3, n_rows)
     weight = rng.integers(1, max_weight + 1, n_rows)
-    assert_same_tree(X, y, oracle.Rules(**rules), weight)
+    sampling = {"random_state": seed, "random_splits": random_splits}
+    if rules["max_depth"] is not None:
+        sampling |= {"max_depth": rules["max_depth"], "depth_spread": depth_spread}
+        levels_off = derive_key(seed, TREE_DEPTH, 0) % (depth_spread + 1)
+        rules["max_depth"] = max(rules["max_depth"] - levels_off, 1)
+    assert_same_tree(X, y, oracle.Rules(**rules), weight, offer=random_offer(seed, random_splits), **sampling)
+
+
+def test_random_splits_under_constraints():
+    """The many values leave gaps in the deeper nodes, and fill several of a GPU's runs of bins."""
+    rng = np.random.default_rng(0)
+    X = np.where(rng.random((120, 4)) < 0.15, np.nan, rng.integers(0, 70, (120, 4)))
+    y = np.nan_to_num(X[:, 0], nan=-40) - np.nan_to_num(X[:, 1], nan=-40) + rng.integers(0, 60, len(X))
+    rules = oracle.Rules(
+        5,
+        None,
+        min_samples_leaf=2,
+        min_split_gain=1e-3,
+        monotonic_cst=[1, -1, 0, 0],
+        interaction_cst=[[0, 1, 2], [0, 3]],
+    )
+    assert_same_tree(X, y, rules, offer=random_offer(3, 0.8), random_state=3, random_splits=0.8)
 
 
 def test_tie_between_features_goes_to_the_lowest():
@@ -114,8 +162,7 @@ def test_node_draws_the_first_allowed_features_of_its_shuffle(n_tree_features, n
         round_features = np.arange(n_features)
 
     def draw(path, allowed):
-        path_hash = functools.reduce(combine, path, derive_key(seed, NODE_FEATURES, 0))
-        places = shuffle(path_hash, np.arange(n_tree_features), n_tree_features)
+        places = shuffle(hash_of_path(seed, path), np.arange(n_tree_features), n_tree_features)
         shuffled = round_features[np.argsort(places)].tolist()
         return [feature for feature in shuffled if feature in allowed][:n_node_features]
 

@@ -19,6 +19,7 @@ class Parameters:
     n_estimators: int
     learning_rate: float
     max_depth: int | None
+    depth_spread: int
     max_leaf_nodes: int | None
     min_samples_leaf: int
     l2_regularization: float
@@ -28,6 +29,7 @@ class Parameters:
     max_delta_step: float | None
     subsample: float
     bootstrap: bool
+    random_splits: float
     max_features: float
     max_features_per_tree: float
     category_smoothing: float
@@ -37,6 +39,13 @@ class Parameters:
     interaction_cst: Any
     max_bins: int
     random_state: int
+
+    def __post_init__(self) -> None:
+        if self.max_depth is None and self.depth_spread > 0:
+            raise ValueError(
+                f"depth_spread={self.depth_spread} is taken off max_depth, but the trees have no depth limit. "
+                "Give max_depth an integer, or set depth_spread=0."
+            )
 
     @property
     def binning(self) -> Binning:

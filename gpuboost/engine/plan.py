@@ -271,11 +271,13 @@ def set_regularization(settings: Settings, data: TrainingData, parameters: Param
 
 
 def set_sampling(settings: Settings, parameters: Parameters) -> None:
-    """Fill in how rows and features are drawn. `n_features` must be set."""
+    """Fill in how rows, features, splits and depths are drawn. `n_features` must be set."""
     settings.seed = parameters.random_state
     settings.n_draw_limits = len(draw_limits(parameters.subsample, parameters.bootstrap))
     settings.tree_features = max(round(parameters.max_features_per_tree * settings.n_features), 1)
     settings.node_features = max(round(parameters.max_features * settings.tree_features), 1)
+    settings.random_node_limit = round(parameters.random_splits * N_HASHES)
+    settings.depth_spread = parameters.depth_spread
 
 
 def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
@@ -299,6 +301,7 @@ def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
     bounds = tree_bounds(parameters, n_rows_of_all_workers)
     sizes = size_buffers(bounds, limits, n_rows_of_all_workers, settings.tree_features, settings.n_outputs)
     settings.max_depth = bounds.max_depth
+    settings.given_depth = bounds.max_depth if parameters.max_depth is None else parameters.max_depth
     settings.max_splits = bounds.max_splits
     settings.node_capacity = sizes.node_capacity
     settings.n_tree_slots = sizes.n_tree_slots

@@ -30,6 +30,7 @@ PARAMETERS = Parameters(
     n_estimators=2,
     learning_rate=0.1,
     max_depth=6,
+    depth_spread=4,
     max_leaf_nodes=6,
     min_samples_leaf=20,
     l2_regularization=1.0,
@@ -39,6 +40,7 @@ PARAMETERS = Parameters(
     max_delta_step=None,
     subsample=0.8,
     bootstrap=False,
+    random_splits=0.5,
     max_features=0.8,
     max_features_per_tree=1.0,
     category_smoothing=10.0,
@@ -100,7 +102,9 @@ def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
     if variant.constrained:
         parameters = replace(parameters, l1_regularization=0.5)
     if variant.has_large_trees:
-        parameters = replace(parameters, max_depth=None, max_leaf_nodes=None, min_samples_leaf=N_ROWS // 10)
+        parameters = replace(
+            parameters, max_depth=None, depth_spread=0, max_leaf_nodes=None, min_samples_leaf=N_ROWS // 10
+        )
     with kernels.scope():
         booster = Booster(TrainingData(kernels, objective, schema, [dataset], parameters.binning), parameters, [LOSS])
         run_burst([booster], parameters.n_estimators)

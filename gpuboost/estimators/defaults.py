@@ -47,6 +47,7 @@ DOUBT = 1.0  # A gain that is within this many standard errors of zero earns no 
 # These automatic values go by another parameter, and so a warm start chooses them anew if that one has changed.
 GOES_BY = {
     "max_depth": "max_leaf_nodes",
+    "depth_spread": "max_depth",
     "subsample": "bootstrap",
     "max_features": "max_features_per_tree",
     "max_delta_step": "learning_rate",
@@ -209,6 +210,8 @@ def resolve_parameters(
     automatic = {
         "n_estimators": MOST_ROUNDS if stops_early else most_chosen_rounds(loss, n_rows, values["learning_rate"]),
         "max_depth": choose_depth(n_rows, values["max_leaf_nodes"]),
+        "depth_spread": 0,
+        "random_splits": 0.0,
         "min_samples_leaf": min(max(n_rows // 20, 1), loss.fewest_leaf_rows()),
         "max_label_pairs": 0,
         "l2_regularization": 1.0,
@@ -219,6 +222,8 @@ def resolve_parameters(
     for name, value in automatic.items():
         if values[name] == "auto":
             values[name] = value
+    if estimator.depth_spread == "auto" and values["max_depth"] is None:
+        values["depth_spread"] = 0  # There is no limit to take it off, whatever an earlier fit had.
     values["random_state"] = draw_seed(values["random_state"])
     return Parameters(**values)
 

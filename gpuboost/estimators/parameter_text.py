@@ -43,6 +43,11 @@ PARAMETER_TEXT = {
         'int, None or "auto"',
         'The levels of splits. `"auto"` is 6, or 8 from 100,000 rows, or no limit with `max_leaf_nodes`.',
     ),
+    "depth_spread": Text(
+        'int or "auto"',
+        "Each round takes a random number of levels, from 0 to this, off `max_depth`, and keeps at least one. It must "
+        "be 0 without a depth limit.",
+    ),
     "max_leaf_nodes": Text("int or None", "A budget of leaves, spent best first. It and `max_depth` both bind."),
     "min_samples_leaf": Text(
         'int or "auto"',
@@ -66,6 +71,11 @@ PARAMETER_TEXT = {
     ),
     "bootstrap": Text(
         "bool", "Draw with replacement: a row counts a Poisson number of times, whose mean is `subsample`."
+    ),
+    "random_splits": Text(
+        'float or "auto"',
+        "The share of the nodes, from 0 to 1, at which each column offers one random split and not its best. The node "
+        "takes the best offer.",
     ),
     "max_features": Text(
         'float or "auto"',

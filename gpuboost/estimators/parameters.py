@@ -21,6 +21,7 @@ class BoostingParameters(BaseEstimator):
     learning_rate: float | str = "auto"
     init: str | None = None
     max_depth: int | str | None = "auto"
+    depth_spread: int | str = "auto"
     max_leaf_nodes: int | None = None
     min_samples_leaf: int | str = "auto"
     max_bins: int = 255
@@ -31,6 +32,7 @@ class BoostingParameters(BaseEstimator):
     max_delta_step: float | str | None = "auto"
     subsample: float | str = "auto"
     bootstrap: bool = False
+    random_splits: float | str = "auto"
     max_features: float | str = "auto"
     max_features_per_tree: float = 1.0
     categorical_features: Any = "from_dtype"

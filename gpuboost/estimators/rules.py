@@ -46,6 +46,7 @@ AUTO = one_of("auto")
 POSITIVE = Rule("a finite number above 0", lambda value: is_number(value) and 0 < value < math.inf)
 NOT_NEGATIVE = Rule("a finite number of at least 0", lambda value: is_number(value) and 0 <= value < math.inf)
 SHARE = Rule("a number above 0 and at most 1", lambda value: is_number(value) and 0 < value <= 1)
+PROBABILITY = Rule("a number from 0 to 1", lambda value: is_number(value) and 0 <= value <= 1)
 COLLECTION = Rule("a list or dict", lambda value: isinstance(value, Collection) and not isinstance(value, str))
 COLUMN_SHARE = Rule(
     "a fraction of the columns, as a float above 0.0 and at most 1.0 (an integer could mean a count)",
@@ -75,6 +76,7 @@ RULES = {
     "learning_rate": POSITIVE | AUTO,
     "init": one_of(None, "zero"),
     "max_depth": integer(1) | NONE | AUTO,
+    "depth_spread": integer(0) | AUTO,
     "max_leaf_nodes": integer(2, MAX_LEAVES) | NONE,
     "min_samples_leaf": integer(1) | AUTO,
     "max_bins": integer(2, 255),
@@ -85,6 +87,7 @@ RULES = {
     "max_delta_step": POSITIVE | one_of("auto", None),
     "subsample": SHARE | AUTO,
     "bootstrap": FLAG,
+    "random_splits": PROBABILITY | AUTO,
     "max_features": COLUMN_SHARE | AUTO,
     "max_features_per_tree": COLUMN_SHARE,
     "categorical_features": one_of("from_dtype") | COLUMN_LIST,

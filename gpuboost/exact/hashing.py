@@ -19,6 +19,10 @@ TREE_FEATURES = 3  # the features of a round's trees
 NODE_FEATURES = 4  # the features of a node
 HOLD_OUT = 5  # the rows set aside for early stopping
 LABEL_ORDER = 6  # the order in which rows learn about their labels
+TREE_DEPTH = 7  # the depth limit of a round's trees
+# These two take the hash of a node's path as their seed.
+RANDOM_NODE = 8  # whether the node's features offer random splits
+RANDOM_CUT = 9  # the split that a feature offers there
 
 
 def mix(x: Array) -> Array:
@@ -39,7 +43,7 @@ def combine(key: Array, value: Array) -> Array:
     return mix(mix(offset_value) ^ key)
 
 
-def derive_key(seed: int, purpose: int, number: int) -> int:
+def derive_key(seed: Array, purpose: int, number: Array) -> Array:
     """The key for one purpose's draws. `number` tells its occasions apart, such as the rounds."""
     purpose_key = combine(mix(seed), purpose)
     return combine(purpose_key, number)

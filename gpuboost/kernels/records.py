@@ -142,6 +142,7 @@ class Settings(Record):
     category_smoothing: Float64  # in rows
     category_penalty: Float64  # for each level of a categorical split beyond two, in units of TreeState.noise
     seed: Int64
+    random_node_limit: Int64  # A node whose 32-bit draw is below this has random splits.
     n_rows: Int32  # Training rows come first, and validation rows after them.
     n_train: Int32
     n_features: Int32
@@ -150,7 +151,9 @@ class Settings(Record):
     tree_features: Int32  # the features drawn for a round's trees
     node_features: Int32  # of those, the most that are drawn for a node
     n_draw_limits: Int32  # 0 without row sampling
-    max_depth: Int32
+    max_depth: Int32  # of any tree; the leaves and the rows may make it less than `given_depth`
+    given_depth: Int32  # the limit from which a round takes off its draw
+    depth_spread: Int32  # the largest such draw
     max_splits: Int32  # 0 without a leaf budget
     min_samples_leaf: Int32
     constant_hessian: Int32  # Every hessian is 1, so a count of rows serves as their sum.
@@ -182,6 +185,7 @@ class TreeState(Record):
     hessian_scale: Float64
     noise: Float64  # about the gain of one split on pure noise; times gradient_scale squared unless constrained
     min_hessian: Int64  # the least hessian sum of a child, scaled
+    max_depth: Int32  # this tree's own limit
     status: Int32
     n_nodes: Int32
     first_new: Int32  # The nodes from this one on were made by the last wave.
@@ -198,7 +202,7 @@ class Node(Record):
     count: Int64  # its training rows, each as often as it was drawn
     gradient: Int64  # the sum of their scaled and rounded gradients
     hessian: Int64  # the same for their hessians
-    path_hash: Int64  # of the tree's number and the turns from its root; it draws the node's features
+    path_hash: Int64  # of the tree's number and the turns from its root; all of the node's draws come from it
     value: Float64
     sum_hessians: Float64  # `hessian` without its scale
     gain: Float64  # 0 until a worthwhile split is found

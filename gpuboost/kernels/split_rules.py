@@ -34,7 +34,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.hashing import shuffle
+from gpuboost.exact.hashing import RANDOM_CUT, RANDOM_NODE, derive_key, shuffle
 from gpuboost.kernels.records import (
     LAST_VALUE_BIN,
     MISSING_BIN,
@@ -160,6 +160,28 @@ def is_within_draw(settings: Settings, node: Node, draw_position: int) -> bool:
         return True
     place = shuffle(node.path_hash, draw_position, settings.tree_features)
     return place < settings.node_features + node.n_passed_over
+
+
+def has_random_splits(settings: Settings, node: Node) -> bool:
+    """Whether each feature offers this node one random split, and not its best."""
+    if settings.random_node_limit == 0:
+        return False
+    return derive_key(node.path_hash, RANDOM_NODE, 0) < settings.random_node_limit
+
+
+def draw_cut(node: Node, feature: int, n_cuts: int) -> int:
+    """Which of its `n_cuts` cuts a feature offers a node with random splits, counted from 0. Without any, it is 0."""
+    return derive_key(node.path_hash, RANDOM_CUT, feature) % max(n_cuts, 1)
+
+
+def draw_threshold(node: Node, feature: int, first_bin: int, last_bin: int, has_missing: bool) -> int:
+    """The bin after which a numeric feature offers its random split, given the node's outermost occupied value bins.
+
+    The bin may be empty, so that thresholds spread over the gaps between the node's values. A cut after the last one
+    parts off the missing values, and so counts only if there are some.
+    """
+    n_cuts = last_bin - first_bin + (1 if has_missing else 0)
+    return first_bin + draw_cut(node, feature, n_cuts)
 
 
 def children_are_large_enough(left: Sums, right: Sums, rules: SplitRules) -> bool:

@@ -22,7 +22,7 @@ from typing import cast
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.hashing import NODE_FEATURES, combine, derive_key
+from gpuboost.exact.hashing import NODE_FEATURES, TREE_DEPTH, combine, derive_key
 from gpuboost.exact.sums import HIGHEST_SHIFT, N_BUCKETS, NON_FINITE
 from gpuboost.kernels.best_first import FIRST_ON_TOP, LAST_ON_TOP, link_weaker_ancestor, pops_before, push, replace_top
 from gpuboost.kernels.protocol import FinishedTrees
@@ -185,6 +185,12 @@ def estimate_noise(exponent_counts: HostArray, count: int, constant_hessian: int
     return 0.0
 
 
+def draw_depth(settings: Settings, round_number: int) -> int:
+    """The depth limit of a round's trees."""
+    levels_off = derive_key(settings.seed, TREE_DEPTH, round_number) % (settings.depth_spread + 1)
+    return min(max(settings.given_depth - levels_off, 1), settings.max_depth)
+
+
 def plant_root(state: HostState, exponent_counts: HostArray, gradient_scale: float, hessian_scale: float) -> None:
     """Start a tree, given the drawn rows' counts as [gradient or hessian, exponent].
 
@@ -214,6 +220,7 @@ def plant_root(state: HostState, exponent_counts: HostArray, gradient_scale: flo
     if settings.n_categorical:
         noise = estimate_noise(exponent_counts, count, settings.constant_hessian)
         tree_state.noise = noise if settings.constrained else noise * gradient_scale * gradient_scale
+    tree_state.max_depth = draw_depth(settings, current_round(state))
     tree_state.n_nodes = 1
     tree_state.first_new = ROOT
     tree_state.n_queued = 0
@@ -325,9 +332,9 @@ def spends_last_leaf(state: HostState, node: int) -> bool:
     return is_full and state.queue[0] == node
 
 
-def can_split(child: Node, settings: Settings) -> bool:
+def can_split(child: Node, settings: Settings, tree_state: TreeState) -> bool:
     """Whether a new node could be split at all, so that it is worth a histogram and a search."""
-    is_at_max_depth = child.depth >= settings.max_depth
+    is_at_max_depth = child.depth >= tree_state.max_depth
     has_too_few_rows = child.count < 2 * settings.min_samples_leaf
     return not (is_at_max_depth or has_too_few_rows)
 
@@ -355,7 +362,7 @@ def expand(state: HostState, node: int, first_child: int) -> None:
         start_node(child, node, parent.depth + 1, combine(parent.path_hash, side))
         child.sum_hessians = child.hessian / tree_state.hessian_scale
         child.value = leaf_step(child, parent, settings, tree_state)
-        if can_split(child, settings) and not spends_last_leaf(state, node):
+        if can_split(child, settings, tree_state) and not spends_last_leaf(state, node):
             child.needs_search = True
             child.histogram_source = FROM_ROWS
             parent.moves_rows = True

@@ -20,6 +20,9 @@ from gpuboost.kernels.split_rules import (
     Sums,
     category_order_key,
     category_penalty,
+    draw_cut,
+    draw_threshold,
+    has_random_splits,
     is_better_split,
     is_within_draw,
     may_interact,
@@ -77,6 +80,16 @@ def replace_best(best: Split, score: float, feature: int, left: Sums) -> None:
 
 
 @helper
+def place_unseen_values(best: Split, n_missing: int, total: Sums) -> None:
+    """Settle a threshold's side for the values that training never brought to the node."""
+    only_missing_go_right = not best.missing_left and best.left_count + n_missing == total.n_rows
+    if only_missing_go_right:
+        best.bin = LAST_VALUE_BIN
+    if n_missing == 0:
+        best.missing_left = missing_goes_left(best.left_count, total.n_rows)
+
+
+@helper
 def search_thresholds(
     state: State, histogram: HostArray, feature: int, total: Sums, rules: SplitRules, best: Split
 ) -> None:
@@ -109,12 +122,47 @@ def search_thresholds(
                 best.categorical = False
 
     if best.feature == feature:
-        # Settle the side of values that training never brought to this node.
-        only_missing_go_right = not best.missing_left and best.left_count + n_missing == total.n_rows
-        if only_missing_go_right:
-            best.bin = LAST_VALUE_BIN
-        if n_missing == 0:
-            best.missing_left = missing_goes_left(best.left_count, total.n_rows)
+        place_unseen_values(best, n_missing, total)
+
+
+@helper
+def find_occupied_range(histogram: HostArray, n_value_bins: int) -> tuple[int, int]:
+    """The first and the last value bin that have rows. If none has, both are the same empty bin."""
+    first_bin = 0
+    last_bin = n_value_bins - 1
+    while first_bin < last_bin and histogram[COUNTS, first_bin] == 0:
+        first_bin += 1
+    while last_bin > first_bin and histogram[COUNTS, last_bin] == 0:
+        last_bin -= 1
+    return first_bin, last_bin
+
+
+@helper
+def try_random_threshold(
+    state: State, node: Node, histogram: HostArray, feature: int, total: Sums, rules: SplitRules, best: Split
+) -> None:
+    """Improve `best` with a numeric feature's one drawn threshold, with missing values on the right, then left."""
+    hessian_channel = find_hessian_channel(state)
+    n_missing = histogram[COUNTS, MISSING_BIN]
+    first_bin, last_bin = find_occupied_range(histogram, widen(state.n_value_bins[feature]))
+    drawn_bin = draw_threshold(node, feature, first_bin, last_bin, n_missing > 0)
+    left = Sums(0, 0, 0)
+    for code in range(first_bin, drawn_bin + 1):
+        left = add_bin(left, histogram, hessian_channel, code)
+
+    n_sides = 2 if n_missing else 1
+    for missing_left in range(n_sides):
+        if missing_left:
+            left = add_bin(left, histogram, hessian_channel, MISSING_BIN)
+        parts_off_missing = missing_left == 0 and left.n_rows + n_missing == total.n_rows
+        score = split_score(left, total, rules, max(best.split_score, 0.0), parts_off_missing)
+        if score > 0 and is_better_split(score, feature, drawn_bin, best):
+            replace_best(best, score, feature, left)
+            best.bin = drawn_bin
+            best.missing_left = missing_left
+            best.categorical = False
+    if best.feature == feature:
+        place_unseen_values(best, n_missing, total)
 
 
 @helper
@@ -161,11 +209,18 @@ def write_subset(split: Split, categories: HostArray, n_left: int, total: Sums) 
 
 @helper
 def search_subsets(
-    state: State, thread: int, histogram: HostArray, feature: int, total: Sums, rules: SplitRules, best: Split
+    state: State,
+    thread: int,
+    node: Node,
+    histogram: HostArray,
+    feature: int,
+    total: Sums,
+    rules: SplitRules,
+    best: Split,
 ) -> None:
     """Improve `best` with a categorical feature's splits: sort the node's categories, and cut that order at each place.
 
-    Missing values are a category like any other.
+    Missing values are a category like any other. A node with random splits tries only one of the cuts.
     """
     settings = state.settings[0]
     hessian_channel = find_hessian_channel(state)
@@ -183,10 +238,14 @@ def search_subsets(
     sort_categories(categories, state.category_keys[thread, :n_categories])
 
     penalty = category_penalty(n_categories, total, settings, state.tree_state[0])
+    is_random = has_random_splits(settings, node)
+    drawn_cut = draw_cut(node, feature, n_categories - 1) if is_random else 0
     left = no_rows
     best_n_left = 0
     for index in range(n_categories):
         left = add_bin(left, histogram, hessian_channel, categories[index])
+        if is_random and index != drawn_cut:
+            continue
         score = split_score(left, total, rules, best.split_score, parts_off_missing=False) - penalty
         if score > best.split_score:  # Features and cuts come in rising order, so in a tie the earlier one stays.
             replace_best(best, score, feature, left)
@@ -244,6 +303,7 @@ def search_group(state: State, thread: int, node: int, group: int, best: Split) 
         if not has_histogram:
             return
 
+    is_random = has_random_splits(settings, record)
     for drawn in range(first, min(first + FEATURES_PER_GROUP, settings.tree_features)):
         feature = state.drawn_features[drawn]
         if record.histogram_source == BY_SUBTRACTION:  # Its children may need even a feature that it may not use.
@@ -254,7 +314,9 @@ def search_group(state: State, thread: int, node: int, group: int, best: Split) 
         histogram = state.pool[node % len(state.pool), drawn]
         rules = read_rules(state, record, feature)
         if state.categorical[feature]:
-            search_subsets(state, thread, histogram, feature, total, rules, best)
+            search_subsets(state, thread, record, histogram, feature, total, rules, best)
+        elif is_random:
+            try_random_threshold(state, record, histogram, feature, total, rules, best)
         else:
             search_thresholds(state, histogram, feature, total, rules, best)
 

@@ -2,13 +2,15 @@
 // its parent's and its sibling's. portable/search.py has the definition.
 //
 // A feature's bins are cut into runs, and a thread has one run of one feature. It reads the run twice: first to sum
-// it, so that each thread learns what lies left of its run, and then to score a threshold after each bin.
+// it, so that each thread learns what lies left of its run, and then to score a threshold after each bin. At a node
+// with random splits it reads the counts once more in between, and scores only the threshold that is drawn from them.
 
 constexpr int RUN_BINS = 16;
 constexpr int N_RUNS = N_BINS / RUN_BINS;
 static_assert(N_RUNS * WARP_SIZE == SEARCH_THREADS, "Each run has one warp.");
 // The bins that are loaded at once. Registers cannot hold a whole run, so the second reading is from the cache.
 constexpr int BATCH_BINS = CONSTRAINED ? 4 : 8;
+constexpr int EVERY_BIN = -1;  // in place of a drawn bin, at a node that takes its best split
 
 // A thread's run in the pool. Each pointer is to the run's first cell in one histogram.
 struct Run {
@@ -99,10 +101,39 @@ __device__ __forceinline__ FeatureSums sum_feature(const Run& run, bool is_read_
   return {before_run, total, missing_sums[lane]};
 }
 
+// The bin of the feature's random split, or MISSING_BIN if it has no values. Every thread of the block must call it,
+// after `sum_feature`, whose barriers keep the block's previous item from still reading the shared ranges.
+__device__ __forceinline__ int find_drawn_bin(const Run& run, const Node& node, int feature, bool has_missing) {
+  __shared__ u8 first_of_run[N_RUNS][TILE];
+  __shared__ u8 last_of_run[N_RUNS][TILE];
+  const int lane = lane_in_warp();
+  const int warp = warp_in_block();
+  int first_bin = MISSING_BIN;
+  int last_bin = 0;
+#pragma unroll 4
+  for (int index = 0; index < RUN_BINS; ++index) {
+    const int bin = warp * RUN_BINS + index;
+    int n_rows = load_cell(run.source + index * TILE).n_rows;
+    if (run.subtracted) n_rows -= load_cell(run.subtracted + index * TILE).n_rows;
+    if (n_rows == 0 || bin == MISSING_BIN) continue;
+    first_bin = min(first_bin, bin);
+    last_bin = bin;
+  }
+  first_of_run[warp][lane] = first_bin;
+  last_of_run[warp][lane] = last_bin;
+  __syncthreads();
+#pragma unroll 1
+  for (int other = 0; other < N_RUNS; ++other) {
+    first_bin = min(first_bin, (int)first_of_run[other][lane]);
+    last_bin = max(last_bin, (int)last_of_run[other][lane]);
+  }
+  return draw_threshold(node, feature, first_bin, last_bin, has_missing);
+}
+
 // The second reading, which improves `best`. Only a higher score replaces it, so of equal ones the lowest bin wins, and
 // then missing values on the right.
 __device__ __forceinline__ void search_run(const Run& run, const FeatureSums& sums, const SplitRules& rules,
-                                           Threshold& best) {
+                                           int drawn_bin, Threshold& best) {
   Sums batch[BATCH_BINS];
   Sums up_to_bin = sums.before_run;
 #pragma unroll 1
@@ -111,8 +142,9 @@ __device__ __forceinline__ void search_run(const Run& run, const FeatureSums& su
 #pragma unroll
     for (int index = 0; index < BATCH_BINS; ++index) {
       const int bin = warp_in_block() * RUN_BINS + first + index;
-      if (batch[index].n_rows == 0 || bin == MISSING_BIN) continue;
+      const bool is_offered = drawn_bin == EVERY_BIN ? batch[index].n_rows != 0 : bin == drawn_bin;
       up_to_bin = up_to_bin + batch[index];
+      if (!is_offered || bin == MISSING_BIN) continue;
       const int n_sides_for_missing = sums.missing.n_rows > 0 ? 2 : 1;
 #pragma unroll 1
       for (int missing_left = 0; missing_left < n_sides_for_missing; ++missing_left) {
@@ -213,7 +245,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1) search_splits(
 
     const Run run = locate_run(settings, tree_slot, nodes, node, tile, pool);
     // The histogram is read again by the subtraction for a child, and by the search for subsets.
-    const bool is_read_later = nodes[node].depth + 1 < settings.max_depth || settings.n_categorical != 0;
+    const bool is_read_later = nodes[node].depth + 1 < tree_state.max_depth || settings.n_categorical != 0;
     const FeatureSums sums = sum_feature(run, is_read_later);
     // Other nodes have their sums from their parent's split.
     if (item == 0 && node == ROOT && threadIdx.x == 0) {
@@ -223,10 +255,14 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1) search_splits(
 
     const int position = tile * TILE + lane_in_warp();
     const int feature = drawn_features[position];
+    int drawn_bin = EVERY_BIN;
+    if (has_random_splits(settings, nodes[node])) {
+      drawn_bin = find_drawn_bin(run, nodes[node], feature, sums.missing.n_rows > 0);
+    }
     Threshold best = {NO_SPLIT, {0, 0, 0}, feature, 0, 0};
     const bool is_drawn_number = !categorical[feature] && is_within_draw(settings, nodes[node], position);
     if (is_drawn_number && may_interact(settings, nodes, splits, interaction_sets, node, feature)) {
-      search_run(run, sums, read_rules(settings, tree_state, nodes[node], monotone[feature]), best);
+      search_run(run, sums, read_rules(settings, tree_state, nodes[node], monotone[feature]), drawn_bin, best);
     }
     place_unseen_values(sums, best);
     best = best_of_block(best);

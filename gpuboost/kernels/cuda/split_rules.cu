@@ -164,6 +164,24 @@ __device__ inline bool is_within_draw(const Settings& settings, const Node& node
   return place < settings.node_features + node.n_passed_over;
 }
 
+// Whether each feature offers this node one random split, and not its best.
+__device__ inline bool has_random_splits(const Settings& settings, const Node& node) {
+  if (settings.random_node_limit == 0) return false;
+  return derive_key(node.path_hash, RANDOM_NODE, 0) < settings.random_node_limit;
+}
+
+// Which of its `n_cuts` cuts a feature offers a node with random splits, counted from 0. Without any, it is 0.
+__device__ inline int draw_cut(const Node& node, int feature, int n_cuts) {
+  return derive_key(node.path_hash, RANDOM_CUT, feature) % (u32)max(n_cuts, 1);
+}
+
+// The bin after which a numeric feature offers its random split, given the node's outermost occupied value bins. It may
+// be empty. A cut after the last one parts off the missing values, and so counts only if there are some.
+__device__ inline int draw_threshold(const Node& node, int feature, int first_bin, int last_bin, bool has_missing) {
+  const int n_cuts = last_bin - first_bin + (has_missing ? 1 : 0);
+  return first_bin + draw_cut(node, feature, n_cuts);
+}
+
 // The way of a row with this bin at a growing tree's node. Only a categorical split reads more than its route.
 __device__ inline bool bin_goes_left(const Route& route, const Split& split, int bin) {
   if (route.categorical) return has_member(split.left_bins, bin);

@@ -1,7 +1,8 @@
 // The search for each new node's best subset of a categorical feature. portable/search.py has the definition.
 //
 // The categories that the node has are put in order by `category_order_key`, and each cut of that order is scored.
-// A category is a bin, and "missing" is a category like any other. Its rank is its place in the order.
+// A category is a bin, and "missing" is a category like any other. Its rank is its place in the order. A node
+// with random splits takes one drawn cut in place of the best.
 
 constexpr int ABSENT = -1;  // the rank of a category that the node does not have
 
@@ -12,7 +13,8 @@ struct Categories {
     double keys[N_BINS];    // [category], until the ranks are known
     double scores[N_BINS];  // [rank], after that: the score of the cut after this rank
   };
-  int best_rank;  // that of the last category to go left
+  int best_rank;   // that of the last category to go left
+  int drawn_rank;  // what that must be at a node with random splits, or else ABSENT
   int missing_rank;
 };
 
@@ -56,6 +58,10 @@ __device__ inline Cut cut_after(const Categories& categories, int category, doub
 }
 
 __device__ inline void find_best_rank(Categories& categories, int n_categories) {
+  if (categories.drawn_rank != ABSENT) {
+    categories.best_rank = categories.drawn_rank;
+    return;
+  }
   categories.best_rank = 0;
   for (int rank = 1; rank < n_categories; ++rank) {
     if (categories.scores[rank] > categories.scores[categories.best_rank]) categories.best_rank = rank;
@@ -86,7 +92,6 @@ __device__ inline void search_categories(const Settings& settings, const TreeSta
   __shared__ Categories categories;
   const int category = threadIdx.x;
   const bool is_present = own.n_rows != 0;
-  const SplitRules rules = read_rules(settings, tree_state, node, /* monotone */ 0);
   const Sums total = {(int)node.count, node.gradient, node.hessian};
   const double key = category_order_key(own, total, settings);
   categories.sums[category] = own;
@@ -97,6 +102,11 @@ __device__ inline void search_categories(const Settings& settings, const TreeSta
   if (is_present) cut = cut_after(categories, category, key);
   const int n_categories = __syncthreads_count(is_present);
 
+  // The draw comes before the rules are read, because together they would need too many registers.
+  if (threadIdx.x == 0) {
+    categories.drawn_rank = has_random_splits(settings, node) ? draw_cut(node, feature, n_categories - 1) : ABSENT;
+  }
+  const SplitRules rules = read_rules(settings, tree_state, node, /* monotone */ 0);
   const double penalty = category_penalty<CONSTRAINED>(n_categories, total, rules, settings, tree_state);
   if (is_present) {
     const double score = split_score<CONSTRAINED>(cut.left, total, rules, 0, /* parts_off_missing */ false);

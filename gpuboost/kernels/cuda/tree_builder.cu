@@ -38,6 +38,12 @@ __device__ inline double estimate_noise(double sum_squared_gradients, double sum
   return sum_hessians > 0 ? 1.5 * sum_squared_gradients / sum_hessians : 0;
 }
 
+// The depth limit of a round's trees.
+__device__ inline int draw_depth(const Settings& settings, u32 round_number) {
+  const int levels_off = derive_key(settings.seed, TREE_DEPTH, round_number) % ((u32)settings.depth_spread + 1);
+  return min(max(settings.given_depth - levels_off, 1), settings.max_depth);
+}
+
 // Starts a tree, whose first task is the root's histogram. If a derivative is not finite the tree is at once grown, as
 // one leaf of NaN, which the engine reports.
 __device__ inline void plant_root(const Settings& settings, const Magnitudes& gradients, const Magnitudes& hessians,
@@ -97,6 +103,7 @@ extern "C" __global__ void __launch_bounds__(N_EXPONENTS, 1) plant_roots(
   Route& route = routes[node_offset(settings, tree_slot)];
   HistogramTask& task = tasks[wave_offset(settings, tree_slot)];
   plant_root(settings, gradients, hessians, path_hash, root, route, tree_states[tree_slot], task);
+  tree_states[tree_slot].max_depth = draw_depth(settings, current_round(settings, loop_state));
 }
 
 // From a node's sums, its `sum_hessians`, and as its value the step before the learning rate.
@@ -210,8 +217,8 @@ __device__ inline bool spends_last_leaf(const Tree& tree, int node, const Settin
   return is_full && tree.queue[settings.max_splits - 1] == node;
 }
 
-__device__ inline bool can_split(const Node& child, const Settings& settings) {
-  const bool is_at_max_depth = child.depth >= settings.max_depth;
+__device__ inline bool can_split(const Node& child, const Settings& settings, const TreeState& tree_state) {
+  const bool is_at_max_depth = child.depth >= tree_state.max_depth;
   const bool has_too_few_rows = child.count / 2 < settings.min_samples_leaf;
   return !(is_at_max_depth || has_too_few_rows);
 }
@@ -247,7 +254,7 @@ __device__ void expand(const Tree& tree, int index, int left, const Settings& se
     Node& child = tree.nodes[left + side];
     start_node(child, tree.routes[left + side], index, parent.depth + 1, combine(parent.path_hash, side));
     set_step(child, parent, settings, tree_state);
-    if (can_split(child, settings) && !spends_last_leaf(tree, index, settings, tree_state)) {
+    if (can_split(child, settings, tree_state) && !spends_last_leaf(tree, index, settings, tree_state)) {
       child.needs_search = true;
       child.histogram_source = FROM_ROWS;
       parent.moves_rows = true;

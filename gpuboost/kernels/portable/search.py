@@ -2,7 +2,8 @@
 
 Both searches work alike. They put a feature's bins in an order, take running sums along it, and so have the left
 child of every possible split. `split_rules.py` scores all of those at once, and the first of the highest scores wins.
-So a tie goes to the lowest feature, then to the lowest bin, and then to missing values on the right.
+So a tie goes to the lowest feature, then to the lowest bin, and then to missing values on the right. At a node with
+random splits, only one drawn place in each feature's order is a candidate.
 
 Histograms are [channel, node, feature, bin], with missing values in the last bin. Each search returns a `Split` for
 each node, whose `feature` is a position in the histograms. Its score is below zero if no split is allowed.
@@ -19,6 +20,9 @@ from gpuboost.kernels.portable.split_rules import (
     SplitContext,
     category_order_key,
     category_penalty,
+    draw_cut,
+    draw_threshold,
+    has_random_splits,
     missing_goes_left,
     split_score,
 )
@@ -35,6 +39,8 @@ def search_thresholds(histograms: Array, context: SplitContext) -> HostArray:
     total = left[:, :, :1, -1:] + missing_bin[:, :, :1, :]  # Any feature's bins add up to the node.
 
     is_candidate = find_candidates(value_bins, context)
+    if context.settings.random_node_limit:
+        is_candidate = keep_drawn(is_candidate, mark_drawn_thresholds(histograms, context), context)
     if any_true(missing_bin[COUNT, ...] > 0):
         has_all_values = left[COUNT, ...] == left[COUNT, :, :, -1:]
         scores_by_side = [
@@ -75,6 +81,8 @@ def search_subsets(histograms: Array, context: SplitContext) -> HostArray:
 
     is_candidate = find_candidates(sorted_bins, context)
     n_categories = xp.astype(count_true(is_candidate, axis=2), xp.float64)[:, :, None]
+    if context.settings.random_node_limit:
+        is_candidate = keep_drawn(is_candidate, mark_drawn_cuts(is_candidate, context), context)
     scores = split_score(left, total, context) - category_penalty(n_categories, total, context)
     best_score, (feature, last_place) = first_best(xp.where(is_candidate, scores, NO_SPLIT))
 
@@ -107,6 +115,35 @@ def set_subsets(splits: HostArray, goes_left: HostArray, has_rows: HostArray, de
 def find_candidates(bins: Array, context: SplitContext) -> Array:
     """As [node, feature, bin], whether a bin may be the last that goes left. An empty one would repeat a split."""
     return (bins[COUNT, ...] > 0) & convert_like(context.may_use[:, :, None], bins)
+
+
+def mark_drawn_thresholds(histograms: Array, context: SplitContext) -> Array:
+    """As [node, feature, value bin], whether the feature's random split lies after the bin."""
+    xp = array_namespace(histograms)
+    has_rows = histograms[COUNT, :, :, :-1] > 0
+    n_value_bins = has_rows.shape[2]
+    bins = convert_like(np.arange(n_value_bins), histograms)
+    first_bin = to_host(xp.min(xp.where(has_rows, bins, n_value_bins), axis=2))
+    last_bin = to_host(xp.max(xp.where(has_rows, bins, 0), axis=2))
+    has_missing = to_host(histograms[COUNT, :, :, -1]) > 0
+    drawn_bin = draw_threshold(context, first_bin, last_bin, has_missing)
+    return bins == convert_like(drawn_bin[:, :, None], histograms)
+
+
+def mark_drawn_cuts(has_rows: Array, context: SplitContext) -> Array:
+    """As [node, feature, place in the categories' order], whether the feature's random split lies after the place."""
+    xp = array_namespace(has_rows)
+    n_categories_so_far = xp.cumulative_sum(xp.astype(has_rows, xp.int64), axis=2)
+    n_left = draw_cut(context, to_host(n_categories_so_far[:, :, -1]) - 1) + 1
+    return has_rows & (n_categories_so_far == convert_like(n_left[:, :, None], n_categories_so_far))
+
+
+def keep_drawn(is_candidate: Array, is_drawn: Array, context: SplitContext) -> Array:
+    """The candidates as [node, feature, bin], with the drawn ones in their place at the nodes with random splits."""
+    xp = array_namespace(is_candidate)
+    is_random = convert_like(has_random_splits(context.settings, context.nodes)[:, None, None], is_candidate)
+    may_use = convert_like(context.may_use[:, :, None], is_candidate)
+    return xp.where(is_random, is_drawn & may_use, is_candidate)
 
 
 def first_best(scores: Array) -> tuple[HostArray, tuple[HostArray, ...]]:

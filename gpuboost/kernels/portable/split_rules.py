@@ -18,7 +18,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.exact.hashing import shuffle
+from gpuboost.exact.hashing import RANDOM_CUT, RANDOM_NODE, derive_key, shuffle
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.portable.histograms import COUNT, GRADIENT, HESSIAN
 from gpuboost.kernels.records import MISSING_BIN, N_BINS, Node, RecordArray, Settings, Split, TreeState, unpack_sets
@@ -31,6 +31,7 @@ class SplitContext(NamedTuple):
     settings: Settings
     tree_state: TreeState
     nodes: RecordArray[Node]
+    features: HostArray  # [feature]: its number among all of the fit's
     monotone: HostArray  # [feature]: −1, 0 or 1
     may_use: HostArray  # [node, feature]: whether `may_interact` and `is_within_draw` both hold
 
@@ -78,6 +79,32 @@ def features_above(node: int, nodes: RecordArray[Node], splits: RecordArray[Spli
         node = nodes[node].parent
         features.append(splits[node].feature)
     return features
+
+
+# Which splits a feature offers
+
+
+def has_random_splits(settings: Settings, nodes: RecordArray[Node]) -> HostArray:
+    """As [node], whether each feature offers the node one random split, and not its best."""
+    return derive_key(nodes["path_hash"], RANDOM_NODE, 0) < settings.random_node_limit
+
+
+def draw_cut(context: SplitContext, n_cuts: HostArray) -> HostArray:
+    """As [node, feature], which of its `n_cuts` cuts the feature offers, counted from 0. Without any, it is 0."""
+    draws = derive_key(context.nodes["path_hash"][:, None], RANDOM_CUT, context.features.astype(np.int64))
+    return draws % np.maximum(n_cuts, 1)
+
+
+def draw_threshold(
+    context: SplitContext, first_bin: HostArray, last_bin: HostArray, has_missing: HostArray
+) -> HostArray:
+    """As [node, feature], the bin after which a numeric feature offers its random split.
+
+    `first_bin` and `last_bin` are the node's outermost occupied value bins. The drawn one may be empty, so that
+    thresholds spread over the gaps between the node's values. A cut after the last one parts off the missing values,
+    and so counts only if there are some.
+    """
+    return first_bin + draw_cut(context, last_bin - first_bin + has_missing)
 
 
 # How good a split is

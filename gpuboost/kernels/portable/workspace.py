@@ -252,6 +252,7 @@ class PortableWorkspace(tree_builder.HostState):
                 settings=self.inputs.settings,
                 tree_state=self.tree,
                 nodes=nodes[searched],
+                features=own_features,
                 monotone=self.monotone[own_features],
                 may_use=may_use[:, positions],
             )
