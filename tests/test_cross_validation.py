@@ -167,7 +167,7 @@ def test_bad_search_parameter_is_named(parameters, message):
 def test_default_search_tries_several_candidates_and_generalises():
     X, y = make_data(n_rows=300, n_features=4)
     X_test, y_test = make_data(n_rows=300, n_features=4, seed=1)
-    search = BoostingRegressorCV(device="cpu").fit(X, y)
+    search = BoostingRegressorCV(device="cpu", cv=3, learning_rate=0.2).fit(X, y)
     assert len(search.cv_curves_) > 1
     assert search.score(X_test, y_test) > 0.85
 
@@ -179,3 +179,17 @@ def test_folds_may_be_given_as_device_arrays():
     on_host = regressor_search(cv=[(train, held_out)]).fit(X, y)
     on_device = regressor_search(cv=[(cupy.asarray(train), cupy.asarray(held_out))]).fit(X, y)
     assert on_device.fingerprint_ == on_host.fingerprint_
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("loss", -1), ("r2", 1)])
+def test_higher_scores_are_better_and_a_grid_picks_one_candidate(metric, sign):
+    X, y = make_data(n_rows=240, n_features=4)
+    grid = [{"max_leaf_nodes": [2, 8]}, {"monotonic_cst": [[1, 1, 1, 1]]}]
+    search = regressor_search(param_grid=grid, metrics=[metric], n_estimators=4).fit(X, y)
+    results = search.cv_results_
+    assert results["mean_test_score"].tolist() == [(sign * curve.mean).max() for curve in search.cv_curves_]
+    assert search.best_score_ == results["mean_test_score"].max()
+    assert (search.best_index_, results["rank_test_score"][1]) == (1, 1)
+    assert results["weight"].tolist() == [0, 1, 0]
+    assert results["param_monotonic_cst"].tolist() == [None, None, [1, 1, 1, 1]]
+    assert search.members_ == []

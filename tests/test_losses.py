@@ -290,7 +290,7 @@ def test_exposure_as_offset_gives_rates():
     np.testing.assert_allclose(model.predict([[0], [1]]), rates, rtol=1e-4)
     np.testing.assert_allclose(model.predict([[0], [1]], offset=np.log([3, 3])), 3 * rates, rtol=1e-4)
 
-    search = gpuboost.BoostingRegressorCV(**PLAIN | {"n_estimators": 30}, loss="poisson", cv=2)
+    search = gpuboost.BoostingRegressorCV(**PLAIN | {"n_estimators": 30}, loss="poisson", cv=2, param_grid={})
     search.fit(X, claims, offset=np.log(exposure))
     assert search.oof_prediction_.sum() == pytest.approx(claims.sum(), rel=0.02)
 

@@ -76,6 +76,14 @@ def test_cv_curves(data):
     assert f"B = {search.n_estimators_}" in labels
 
 
+def test_curves_of_a_combined_model(data):
+    search = BoostingRegressorCV(**CPU, cv=2, n_estimators=10, learning_rate=0.5).fit(*data)
+    labels = legend_texts(plot.cv_curves(search))
+    assert sum("(weight 0." in label for label in labels) == len(search.members_) > 1
+    (line,) = plot.learning_curves(search).lines
+    assert line.get_xdata()[-1] == search.n_estimators_
+
+
 def test_importance_on_given_axes(model):
     _, ax = plt.subplots(layout="constrained")
     assert plot.importance(model, ax=ax) is ax

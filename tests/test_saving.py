@@ -67,7 +67,8 @@ def test_label_types_come_back(labels, tmp_path):
 
 
 def test_search_is_saved_as_its_best_model_and_functions_are_left_out(tmp_path):
-    model = gpuboost.BoostingRegressorCV(**PLAIN, cv=2, metrics=[lambda y, p: abs(y - p).max()]).fit(*make_data())
+    model = gpuboost.BoostingRegressorCV(**PLAIN, cv=2, param_grid={}, metrics=[lambda y, p: abs(y - p).max()])
+    model.fit(*make_data())
     model.save(tmp_path / "m")
     loaded = gpuboost.load(tmp_path / "m")
     assert (type(loaded), loaded.fingerprint_, loaded.metrics) == (

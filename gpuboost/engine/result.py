@@ -21,3 +21,4 @@ class FitResult:
     parameters: dict[str, Any]  # the fields of `Parameters`
     device: str
     kernels: str  # the kernel set's name
+    members: tuple[dict[str, Any], ...] = ()  # of a combined model: each one's "weight" and "parameters"

@@ -51,6 +51,8 @@ def train(
         n_rounds = monitor.best_round if monitor.stops_early else monitor.n_done
         history = join_history({} if start is None else start.history, booster, monitor)
         result = make_result(booster, max(n_rounds, booster.start.n_rounds), history, parameters)
+        if start is not None:
+            result = replace(result, members=start.members)
         return with_covers(result, data, booster.start.n_rounds)
 
     try:

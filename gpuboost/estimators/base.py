@@ -102,6 +102,11 @@ class BaseBoosting(BoostingParameters, ABC):
         return self._result().parameters
 
     @property
+    def members_(self) -> list[dict[str, Any]]:
+        """The weight and the parameters of each model that a search combined into this one, if it did."""
+        return list(self._result().members)
+
+    @property
     def device_(self) -> str:
         """Where the model was trained."""
         return self._result().device

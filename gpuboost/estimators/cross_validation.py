@@ -1,33 +1,41 @@
-"""Choosing the rounds and other parameters by cross-validation, and refitting the best on all rows."""
+"""Cross-validation: trying candidates on folds, and refitting the chosen ones on all rows.
 
-from collections.abc import Iterable, Sequence
+Of a grid, the best candidate is chosen. Of the portfolio, several are, and they are combined into one model.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.model_selection import GroupKFold, ParameterGrid, check_cv
+from sklearn.model_selection import ParameterGrid
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
-from gpuboost.data.checks import as_column
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import RowSubset, on_device
 from gpuboost.data.sources import Source
+from gpuboost.engine.blending import Blend, Member, as_losses, choose_blend, combine
 from gpuboost.engine.covers import with_covers
 from gpuboost.engine.loop import mean_over_folds
+from gpuboost.engine.metrics import Metric
 from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.result import FitResult
+from gpuboost.engine.scoring import Scorer
 from gpuboost.engine.training import train, train_folds
 from gpuboost.engine.training_data import TrainingData
-from gpuboost.estimators.defaults import default_grid, draw_seed
+from gpuboost.estimators.defaults import TRIAL_TOLERANCE, draw_seed, trusted_rounds
 from gpuboost.estimators.fitting import Fit, check_parameters
+from gpuboost.estimators.folds import Fold, GivenRows
 from gpuboost.estimators.holdout import find_groups
 from gpuboost.estimators.parameters import BoostingParameters
+from gpuboost.estimators.portfolio import list_members
 from gpuboost.estimators.task import Task
-from gpuboost.kernels.arrays import cuda_index, to_host
+from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.model.rows import EncodedRows, squeeze
@@ -41,7 +49,7 @@ class Curve(NamedTuple):
     Attributes
     ----------
     params : dict
-        The candidate's entry of the grid.
+        The candidate's entry of the grid, or of the portfolio.
     metric : str
         The metric's name.
     mean : ndarray of shape (n_rounds,)
@@ -60,15 +68,8 @@ class Curve(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    changes: dict[str, Any]  # its entry of the grid
+    changes: dict[str, Any]  # its entry of the grid, or of the portfolio
     parameters: Parameters
-
-
-class Fold(NamedTuple):
-    """Rows as the user numbers them, with those whose weight is zero."""
-
-    training_rows: HostArray
-    held_rows: HostArray
 
 
 class Trial(NamedTuple):
@@ -76,138 +77,183 @@ class Trial(NamedTuple):
 
     candidate: Candidate
     curve: Curve
-    best_value: float  # lower is better
-    fold_results: list[FitResult]
+    n_rounds: int  # of the folds' models
+    n_final_rounds: int  # of a model of all rows
+    loss: float  # the mean metric after `n_rounds`, as `as_losses` gives it
 
 
 @dataclass(frozen=True)
 class SearchResult:
-    curves: list[Curve]  # in the order of the grid
-    best_params: dict[str, Any]
-    fold_results: list[FitResult]  # of the best candidate
+    trials: list[Trial]  # in the order of the candidates
+    weights: list[float]  # [trial]: its weight in the model
+    best_index: int  # of the best single trial
+    value: float  # the model's deciding metric on the held-out rows, as the mean over the folds
+    higher_is_better: bool
+    fold_results: list[FitResult]
     out_of_fold: HostArray
     refitted: FitResult
 
+    @property
+    def best_params(self) -> dict[str, Any]:
+        best = self.trials[self.best_index]
+        # The rate is among the chosen values because "auto" would mean another rate beside a given n_estimators.
+        chosen = {"n_estimators": best.n_final_rounds, "learning_rate": best.candidate.parameters.learning_rate}
+        return best.candidate.changes | chosen
+
 
 class CrossValidation:
-    """One search. The features go to the device once, and each fold is binned once for each binning in the grid."""
+    """One search. The features go to the device once, and each fold is binned once for each candidate's binning."""
 
-    def __init__(self, search: BoostingParameters, task: Task, batch: Batch) -> None:
+    def __init__(self, search: BoostingParameters, task: Task, batch: Batch, param_grid: Any) -> None:
         self.search = search
         self.batch = batch
         self.source = Source([batch])
         self.fit = Fit(search, task, [self.source])
         (self.table,) = self.source.tables
-        self.n_given_rows = self.table.shape[0]
-        (self.kept_rows,) = self.source.kept_rows
+        (kept_rows,) = self.source.kept_rows
+        self.rows = GivenRows(self.table.shape[0], kept_rows)
         self.seed = draw_seed(search.random_state)
+        self.is_portfolio = param_grid is None
+        self.candidates = self.list_portfolio() if self.is_portfolio else self.list_grid(param_grid)
 
-    def run(self, param_grid: Any, cv: Any, groups: Any) -> SearchResult:
-        candidates = self.list_candidates(param_grid)
+    def list_grid(self, param_grid: Any) -> list[Candidate]:
+        return [self.make_candidate(changes) for changes in ParameterGrid(param_grid)]
+
+    def list_portfolio(self) -> list[Candidate]:
+        candidates: list[Candidate] = []
+        for changes in list_members(self.search, self.fit.objective.loss, self.fit.schema, self.fit.n_rows):
+            candidate = self.make_candidate(changes)
+            if not any(are_same(candidate.parameters, earlier.parameters) for earlier in candidates):
+                candidates.append(candidate)
+        return candidates
+
+    def make_candidate(self, changes: dict[str, Any]) -> Candidate:
+        unknown = sorted(set(changes) - set(SEARCHABLE))
+        if unknown:
+            raise ValueError(f"param_grid cannot vary {unknown}, only {SEARCHABLE}.")
+        seeded = replace(self.search, random_state=self.seed)
+        changed = replace(seeded, **changes)
+        check_parameters(changed, self.fit.task)
+        # A member's automatic rounds have the bound of a default fit, which is lower than that of early stopping.
+        return Candidate(changes, self.fit.resolve_parameters(changed, stops_early=not self.is_portfolio))
+
+    def run(self, cv: Any, groups: Any) -> SearchResult:
         # The search's own folds need the features, to find copies, and so are made on the device.
-        given_folds = None if isinstance(cv, Integral) and groups is None else self.split(cv, groups)
+        makes_own_folds = isinstance(cv, Integral) and groups is None
+        given_folds = None if makes_own_folds else self.rows.split(cv, self.batch.target, groups)
         n_folds = int(cv) if given_folds is None else len(given_folds)
         if given_folds is None and not 2 <= n_folds <= self.fit.n_rows:
             raise ValueError(f"cv must be from 2 to n_samples={self.fit.n_rows}, not {n_folds}.")
-        if not candidates or not n_folds:
+        if not self.candidates or not n_folds:
             raise ValueError("param_grid must have a candidate, and cv a fold.")
-        kernels = self.fit.choose_kernels([candidate.parameters for candidate in candidates], n_folds)
+        kernels = self.fit.choose_kernels([candidate.parameters for candidate in self.candidates], n_folds)
         with kernels.scope(), closing(self.fit.progress):
-            return self.run_on_device(kernels, candidates, n_folds if given_folds is None else given_folds)
+            return self.run_on_device(kernels, n_folds if given_folds is None else given_folds)
 
-    def list_candidates(self, param_grid: Any) -> list[Candidate]:
-        grid = default_grid(self.search, self.fit.n_rows) if param_grid is None else param_grid
-        candidates = []
-        for changes in ParameterGrid(grid):
-            unknown = sorted(set(changes) - set(SEARCHABLE))
-            if unknown:
-                raise ValueError(f"param_grid cannot vary {unknown}, only {SEARCHABLE}.")
-            changed = replace(self.search, **{"random_state": self.seed} | changes)
-            check_parameters(changed, self.fit.task)
-            candidates.append(Candidate(changes, self.fit.resolve_parameters(changed, stops_early=True)))
-        return candidates
-
-    def split(self, cv: Any, groups: Any) -> list[Fold]:
-        splitter = GroupKFold(cv) if isinstance(cv, Integral) else check_cv(cv)
-        no_features = np.empty((self.n_given_rows, 0))
-        target = as_column(self.batch.target, "y", self.n_given_rows, may_be_matrix=True)
-        if groups is not None:
-            groups = as_column(groups, "groups", self.n_given_rows)
-        splits = splitter.split(no_features, target, groups)
-        return [Fold(self.as_row_numbers(training), self.as_row_numbers(held)) for training, held in splits]
-
-    def as_row_numbers(self, selection: Any) -> HostArray:
-        """From whatever NumPy takes as an index: positions, negative ones too, or flags."""
-        on_host = selection if cuda_index(selection) is None else to_host(selection)
-        return np.arange(self.n_given_rows)[on_host]
-
-    def stratified_folds(self, whole: Dataset, n_folds: int) -> list[Fold]:
-        """A row's copies are in its own fold, so there are no more folds than rows besides copies."""
-        groups = find_groups(self.fit.task, CopyFinder(whole, self.fit.schema))
-        n_folds = min(n_folds, groups.n_groups)
-        # Rows of weight zero get a fold too, so that they get an out-of-fold prediction.
-        fold_of_row = np.arange(self.n_given_rows) % n_folds
-        kept_rows = slice(None) if self.kept_rows is None else self.kept_rows
-        fold_of_row[kept_rows] = groups.deal(n_folds, self.seed)[groups.of_row]
-        return [
-            Fold(np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold)) for fold in range(n_folds)
-        ]
-
-    def take_kept(self, whole: Dataset, rows: HostArray) -> Dataset:
-        """Those of the user's rows whose weight is above zero, from the dataset of all such rows."""
-        if self.kept_rows is not None:
-            rows = np.searchsorted(self.kept_rows, rows[np.isin(rows, self.kept_rows)])
-        if not len(rows):
-            raise ValueError("A fold of cv has no training rows, or no held-out rows, whose weight is above zero.")
-        return whole.take(rows)
-
-    def run_on_device(self, kernels: Kernels, candidates: Sequence[Candidate], cv: int | list[Fold]) -> SearchResult:
+    def run_on_device(self, kernels: Kernels, folds: int | list[Fold]) -> SearchResult:
         fit = self.fit
         matrix = on_device(fit.schema.matrix(self.table, kernels, fit.owner), kernels)
-        kept_matrix = matrix if self.kept_rows is None else RowSubset(matrix, self.kept_rows)
+        kept_matrix = matrix if self.rows.kept_rows is None else RowSubset(matrix, self.rows.kept_rows)
         whole = Dataset.of_matrix(kept_matrix, fit.targets[0])
-        folds = self.stratified_folds(whole, cv) if isinstance(cv, int) else cv
-        parts_by_fold = [[self.take_kept(whole, rows) for rows in fold] for fold in folds]
+        if isinstance(folds, int):
+            folds = self.rows.stratified_folds(find_groups(fit.task, CopyFinder(whole, fit.schema)), folds, self.seed)
+        parts_by_fold = [[self.rows.take_kept(whole, rows) for rows in fold] for fold in folds]
         fit.reserve(kernels, [sum(part.n_rows for part in parts) for parts in parts_by_fold])
 
-        curves: dict[int, Curve] = {}
-        best: Trial | None = None
-        for numbers in group_by_binning(candidates):
-            first = candidates[numbers[0]].parameters
-            data_by_fold = [fit.prepare(kernels, parts, first.binning) for parts in parts_by_fold]
-            for number in numbers:
-                # Each later candidate, and the refit, may have as many rounds as this one.
-                later_rounds = (len(candidates) - len(curves)) * candidates[number].parameters.n_estimators
-                fit.progress.announce(f"candidate {len(curves) + 1} of {len(candidates)}", later_rounds)
-                trial = self.try_candidate(candidates[number], data_by_fold)
-                curves[number] = trial.curve
-                if best is None or trial.best_value < best.best_value:
-                    best = trial._replace(fold_results=list(map(with_covers, trial.fold_results, data_by_fold)))
-            del data_by_fold  # The next binning needs the room.
-        assert best is not None
+        trials, fold_members = self.try_candidates(kernels, parts_by_fold)
+        metrics = fit.task.make_metrics(self.search.metrics, fit.objective, fit.targets[0])
+        best = best_of(trials)
+        blend = Blend({best: 1.0}, float(trials[best].curve.mean[trials[best].n_rounds - 1]))
+        if len(fold_members) > 1:
+            blend = better_of(blend, choose_blend(fold_members, metrics[0], best), metrics[0])
 
-        parameters = replace(best.candidate.parameters, n_estimators=best.curve.best_round)
-        # The rate is among the chosen values because "auto" would mean another rate beside a given n_estimators.
-        chosen = {"n_estimators": parameters.n_estimators, "learning_rate": parameters.learning_rate}
-        out_of_fold = self.predict_out_of_fold(kernels, matrix, folds, best.fold_results)
-        monitor = replace(fit.make_monitor(parameters, stops_early=False), callbacks=())
+        weights = list(blend.weights.values())
+        members_by_fold = zip(*(fold_members[number] for number in blend.weights), strict=True)
+        fold_results = [combine(members, weights, metrics, len(folds)) for members in members_by_fold]
+        del fold_members, members_by_fold  # The refits need the room.
+        numbers = sorted(trials)
         return SearchResult(
-            curves=[curves[number] for number in range(len(candidates))],
-            best_params=best.candidate.changes | chosen,
-            fold_results=best.fold_results,
-            out_of_fold=out_of_fold,
-            refitted=train(fit.prepare(kernels, [whole], parameters.binning), parameters, monitor),
+            trials=[trials[number] for number in numbers],
+            weights=[blend.weights.get(number, 0.0) for number in numbers],
+            best_index=numbers.index(best),
+            value=blend.value,
+            higher_is_better=metrics[0].higher_is_better,
+            fold_results=fold_results,
+            out_of_fold=self.predict_out_of_fold(kernels, matrix, folds, fold_results),
+            refitted=combine(self.refit(kernels, whole, [trials[each] for each in blend.weights]), weights, metrics),
         )
 
-    def try_candidate(self, candidate: Candidate, data_by_fold: Sequence[TrainingData]) -> Trial:
+    def try_candidates(
+        self, kernels: Kernels, parts_by_fold: Sequence[Sequence[Dataset]]
+    ) -> tuple[dict[int, Trial], dict[int, list[Member]]]:
+        """By the candidates' numbers: the trials, and the folds' models of those that may be chosen."""
+        trials: dict[int, Trial] = {}
+        fold_members: dict[int, list[Member]] = {}
+        n_candidates = len(self.candidates)
+        for binning, numbers in group_by_binning([candidate.parameters for candidate in self.candidates]).items():
+            data_by_fold = [self.fit.prepare(kernels, parts, binning) for parts in parts_by_fold]
+            for number in numbers:
+                candidate = self.candidates[number]
+                if self.is_portfolio and repeats_a_trial(candidate, data_by_fold, trials):
+                    continue
+                # Each later candidate, and a refit, may have as many rounds as this one.
+                later_rounds = (n_candidates - len(trials)) * candidate.parameters.n_estimators
+                self.fit.progress.announce(f"candidate {len(trials) + 1} of {n_candidates}", later_rounds)
+                trials[number], results = self.try_candidate(candidate, data_by_fold)
+                if self.is_portfolio:
+                    fold_members[number] = list(map(self.as_member, results, data_by_fold))
+                elif number == best_of(trials):
+                    fold_members = {number: list(map(self.as_member, results, data_by_fold))}
+            del data_by_fold  # The next binning needs the room.
+        return trials, fold_members
+
+    def try_candidate(
+        self, candidate: Candidate, data_by_fold: Sequence[TrainingData]
+    ) -> tuple[Trial, list[FitResult]]:
         """The folds advance in step, and stop together when their mean has stopped improving."""
         stops_early = self.search.early_stopping is None or bool(self.search.early_stopping)
         monitor = self.fit.make_monitor(candidate.parameters, stops_early, chooses_round=True)
+        if self.is_portfolio:
+            monitor.tolerance = TRIAL_TOLERANCE
         results = train_folds(data_by_fold, candidate.parameters, monitor)
-        metric = monitor.metrics[0].name
-        values = [result.history["validation"][metric] for result in results]
-        curve = Curve(candidate.changes, metric, mean_over_folds(values), np.array(values), monitor.best_round)
-        return Trial(candidate, curve, monitor.best_value, results)
+        metric = monitor.metrics[0]
+        values = [result.history["validation"][metric.name] for result in results]
+        curve = Curve(candidate.changes, metric.name, mean_over_folds(values), np.array(values), monitor.best_round)
+
+        n_rounds = n_final_rounds = curve.best_round
+        if self.is_portfolio:
+            # As in a default fit, a lucky round is doubted, and more rows can bear more rounds.
+            n_rounds = round(trusted_rounds(curve.best_round, gains_by_fold(curve, metric), len(results)))
+            training_share = sum(data.n_train for data in data_by_fold) / (len(data_by_fold) * self.fit.n_rows)
+            n_final_rounds = max(round(n_rounds / math.sqrt(training_share)), 1)
+            n_final_rounds = min(n_final_rounds, candidate.parameters.n_estimators)
+        loss = float(as_losses(curve.mean, metric)[n_rounds - 1])
+        trial = Trial(candidate, curve, n_rounds, n_final_rounds, loss)
+        return trial, [first_rounds(result, n_rounds) for result in results]
+
+    def as_member(self, result: FitResult, data: TrainingData) -> Member:
+        """A fold's model, with all that it needs of the fold's bins."""
+        return Member(with_covers(result, data), self.make_scorers(data))
+
+    def make_scorers(self, data: TrainingData) -> list[Scorer]:
+        """Only models that may be combined need any."""
+        return [Scorer(data, part) for part in range(len(data.parts))] if self.is_portfolio else []
+
+    def refit(self, kernels: Kernels, whole: Dataset, trials: Sequence[Trial]) -> list[Member]:
+        """Each trial's model of all rows."""
+        chosen = [replace(trial.candidate.parameters, n_estimators=trial.n_final_rounds) for trial in trials]
+        later_rounds = sum(parameters.n_estimators for parameters in chosen)
+        members = {}
+        for binning, numbers in group_by_binning(chosen).items():
+            data = self.fit.prepare(kernels, [whole], binning)
+            scorers = self.make_scorers(data)
+            for number in numbers:
+                later_rounds -= chosen[number].n_estimators
+                self.fit.progress.announce("", later_rounds)
+                monitor = replace(self.fit.make_monitor(chosen[number], stops_early=False), callbacks=())
+                members[number] = Member(train(data, chosen[number], monitor), scorers)
+            del data
+        return [members[number] for number in range(len(chosen))]
 
     def predict_out_of_fold(
         self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], results: Sequence[FitResult]
@@ -215,8 +261,8 @@ class CrossValidation:
         """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does."""
         objective = self.fit.objective
         width = objective.loss.n_outputs if objective.classes is None else len(objective.classes)
-        sums = np.zeros((self.n_given_rows, width))
-        counts = np.zeros((self.n_given_rows, 1))
+        sums = np.zeros((self.rows.n_rows, width))
+        counts = np.zeros((self.rows.n_rows, 1))
         offset = self.fit.offsets.read(self.table, self.batch.offset)
         for fold, result in zip(folds, results, strict=True):
             model = result.model
@@ -229,9 +275,45 @@ class CrossValidation:
             return squeeze(sums / counts)
 
 
-def group_by_binning(candidates: Sequence[Candidate]) -> Iterable[list[int]]:
-    """The candidates' numbers, in groups that can share their binned folds."""
+def group_by_binning(candidates: Sequence[Parameters]) -> dict[Binning, list[int]]:
+    """The candidates' numbers, in groups that can share their bins."""
     numbers_by_binning: dict[Binning, list[int]] = {}
-    for number, candidate in enumerate(candidates):
-        numbers_by_binning.setdefault(candidate.parameters.binning, []).append(number)
-    return numbers_by_binning.values()
+    for number, parameters in enumerate(candidates):
+        numbers_by_binning.setdefault(parameters.binning, []).append(number)
+    return numbers_by_binning
+
+
+def are_same(first: Parameters, second: Parameters) -> bool:
+    """For members of one portfolio. They share the user's constraints, which may be arrays and so have no `==`."""
+    unconstrained: dict[str, Any] = {"monotonic_cst": None, "interaction_cst": None}
+    return replace(first, **unconstrained) == replace(second, **unconstrained)
+
+
+def repeats_a_trial(candidate: Candidate, data_by_fold: Sequence[TrainingData], trials: Mapping[int, Trial]) -> bool:
+    """Whether a member differs from an earlier one only by pairs of labels, of which the rows show none."""
+    if any(data.schema.pairs for data in data_by_fold):
+        return False
+    without_pairs = replace(candidate.parameters, max_label_pairs=0)
+    return any(are_same(without_pairs, trial.candidate.parameters) for trial in trials.values())
+
+
+def best_of(trials: Mapping[int, Trial]) -> int:
+    """Ties go to the lowest number."""
+    return min(sorted(trials), key=lambda number: trials[number].loss)
+
+
+def better_of(single: Blend, combined: Blend, metric: Metric) -> Blend:
+    """The single member, unless several beat it. Its own value is exactly that of its curve."""
+    single_loss, combined_loss = as_losses(np.array([single.value, combined.value]), metric)
+    return combined if len(combined.weights) > 1 and combined_loss < single_loss else single
+
+
+def gains_by_fold(curve: Curve, metric: Metric) -> list[float]:
+    """How much each fold's metric has improved from the first round to the best."""
+    sign = -1 if metric.higher_is_better else 1
+    return [sign * (values[0] - values[curve.best_round - 1]) for values in curve.folds.tolist()]
+
+
+def first_rounds(result: FitResult, n_rounds: int) -> FitResult:
+    parameters = result.parameters | {"n_estimators": n_rounds}
+    return replace(result, model=result.model.first_rounds(n_rounds), parameters=parameters)

@@ -23,7 +23,6 @@ USUAL_RATE = 0.1  # This goes with a given n_estimators. A rate that depended on
 LOWEST_RATE = 0.04
 MOST_ROUNDS = 10_000
 LARGE_ROWS = 100_000  # from which trees are deeper
-CHEAP_ROWS = 10_000  # below which a search tries more candidates
 FEWEST_NODE_COLUMNS = 4
 TRIED_PAIRS = 36
 
@@ -101,20 +100,20 @@ def trial_patience(rate: float) -> int:
     return max(clip_rounds(PATIENCE_LEARNING / rate), LEAST_PATIENCE)
 
 
-def trusted_rounds(best_round: int, gains: Sequence[float]) -> float:
+def trusted_rounds(best_round: int, gains: Sequence[float], n_folds: int = N_FOLDS) -> float:
     """The best round, or fewer if the folds disagree. `gains` has each fold's, from the first round to the best.
 
     On little data even pure noise has a lucky round. So unless every fold gains, the rounds shrink by James and
     Stein's factor, which is the share of the mean gain's square that is not put down to chance.
     """
-    is_judged = len(gains) == N_FOLDS and all(map(math.isfinite, gains))
+    is_judged = len(gains) == n_folds > 1 and all(map(math.isfinite, gains))
     if not is_judged or min(gains) > 0:
         return best_round
-    mean_gain = math.fsum(gains) / N_FOLDS
+    mean_gain = math.fsum(gains) / n_folds
     if mean_gain <= 0:
         return 1
     deviations = [gain / mean_gain - 1 for gain in gains]
-    relative_variance_of_mean = math.fsum(each * each for each in deviations) / (N_FOLDS * (N_FOLDS - 1))
+    relative_variance_of_mean = math.fsum(each * each for each in deviations) / (n_folds * (n_folds - 1))
     return 1 + (best_round - 1) * max(1 - DOUBT * DOUBT * relative_variance_of_mean, 0)
 
 
@@ -226,15 +225,3 @@ def resolve_parameters(
         values["depth_spread"] = 0  # There is no limit to take it off, whatever an earlier fit had.
     values["random_state"] = draw_seed(values["random_state"])
     return Parameters(**values)
-
-
-def default_grid(estimator: BoostingParameters, n_rows: int) -> dict[str, list[Any]]:
-    """Three depths and, where fits are cheap, three penalties. A value that the user gave is not searched."""
-    grid: dict[str, list[Any]] = {}
-    if estimator.max_depth == "auto" and estimator.max_leaf_nodes is None:
-        grid["max_depth"] = [3, 6, 9]
-    are_leaves_automatic = estimator.min_samples_leaf == "auto" and estimator.l2_regularization == "auto"
-    if are_leaves_automatic and n_rows < CHEAP_ROWS:
-        grid["l2_regularization"] = [0.1, 3.0, 20.0]
-        grid["min_samples_leaf"] = [1]
-    return grid

@@ -144,8 +144,8 @@ PARAMETER_TEXT = {
     "verbose": Text('bool or "auto"', '`"auto"` shows a progress bar after two seconds, in terminals and notebooks.'),
     "param_grid": Text(
         "dict, list of dict or None",
-        "The candidates, as for `GridSearchCV`, over the parameters in `parameters_`. `None` is depths 3, 6 and 9, and "
-        "under 10,000 rows also L2 of 0.1, 3 and 20 with leaves of any size.",
+        "The candidates, as for `GridSearchCV`, over the parameters in `parameters_`. The best is refitted. `None` "
+        "tries a small portfolio, and combines its members into one model.",
     ),
     "cv": Text(
         "int or splitter",
@@ -159,6 +159,11 @@ ATTRIBUTE_TEXT = {
         "str", "The SHA-256 of the trees, the loss, the classes and the columns' kinds and labels, on any device."
     ),
     "parameters_": Text("dict", "The values that were used, with nothing left automatic."),
+    "members_": Text(
+        "list of dict",
+        "If a search combined several models into this one, each one's `weight` and `parameters`, and otherwise empty. "
+        "The first is the best alone, and `parameters_` is its.",
+    ),
     "n_estimators_": Text("int", "The rounds that were kept."),
     "history_": Text("dict", '`{"train": {metric: array}, "validation": {...}}`, for every round that was run.'),
     "device_": Text("str", "Where the model was trained."),

@@ -80,6 +80,8 @@ def save_estimator(estimator: BoostingParameters, result: FitResult, path: str |
         "device": result.device,
         "kernels": result.kernels,
     }
+    if result.members:
+        header["members"] = to_json(result.members)
     arrays = dict(contents.arrays)
     for part, curves in result.history.items():
         for metric, values in curves.items():
@@ -105,4 +107,5 @@ def restore_result(contents: Contents) -> FitResult:
         parameters={name: from_json(value) for name, value in contents.header["values_used"].items()},
         device=str(contents.header["device"]),
         kernels=str(contents.header["kernels"]),
+        members=tuple(dict(from_json(member)) for member in contents.header.get("members", ())),
     )

@@ -14,6 +14,7 @@ from gpuboost.estimators import classifier, regressor
 from gpuboost.estimators.base import BaseBoosting, not_fitted
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.cross_validation import CrossValidation, Curve
+from gpuboost.estimators.cv_results import as_score, tabulate
 from gpuboost.estimators.fitting import check_parameters
 from gpuboost.estimators.parameter_text import PARAMETER_TEXT, Text, documented
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
@@ -30,7 +31,10 @@ Result = TypeVar("Result")
 
 # A search takes all of the plain estimator's parameters, so that one's `get_params()` can make the other.
 SEARCH_TEXT = {
-    "n_estimators": Text(PARAMETER_TEXT["n_estimators"].allowed, 'The most rounds to try. `"auto"` is 10,000.'),
+    "n_estimators": Text(
+        PARAMETER_TEXT["n_estimators"].allowed,
+        'The most rounds of each candidate. `"auto"` is 10,000 in a grid, and else the most of a default fit.',
+    ),
     "early_stopping": Text("bool or None", "`False` runs all rounds of every candidate before the best is chosen."),
     "warm_start": Text("False", "A search cannot add to a model."),
     "checkpoint": Text("None", "A search cannot be resumed."),
@@ -65,7 +69,7 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
         return estimator
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None) -> Self:
-        """Try each candidate on each fold, and refit the best on all rows.
+        """Try each candidate on each fold, and refit the chosen ones on all rows.
 
         Parameters
         ----------
@@ -90,17 +94,21 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
         if self.warm_start or self.checkpoint is not None:
             raise ValueError("Cross-validation cannot use warm_start or checkpoint, which are for one fit.")
         with undisturbed_clean_up(), announcing_compilation(shows_progress(self.verbose)):
-            found = CrossValidation(self, task, Batch(X, y, sample_weight, offset)).run(
-                self.param_grid, self.cv, groups
-            )
+            batch = Batch(X, y, sample_weight, offset)
+            found = CrossValidation(self, task, batch, self.param_grid).run(self.cv, groups)
 
-        # With these, fitting `best_estimator_` anew gives the same model.
+        cv_results = tabulate(found)
+        fold_params = found.best_params | {"n_estimators": found.trials[found.best_index].n_rounds}
+        # With these, fitting `best_estimator_` anew gives the best candidate's model again.
         to_refit = {"random_state": found.refitted.parameters["random_state"], "early_stopping": False, "callbacks": ()}
         with holding_signals():
             self.best_estimator_: Plain = self._wrap(found.refitted, **to_refit | found.best_params)
-            self.fold_estimators_: list[Plain] = [self._wrap(each, **found.best_params) for each in found.fold_results]
+            self.fold_estimators_: list[Plain] = [self._wrap(each, **fold_params) for each in found.fold_results]
             self.best_params_: dict[str, Any] = found.best_params
-            self.cv_curves_: list[Curve] = found.curves
+            self.best_index_: int = found.best_index
+            self.best_score_: float = as_score(found.value, found)
+            self.cv_results_: dict[str, HostArray] = cv_results
+            self.cv_curves_: list[Curve] = [trial.curve for trial in found.trials]
             self.oof_prediction_: HostArray = found.out_of_fold
         return self
 
@@ -142,6 +150,11 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
     def parameters_(self) -> dict[str, Any]:
         """That of `best_estimator_`."""
         return self._best().parameters_
+
+    @property
+    def members_(self) -> list[dict[str, Any]]:
+        """That of `best_estimator_`."""
+        return self._best().members_
 
     @property
     def device_(self) -> str:
@@ -187,7 +200,10 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
 @documented(loss=regressor.LOSS_TEXT, **SEARCH_TEXT)
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
-    """A `BoostingRegressor` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
+    """A `BoostingRegressor` that is chosen by cross-validation.
+
+    Without a `param_grid` it tries a small portfolio, and combines the members by their held-out predictions into one
+    model. With one, it picks the best candidate. Each candidate's rounds are chosen too.
 
     Parameters
     ----------
@@ -196,13 +212,21 @@ class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
     Attributes
     ----------
     best_params_ : dict
-        The best candidate, with its `n_estimators` and `learning_rate`.
+        The best single candidate, with its `n_estimators` and `learning_rate`.
+    best_index_ : int
+        That candidate's place in `cv_results_` and `cv_curves_`.
+    best_score_ : float
+        The first metric of `fold_estimators_` on their held-out rows, as the mean over the folds. Higher is better, so
+        a loss has its sign turned.
+    cv_results_ : dict of ndarray
+        A table of the candidates, with scikit-learn's keys, `n_estimators`, and each one's `weight` in the model.
+        Higher scores are better.
     best_estimator_ : BoostingRegressor
         The model that was refitted on all rows. The search's methods and its other attributes are this model's.
     cv_curves_ : list of Curve
         For each candidate: `params`, `metric`, `mean`, `folds` and `best_round`.
     fold_estimators_ : list of BoostingRegressor
-        The best candidate's model of each fold.
+        Each fold's model, with the same candidates and weights.
     oof_prediction_ : ndarray
         Their predictions for the held-out rows; NaN for a row that no fold holds out.
     {attributes}
@@ -233,7 +257,10 @@ class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
 @documented(loss=classifier.LOSS_TEXT, **SEARCH_TEXT)
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingClassifierCV(ClassifierMixin, BaseSearch[BoostingClassifier]):
-    """A `BoostingClassifier` whose rounds, and the parameters in `param_grid`, are chosen by cross-validation.
+    """A `BoostingClassifier` that is chosen by cross-validation.
+
+    Without a `param_grid` it tries a small portfolio, and combines the members by their held-out predictions into one
+    model. With one, it picks the best candidate. Each candidate's rounds are chosen too.
 
     Parameters
     ----------
@@ -242,13 +269,21 @@ class BoostingClassifierCV(ClassifierMixin, BaseSearch[BoostingClassifier]):
     Attributes
     ----------
     best_params_ : dict
-        The best candidate, with its `n_estimators` and `learning_rate`.
+        The best single candidate, with its `n_estimators` and `learning_rate`.
+    best_index_ : int
+        That candidate's place in `cv_results_` and `cv_curves_`.
+    best_score_ : float
+        The first metric of `fold_estimators_` on their held-out rows, as the mean over the folds. Higher is better, so
+        a loss has its sign turned.
+    cv_results_ : dict of ndarray
+        A table of the candidates, with scikit-learn's keys, `n_estimators`, and each one's `weight` in the model.
+        Higher scores are better.
     best_estimator_ : BoostingClassifier
         The model that was refitted on all rows. The search's methods and its other attributes are this model's.
     cv_curves_ : list of Curve
         For each candidate: `params`, `metric`, `mean`, `folds` and `best_round`.
     fold_estimators_ : list of BoostingClassifier
-        The best candidate's model of each fold.
+        Each fold's model, with the same candidates and weights.
     oof_prediction_ : ndarray
         Their probabilities for the held-out rows; NaN for a row that no fold holds out.
     {attributes}

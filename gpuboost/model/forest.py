@@ -18,7 +18,7 @@ Outside this drawing, a node's number is its place in the whole table.
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -84,6 +84,16 @@ class Forest:
         has_weights = any(part.weight_sums is not None for part in parts)
         weight_sums = np.concatenate([part.covers for part in parts]) if has_weights else None
         return cls(parts[0].intercept, nodes, sizes, sets, weight_sums)
+
+    @classmethod
+    def weighted_sum(cls, members: Sequence["Forest"], weights: Sequence[float]) -> "Forest":
+        """A forest whose scores are the weighted sum of the members'. They share an intercept; the weights sum to 1.
+
+        The rounds are interleaved, so that the first tenth of them has the first tenth of each member's.
+        """
+        joined = cls.join([member.scaled(weight) for member, weight in zip(members, weights, strict=True)])
+        progress = np.concatenate([(np.arange(member.n_rounds) + 0.5) / member.n_rounds for member in members])
+        return joined.take_rounds(np.argsort(progress, kind="stable"))
 
     @classmethod
     def from_tables(cls, arrays: Mapping[str, HostArray]) -> "Forest":
@@ -186,6 +196,24 @@ class Forest:
         sets = slice(self.sets_before[nodes.start], self.sets_before[nodes.stop])
         weight_sums = None if self.weight_sums is None else self.weight_sums[nodes]
         return Forest(self.intercept, self.nodes[nodes], self.sizes[trees], self.sets[sets], weight_sums)
+
+    def take_rounds(self, rounds: HostArray) -> "Forest":
+        """The rounds with these numbers, in this order."""
+        trees = (rounds[:, None] * self.n_outputs + np.arange(self.n_outputs)).ravel()
+        sizes = self.sizes[trees]
+        new_roots = np.cumsum(sizes) - sizes
+        old_places = np.arange(sizes.sum()) + np.repeat(self.starts[trees] - new_roots, sizes)
+        nodes = np.take(self.nodes, old_places)
+        sets = self.sets[self.sets_before[old_places[nodes["categorical"] != 0]]]
+        weight_sums = None if self.weight_sums is None else self.weight_sums[old_places]
+        return Forest(self.intercept, nodes, sizes, sets, weight_sums)
+
+    def scaled(self, factor: float) -> "Forest":
+        """The same trees with their values times a factor. So are their gains, by which a column's importance goes."""
+        nodes = self.nodes.copy()
+        nodes["value"] *= factor
+        nodes["gain"] *= factor
+        return replace(self, nodes=nodes)
 
     def only(self, is_chosen: HostArray) -> "Forest":
         """A forest in which only the trees that are marked in `is_chosen`, as [tree], add to the scores.

@@ -48,7 +48,8 @@ def learning_curves(model: Estimator, metric: str | None = None, *, ax: Axes | N
 
     ax = axes_or_new(ax)
     for part, curves in history.items():
-        ax.plot(round_numbers(curves[metric]), curves[metric], label=part)
+        is_measured = ~np.isnan(curves[metric])
+        ax.plot(round_numbers(curves[metric])[is_measured], curves[metric][is_measured], label=part)
     n_kept = model.n_estimators_
     n_run = len(history["train"][metric])
     if n_kept < n_run:
@@ -61,6 +62,7 @@ def cv_curves(search: BaseSearch[Any], *, ax: Axes | None = None) -> Axes:
     """Draw each candidate's held-out metric after each round, as the mean over the folds.
 
     A dot marks each candidate's best round. The chosen candidate is drawn thicker, with a dotted line at its round.
+    If several were combined, each of those is drawn thicker, and the legend has its weight.
 
     Parameters
     ----------
@@ -78,23 +80,22 @@ def cv_curves(search: BaseSearch[Any], *, ax: Axes | None = None) -> Axes:
         raise ValueError("cv_curves needs a fitted BoostingRegressorCV or BoostingClassifierCV.")
     ax = axes_or_new(ax)
     curves = search.cv_curves_
-    for curve in curves:
-        draw_candidate(ax, curve, search.best_params_)
-    mark_round(ax, search.n_estimators_, f"B = {search.n_estimators_}")
+    for curve, weight in zip(curves, search.cv_results_["weight"], strict=True):
+        draw_candidate(ax, curve, weight)
+    if not search.members_:
+        mark_round(ax, search.n_estimators_, f"B = {search.n_estimators_}")
     zoom_to_late_rounds(ax, curves)
     label_axes(ax, f"held-out {plain_text(curves[0].metric)}")
     return ax
 
 
-def draw_candidate(ax: Axes, curve: Curve, best_params: Mapping[str, Any]) -> None:
-    # In a candidate `n_estimators` is the most rounds to try, but in `best_params` it is the number that was found.
-    compared_names = [name for name in curve.params if name != "n_estimators"]
-    is_chosen = all(best_params[name] == curve.params[name] for name in compared_names)
+def draw_candidate(ax: Axes, curve: Curve, weight: float) -> None:
     label = candidate_text(curve.params)
-    line_width = 1.1
-    if is_chosen:
+    if weight == 1:
         label += " (chosen)"
-        line_width = 2.2
+    elif weight > 0:
+        label += f" (weight {weight:.2f})"
+    line_width = 2.2 if weight > 0 else 1.1
     (line,) = ax.plot(round_numbers(curve.mean), curve.mean, label=label, linewidth=line_width)
     best_value = curve.mean[curve.best_round - 1]
     ax.plot(curve.best_round, best_value, "o", color=line.get_color(), markersize=5)
@@ -107,7 +108,7 @@ def candidate_text(parameters: Mapping[str, Any]) -> str:
     if sets_only_tree_size and parameters["max_leaf_nodes"] is not None:
         n_splits = parameters["max_leaf_nodes"] - 1
         return f"d = {n_splits}"
-    return plain_text(", ".join(f"{name}={value}" for name, value in parameters.items()), width=50)
+    return plain_text(", ".join(f"{name}={value}" for name, value in parameters.items()), width=80)
 
 
 def zoom_to_late_rounds(ax: Axes, curves: Sequence[Curve]) -> None:
