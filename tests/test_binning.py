@@ -8,6 +8,7 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.targets import Targets
 from gpuboost.kernels import loading
+from tests.support import regressor
 
 
 def edges_of(*columns, max_bins=255, dtype=np.float64, weight=None):
@@ -187,14 +188,34 @@ def test_rare_sentinels_get_a_bin_each(kind, sentinels, n_copies):
     [("lognormal", [-9999, 0, 999_999]), ("negative", [0, 9999]), ("two clusters", [50])],
     ids=str,
 )
-def test_sentinels_outside_the_sample_get_a_bin_each(kind, sentinels, monkeypatch):
+@pytest.mark.parametrize("n_missing", [0, 1000])
+def test_sentinels_outside_the_sample_get_a_bin_each(kind, sentinels, n_missing, monkeypatch):
     monkeypatch.setattr(binning, "SAMPLE_ROWS", 2500)
     column = ordinary_values(kind, 10_000)
+    column[len(column) - n_missing :] = np.nan
     unsampled_rows = np.setdiff1d(np.arange(len(column)), binning.sample_rows(len(column), seed=0))
     column[unsampled_rows[: len(sentinels)]] = sentinels
     (edges,) = edges_of(column)
     assert len(edges) < 255
-    assert [sentinel for sentinel in sentinels if not is_alone(sentinel, column, edges)] == []
+    present = column[~np.isnan(column)]
+    assert [sentinel for sentinel in sentinels if not is_alone(sentinel, present, edges)] == []
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_zero_is_parted_from_a_tiny_amount_that_the_sample_missed_too(sign, monkeypatch):
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", 2500)
+    column = sign * np.linspace(10, 100, 10_000)
+    unsampled_rows = np.setdiff1d(np.arange(len(column)), binning.sample_rows(len(column), seed=0))
+    column[unsampled_rows[:2]] = [0, sign * 1e-3]
+    (edges,) = edges_of(column)
+    assert np.searchsorted(edges, 0) != np.searchsorted(edges, sign * 1e-3)
+
+
+def test_values_beyond_the_guards_do_not_go_with_the_missing_ones(monkeypatch):
+    monkeypatch.setattr(binning, "SAMPLE_ROWS", 1000)
+    column = np.append(np.linspace(1, 2, 2000), np.full(1000, np.nan))
+    model = regressor(n_estimators=1, learning_rate=1.0).fit(column[:, None], np.isnan(column))
+    assert model.predict([[-9999], [1.5], [9999], [np.nan]]).round().tolist() == [0, 0, 0, 1]
 
 
 def test_heavy_tails_take_few_bins():

@@ -130,3 +130,9 @@ def test_function_that_cannot_take_weights_is_refused():
     with pytest.raises(ValueError, match="class_weight"):
         classifier(metrics=[metrics.make_scorer(shortfall)], class_weight="balanced").fit(X, Y > 3)
     regressor(metrics=[shortfall]).fit(X, Y, np.full(len(Y), 3))
+
+
+@pytest.mark.parametrize("function", [metrics.f1_score, lambda estimator, X, y: 0.0, lambda y, p: ("name", 0.0, True)])
+def test_error_in_a_function_says_how_it_is_called(function):
+    with pytest.raises((ValueError, TypeError), match=r"function\(y, prediction\).*make_scorer"):
+        classifier(metrics=[function]).fit(X, Y > 3)

@@ -150,7 +150,7 @@ def test_single_rows_and_other_orders(model):
         (lambda X: X.to_numpy()[:, 1:], "8 features.*expecting 9"),
         (lambda X: X.assign(size="big"), "'size' held numbers.*categories such as 'big'"),
         (lambda X: X.assign(moment=3), "'moment' held dates.*numbers"),
-        (lambda X: X.assign(moment="1/3/2024"), "'moment' held dates.*'1/3/2024'.*ISO 8601"),
+        (lambda X: X.assign(moment="1/3/2024"), "'moment' held dates.*'1/3/2024'.*like '2024-03-01"),
         (lambda X: X.assign(moment="2024-02-30"), "'moment' held dates.*'2024-02-30'"),
         (lambda X: X.assign(moment="2024-03-01T12:00Z"), "'moment' held dates.*'2024-03-01T12:00Z'"),
         (lambda X: X.assign(moment=X["moment"].dt.tz_localize("UTC")), "'moment'.*time zone"),
@@ -205,7 +205,8 @@ def test_numbers_and_dates_as_text_are_refused_unless_declared(template):
     [("dates", form) for form in ("%d %b %Y", "%B %d, %Y", "%d-%b-%y", "%d%b%Y:%H:%M:%S", "%b %Y", "%Y-%m", "%d %B")]
     + [("dates", form) for form in ("%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S %Y", "%Y-%b-%d", "%b-%y")]
     + [("times of day", form) for form in ("%H:%M", "%H:%M:%S.%f", "%I:%M %p", "%I%p", "%H:%M:%S+01:00")]
-    + [("durations", "%d days %H:%M:%S")],
+    + [("dates", form) for form in ("%m/%Y", "%b'%y", "%b%y", "%Y%m%dT%H%M%SZ")]
+    + [("times of day", "%H:%M CEST"), ("durations", "%d days %H:%M:%S")],
 )
 def test_dates_and_times_as_text_are_refused(kind, form):
     texts = pd.date_range("2000-01-01", periods=60, freq="43267min").strftime(form)
@@ -234,6 +235,22 @@ def test_iso_text_is_read_as_the_dates_and_times_that_were_fitted(model):
     assert np.isnan(zoned.encode({"at": ["", "NaT"]})).all()
     with pytest.raises(ValueError, match=r"'at' held dates with a time zone.*'1970-01-01'"):
         zoned.predict({"at": "1970-01-01"})
+
+
+@pytest.mark.parametrize("categorical_features", ["from_dtype", [0]], ids=["values", "labels"])
+@pytest.mark.parametrize(
+    ("values", "texts"),
+    [
+        (pd.period_range("2020-01", periods=3, freq="M"), ["2020-01", "2020-02", "2020-03"]),
+        (pd.to_datetime(["2020-01-31 00:00", "2020-02-01 17:30"]), ["20200131", "20200201T173000"]),
+        (pd.to_datetime(["2020-01-31 16:00Z", "2020-02-01 17:30Z"]), ["2020-01-31T17+01", "20200201T173000Z"]),
+        (pd.to_timedelta([-2, 1, 3], "D"), ["-2 days", "1 day", "3 days"]),
+    ],
+    ids=["months", "without hyphens", "with zones", "whole days"],
+)
+def test_short_forms_of_dates_are_read_too(values, texts, categorical_features):
+    model = regressor(n_estimators=1, categorical_features=categorical_features).fit({"at": values}, range(len(texts)))
+    assert model.encode({"at": texts}).tolist() == model.encode({"at": values}).tolist()
 
 
 def test_names_never_give_way_to_positions():

@@ -269,10 +269,7 @@ def edges_of_columns(
         return [edges_of_weighted_rows(values, draw.weights, max_bins) for values in by_column]
 
     sorted_columns = kernels.sort_columns(block, columns)
-    found = []
-    for values, n_present in zip(to_host(sorted_columns.values), sorted_columns.n_present.tolist(), strict=True):
-        # A split that parts the missing values from all others would take a guard with an empty bin beyond it as its
-        # threshold. In prediction, a value out there would then go with the missing ones.
-        needs_guards = not draw.is_complete and n_present == draw.total_rows
-        found.append(edges_of_rows(values[:n_present], max_bins, needs_guards))
-    return found
+    return [
+        edges_of_rows(values[:n_present], max_bins, needs_guards=not draw.is_complete)
+        for values, n_present in zip(to_host(sorted_columns.values), sorted_columns.n_present.tolist(), strict=True)
+    ]

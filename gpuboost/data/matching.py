@@ -16,7 +16,12 @@ FLOAT32_INTEGER_LIMIT = 2**24  # Up to here, every whole number is a float32.
 
 # For each kind of column that text can stand for: the kind that `read_time` gives for that text, and an example.
 KIND_AS_TEXT = {DATE: DATE, ZONED_DATE: ZONED_DATE, TIME: TIME, DURATION: TIME}
-EXAMPLE_TEXT = {DATE: "2024-03-01 17:30:00", ZONED_DATE: "2024-03-01 17:30:00+01:00", TIME: "17:30:00"}
+EXAMPLE_TEXT = {
+    DATE: "2024-03-01 17:30:00",
+    ZONED_DATE: "2024-03-01 17:30:00+01:00",
+    TIME: "17:30:00",
+    DURATION: "2 days 17:30:00",
+}
 
 
 class FittedColumn:
@@ -58,8 +63,8 @@ class FittedColumn:
         if is_missing_text(str(label)):
             return np.nan
         raise ValueError(
-            f"Column {self.name!r} held {self.kind} in training, but now holds {label!r}. Convert it, or write it in "
-            f"ISO 8601, like {EXAMPLE_TEXT[KIND_AS_TEXT[self.kind]]!r}."
+            f"Column {self.name!r} held {self.kind} in training, but now holds {label!r}. "
+            f"Convert it, or write it like {EXAMPLE_TEXT[self.kind]!r}."
         )
 
     @cached_property

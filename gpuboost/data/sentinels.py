@@ -92,7 +92,7 @@ def guard_edges(values: HostArray, wide_gaps: HostArray) -> HostArray:
     """Edges for the sentinels that a sample may have missed, given its rising values. They cost no pass over the rows.
 
     One lies beyond each end of each cluster of ordinary values, where a wide gap would begin. One more parts zero from
-    a cluster that comes nearer to it than that. The largest cluster's edges come first.
+    a cluster that may tail off towards it, as amounts do. The largest cluster's edges come first.
     """
     starts, sizes = find_clusters(len(values), wide_gaps)
     edges = []
@@ -102,9 +102,10 @@ def guard_edges(values: HostArray, wide_gaps: HostArray) -> HostArray:
         below = lowest - WIDE_FACTOR * (inner_low - lowest)
         above = highest + WIDE_FACTOR * (highest - inner_high)
         edges += [below, above]
-        if below < 0 < lowest:
+        reach = WIDE_FACTOR * (highest - lowest)
+        if 0 < lowest < reach:
             edges.append(0.0)
-        if highest < 0 <= above:
+        if -reach <= highest < 0:
             edges.append(LARGEST_NEGATIVE_FLOAT32)
     all_edges = np.array(edges)
     return all_edges[np.isfinite(all_edges)]

@@ -123,12 +123,14 @@ class KnownLabels:
 
         folded = fold(label)
         found = self._by_folded_text.find(folded) | self._among_known([folded])
-        value = None if found else read_value(label)
-        if isinstance(value, Time):
-            return self._by_value.find(value) or self._among_known(unmarked_spellings(value))
-        if value is not None and self.has_numbers:
-            return {known for known in self._match_number(value) if not isinstance(known, str)}
-        return found
+        if found:
+            return found
+        # Text such as "20240301" is both a number and a date.
+        if self.has_numbers and (number := read_number(label)) is not None:
+            return {known for known in self._match_number(number) if not isinstance(known, str)}
+        if (time := read_time(label)) is not None:
+            return self._by_value.find(time) or self._among_known(unmarked_spellings(time))
+        return set()
 
     def _among_known(self, labels: Iterable[Label]) -> set[Label]:
         return {self.labels[self.codes[label]] for label in labels if label in self.codes}

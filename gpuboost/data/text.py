@@ -47,6 +47,7 @@ WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun) [a-z]{0,6} [.,\s]+"
 DAY = r"\d\d? (st|nd|rd|th)?"
 YEAR = r"'? \d\d (\d\d)?"
 GAP = r"[-/.,\s]"
+ZONE = r"( z | utc | (?-i: [A-Z]{1,3}T ) | [+-]\d\d(:?\d\d)? )"
 CLOCK = r"( \d\d?:[0-5]\d (:[0-5]\d ([.,]\d+)?)? (\s* [ap]\.?m\.?)? | \d\d? (\.[0-5]\d)? \s* [ap]\.?m\.? )"
 
 DATE_TEXT = re.compile(
@@ -55,15 +56,17 @@ DATE_TEXT = re.compile(
     ( \d\d\d\d [-/.] \d\d? [-/.] \d\d?                       # 2024-03-01
     | \d\d? [-/.] \d\d? [-/.] {YEAR}                         # 1/3/24
     | (19|20)\d\d [-/] (0[1-9]|1[0-2])                       # 2024-03
+    | (0?[1-9]|1[0-2]) [-/] (19|20)\d\d                      # 03/2024
+    | (19|20)\d{{6}} T \d{{4}} .*                            # 20240301T173000
     | {DAY} {GAP}* (of\s)? {MONTH} ({GAP}* {YEAR})?          # 1 March 2024, 01MAR24, 1st of March
     | {MONTH} {GAP}+ {DAY} ({GAP}+ {YEAR})?                  # March 1st, 2024
-    | {MONTH} {GAP}* (19|20)\d\d                             # March 2024
+    | {MONTH} {GAP}* ('? | 19 | 20) \d\d                     # March 2024, Mar'24, MAR24
     | \d\d\d\d {GAP}* {MONTH} ({GAP}* {DAY})? )              # 2024-Mar-01
     ( [-,:T\s]+ (at\s)? (\d\d?:\d\d | {CLOCK}) .* )? \s*     # a time of day, and whatever follows it
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-TIME_TEXT = re.compile(rf"\s* {CLOCK} (\s* (z | utc | gmt | [+-]\d\d(:?\d\d)?))? \s*", re.VERBOSE | re.IGNORECASE)
+TIME_TEXT = re.compile(rf"\s* {CLOCK} (\s* {ZONE})? \s*", re.VERBOSE | re.IGNORECASE)
 DURATION_TEXT = re.compile(r"\s* (-?\d+ \s days?,? \s \+?)? \d+:[0-5]\d (:[0-5]\d)? (\.\d+)? \s*", re.VERBOSE)
 
 # Some text fits two of these, and then the first says more.
@@ -71,7 +74,16 @@ PATTERN_OF_KIND = {DATE: DATE_TEXT, TIME: TIME_TEXT, DURATION: DURATION_TEXT, NU
 
 PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", re.ASCII)
 NUMBER_OF_WORD = {"false": 0, "true": 1}
-ISO_DATE = re.compile(r"(\d{4}-\d\d-\d\d(?:[T ][\d:]+)?)(?:[.,](\d+))? ?(Z|UTC|[+-][\d:]+)?", re.ASCII)
+ISO_MONTH = re.compile(r"\d{4}-\d\d", re.ASCII)
+ISO_DATE = re.compile(
+    r"""
+    ( \d{4}-\d\d-\d\d | \d{8} )          # the day
+    (?: ([T\ ][\d:]+) (?:[.,](\d+))?     # a time of day, a fraction of a second,
+        \ ? (Z | UTC | [+-][\d:]+)? )?   # and a time zone
+    """,
+    re.VERBOSE | re.ASCII,
+)
+WHOLE_DAYS = re.compile(r"-?\d+ days?", re.ASCII)  # pandas writes durations so if none has a part of a day.
 # A time of day, or a duration as Python and pandas write it.
 ISO_CLOCK = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d\d?):([0-5]\d)(?::([0-5]\d)(?:\.(\d+))?)?", re.ASCII)
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
@@ -107,16 +119,17 @@ def read_time(text: str) -> Time | None:
         return Time(TIME, whole_seconds + fraction_of(digits))
     if date := ISO_DATE.fullmatch(text):
         return read_date(*date.groups(""))
+    if ISO_MONTH.fullmatch(text):  # It counts as its first moment, as a period does.
+        return read_date(f"{text}-01")
+    if WHOLE_DAYS.fullmatch(text):
+        return read_time(f"{text} 00:00")
     return None
 
 
-def read_date(date_and_time: str, digits: str, zone: str) -> Time | None:
+def read_date(day: str, clock: str = "", digits: str = "", zone: str = "") -> Time | None:
     """`digits` are those of a fraction of a second, which Python would cut off after six."""
-    is_zone_without_time = zone and ":" not in date_and_time
-    if is_zone_without_time:  # Python would read "+01:00" as the time of day.
-        return None
     try:
-        moment = datetime.datetime.fromisoformat(date_and_time + zone.replace("UTC", "Z"))
+        moment = datetime.datetime.fromisoformat(day + clock + zone.replace("UTC", "Z"))
     except ValueError:  # There is no such day or hour.
         return None
     whole_seconds = ((moment if zone else moment.replace(tzinfo=datetime.UTC)) - EPOCH) // SECOND

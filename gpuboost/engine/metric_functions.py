@@ -29,6 +29,12 @@ INWARD_SHARE = 2.0**-30
 # A trial whose value differs from the right predictions' by less than this share of the largest difference is a tie.
 TIE_SHARE = 1e-4
 
+CALLING_CONVENTION = (
+    "A function in `metrics` is called as function(y, prediction), and must return one number. A classifier's "
+    "prediction is of probabilities: for a function of classes, such as f1_score, pass make_scorer(function). "
+    "A function of (estimator, X, y) cannot be used, since there is no estimator until the fit ends."
+)
+
 
 class Predicted(NamedTuple):
     """A model's results for some rows, on the host, as [row] or as [row, output or class]."""
@@ -113,7 +119,11 @@ class MetricFunction:
             return float(self.metric(estimator, None, target, **options))
         has_two_classes = classes is not None and len(classes) == 2
         predictions = predicted.predictions[:, 1] if has_two_classes else predicted.predictions
-        return float(self.metric(target, predictions, **options))
+        try:
+            return float(self.metric(target, predictions, **options))
+        except Exception as error:
+            error.add_note(CALLING_CONVENTION)
+            raise
 
     def weight_options(self, rows: Targets) -> dict[str, Any]:
         if rows.weight is None:
