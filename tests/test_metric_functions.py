@@ -74,7 +74,9 @@ def test_function_without_a_direction_is_refused_only_where_it_decides(function)
 
 
 @pytest.mark.parametrize(
-    "metric", [metrics.r2_score, "neg_mean_squared_error", metrics.make_scorer(metrics.r2_score)], ids=repr
+    "metric",
+    [metrics.r2_score, "neg_mean_squared_error", metrics.make_scorer(metrics.r2_score)],
+    ids=["function", "name", "scorer"],
 )
 def test_scores_stop_where_the_loss_does(metric):
     X_val, y_val = make_data(100, 3, seed=1)
