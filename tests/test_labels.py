@@ -75,6 +75,13 @@ def test_classes_keep_all_their_bits(make_column, ids, type_name):
     assert model.score(X[:4], make_column(swapped, type_name)) == 0.5
 
 
+def test_numbers_are_not_scored_as_all_wrong_against_classes_that_are_text():
+    X = np.arange(10)[:, None] % 2
+    model = classifier(n_estimators=1).fit(X, ["0", "1"] * 5)
+    with pytest.raises(ValueError, match=r"mix of|Mix of|not supported"):
+        model.score(X, np.array([0, 1] * 5, object))
+
+
 def test_large_classes_in_batches_of_different_types_and_in_a_file(tmp_path):
     X = np.arange(10)[:, None] % 2
     batches = [(X, np.array(SIGNED[1:3] * 5, np.int64)), (X + 2, np.array(UNSIGNED[1:3] * 5, np.uint64))]

@@ -5,7 +5,9 @@ Most tests share one table, which has a column of each type. Each column holds t
 
 import datetime
 import io
+import sqlite3
 import sys
+from contextlib import closing
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -274,6 +276,34 @@ def test_names_never_give_way_to_positions():
         assert named.predict(rows).tolist() == named.predict(X).tolist()
     batches = [(X[:30], y[:30]), (frame[30:60], y[30:60]), (backwards[60:], y[60:])]
     assert regressor().fit_batches(batches).fingerprint_ == named.fingerprint_
+
+
+def test_rows_of_a_database_and_tuples_with_lost_names_are_not_misread():
+    X, y = make_data(100, 3)
+    frame = pd.DataFrame(X, columns=["a", "floor area", "c"])
+    model = regressor().fit(frame, y)
+    expected = model.predict(frame).tolist()
+    with closing(sqlite3.connect(":memory:")) as database:
+        frame.to_sql("homes", database, index=False)
+        database.row_factory = sqlite3.Row
+        assert model.predict(database.execute('SELECT c, a, "floor area" FROM homes').fetchall()).tolist() == expected
+
+    assert model.predict(list(frame.itertuples(index=False))).tolist() == expected
+    with pytest.raises(ValueError, match="lacks the columns"):
+        model.predict(list(frame.iloc[:, ::-1].itertuples(index=False)))
+
+
+def test_a_number_that_names_one_column_and_places_another_is_refused():
+    """These are the names of a file without a header, whose first column was the target."""
+    X, y = make_data(100, 3)
+    frame = pd.DataFrame(X, columns=[1, 2, 3])
+    for parameter in ({"monotonic_cst": {1: -1}}, {"offset_column": 1}, {"categorical_features": [1]}):
+        with pytest.raises(ValueError, match="'1' for the former, or '2' for the latter"):
+            regressor(**parameter).fit(frame, y)
+
+    expected = regressor(monotonic_cst=[-1, 0, 1]).fit(X, y).predict(X).tolist()
+    for constraint in ([-1, 0, 1], {"1": -1, 3: 1}, {0: -1, "3": 1}):
+        assert regressor(monotonic_cst=constraint).fit(frame, y).predict(frame).tolist() == expected
 
 
 def test_masked_dates_are_missing():

@@ -23,13 +23,22 @@ def column_name(names: Sequence[Hashable] | None, position: int) -> Hashable:
 
 
 def find_column(key: object, names: Sequence[Hashable] | None, n_columns: int) -> int:
-    """The position of the column that the user means. An integer is a position, and anything else is a name."""
-    if isinstance(key, Integral) and not isinstance(key, bool):
+    """The position of the column that the user gives by its position or its name. A name may be given as text."""
+    is_name = names is not None and isinstance(key, Hashable) and key in names
+    if isinstance(key, Integral) and not isinstance(key, bool) and 0 <= int(key) < n_columns:
         position = int(key)
-        if 0 <= position < n_columns:
-            return position
-    elif names is not None and isinstance(key, Hashable) and key in names:
-        return names.index(key)
+        name_there = column_name(names, position)
+        if is_name and name_there != position:
+            raise ValueError(
+                f"{position} is the name of one column and the position of another. Give a name as text: "
+                f"{str(position)!r} for the former, or {str(name_there)!r} for the latter."
+            )
+        return position
+    if names is not None:
+        if is_name:
+            return names.index(key)
+        if isinstance(key, str) and key in (texts := [str(name) for name in names]):
+            return texts.index(key)
 
     advice = f"give a position from 0 to {n_columns - 1}"
     if names:
@@ -48,7 +57,7 @@ def align_columns(
     if given_names is not None and given_names != expected_names:
         if expected_names is None:
             refuse_shuffled_positions(given_names, owner)
-        elif not stand_for_positions(given_names, expected_names):
+        elif not stand_for_positions(given_names, expected_names) and not agree_in_place(given_names, expected_names):
             return match_names(expected_names, plain_names(given_names))
 
     if n_given != n_expected:
@@ -65,6 +74,14 @@ def stand_for_positions(given_names: list[Hashable], expected_names: list[Hashab
     They are true names if the expected columns are numbered too.
     """
     return given_names == list(range(len(given_names))) and not any(str(name).isdecimal() for name in expected_names)
+
+
+def agree_in_place(given_names: list[Hashable], expected_names: list[Hashable]) -> bool:
+    """A named tuple has "_1" and the like for names that are not identifiers. The others must be in place."""
+    if len(given_names) != len(expected_names) or set(given_names) == set(expected_names):
+        return False
+    pairs = enumerate(zip(given_names, expected_names, strict=True))
+    return all(given == expected or f"_{position}" in (given, expected) for position, (given, expected) in pairs)
 
 
 def refuse_shuffled_positions(given_names: list[Hashable], owner: str) -> None:

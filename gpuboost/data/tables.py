@@ -100,16 +100,14 @@ def in_usual_container(values: Any) -> Any:
 
 
 def as_record(row: Any) -> Mapping[Hashable, Any] | None:
-    """A row's values by name, if it is a dict, a pandas series or a named tuple, and else None."""
+    """A row's values by name, if it is a dict, a pandas series, a database's row or a named tuple, and else None."""
     if isinstance(row, Mapping):
         return row
     if nw.dependencies.is_pandas_series(row):
         return row.to_dict()
-    fields = getattr(row, "_fields", ())
-    # A named tuple has "_1" and the like in place of names that are not identifiers.
-    if fields and not any(field.startswith("_") for field in fields):
-        return dict(zip(fields, row, strict=True))
-    return None
+    if hasattr(row, "_fields"):
+        return dict(zip(row._fields, row, strict=True))
+    return dict(row) if hasattr(row, "keys") else None
 
 
 def read_array(array: Array, argument: str) -> Table:

@@ -24,12 +24,13 @@ def find_column(schema: Schema, key: Any, parameter: str) -> int:
         raise ValueError(f"In {parameter}: {error}") from None
 
 
-def list_directions(monotonic_cst: Any, n_columns: int) -> Iterable[tuple[Any, Any]]:
-    """Pairs of a column's name or position and its direction, from a list for all columns or a dict for some."""
+def list_directions(monotonic_cst: Any, schema: Schema) -> Iterable[tuple[int, Any]]:
+    """Pairs of a column's position and its direction, from a list for all columns or a dict for some."""
     if monotonic_cst is None:
         return []
     if isinstance(monotonic_cst, Mapping):
-        return monotonic_cst.items()
+        return [(find_column(schema, key, "monotonic_cst"), direction) for key, direction in monotonic_cst.items()]
+    n_columns = len(schema.kinds)
     if len(monotonic_cst) != n_columns:
         raise ValueError(f"monotonic_cst has {len(monotonic_cst)} entries for {n_columns} columns.")
     return enumerate(monotonic_cst)
@@ -37,10 +38,8 @@ def list_directions(monotonic_cst: Any, n_columns: int) -> Iterable[tuple[Any, A
 
 def monotone_directions(monotonic_cst: Any, schema: Schema) -> HostArray:
     """For each feature, 1 if the score may only rise with it, −1 if it may only fall, and else 0."""
-    n_columns = len(schema.kinds)
-    directions = np.zeros(n_columns, np.int32)
-    for key, direction in list_directions(monotonic_cst, n_columns):
-        column = find_column(schema, key, "monotonic_cst")
+    directions = np.zeros(len(schema.kinds), np.int32)
+    for column, direction in list_directions(monotonic_cst, schema):
         if np.ndim(direction) != 0 or direction not in (-1, 0, 1):
             raise ValueError(f"monotonic_cst must be -1, 0 or 1 for {schema.name_of(column)!r}, not {direction!r}.")
         if direction != 0 and schema.kinds[column] == CATEGORY:

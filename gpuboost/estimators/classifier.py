@@ -77,7 +77,7 @@ class Classification(Task):
 
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
     # scikit-learn refuses labels that are objects other than text, and compares some integer types as floats.
-    has_objects = y.dtype == object and not isinstance(y[0], str)
+    has_objects = y.dtype == object and not isinstance(y[0], str) and not isinstance(predicted[0], str)
     are_integers = y.dtype.kind in "iu" and isinstance(predicted[0], int | np.integer)
     if y.ndim == 1 and (has_objects or are_integers):
         return float(np.average(y == predicted, weights=sample_weight))

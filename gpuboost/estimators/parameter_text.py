@@ -169,7 +169,9 @@ ATTRIBUTE_TEXT = {
     "device_": Text("str", "Where the model was trained."),
     "kernels_": Text("str", 'The kernel set that trained it: `"portable"`, `"numba"` or `"cuda"`.'),
     "feature_importances_": Text("ndarray of shape (n_columns,)", "Each column's share of the gain of all splits."),
-    "expected_value_": Text("float or ndarray", "The training rows' mean raw score, from which SHAP values count."),
+    "expected_value_": Text(
+        "float or ndarray", "The training rows' weighted mean raw score, from which SHAP values count."
+    ),
     "n_features_in_": Text("int", "The number of columns."),
     "feature_names_in_": Text("ndarray of shape (n_columns,)", "The columns' names, if all of them are text."),
     "classes_": Text("ndarray of shape (n_classes,)", "The labels, sorted."),

@@ -187,21 +187,22 @@ def coordinate_functions(
         The panels, in one dimension.
     """
     functions = model.coordinate_functions()
+    fitted = model.model_
     if features is None:
         shares = model.feature_importances_
         n_columns_used = int(np.count_nonzero(shares))
         n_panels = min(max(n_columns_used, 1), MOST_DEFAULT_PANELS)
-        features = most_important(shares, n_panels)
+        columns = most_important(shares, n_panels)
+    else:
+        columns = [fitted.schema.find(feature) for feature in features]
     if ax is None:
-        ax = new_panels(len(features))
+        ax = new_panels(len(columns))
     panels = np.asarray(ax).ravel()
-    if len(panels) < len(features):
-        raise ValueError(f"ax has {len(panels)} axes for {len(features)} features.")
+    if len(panels) < len(columns):
+        raise ValueError(f"ax has {len(panels)} axes for {len(columns)} features.")
 
-    fitted = model.model_
-    for panel, feature in zip(panels, features, strict=False):
-        column = fitted.schema.find(feature)
-        draw_steps(panel, fitted, column, functions[feature])
+    for panel, column in zip(panels, columns, strict=False):
+        draw_steps(panel, fitted, column, functions.functions[column])
         panel.set_ylabel("part of the raw score")
     return panels
 
