@@ -72,7 +72,7 @@ def expected_failures(estimator):
     [
         BoostingRegressor(**QUICK_FIT),
         BoostingClassifier(**QUICK_FIT),
-        BoostingRegressorCV(**QUICK_FIT, cv=2),
+        BoostingRegressorCV(**QUICK_FIT, cv=2, max_depth=3, l2_regularization=1.0),
         BoostingClassifierCV(**QUICK_FIT, cv=2, param_grid={"max_depth": [2, 4]}),
         BoostingSurvival(**QUICK_FIT),
         RankerOfOneQuery(**QUICK_FIT),

@@ -19,7 +19,8 @@ GREEDY_STEPS = 10
 
 # A combined model's history is measured on the host, which is slow beside training. So it computes about this many
 # scores, and skips rounds if need be.
-HISTORY_SCORES = 1 << 24
+HISTORY_SCORES = 1 << 23
+FOLD_HISTORY_SCORES = 1 << 18
 FEWEST_MEASURED_ROUNDS = 20
 
 
@@ -68,9 +69,9 @@ def as_losses(values: HostArray, metric: Metric) -> HostArray:
 
 
 def combine(
-    members: Sequence[Member], weights: Sequence[float], metrics: Sequence[Metric], n_folds: int = 1
+    members: Sequence[Member], weights: Sequence[float], metrics: Sequence[Metric], is_fold: bool = False
 ) -> FitResult:
-    """One model, with the parameters of the first member. `n_folds` counts the models that share the cost of histories.
+    """One model, with the parameters of the first member.
 
     The members have one intercept, and differ in their features only by pairs of labels, which come last.
     """
@@ -80,8 +81,9 @@ def combine(
     widest = max(members, key=lambda member: len(member.result.model.schema.column_of_feature))
     forest = Forest.weighted_sum([member.result.model.forest for member in members], weights)
 
-    scores_per_round = n_folds * forest.n_outputs * sum(scorer.dataset.n_rows for scorer in widest.scorers)
-    n_measured = max(HISTORY_SCORES // scores_per_round, FEWEST_MEASURED_ROUNDS)
+    most_scores = FOLD_HISTORY_SCORES if is_fold else HISTORY_SCORES
+    scores_per_round = forest.n_outputs * sum(scorer.dataset.n_rows for scorer in widest.scorers)
+    n_measured = max(most_scores // scores_per_round, FEWEST_MEASURED_ROUNDS)
     stride = math.ceil(forest.n_rounds / n_measured)
     parts = zip(PART_NAMES, widest.scorers, strict=False)
     history = {name: scorer.history(forest, metrics, stride) for name, scorer in parts}

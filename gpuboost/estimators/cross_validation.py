@@ -169,7 +169,7 @@ class CrossValidation:
 
         weights = list(blend.weights.values())
         members_by_fold = zip(*(fold_members[number] for number in blend.weights), strict=True)
-        fold_results = [combine(members, weights, metrics, len(folds)) for members in members_by_fold]
+        fold_results = [combine(members, weights, metrics, is_fold=True) for members in members_by_fold]
         del fold_members, members_by_fold  # The refits need the room.
         numbers = sorted(trials)
         return SearchResult(

@@ -18,7 +18,7 @@ def as_array(values: Sequence[Any]) -> HostArray:
 
 
 def as_score(value: Any, found: SearchResult) -> Any:
-    return value if found.higher_is_better else -value
+    return value if found.higher_is_better else 0.0 - value
 
 
 def tabulate(found: SearchResult) -> dict[str, HostArray]:

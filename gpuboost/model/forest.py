@@ -44,6 +44,7 @@ TREE_NODE = np.dtype(
         ("gain", "<f8"),
     ]
 )
+NODE_BYTES = np.dtype((np.void, TREE_NODE.itemsize))  # NumPy copies these many times faster than records.
 
 # A forest's arrays, in the order of its fields.
 TABLE_TYPES = {
@@ -78,7 +79,7 @@ class Forest:
     @classmethod
     def join(cls, parts: Sequence["Forest"]) -> "Forest":
         """The rounds of all parts, one after another, with the intercept of the first."""
-        nodes = np.concatenate([part.nodes for part in parts])
+        nodes = np.concatenate([part.nodes.view(NODE_BYTES) for part in parts]).view(TREE_NODE)
         sizes = np.concatenate([part.sizes for part in parts])
         sets = np.concatenate([part.sets for part in parts])
         has_weights = any(part.weight_sums is not None for part in parts)
@@ -203,14 +204,14 @@ class Forest:
         sizes = self.sizes[trees]
         new_roots = np.cumsum(sizes) - sizes
         old_places = np.arange(sizes.sum()) + np.repeat(self.starts[trees] - new_roots, sizes)
-        nodes = np.take(self.nodes, old_places)
+        nodes = self.nodes.view(NODE_BYTES)[old_places].view(TREE_NODE)
         sets = self.sets[self.sets_before[old_places[nodes["categorical"] != 0]]]
         weight_sums = None if self.weight_sums is None else self.weight_sums[old_places]
         return Forest(self.intercept, nodes, sizes, sets, weight_sums)
 
     def scaled(self, factor: float) -> "Forest":
         """The same trees with their values times a factor. So are their gains, by which a column's importance goes."""
-        nodes = self.nodes.copy()
+        nodes = self.nodes.view(NODE_BYTES).copy().view(TREE_NODE)
         nodes["value"] *= factor
         nodes["gain"] *= factor
         return replace(self, nodes=nodes)
