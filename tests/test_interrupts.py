@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gpuboost.engine import monitor, training
-from gpuboost.kernels import threads
+from gpuboost.kernels import interrupts, threads
 from gpuboost.kernels.cpu import team
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.interrupts import holding_signals
@@ -250,3 +250,16 @@ def test_imports_survive_ctrl_c_and_threads_work_after_the_main_one():
     model = regressor().fit(features, target)
     served = f"{model.fingerprint_} {model.predict(features)[-1]}"
     assert printed.splitlines() == ["interrupted", "interrupted", "cuda", served, served]
+
+
+def test_ctrl_c_as_a_fit_ends_leaves_the_users_handler_in_place(monkeypatch):
+    get_handler = signal.getsignal
+
+    def press_and_get_handler(number):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        return get_handler(number)
+
+    with pytest.raises(KeyboardInterrupt), interrupts.undisturbed_clean_up():
+        monkeypatch.setattr(signal, "getsignal", press_and_get_handler)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

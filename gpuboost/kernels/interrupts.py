@@ -23,11 +23,12 @@ def holding_signals(must_hold: Callable[[], bool] = lambda: True) -> Iterator[De
     """Keep signals from their handlers until the block ends, or until it calls the function that this gives."""
     handlers = {number: handler for number in SIGNALS if callable(handler := signal.getsignal(number))}
     held: list[int] = []
+    is_restoring = False
     is_over = False
 
     def receive(number: int, frame: FrameType | None) -> None:
-        # A signal may cut short the restoring of the other handlers, so afterwards this only passes signals on.
-        if is_over or not must_hold():
+        # A handler that is back in place may cut short the restoring of the others. Then this only passes signals on.
+        if is_over or not (is_restoring or must_hold()):
             handlers[number](number, frame)
         elif number not in held:
             held.append(number)
@@ -43,6 +44,7 @@ def holding_signals(must_hold: Callable[[], bool] = lambda: True) -> Iterator[De
                 signal.signal(number, receive)
         yield deliver
     finally:
+        is_restoring = True  # Even a signal that the block would have let through must wait for this.
         try:
             for number in reversed(handlers):
                 if signal.getsignal(number) is receive:  # The block may have set a handler of its own.
