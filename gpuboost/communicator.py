@@ -4,8 +4,9 @@ Every reduction is exact, so its result does not depend on how the rows are shar
 one worker, `ALONE`, and runs the same code.
 """
 
+from collections.abc import Callable
 from fractions import Fraction
-from typing import SupportsInt, TypeVar
+from typing import Any, Generic, SupportsInt, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.exact.sums import fixed_point_sum
 
 Message = TypeVar("Message")
+Value = TypeVar("Value")
 
 
 class Communicator:
@@ -66,3 +68,19 @@ class Communicator:
 
 
 ALONE = Communicator()
+
+
+class CachedCollective(Generic[Value]):
+    """As `functools.cached_property`, for a value that all workers work out together.
+
+    In Python 3.11 that holds one lock for all instances. Workers that are threads of one process would then wait for
+    each other for ever: one inside for its peers, and the others for the lock.
+    """
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self.compute = compute
+
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
+        value = self.compute(instance)
+        vars(instance)[self.compute.__name__] = value  # From now on this is found first.
+        return value

@@ -1,6 +1,7 @@
 """Columns with many labels: what is learnt of them, that no target leaks, and pairs of them."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from gpuboost.export.descriptions import describe_inputs
 from gpuboost.labels.signals import Signal
 from gpuboost.labels.statistics import learn_statistic
 from tests.support import CPU, KERNEL_SETS, assert_same_outcome, classifier, fit_everywhere, outcome, regressor
+from tests.test_batches import cut, fit_on_threads
 
 
 def shops(codes, **other_columns):
@@ -110,6 +112,14 @@ def test_new_groups_are_predicted_from_the_other_columns(n_groups):
     assert regressor(n_estimators=40).fit(X, y).score(*groups(n_groups)) > 0.45
 
 
+def test_hidden_rows_do_not_blur_a_target_that_the_label_decides():
+    codes, effect, rng = shop_effects(100, 40)
+    X = shops(codes, x=rng.normal(size=len(codes)))
+    model = regressor(n_estimators=60, max_depth=3).fit(X, 5 * effect + X["x"])
+    errors = model.predict(X.assign(x=-X["x"])) - (5 * effect - X["x"])
+    assert errors.std() < 0.33  # With 3% of the labels hidden it is 0.5.
+
+
 def test_few_missing_values_keep_their_own_effect():
     codes, effect, rng = shop_effects(600, 8)
     is_missing = rng.random(len(codes)) < 0.01
@@ -173,6 +183,43 @@ def test_warm_start_on_a_grown_table_is_as_good_as_one_fit():
     warm.set_params(n_estimators=30).fit(X[::-1], y[::-1])
     cold = regressor(n_estimators=30).fit(X, y)
     assert warm.score(X_test, y_test) > cold.score(X_test, y_test) - 0.015
+
+
+@pytest.mark.parametrize("earlier_parts", [[slice(0, 2000)], [slice(0, 4000), slice(4000, 8000)]])
+def test_warm_start_corrects_statistics_that_saw_a_part_of_the_rows(earlier_parts):
+    codes, effect, rng = shop_effects(1000, 8)
+    X, y = shops(codes), effect + rng.normal(size=len(codes))
+    warm = regressor(n_estimators=0, max_depth=2, warm_start=True)
+    for part in [*earlier_parts, slice(None)]:
+        warm.set_params(n_estimators=warm.n_estimators + 20).fit(X[part], y[part])
+    # The best prediction from eight rows has the error 0.33. From four it has 0.45, and from two 0.58.
+    assert (warm.predict(X) - effect).std() < 0.45
+
+
+def test_warm_start_follows_classes_whose_order_by_size_changes():
+    codes, effect, rng = shop_effects(600, 6)
+    X, y = shops(codes), np.digitize(effect + 0.2 * rng.normal(size=len(codes)), [-0.43, 0.43])
+    model = classifier(n_estimators=8, warm_start=True, class_weight={0: 1.5, 1: 1, 2: 1}).fit(X[:-50], y[:-50])
+    model.set_params(n_estimators=9, class_weight={0: 1, 1: 1, 2: 1.5}).fit(X, y)
+    losses = model.history_["train"]["loss"]
+    assert losses[-1] == pytest.approx(losses[-2], rel=0.1)
+
+
+def test_warm_starts_keep_the_unit_of_a_statistic_from_format_1():
+    """Such a statistic is a mean of the target, and has no sketch."""
+    X, y = grown_table()
+    model = regressor(n_estimators=10, warm_start=True).fit(X, y)
+    forest, schema = model.model_.forest, model.model_.schema
+    (statistic,) = schema.label_features.values()
+    in_other_unit = replace(statistic, values=64 * statistic.values, row_sketch=statistic.row_sketch[:0])
+    nodes = forest.nodes.copy()
+    nodes["threshold"][nodes["feature"] == 0] *= 64
+    old = replace(model.model_, forest=replace(forest, nodes=nodes))
+    old = replace(old, schema=replace(schema, label_features={0: in_other_unit}))
+    model.fit_result_ = replace(model.fit_result_, model=old)
+    for n_estimators in (11, 12):
+        losses = model.set_params(n_estimators=n_estimators).fit(X, y).history_["train"]["loss"]
+        assert losses[-1] == pytest.approx(losses[-2], rel=0.05)
 
 
 @pytest.mark.parametrize(("n_old", "n_new", "rows_per_label"), [(2, 2, 50), (200, 100, 20), (400, 400, 8)])
@@ -279,3 +326,16 @@ def test_batches_give_the_same_features(paired):
     streamed = regressor(n_estimators=10, max_label_pairs=3, **KERNEL_SETS["portable"]).fit_batches(batches)
     assert streamed.fingerprint_ == model.fingerprint_
     assert kinds_of_features(model)[-2:] == ["statistic", "count"]
+
+
+def test_shards_give_the_same_features_though_one_has_no_rare_label():
+    """The label decides most of the target, so the other columns are sampled to see how many rows to hide."""
+    codes, effect, rng = shop_effects(300, 4)
+    codes = np.concatenate([np.arange(5).repeat(40), codes])
+    slope = rng.normal(size=300)[codes]
+    X = shops(codes, x=rng.normal(size=len(codes)), till=[f"t{code}" for code in rng.integers(0, 30, len(codes))])
+    y = 2 * effect[codes] + slope * X["x"].to_numpy()
+    model = regressor(n_estimators=2, max_depth=2, max_label_pairs=2)
+    workers = fit_on_threads(model, cut((X, y), [200, 700]), [], [0, 1, 2])
+    assert [worker.fingerprint_ for worker in workers] == [model.fit(X, y).fingerprint_] * 3
+    assert "statistic" in kinds_of_features(model)

@@ -60,6 +60,8 @@ class LabelFeature:
     keys: HostArray = field(default_factory=lambda: np.empty(0, np.int64))  # the `pair_keys` of training, rising
     signal: int = 0  # of a statistic: which of the loss's `label_signals` it is for
     along: int | None = None  # of a statistic that is the label's slope: the numeric column
+    # Of a statistic: a sample of hashes of the rows that it has seen, by which a warm start knows them again.
+    row_sketch: HostArray = field(default_factory=lambda: np.empty(0, np.uint32))
 
     @property
     def description(self) -> dict[str, Any]:

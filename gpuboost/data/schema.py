@@ -37,8 +37,6 @@ class Schema:
     kinds: list[str]  # [column]: each is one of `columns.KINDS`
     labels: dict[int, list[Label]]  # by categorical column; a label's position is its code
     label_features: Mapping[int, LabelFeature] = field(default_factory=dict)  # by feature, rising
-    # A sample of hashes of the rows that the statistics have seen, by which a warm start knows them again.
-    row_sketch: HostArray = field(default_factory=lambda: np.empty(0, np.uint32))
 
     def name_of(self, column: int) -> Hashable:
         """What the user calls a column: its name, or else its position."""

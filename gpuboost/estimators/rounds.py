@@ -7,11 +7,11 @@ their mean held-out loss has stopped falling. The final fit then learns from all
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.communicator import CachedCollective
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.schema import Schema
@@ -57,7 +57,7 @@ class RoundsSearch:
         """This worker's rows in each fold, with the held-out ones."""
         return [len(self.finder.rows)] * self.schedule.n_folds_run
 
-    @cached_property
+    @CachedCollective
     def fold_of_row(self) -> HostArray | None:
         """The fold that holds out each of this worker's sampled rows. None if held-out rows could tell nothing."""
         part = self.finder.part

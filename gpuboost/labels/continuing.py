@@ -4,12 +4,13 @@ The earlier trees must go on predicting as they did, so their features keep thei
 new rows add, such as new labels, goes into further features.
 
 An earlier statistic has seen the earlier rows' targets, and any of those rows may be here again. So no new tree reads
-its value. And if the rows do overlap, the scores that the fit starts from use the ordered statistic of the new rows in
-its place, which is the same kind of value without the leak. On the very same rows every feature comes out as before,
-and the result is that of one long fit.
+its value. If most of its rows are here, the training rows get values from `standing_in.py` in its place, which are of
+the same kind but without the leak. On the very same rows every feature comes out as before, and the result is that of
+one long fit.
 """
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -17,24 +18,19 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, EMPTY, MISSING_CODE, Label
 from gpuboost.data.dataset import Dataset
-from gpuboost.data.label_features import COUNT, SET, STATISTIC, LabelFeature
+from gpuboost.data.label_features import SET, STATISTIC, LabelFeature
 from gpuboost.data.schema import Schema
 from gpuboost.labels.encoding import Encoding
 from gpuboost.labels.learner import SET_SIZE, LabelLearner, Learnt, columns_with_many_labels
-from gpuboost.labels.order import SKETCH_KEYS
 from gpuboost.labels.pairs import Pair, learn_pairs
 from gpuboost.labels.signals import Signal
 from gpuboost.labels.slopes import learn_slopes
-
-
-def are_alike(first: LabelFeature, second: LabelFeature) -> bool:
-    """Whether two features stand for the same thing, though perhaps from other rows."""
-    return first.description == second.description
+from gpuboost.labels.standing_in import needs_stand_in, stand_ins
 
 
 def are_equal(first: LabelFeature, second: LabelFeature) -> bool:
     have_same_values = np.array_equal(first.values, second.values, equal_nan=True)
-    return are_alike(first, second) and have_same_values and np.array_equal(first.keys, second.keys)
+    return first.description == second.description and have_same_values and np.array_equal(first.keys, second.keys)
 
 
 class Continuation:
@@ -61,44 +57,63 @@ class Continuation:
         if pairs:
             fresh += learn_pairs(self.learner, pairs)
 
-        for number, feature in self.earlier.items():
-            self.carry_over(number, feature, fresh)
         for learnt in fresh:
             if not any(are_equal(learnt.feature, feature) for feature in self.earlier.values()):
                 self.add_what_is_new(learnt)
+        for number, feature in self.earlier.items():
+            self.carry_over(number, feature, fresh)
+        self.replace_seen_statistics()
 
         added = dict(enumerate(self.added, start=len(self.schema.column_of_feature)))
         label_features = dict(self.schema.label_features) | {number: each.feature for number, each in added.items()}
         self.training_values |= {number: each.training_values for number, each in added.items()}
-        # Statistics have now seen the rows of both fits, and the lowest keys of both are a sample of those.
-        sketch = np.union1d(self.schema.row_sketch, self.learner.sketch_for(label_features.values()))[:SKETCH_KEYS]
-        schema = replace(self.schema, label_features=label_features, row_sketch=sketch)
+        schema = replace(self.schema, label_features=label_features)
         return Encoding(schema, self.training_values, frozenset(self.retired))
 
     def carry_over(self, number: int, feature: LabelFeature, fresh: list[Learnt]) -> None:
         """Decide what the training rows have for an earlier feature."""
-        alike = [learnt for learnt in fresh if are_alike(learnt.feature, feature)]
-        for learnt in alike:
+        for learnt in fresh:
             if are_equal(learnt.feature, feature):
                 self.training_values[number] = learnt.training_values
                 return
         if feature.kind == SET:
+            self.training_values[number] = np.where(self.is_hidden(feature), np.nan, self.learner.look_up(feature))
+        elif feature.kind == STATISTIC:  # A count has seen no target, and is simply looked up.
+            self.retired.add(number)
+
+    def replace_seen_statistics(self) -> None:
+        """Give the training rows stand-ins for the retired statistics that have seen them."""
+        # By columns and slope, and then by the fit, from the oldest on. What remains differs only in the signal.
+        grouped: dict[Hashable, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for number in sorted(self.retired):
+            feature = self.earlier[number]
+            if needs_stand_in(self.learner, feature):
+                grouped[feature.columns, feature.along][feature.row_sketch.tobytes()].append(number)
+
+        for numbers_by_fit in grouped.values():
+            older_sketches: list[HostArray] = []
+            for numbers in numbers_by_fit.values():
+                features = [self.earlier[number] for number in numbers]
+                for number, values in zip(numbers, stand_ins(self.learner, features, older_sketches), strict=True):
+                    self.training_values[number] = self.mix_with_safe_values(self.earlier[number], values)
+                older_sketches.append(features[0].row_sketch)
+            # Stand-ins are related to each other only roughly, so new trees read just those for the latest fit.
+            self.retired.difference_update(numbers)
+
+    def mix_with_safe_values(self, feature: LabelFeature, stand_in: HostArray) -> HostArray:
+        """[row]: the statistic's own value where that gives nothing away, and elsewhere the stand-in."""
+        own_values = self.learner.look_up(feature)
+        is_safe = np.isnan(own_values) | (own_values == 0)  # A zero is of a label that was in the first set.
+        if not feature.is_pair:
+            # A bin tells the trees at least as much. And they correct each such label, so they need its true score.
             (column,) = feature.columns
-            self.training_values[number] = np.where(self.learner.hidden[column], np.nan, self.look_up(feature))
-            return
-        if feature.kind == COUNT:  # It has seen no target.
-            return
+            sets = [*self.earlier.values(), *(learnt.feature for learnt in self.added)]
+            is_safe |= has_own_bin(column, self.learner.n_codes(column), sets)[self.learner.codes[column]]
+        return np.where(self.is_hidden(feature), np.nan, np.where(is_safe, own_values, stand_in))
 
-        self.retired.add(number)
-        if self.learner.order.shares_rows_with(self.schema.row_sketch):
-            earlier_values = self.look_up(feature)
-            stand_ins = alike[0].training_values if alike else np.float32(np.nan)
-            # A zero is of a label in the first set. It has seen no target, or so many that one hardly counts.
-            is_safe = np.isnan(earlier_values) | (earlier_values == 0) | (stand_ins == 0)
-            self.training_values[number] = np.where(is_safe, earlier_values, stand_ins)
-
-    def look_up(self, feature: LabelFeature) -> HostArray:
-        return feature.look_up([self.learner.signed_codes(column) for column in feature.columns])
+    def is_hidden(self, feature: LabelFeature) -> HostArray | bool:
+        """[row]. A pair's statistic has no hidden rows."""
+        return False if feature.is_pair else self.learner.hidden[feature.columns[0]]
 
     def add_what_is_new(self, learnt: Learnt) -> None:
         """Add a set for the frequent labels that have no bin yet, and a statistic if any label is without one."""
@@ -106,17 +121,23 @@ class Continuation:
         if feature.is_pair:
             return
         (column,) = feature.columns
-        has_bin = np.zeros(len(feature.values), bool)
-        for earlier in self.earlier.values():
-            if earlier.kind == SET and earlier.columns == feature.columns:
-                # A new label has the value of missing ones, and so no bin of its own.
-                has_bin |= ~np.isnan(earlier.values) & (earlier.values != earlier.values[MISSING_CODE])
+        has_bin = has_own_bin(column, len(feature.values), self.earlier.values())
         has_bin[MISSING_CODE] = True
         if feature.kind == STATISTIC and not has_bin.all():
             self.added.append(learnt)
         new_members = np.flatnonzero(~np.isnan(feature.values) & ~has_bin)
         if feature.kind == SET and len(new_members):
             self.added.append(self.learner.make_set(column, new_members, self.learner.hidden[column]))
+
+
+def has_own_bin(column: int, n_codes: int, features: Iterable[LabelFeature]) -> HostArray:
+    """[code]: whether one of these features is a set that gives it a bin."""
+    has_bin = np.zeros(n_codes, bool)
+    for feature in features:
+        if feature.kind == SET and feature.columns == (column,):
+            # A new label has the value of missing ones, and so no bin of its own.
+            has_bin |= ~np.isnan(feature.values) & (feature.values != feature.values[MISSING_CODE])
+    return has_bin
 
 
 def plain_set(column: int, n_with_bins: int, n_labels: int) -> LabelFeature:

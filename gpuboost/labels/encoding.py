@@ -84,5 +84,4 @@ def learn_encoding(
         if not (number < len(schema.feature_columns) and is_plain_codes(learnt.feature))
     }
     training_values = {number: learnt.training_values for number, learnt in by_feature.items()}
-    sketch = learner.sketch_for(label_features.values())
-    return Encoding(replace(schema, label_features=label_features, row_sketch=sketch), training_values)
+    return Encoding(replace(schema, label_features=label_features), training_values)

@@ -8,13 +8,13 @@ What suits a label depends on its own rows, and not on how many other labels the
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.communicator import CachedCollective
 from gpuboost.data.columns import MISSING_CODE
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
@@ -22,6 +22,7 @@ from gpuboost.data.label_features import COUNT, SET, STATISTIC, LabelFeature, as
 from gpuboost.data.schema import Schema
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.records import MISSING_BIN
+from gpuboost.labels.hiding import HidingRule
 from gpuboost.labels.order import N_POSITIONS, RowOrder, order_by_contents, order_by_number
 from gpuboost.labels.signals import Signal
 from gpuboost.labels.statistics import Statistic, learn_statistic
@@ -33,10 +34,6 @@ MOST_SETS = 16
 LEAST_SET_SHARE = 0.02  # A set after the first costs as much time as a column, so it must have this share of the rows.
 LEAST_EVIDENCE = 2.0  # as `Statistic.evidence`. With less, a statistic is likely to be noise, and is left out.
 
-# The more labels a column has, the likelier a new one is. The rows at the first positions have theirs hidden: one
-# position for every so many labels, up to 3% of the rows.
-LABELS_PER_HIDDEN_POSITION = 12
-MOST_HIDDEN_POSITIONS = 8
 # Missing values are a label of their own if their mean residual is this many standard errors from zero.
 TELLING_MISSING_EVIDENCE = 3.0
 
@@ -96,28 +93,31 @@ class LabelLearner:
     def n_codes(self, column: int) -> int:
         return len(self.schema.labels[column]) + 1
 
-    @cached_property
+    @CachedCollective
     def order(self) -> RowOrder:
         return order_by_contents(self.finder, self.seed)
 
-    @cached_property
+    @CachedCollective
+    def hiding_rule(self) -> HidingRule:
+        return HidingRule(self.dataset)
+
+    @CachedCollective
     def hiding_order(self) -> RowOrder:
         """The same for all columns, since one id could otherwise stand in for another that is hidden."""
         if all(self.is_one_set(column) for column in self.many_label_columns):
             return order_by_number(self.dataset, self.seed)
         return self.order
 
-    def sketch_for(self, features: Iterable[LabelFeature]) -> HostArray:
-        """`Schema.row_sketch` for a model with these features."""
-        has_statistics = any(feature.kind == STATISTIC for feature in features)
-        return self.order.sketch if has_statistics else np.empty(0, np.uint32)
-
     def signed_codes(self, column: int) -> HostArray:
         """The column's codes with MISSING_CODE for a missing value, as prediction has them."""
         codes = self.codes[column]
         return np.where(codes == self.n_codes(column) - 1, MISSING_CODE, codes)
 
-    @cached_property
+    def look_up(self, feature: LabelFeature) -> HostArray:
+        """[row]: what prediction would give it."""
+        return feature.look_up([self.signed_codes(column) for column in feature.columns])
+
+    @CachedCollective
     def rows_by_stage(self) -> list[HostArray]:
         return self.order.rows_by_stage()
 
@@ -175,7 +175,7 @@ class LabelLearner:
         is_missing = codes == n_labels
         n_missing = self.communicator.total_count(np.count_nonzero(is_missing))
         missing_positions = N_POSITIONS * n_missing // self.communicator.total_count(len(codes))
-        wanted_positions = min(n_labels // LABELS_PER_HIDDEN_POSITION, MOST_HIDDEN_POSITIONS)
+        wanted_positions = self.hiding_rule.count_positions(codes, n_labels, self.schema.first_feature(column))
         return is_missing | (self.hiding_order.position < max(wanted_positions - missing_positions, 0))
 
     def make_set(self, column: int, members: HostArray, is_hidden: HostArray) -> Learnt:
@@ -210,7 +210,9 @@ class LabelLearner:
         for number, signal in enumerate(self.read_signals()):
             statistic = self.statistic_of_rare(column, signal)
             if statistic.evidence >= LEAST_EVIDENCE:
-                yield Learnt(LabelFeature(STATISTIC, (column,), statistic.by_code, signal=number), statistic.by_row)
+                sketch = self.order.sketch
+                feature = LabelFeature(STATISTIC, (column,), statistic.by_code, signal=number, row_sketch=sketch)
+                yield Learnt(feature, statistic.by_row)
 
 
 def choose_sets(counts: HostArray, is_missing_a_label: bool) -> list[HostArray]:

@@ -4,6 +4,7 @@ A row's position is a hash of its contents, and not of its number. So its copies
 and it keeps its position when the table grows or is shuffled.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ from gpuboost.exact.hashing import LABEL_ORDER, MASK, combine, derive_key
 N_POSITIONS = 256
 N_STAGES = 16  # The positions are cut into stages, and a row sees the rows of the stages before its own.
 SKETCH_KEYS = 1024
-LEAST_SHARED_ROWS = 0.05  # as a share of the new rows
 
 
 class RowOrder(NamedTuple):
@@ -39,15 +39,26 @@ class RowOrder(NamedTuple):
         """[code]: its rows on all workers, without copies. `codes` is [row], and has none below zero."""
         return communicator.allreduce(np.bincount(codes[self.is_original], minlength=n_codes))
 
-    def shares_rows_with(self, earlier_sketch: HostArray) -> bool:
-        """Whether a fair share of these rows were among those of another order."""
-        if len(earlier_sketch) == 0:
-            return False
-        comparable = self.sketch
-        if len(earlier_sketch) == SKETCH_KEYS:  # It is silent about the keys above its last.
-            comparable = comparable[comparable <= earlier_sketch[-1]]
-        n_shared = np.count_nonzero(np.isin(comparable, earlier_sketch))
-        return bool(n_shared > LEAST_SHARED_ROWS * len(comparable))
+    def random_part(self, start: float, share: float) -> HostArray:
+        """[row]: whether it is in a part with about this share of each stage, which begins after the share `start`."""
+        per_stage = N_POSITIONS // N_STAGES
+        places = (self.position.astype(np.int16) - round(start * per_stage)) % per_stage
+        return places < round(share * per_stage)
+
+
+def join_sketches(sketches: Sequence[HostArray]) -> HostArray:
+    """The sketch of all their rows."""
+    return np.unique(np.concatenate(sketches))[:SKETCH_KEYS]
+
+
+def share_among(sketch: HostArray, other_sketch: HostArray) -> float:
+    """The share of one sketch's rows that are among the other's. It is 1 if the sketches cannot tell."""
+    comparable = sketch
+    if len(other_sketch) == SKETCH_KEYS:  # It is silent about the keys above its last.
+        comparable = sketch[sketch <= other_sketch[-1]]
+    if len(comparable) == 0:
+        return 1.0
+    return int(np.count_nonzero(np.isin(comparable, other_sketch))) / len(comparable)
 
 
 def position_of(keys: HostArray, seed: int) -> HostArray:

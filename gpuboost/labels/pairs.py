@@ -13,7 +13,8 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.data.label_features import COUNT, STATISTIC, LabelFeature, pair_keys
 from gpuboost.data.schema import Schema
-from gpuboost.labels.learner import FEW_LABELS, MOST_HIDDEN_POSITIONS, LabelLearner, Learnt, make_count
+from gpuboost.labels.hiding import MOST_HIDDEN_POSITIONS
+from gpuboost.labels.learner import FEW_LABELS, LabelLearner, Learnt, make_count
 from gpuboost.labels.signals import Signal
 from gpuboost.labels.statistics import Statistic, learn_statistic
 
@@ -104,7 +105,9 @@ def learn_pairs(learner: LabelLearner, pairs: Sequence[Pair]) -> list[Learnt]:
         for columns in (pair.columns for pair in pairs if pair.signal == number):
             coded = coded_by_columns[columns]
             statistic = statistic_of(learner, coded.codes, coded.n_codes, signal)
-            feature = LabelFeature(STATISTIC, columns, statistic.by_code, coded.keys, number)
+            feature = LabelFeature(
+                STATISTIC, columns, statistic.by_code, coded.keys, number, row_sketch=learner.order.sketch
+            )
             features.append(Learnt(feature, statistic.by_row))
 
     is_hidden = learner.order.position < MOST_HIDDEN_POSITIONS

@@ -50,7 +50,9 @@ def learn_slopes(learner: LabelLearner) -> Iterator[Learnt]:
             codes = learner.codes[column]
             deviations = deviations_within_labels(values[along], codes, learner.n_codes(column), learner.dataset)
             statistic = learner.statistic_of_rare(column, signal_along(signal, deviations, learner))
-            feature = LabelFeature(STATISTIC, (column,), statistic.by_code, signal=number, along=along)
+            feature = LabelFeature(
+                STATISTIC, (column,), statistic.by_code, signal=number, along=along, row_sketch=learner.order.sketch
+            )
             yield Learnt(feature, statistic.by_row)
 
 

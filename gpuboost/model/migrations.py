@@ -24,11 +24,11 @@ def current_header(contents: Contents) -> dict[str, Any]:
 def current_arrays(contents: Contents) -> dict[str, HostArray]:
     arrays = dict(contents.arrays)
     if contents.version == 1:
-        arrays["row_sketch"] = np.empty(0, np.uint32)
         for description in format_1_label_features(contents.header):
             number = description["feature"]
             for_missing_values = np.full(1, np.nan, np.float32)
             arrays[f"label_values/{number}"] = np.concatenate([arrays[f"statistics/{number}"], for_missing_values])
+            arrays[f"row_sketch/{number}"] = np.empty(0, np.uint32)
     return arrays
 
 

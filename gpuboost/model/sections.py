@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, KINDS, OFFSET
-from gpuboost.data.label_features import COUNT, LABEL_FEATURE_KINDS, SET, LabelFeature
+from gpuboost.data.label_features import COUNT, LABEL_FEATURE_KINDS, SET, STATISTIC, LabelFeature
 from gpuboost.data.schema import Schema
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.losses.links import LINKS, Link
@@ -32,11 +32,13 @@ def describe_schema(schema: Schema) -> dict[str, Any]:
 
 
 def schema_arrays(schema: Schema) -> dict[str, HostArray]:
-    arrays = {"row_sketch": schema.row_sketch}
+    arrays = {}
     for number, feature in schema.label_features.items():
         arrays[f"label_values/{number}"] = feature.values
         if feature.is_pair:
             arrays[f"label_keys/{number}"] = feature.keys
+        if feature.kind == STATISTIC:
+            arrays[f"row_sketch/{number}"] = feature.row_sketch
     return arrays
 
 
@@ -65,9 +67,7 @@ def restore_schema(header: Mapping[str, Any], arrays: Mapping[str, HostArray]) -
     pairs = {(each.columns, each.keys.tobytes()) for each in label_features.values() if each.is_pair}
     require(pairs <= counted, "label features")
 
-    sketch = arrays["row_sketch"]
-    require(sketch.ndim == 1 and sketch.dtype == np.uint32, "row sketch")
-    schema = replace(plain, label_features=label_features, row_sketch=sketch)
+    schema = replace(plain, label_features=label_features)
     require((schema.label_counts <= MISSING_BIN).all(), "label features")
     return schema
 
@@ -98,6 +98,10 @@ def restore_label_feature(
     require(values.shape == (n_entries + 1,) and values.dtype == np.float32, "label features")
     if feature.kind == SET:
         require(np.isin(values[~np.isnan(values)], np.arange(MISSING_BIN)).all(), "label features")
+    if feature.kind == STATISTIC:
+        sketch = arrays[f"row_sketch/{number}"]
+        require(sketch.ndim == 1 and sketch.dtype == np.uint32, "row sketch")
+        feature = replace(feature, row_sketch=sketch)
     return feature
 
 
