@@ -18,6 +18,7 @@ FLAGS = RANDOM.integers(0, 2, (N_ROWS, 30))
 LABELS = np.arange(N_ROWS)[:, None]
 NOISE = RANDOM.normal(size=N_ROWS)
 COINS = RANDOM.integers(0, 2, N_ROWS)
+PAIRS = np.column_stack([RANDOM.integers(0, 40, N_ROWS), RANDOM.integers(0, 80, N_ROWS)])
 
 
 def find_originals(features, target, offset=None, **parameters):
@@ -55,6 +56,18 @@ def test_repeated_rows_are_copies(features, target):
 )
 def test_rows_that_agree_by_chance_are_separate(features, target, parameters):
     assert find_originals(features, target, **parameters) == list(range(len(target)))
+
+
+def test_copies_are_found_where_chance_gives_a_few_twins_too():
+    originals = find_originals(twice(PAIRS), twice(COINS), categorical_features=[0, 1])
+    assert originals[N_ROWS:] == originals[:N_ROWS]
+
+
+@pytest.mark.parametrize("n_observations", [1, 3])
+def test_pairs_of_labels_that_are_observed_anew_are_separate(n_observations):
+    features = np.tile(PAIRS, (n_observations, 1))
+    coins = np.random.default_rng(1).integers(0, 2, len(features))
+    assert find_originals(features, coins, categorical_features=[0, 1]) == list(range(len(features)))
 
 
 def test_an_id_beside_a_measurement_does_not_hide_copies():

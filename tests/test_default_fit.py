@@ -240,7 +240,7 @@ def test_folds_of_a_gpu_have_the_cpus_losses_and_grow_side_by_side(short_trials,
 
 
 def test_best_candidate_is_fitted_and_resumed(monkeypatch, tmp_path):
-    def depths(estimator, parameters):
+    def depths(estimator, parameters, schema, n_rows):
         return [replace(parameters, max_depth=depth) for depth in (1, 3)]
 
     monkeypatch.setattr(fitting, "trial_candidates", depths)

@@ -112,6 +112,15 @@ def test_new_groups_are_predicted_from_the_other_columns(n_groups):
     assert regressor(n_estimators=40).fit(X, y).score(*groups(n_groups)) > 0.45
 
 
+def test_a_few_groups_leave_the_trees_something_to_learn_from_their_column():
+    rng = np.random.default_rng(0)
+    group = np.arange(20).repeat(40)
+    x = np.linspace(-2, 2, 20)
+    y = (x + 0.5 * rng.normal(size=20))[group]
+    model = regressor(n_estimators=40).fit(shops(group, x=x[group]), y)
+    assert model.score(shops(range(20, 40), x=x), x) > 0.8
+
+
 def test_hidden_rows_do_not_blur_a_target_that_the_label_decides():
     codes, effect, rng = shop_effects(100, 40)
     X = shops(codes, x=rng.normal(size=len(codes)))

@@ -8,6 +8,8 @@ will coincide with them too. So equal rows count as copies only where chance doe
   would hardly ever make two rows agree in all columns.
 - Rows with equal features and several outcomes are separate observations. Yet some of them that agree in the outcome
   are copies, if the outcomes' own ties would hardly ever make them agree.
+- In between, chance gives some rows a twin. All twins are then copies if there are far more of them than it would give,
+  while the equal features with another outcome, which can be no copies, are no more than it would give.
 
 Rows are compared by 64-bit hashes of their values, so the answer depends neither on batches nor on workers.
 """
@@ -27,6 +29,8 @@ from gpuboost.kernels.blocks import FEWEST_BLOCK_ROWS, Matrix, spans
 
 RARE_CHANCE = 0.02  # Chance does not explain a row's twin if it would give the row fewer twins than this on average.
 LARGEST_SHARE = 0.2  # Equal rows that are more of the table than this are a common case, which new rows will share.
+COMMON_CHANCE = 0.5  # From this many twins by chance, equal features are the rule, and their number shows nothing.
+LEAST_EXCESS = 5.0  # An oversampled table has at least this many times the twins that chance would give.
 MOST_DISCRETE_VALUES = 255  # A numeric column with more values is continuous.
 
 BLOCK_CELLS = 1 << 17
@@ -75,6 +79,22 @@ def is_lookup_table(columns: HostArray, is_numeric: HostArray) -> bool:
     n_values = np.array([len(np.unique(values)) for values in columns])
     has_measurement = (2 * n_values[is_numeric] > n_rows).any()
     return bool((n_values[~is_numeric] == n_rows).any() and not has_measurement)
+
+
+def is_oversampled(
+    n_rows: int, n_distinct: int, n_patterns: int, twins_by_chance: float, outcome_chance: float
+) -> bool:
+    """Whether a table has far more twins than chance explains.
+
+    `twins_by_chance` is for one row's features, and `outcome_chance` is the chance that two outcomes tie.
+    Distinct rows differ in their features or their outcome, and patterns in their features. Columns that depend on each
+    other tie more often than chance says. But then so do rows with different outcomes, and that rules oversampling out.
+    """
+    pairs_by_chance = twins_by_chance * n_distinct / 2
+    has_excess_twins = n_rows - n_distinct > LEAST_EXCESS * pairs_by_chance
+    mixed_by_chance = pairs_by_chance * (1 - outcome_chance)
+    has_excess_ties = n_distinct - n_patterns > mixed_by_chance + 3 * math.sqrt(mixed_by_chance)
+    return twins_by_chance < COMMON_CHANCE and has_excess_twins and not has_excess_ties
 
 
 class CopyFinder:
@@ -165,10 +185,13 @@ class CopyFinder:
         )
         n_in_pattern = pattern_sizes[pattern[first_twins]]
 
-        are_features_rare = len(pattern_sizes) * self.feature_tie_chance() < RARE_CHANCE
-        is_outcome_rare = n_in_pattern * tie_chance(outcome[first_twins], may_be_continuous=True) < RARE_CHANCE
+        twins_by_chance = len(pattern_sizes) * self.feature_tie_chance()
+        are_features_rare = twins_by_chance < RARE_CHANCE
+        outcome_chance = tie_chance(outcome[first_twins], may_be_continuous=True)
+        is_outcome_rare = n_in_pattern * outcome_chance < RARE_CHANCE
         # An outcome that most of a pattern has is what its features predict, however rare it is elsewhere.
         is_minority = 2 * twin_counts <= n_in_pattern
         are_copies = np.where(twin_counts == n_in_pattern, are_features_rare, is_minority & is_outcome_rare)
+        are_copies |= is_oversampled(len(rows), len(first_twins), len(pattern_sizes), twins_by_chance, outcome_chance)
         are_copies &= twin_counts <= LARGEST_SHARE * len(rows)
         return np.where(are_copies[twins], first_twins[twins], rows)

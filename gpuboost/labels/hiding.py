@@ -17,7 +17,7 @@ from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import FEWEST_BLOCK_ROWS
 
 # The more labels a column has, the likelier a new one is. The rows at the first positions of the order have theirs
-# hidden: one position for every so many labels, up to 3% of the rows.
+# hidden: usually one position for every so many labels, up to 3% of the rows.
 LABELS_PER_HIDDEN_POSITION = 12
 MOST_HIDDEN_POSITIONS = 8
 
@@ -45,17 +45,17 @@ class HidingRule:
 
     def count_positions(self, codes: HostArray, n_labels: int, own_feature: int) -> int:
         """The number of positions to hide in a column, given the codes of this worker's rows."""
-        most = min(n_labels // LABELS_PER_HIDDEN_POSITION, MOST_HIDDEN_POSITIONS)
+        usual = min(n_labels // LABELS_PER_HIDDEN_POSITION, MOST_HIDDEN_POSITIONS)
         first, second = pairs_with_equal_codes(self.sample.gather(codes[self.rows]))
-        if most <= 1 or len(first) < FEWEST_PAIRS:
-            return most
+        if len(first) < FEWEST_PAIRS:
+            return usual
         target = np.atleast_2d(self.sample.gather(self.sample.targets.target).T)[0]
         affordable = (1 - explained_share(target, first, second)) / (1 - HARMLESS_SHARE)
         if affordable >= 1:
-            return most
+            return usual
         others = np.delete(self.sampled_features, own_feature, axis=0)
         needed = max((explained_share(values, first, second) for values in others), default=0.0)
-        return max(math.ceil(most * max(affordable, needed)), 1)
+        return math.ceil(max(usual * affordable, MOST_HIDDEN_POSITIONS * needed, 1))
 
 
 def pairs_with_equal_codes(codes: HostArray) -> tuple[HostArray, HostArray]:
