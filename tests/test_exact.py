@@ -13,7 +13,7 @@ from gpuboost.exact.functions import exp, log, log1p
 from gpuboost.exact.hashing import combine, shuffle, unshuffle
 from gpuboost.exact.interpreter import run
 from gpuboost.exact.program import trace
-from gpuboost.exact.sums import bucket_total, choose_shift, fixed_point_sum
+from gpuboost.exact.sums import bucket_totals, choose_shift, fixed_point_sum
 from gpuboost.exact.values import variable
 from gpuboost.kernels.arrays import flush, narrow_thresholds, to_host
 from gpuboost.kernels.cpu import gradients
@@ -83,7 +83,7 @@ def test_ordinary_rows_keep_their_bits():
 @given(terms=st.lists(BUCKET_TERMS, min_size=1))
 def test_buckets_hold_the_exact_sum(terms):
     buckets = sum_in_buckets(np.array(terms, np.float32))
-    assert bucket_total(buckets) == math.fsum(terms)
+    assert bucket_totals(buckets[None]).tolist() == [math.fsum(terms)]
 
 
 def test_fixed_point_sum_ignores_order():

@@ -5,7 +5,6 @@ import dataclasses
 import decimal
 import pickle
 import pickletools
-import warnings
 
 import numpy as np
 import pytest
@@ -49,10 +48,9 @@ def test_survival_model_without_censoring_needs_no_events(pass_on):
 
 
 def assert_asks_for_offset(estimator):
-    with pytest.warns(UserWarning, match="fitted with an offset"):
+    with pytest.raises(ValueError, match="fitted with an offset"):
         estimator.score(X, y)
-    with warnings.catch_warnings(action="error"):
-        estimator.score(X, y, offset=OFFSET)
+    assert np.isfinite(estimator.score(X, y, offset=OFFSET))
 
 
 def test_model_remembers_its_offset(pass_on):

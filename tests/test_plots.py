@@ -33,7 +33,7 @@ def data():
     frame["_band"] = pd.cut(X[:, 2], [-2, -1, 0, 1, 2], labels=BANDS)
     frame["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
     frame["shop"] = [f"shop {shop}" for shop in shops]
-    return frame, y + np.sin(days / 80) + (shops % 3) / 3
+    return frame, y + np.sin(days / 80) + shops % 3
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ def fixed_members():
         {"max_depth": 6, "depth_spread": 0, "random_splits": 1.0, "max_features": 0.7},
         {"max_depth": 3, "depth_spread": 0},
         {"min_samples_leaf": 1, "l2_regularization": 3.0},
-        {"max_label_pairs": defaults.TRIED_PAIRS},
+        {"max_label_pairs": 36},
     ]
     with pytest.MonkeyPatch.context() as patch:
         tuned_members = portfolio.MEMBERS
@@ -248,7 +248,7 @@ def make_labels(pairs_matter):
 def test_members_with_and_without_pairs_are_combined(tmp_path):
     X, y = make_labels(pairs_matter=True)
     search = BoostingRegressorCV(**QUICK, categorical_features=[0, 1]).fit(X, y)
-    assert {member["parameters"]["max_label_pairs"] for member in search.members_} == {0, defaults.TRIED_PAIRS}
+    assert {member["parameters"]["max_label_pairs"] for member in search.members_} == {0, 36}
     expected = sum(
         weight * model.predict(X) for weight, model in fit_members(search, X, y, categorical_features=[0, 1])
     )

@@ -9,13 +9,13 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.engine.following import FollowingGrower
-from gpuboost.engine.grower import Grower, GrownRounds
+from gpuboost.engine.grower import Grower, GrownRounds, collect_roots, collect_trees
 from gpuboost.engine.metrics import MeanMetric, Metric, ScoredRows, ScoreMetric
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import Plan, allows_large_trees, draw_limits, make_plan
 from gpuboost.engine.training_data import TRAIN, VALIDATION, TrainingData
 from gpuboost.exact.program import Program, trace
-from gpuboost.exact.sums import bucket_total
+from gpuboost.exact.sums import bucket_totals
 from gpuboost.exact.values import where
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.distributed import distribute
@@ -170,7 +170,8 @@ class Booster:
 
         Fewer rounds come back if the fit has diverged.
         """
-        finished_trees = self.grower.close_burst(self.data.binned.layout.edges)
+        collect_whole = partial(collect_trees, edges=self.data.binned.layout.edges)
+        finished_trees = self.grower.close_burst(collect_whole if self.keeps_trees else collect_roots)
         forest = self.in_users_units(finished_trees)
         n_rounds = forest.n_rounds
         failed_trees = forest.tree_of_node[~np.isfinite(forest.nodes["value"])]
@@ -178,10 +179,8 @@ class Booster:
             self.has_diverged = True
             n_rounds = int(failed_trees[0]) // forest.n_outputs
 
-        values = np.empty((n_rounds, len(self.data.parts), len(self.metrics)))
-        for index in range(n_rounds):
-            # The first sums are from before the first round.
-            values[index] = self.measure(finished_trees.buckets[index + 1])
+        # The first sums are from before the first round.
+        values = self.measure(finished_trees.buckets[1 : n_rounds + 1])
         self.finished.append(Rounds(forest.rounds(0, n_rounds if self.keeps_trees else 0), values))
         return values
 
@@ -196,25 +195,25 @@ class Booster:
 
     def measure_start(self) -> HostArray:
         """The metrics before the first round of this fit, as [part, metric]."""
-        return self.measure(self.workspace.read_log(0).buckets[0])
+        return self.measure(self.workspace.read_log(0).buckets[:1])[0]
 
     def measure(self, own_buckets: HostArray) -> HostArray:
-        """One round's metrics as [part, metric], from the kernels' sums as [part, mean metric, bucket].
+        """Metrics as [round, part, metric], from the kernels' sums as [round, part, mean metric, bucket].
 
         Score metrics see the present scores, which is why a fit with any of them advances one round at a time.
         """
         data = self.data
         buckets = data.communicator.allreduce(own_buckets)
-        values = np.full((len(data.parts), len(self.metrics)), np.nan)
+        values = np.full((len(buckets), len(data.parts), len(self.metrics)), np.nan)
         first_part = TRAIN if self.keeps_trees else VALIDATION
         for part in range(first_part, len(data.parts)):
-            buckets_of_mean_metrics = iter(buckets[part])
+            buckets_of_mean_metrics = iter(buckets[:, part].swapaxes(0, 1))
             for index, metric in enumerate(self.metrics):
                 if isinstance(metric, MeanMetric):
-                    mean = bucket_total(next(buckets_of_mean_metrics)) / self.total_weights[part]
-                    values[part, index] = metric.finish(mean, data.loss, data.target_shift)
-                else:
-                    values[part, index] = metric.compute(self.scored(part))
+                    means = bucket_totals(next(buckets_of_mean_metrics)) / self.total_weights[part]
+                    values[:, part, index] = metric.finish(means, data.loss, data.target_shift)
+                elif len(values):
+                    values[:, part, index] = metric.compute(self.scored(part))
         return values
 
     def scored(self, part: int) -> ScoredRows:

@@ -13,10 +13,10 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.engine.grower import Grower, GrownRounds
+from gpuboost.engine.grower import CollectedTrees, Grower, GrownRounds
 from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.protocol import Workspace
+from gpuboost.kernels.protocol import FinishedTrees, Workspace
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.losses.residuals import typical_magnitude
 
@@ -103,10 +103,10 @@ class FollowingGrower(Grower):
             self.follow(self.workspace.read_scores(), n_done)
         super().open_burst(min(next_reading(n_done), self.stop_round) - n_done)
 
-    def close_burst(self, edges: HostArray) -> GrownRounds:
+    def close_burst(self, collect: Callable[[FinishedTrees], CollectedTrees]) -> GrownRounds:
         stretches = []
         while True:
-            stretch = super().close_burst(edges)
+            stretch = super().close_burst(collect)
             stretches.append(stretch._replace(buckets=stretch.buckets.copy()))  # The next stretch overwrites them.
             if self.next_tree == self.stop_round * self.n_outputs:
                 return join_stretches(stretches)

@@ -15,11 +15,13 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.protocol import FinishedTrees, Workspace
+from gpuboost.kernels.records import SET_WORDS
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.model.forest import LEAF, TREE_NODE
 
 # From the scores as [output, row] to the training rows' gradients and hessians.
 Derivatives = Callable[[Array], tuple[Array, Array]]
+CollectedTrees = tuple[HostArray, HostArray, HostArray]  # the first fields of `GrownRounds`
 
 CYCLE_MARGIN = 1.1  # A few idle cycles cost less than waiting for the device once more.
 
@@ -99,15 +101,15 @@ class Grower:
         """Queue the cycles that the log's trees should take, without waiting for the device."""
         self.replay(self.count_cycles_left())
 
-    def close_burst(self, edges: HostArray) -> GrownRounds:
-        """Finish the burst. `edges` is as in `collect_trees`.
+    def close_burst(self, collect: Callable[[FinishedTrees], CollectedTrees]) -> GrownRounds:
+        """Finish the burst. `collect` reads the log, as `collect_trees` or `collect_roots` does.
 
         If the log holds only a part of a round, it is filled several times, and the metrics come with the last part.
         """
         parts = []
         while True:
             log = self.wait_for_log()
-            parts.append(collect_trees(log, edges))
+            parts.append(collect(log))
             if self.next_tree >= self.stop_tree:
                 nodes, sizes, sets = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
                 return GrownRounds(nodes, sizes, sets, log.buckets)
@@ -144,7 +146,7 @@ def list_breadth_first(logged_nodes: HostArray) -> tuple[HostArray, HostArray]:
     return tree[by_tree], node[by_tree]
 
 
-def collect_trees(log: FinishedTrees, edges: HostArray) -> tuple[HostArray, HostArray, HostArray]:
+def collect_trees(log: FinishedTrees, edges: HostArray) -> CollectedTrees:
     """The logged trees as a `Forest` holds them: its nodes, each tree's size, and the category sets.
 
     `edges` is [feature, bin], and turns a split's bin into its threshold.
@@ -165,3 +167,11 @@ def collect_trees(log: FinishedTrees, edges: HostArray) -> tuple[HostArray, Host
     nodes["threshold"][inner] = np.where(is_categorical, 0, edges[splits["feature"], splits["bin"]])
     nodes["gain"][inner] = log.nodes["gain"][tree[inner], node[inner]]
     return nodes, np.bincount(tree), splits["left_bins"][is_categorical]
+
+
+def collect_roots(log: FinishedTrees) -> CollectedTrees:
+    """The same with each tree cut down to its root. That is cheap, and still shows whether the fit has diverged."""
+    roots = np.zeros(len(log.nodes), TREE_NODE)
+    roots["feature"] = LEAF
+    roots["value"] = log.nodes["value"][:, 0]
+    return roots, np.ones(len(roots), np.int64), np.zeros((0, SET_WORDS), np.uint32)

@@ -36,12 +36,12 @@ class MeanMetric:
     takes_root: bool = False
     higher_is_better: bool = False
 
-    def finish(self, mean: float, loss: Loss, target_shift: int) -> float:
-        """The metric in the user's units, from the terms' mean on targets that were multiplied by 2**target_shift."""
+    def finish(self, means: HostArray, loss: Loss, target_shift: int) -> HostArray:
+        """The metric in the user's units, from the terms' means on targets that were multiplied by 2**target_shift."""
         degree = loss.value_degree if self.degree is None else self.degree
-        scaled_metric = math.sqrt(mean) if self.takes_root else mean
+        scaled_values = np.sqrt(means) if self.takes_root else means
         with np.errstate(over="ignore"):
-            return float(np.ldexp(scaled_metric, -degree * target_shift))
+            return np.ldexp(scaled_values, -degree * target_shift)
 
 
 class ScoredRows(NamedTuple):

@@ -94,7 +94,7 @@ class Scorer:
                 return np.array([metric.compute(self.scored(own_scores.T)) for own_scores in scores])
         with np.errstate(over="ignore", invalid="ignore"):
             means = self.mean_terms(metric, np.ldexp(scores, self.target_shift))
-        return np.array([metric.finish(mean, self.loss, self.target_shift) for mean in means.tolist()])
+        return metric.finish(means, self.loss, self.target_shift)
 
     def scored(self, scores: HostArray) -> ScoredRows:
         given = self.dataset.targets

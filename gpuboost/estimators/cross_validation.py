@@ -28,7 +28,16 @@ from gpuboost.engine.result import FitResult
 from gpuboost.engine.scoring import Scorer
 from gpuboost.engine.training import train, train_folds
 from gpuboost.engine.training_data import TrainingData
-from gpuboost.estimators.defaults import TRIAL_TOLERANCE, draw_seed, trusted_rounds
+from gpuboost.estimators.defaults import (
+    SPEED_UP,
+    TRIAL_TOLERANCE,
+    automatic_names,
+    draw_seed,
+    is_schedule_free,
+    refine_schedule,
+    sped_up,
+    trusted_rounds,
+)
 from gpuboost.estimators.fitting import Fit, check_parameters
 from gpuboost.estimators.folds import Fold, GivenRows
 from gpuboost.estimators.holdout import find_groups
@@ -78,7 +87,7 @@ class Trial(NamedTuple):
     candidate: Candidate
     curve: Curve
     n_rounds: int  # of the folds' models
-    n_final_rounds: int  # of a model of all rows
+    final: Parameters  # of a model of all rows
     loss: float  # the mean metric after `n_rounds`, as `as_losses` gives it
 
 
@@ -87,18 +96,12 @@ class SearchResult:
     trials: list[Trial]  # in the order of the candidates
     weights: list[float]  # [trial]: its weight in the model
     best_index: int  # of the best single trial
+    best_params: dict[str, Any]
     value: float  # the model's deciding metric on the held-out rows, as the mean over the folds
     higher_is_better: bool
     fold_results: list[FitResult]
     out_of_fold: HostArray
     refitted: FitResult
-
-    @property
-    def best_params(self) -> dict[str, Any]:
-        best = self.trials[self.best_index]
-        # The rate is among the chosen values because "auto" would mean another rate beside a given n_estimators.
-        chosen = {"n_estimators": best.n_final_rounds, "learning_rate": best.candidate.parameters.learning_rate}
-        return best.candidate.changes | chosen
 
 
 class CrossValidation:
@@ -121,7 +124,7 @@ class CrossValidation:
 
     def list_portfolio(self) -> list[Candidate]:
         candidates: list[Candidate] = []
-        for changes in list_members(self.search, self.fit.objective.loss, self.fit.schema, self.fit.n_rows):
+        for changes in list_members(self.search, self.fit.schema, self.fit.n_rows):
             candidate = self.make_candidate(changes)
             if not any(are_same(candidate.parameters, earlier.parameters) for earlier in candidates):
                 candidates.append(candidate)
@@ -176,6 +179,7 @@ class CrossValidation:
             trials=[trials[number] for number in numbers],
             weights=[blend.weights.get(number, 0.0) for number in numbers],
             best_index=numbers.index(best),
+            best_params=self.plain_parameters(trials[best]),
             value=blend.value,
             higher_is_better=metrics[0].higher_is_better,
             fold_results=fold_results,
@@ -212,24 +216,56 @@ class CrossValidation:
     ) -> tuple[Trial, list[FitResult]]:
         """The folds advance in step, and stop together when their mean has stopped improving."""
         stops_early = self.search.early_stopping is None or bool(self.search.early_stopping)
-        monitor = self.fit.make_monitor(candidate.parameters, stops_early, chooses_round=True)
+        parameters = self.fold_parameters(candidate)
+        monitor = self.fit.make_monitor(parameters, stops_early, chooses_round=True)
         if self.is_portfolio:
             monitor.tolerance = TRIAL_TOLERANCE
-        results = train_folds(data_by_fold, candidate.parameters, monitor)
+        results = train_folds(data_by_fold, parameters, monitor)
         metric = monitor.metrics[0]
         values = [result.history["validation"][metric.name] for result in results]
         curve = Curve(candidate.changes, metric.name, mean_over_folds(values), np.array(values), monitor.best_round)
 
-        n_rounds = n_final_rounds = curve.best_round
+        n_rounds = curve.best_round
+        final = replace(parameters, n_estimators=n_rounds)
         if self.is_portfolio:
             # As in a default fit, a lucky round is doubted, and more rows can bear more rounds.
             n_rounds = round(trusted_rounds(curve.best_round, gains_by_fold(curve, metric), len(results)))
             training_share = sum(data.n_train for data in data_by_fold) / (len(data_by_fold) * self.fit.n_rows)
-            n_final_rounds = max(round(n_rounds / math.sqrt(training_share)), 1)
-            n_final_rounds = min(n_final_rounds, candidate.parameters.n_estimators)
+            final = self.final_parameters(candidate, n_rounds * parameters.learning_rate / math.sqrt(training_share))
         loss = float(as_losses(curve.mean, metric)[n_rounds - 1])
-        trial = Trial(candidate, curve, n_rounds, n_final_rounds, loss)
+        trial = Trial(candidate, curve, n_rounds, final, loss)
         return trial, [first_rounds(result, n_rounds) for result in results]
+
+    def fold_parameters(self, candidate: Candidate) -> Parameters:
+        """Where the schedule is free, a member's folds learn faster than its final model, as a default fit's do."""
+        parameters = candidate.parameters
+        if not self.is_portfolio or not is_schedule_free(self.search):
+            return parameters
+        faster = sped_up(parameters, self.fit.objective.loss, SPEED_UP)
+        most_rounds = parameters.n_estimators * parameters.learning_rate / faster.learning_rate
+        return replace(faster, n_estimators=math.ceil(most_rounds))
+
+    def final_parameters(self, candidate: Candidate, learning: float) -> Parameters:
+        """Those of a member whose learning rate times its rounds is to be about `learning`."""
+        parameters = candidate.parameters
+        n_rounds = min(max(round(learning / parameters.learning_rate), 1), parameters.n_estimators)
+        chosen = replace(parameters, n_estimators=n_rounds)
+        return refine_schedule(self.search, chosen, self.fit.objective.loss, self.fit.n_rows)
+
+    def plain_parameters(self, trial: Trial) -> dict[str, Any]:
+        """The changes with which the plain estimator fits a trial's final model.
+
+        Beside a given `n_estimators`, "auto" may stand for other values than the trial had. Those are spelt out.
+        """
+        final = trial.final
+        changes = dict(trial.candidate.changes)
+        changes.update(n_estimators=final.n_estimators, learning_rate=final.learning_rate)
+        plain = replace(self.search, **changes)
+        resolved = self.fit.resolve_parameters(replace(plain, random_state=self.seed), stops_early=False)
+        for name in automatic_names(plain):
+            if getattr(resolved, name) != getattr(final, name):
+                changes[name] = getattr(final, name)
+        return changes
 
     def as_member(self, result: FitResult, data: TrainingData) -> Member:
         """A fold's model, with all that it needs of the fold's bins."""
@@ -241,7 +277,7 @@ class CrossValidation:
 
     def refit(self, kernels: Kernels, whole: Dataset, trials: Sequence[Trial]) -> list[Member]:
         """Each trial's model of all rows."""
-        chosen = [replace(trial.candidate.parameters, n_estimators=trial.n_final_rounds) for trial in trials]
+        chosen = [trial.final for trial in trials]
         later_rounds = sum(parameters.n_estimators for parameters in chosen)
         members = {}
         for binning, numbers in group_by_binning(chosen).items():

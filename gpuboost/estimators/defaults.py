@@ -12,19 +12,39 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_random_state
 
-from gpuboost.data.schema import Schema
 from gpuboost.engine.parameters import Parameters
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.losses import Loss, Tweedie
+from gpuboost.losses.base import USUAL_LEAF_ROWS
 from gpuboost.losses.classification import Logistic
 from gpuboost.losses.listwise import ListwiseLoss
 
 USUAL_RATE = 0.1  # This goes with a given n_estimators. A rate that depended on that number would break warm starts.
 LOWEST_RATE = 0.04
+LOWEST_REFINED_RATE = 0.015
 MOST_ROUNDS = 10_000
-LARGE_ROWS = 100_000  # from which trees are deeper
+LARGE_ROWS = 100_000  # from which time counts for more, and varied trees gain little
 FEWEST_NODE_COLUMNS = 4
-TRIED_PAIRS = 36
+
+PLAIN_TREES: dict[str, Any] = {
+    "max_depth": 6,
+    "depth_spread": 0,
+    "random_splits": 0.0,
+    "min_samples_leaf": USUAL_LEAF_ROWS,
+    "l2_regularization": 1.0,
+    "subsample": 0.8,
+    "max_features": 0.4,
+}
+VARIED_TREES: dict[str, Any] = {
+    "max_depth": 9,
+    "depth_spread": 8,
+    "random_splits": 0.85,
+    "min_samples_leaf": 2,
+    "l2_regularization": 3.0,
+    "subsample": 0.9,
+    "max_features": 0.6,
+}
+DEPTH_ON_LARGE_DATA = 8
 
 # The trial, which chooses the rounds on held-out rows.
 N_FOLDS = 5
@@ -36,11 +56,13 @@ ENOUGH_HELD_TELLING_ROWS = 2000  # and this many of them are outside the commone
 MOST_FOLD_ROWS = 400_000  # in all folds together, unless there is only one
 FEWEST_SAMPLED_ROWS = 100_000  # A trial takes half of the rows, but at least and at most about these many.
 MOST_SAMPLED_ROWS = 2_000_000
-LARGE_DATA_SPEED_UP = 3.0  # On large data a trial has this many times the final rate, and as many times fewer rounds.
+SPEED_UP = 2.5  # A trial has this many times the automatic or the given rate, and as many times fewer rounds.
+LARGE_DATA_SPEED_UP = 3.0
 HIGHEST_SPED_UP_RATE = 0.2
 PATIENCE_LEARNING = 2.0  # A trial ends when rounds that add up to this much learning rate have brought nothing.
 LEAST_PATIENCE = 20
 TRIAL_TOLERANCE = 1e-6  # as `Monitor.tolerance`. It ends a trial on noiseless data.
+CANDIDATE_MARGIN = 0.002  # A later candidate must lower the loss by this share, since an earlier one is simpler.
 DOUBT = 1.0  # A gain that is within this many standard errors of zero earns no rounds.
 
 # These automatic values go by another parameter, and so a warm start chooses them anew if that one has changed.
@@ -73,10 +95,13 @@ def total_learning(loss: Loss, n_rows: int) -> float:
     return total * (0.5 if has_noisy_target else 1.0)
 
 
+def planned_rounds(loss: Loss) -> int:
+    return 1000 if loss.n_outputs == 1 else 500
+
+
 def automatic_rate(loss: Loss, n_rows: int) -> float:
     """The rate of a fit whose rounds are chosen, by a trial or by early stopping."""
-    planned_rounds = 1000 if loss.n_outputs == 1 else 500
-    return max(total_learning(loss, n_rows) / planned_rounds, LOWEST_RATE)
+    return max(total_learning(loss, n_rows) / planned_rounds(loss), LOWEST_RATE)
 
 
 def clip_rounds(rounds: float) -> int:
@@ -117,6 +142,14 @@ def trusted_rounds(best_round: int, gains: Sequence[float], n_folds: int = N_FOL
     return 1 + (best_round - 1) * max(1 - DOUBT * DOUBT * relative_variance_of_mean, 0)
 
 
+def sped_up(parameters: Parameters, loss: Loss, factor: float) -> Parameters:
+    """The parameters at a higher learning rate, for a run whose trees serve only to choose."""
+    rate = max(min(factor * parameters.learning_rate, HIGHEST_SPED_UP_RATE), parameters.learning_rate)
+    if parameters.max_delta_step == loss.step_bound(parameters.learning_rate):
+        return replace(parameters, learning_rate=rate, max_delta_step=loss.step_bound(rate))
+    return replace(parameters, learning_rate=rate)
+
+
 class TrialSchedule(NamedTuple):
     """How a trial is run, and how its rounds translate to the final fit's."""
 
@@ -126,10 +159,7 @@ class TrialSchedule(NamedTuple):
 
     def trial_parameters(self, final: Parameters, loss: Loss) -> Parameters:
         """Those of a trial for a final fit, whose `n_estimators` is the most that it may have."""
-        rate = max(min(self.speed_up * final.learning_rate, HIGHEST_SPED_UP_RATE), final.learning_rate)
-        trial = replace(final, learning_rate=rate)
-        if final.max_delta_step == loss.step_bound(final.learning_rate):
-            trial = replace(trial, max_delta_step=loss.step_bound(rate))
+        trial = sped_up(final, loss, self.speed_up)
         return replace(trial, n_estimators=math.ceil(final.n_estimators / self.rounds_factor(final, trial)))
 
     def rounds_factor(self, final: Parameters, trial: Parameters) -> float:
@@ -148,28 +178,54 @@ def plan_trial(n_rows: int, n_telling_rows: int) -> TrialSchedule:
     held_share = sample_share / N_FOLDS
     wanted_folds = max(ENOUGH_HELD_ROWS / n_rows, ENOUGH_HELD_TELLING_ROWS / n_telling_rows) / held_share
     n_folds_run = max(min(round(wanted_folds), N_FOLDS, MOST_FOLD_ROWS // n_sampled), 1)
-    speed_up = 1.0 if n_rows < LARGE_ROWS else LARGE_DATA_SPEED_UP
+    speed_up = SPEED_UP if n_rows < LARGE_ROWS else LARGE_DATA_SPEED_UP
     return TrialSchedule(sample_share, n_folds_run, speed_up)
 
 
-def automatic_pairs(estimator: BoostingParameters, schema: Schema, n_rows: int) -> int:
-    """The `max_label_pairs` that is worth trying beside 0. A given depth bounds the order of interactions, too."""
-    is_free = estimator.max_label_pairs == "auto" and estimator.max_depth == "auto" and estimator.max_leaf_nodes is None
-    return TRIED_PAIRS if is_free and len(schema.labels) > 1 and n_rows < LARGE_ROWS else 0
+def choose_trees(values: Mapping[str, Any], loss: Loss, n_rows: int, n_columns: int) -> dict[str, Any]:
+    """The automatic values that shape a tree, given the estimator's own.
+
+    Where the rounds are free and the rows are not many, trees that differ from each other average to a smoother model.
+    They learn more slowly, which a given number of rounds could not make up for.
+    """
+    are_varied = values["n_estimators"] == "auto" and n_rows < LARGE_ROWS
+    trees = dict(VARIED_TREES if are_varied else PLAIN_TREES)
+    if n_rows >= LARGE_ROWS:
+        trees["max_depth"] = DEPTH_ON_LARGE_DATA
+    if values["max_leaf_nodes"] is not None:
+        trees["max_depth"] = None
+    if values["max_depth"] != "auto" or trees["max_depth"] is None:
+        trees["depth_spread"] = 0
+    if loss.fewest_leaf_rows() > USUAL_LEAF_ROWS:
+        trees["min_samples_leaf"] = loss.fewest_leaf_rows()
+    trees["min_samples_leaf"] = min(max(n_rows // 20, 1), trees["min_samples_leaf"])
+    if values["bootstrap"]:
+        trees["subsample"] = 1.0
+    tree_columns = n_columns * values["max_features_per_tree"]
+    trees["max_features"] = min(max(trees["max_features"], FEWEST_NODE_COLUMNS / tree_columns), 1.0)
+    return trees
 
 
-def trial_candidates(
-    estimator: BoostingParameters, parameters: Parameters, schema: Schema, n_rows: int
-) -> list[Parameters]:
-    """What a trial compares, given the resolved parameters. Ties go to the first."""
-    n_pairs = automatic_pairs(estimator, schema, n_rows)
-    return [parameters, replace(parameters, max_label_pairs=n_pairs)] if n_pairs else [parameters]
+def automatic_names(estimator: BoostingParameters) -> list[str]:
+    """The fields of `Parameters` that the estimator leaves to "auto"."""
+    values = {field.name: getattr(estimator, field.name) for field in fields(Parameters)}
+    return [name for name, value in values.items() if isinstance(value, str) and value == "auto"]
 
 
-def choose_depth(n_rows: int, max_leaf_nodes: int | None) -> int | None:
-    if max_leaf_nodes is not None:
-        return None
-    return 6 if n_rows < LARGE_ROWS else 8
+def is_schedule_free(estimator: BoostingParameters) -> bool:
+    return estimator.n_estimators == "auto" and estimator.learning_rate == "auto"
+
+
+def refine_schedule(estimator: BoostingParameters, chosen: Parameters, loss: Loss, n_rows: int) -> Parameters:
+    """Spread the learning that held-out rows have chosen over more, smaller steps, unless there are many already."""
+    if not is_schedule_free(estimator) or n_rows >= LARGE_ROWS or chosen.n_estimators >= planned_rounds(loss):
+        return chosen
+    learning = chosen.learning_rate * chosen.n_estimators
+    rate = max(learning / planned_rounds(loss), LOWEST_REFINED_RATE)
+    refined = replace(chosen, learning_rate=rate, n_estimators=clip_rounds(learning / rate))
+    if estimator.max_delta_step == "auto":
+        return replace(refined, max_delta_step=loss.step_bound(rate))
+    return refined
 
 
 def keep_earlier_values(values: dict[str, Any], earlier: Mapping[str, Any]) -> None:
@@ -205,17 +261,10 @@ def resolve_parameters(
     if values["learning_rate"] == "auto":
         has_given_rounds = values["n_estimators"] != "auto"
         values["learning_rate"] = USUAL_RATE if has_given_rounds else automatic_rate(loss, n_rows)
-    tree_columns = n_columns * values["max_features_per_tree"]
     automatic = {
         "n_estimators": MOST_ROUNDS if stops_early else most_chosen_rounds(loss, n_rows, values["learning_rate"]),
-        "max_depth": choose_depth(n_rows, values["max_leaf_nodes"]),
-        "depth_spread": 0,
-        "random_splits": 0.0,
-        "min_samples_leaf": min(max(n_rows // 20, 1), loss.fewest_leaf_rows()),
+        **choose_trees(values, loss, n_rows, n_columns),
         "max_label_pairs": 0,
-        "l2_regularization": 1.0,
-        "subsample": 1.0 if values["bootstrap"] else 0.8,
-        "max_features": min(max(0.4, FEWEST_NODE_COLUMNS / tree_columns), 1.0),
         "max_delta_step": loss.step_bound(values["learning_rate"]),
     }
     for name, value in automatic.items():

@@ -25,9 +25,10 @@ from gpuboost.engine.result import FitResult
 from gpuboost.engine.self_check import Variant
 from gpuboost.engine.training import train
 from gpuboost.engine.training_data import Objective, TrainingData
-from gpuboost.estimators.defaults import N_FOLDS, resolve_parameters, trial_candidates
+from gpuboost.estimators.defaults import N_FOLDS, refine_schedule, resolve_parameters
 from gpuboost.estimators.holdout import find_groups, hold_out, own_values
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
+from gpuboost.estimators.portfolio import trial_candidates
 from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
 from gpuboost.estimators.rules import RULES
 from gpuboost.estimators.task import Task
@@ -214,7 +215,8 @@ class Fit:
             choice = search.choose(prepare, candidates, self.progress)
         if checkpointer is not None:
             checkpointer.choice = choice
-        parameters = chosen_parameters(candidates, choice)
+        chosen = chosen_parameters(candidates, choice)
+        parameters = refine_schedule(self.estimator, chosen, self.objective.loss, self.n_rows)
         monitor = self.make_monitor(parameters, stops_early=False)
         return train(prepare(parameters.binning), parameters, monitor, checkpointer=checkpointer)
 

@@ -103,7 +103,7 @@ class RoundsSearch:
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
             held_loss, n_rounds = self.run_trial(self.make_folds(data), trial, progress)
-            if held_loss < least_loss:
+            if held_loss + defaults.CANDIDATE_MARGIN * abs(held_loss) < least_loss:
                 best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds))
                 least_loss = held_loss
         progress.announce("", later_rounds=0)

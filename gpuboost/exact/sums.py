@@ -4,7 +4,7 @@ Float addition rounds, so its result depends on how threads and workers share th
 So floats become integers before they are added, in one of three ways:
 
 - Gradients and hessians are multiplied by 2**shift and rounded. `choose_shift` picks the shift for each tree.
-- A metric's terms are added without any rounding into buckets by magnitude, which `bucket_total` reads.
+- A metric's terms are added without any rounding into buckets by magnitude, which `bucket_totals` reads.
 - Other float64 values are cut into two integers each by `fixed_point_sum`.
 
 A float32 has a sign bit, an exponent field e of 8 bits, and 23 bits that follow a leading 1 in its significand. With
@@ -56,8 +56,8 @@ def choose_shift(exponent_counts: HostArray) -> int:
     return LOWEST_SHIFT + max(n_valid_shifts - 1, 0)
 
 
-def bucket_total(buckets: HostArray) -> float:
-    """The correctly rounded sum of the float32 terms that int64 buckets, as [N_BUCKETS], hold.
+def bucket_totals(buckets: HostArray) -> HostArray:
+    """[sum]: the correctly rounded sum of the float32 terms that int64 buckets, as [sum, N_BUCKETS], hold.
 
     A term's bucket is its top six bits: the sign and b = e // 8. The kernels add significand << (e % 8) to it, an
     integer of at most 31 bits. So bucket b counts positive terms exactly in units of 2**(8 b − 150), and bucket
@@ -66,15 +66,14 @@ def bucket_total(buckets: HostArray) -> float:
     The two ends are special. Terms below 2**−119 (b = 0) count as zero, since they include the subnormals, which a GPU
     flushes. Terms from 2**121 up (b = 31) share their bucket with infinity and NaN, and make the sum infinite.
     """
-    positive = buckets[: N_BUCKETS // 2]
-    negative = buckets[N_BUCKETS // 2 :]
-    if positive[-1] or negative[-1]:
-        return math.inf
-    total = 0  # It is a Python integer of any length, in units of 2**−150.
-    for bucket, amount in enumerate((positive - negative).tolist()):
-        if bucket > 0 and amount != 0:
-            total += amount << (8 * bucket)
-    return math.ldexp(total, -150)
+    positive, negative = np.split(buckets, 2, axis=1)
+    amounts = positive - negative
+    totals = np.zeros(len(buckets), object)  # They are Python integers of any length, in units of 2**−150.
+    for bucket in np.flatnonzero(amounts.any(axis=0)).tolist():
+        if bucket > 0:
+            totals += amounts[:, bucket].astype(object) << (8 * bucket)
+    is_infinite = (positive[:, -1] != 0) | (negative[:, -1] != 0)
+    return np.where(is_infinite, np.inf, np.ldexp(totals.astype(np.float64), -150))
 
 
 def fixed_point_sum(values: Array, largest: float | None = None) -> Fraction:

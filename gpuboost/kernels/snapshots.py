@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.exact.sums import N_BUCKETS, bucket_total
+from gpuboost.exact.sums import N_BUCKETS, bucket_totals
 from gpuboost.kernels.arrays import flush
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
 from gpuboost.kernels.records import GROWING, IDLE, LoopState, Settings, Split, TreeState
@@ -78,7 +78,7 @@ class Snapshots:
         derivatives = flush(np.where(is_drawn, self.buffers.derivatives(), 0))
         # For the same reason the lowest buckets may differ, so only the totals are compared.
         buckets = self.buffers.buckets().reshape(-1, N_BUCKETS)
-        metric_sums = np.array([bucket_total(of_one_metric) for of_one_metric in buckets])
+        metric_sums = bucket_totals(buckets)
         return {"gradients": derivatives[..., 0], "hessians": derivatives[..., 1], "metric sums": metric_sums}
 
     def plant_roots(self) -> Snapshot:

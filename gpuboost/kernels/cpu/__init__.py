@@ -47,7 +47,7 @@ class CpuKernels(PortableKernels):
         block_cells=1 << 18,
         pool_bytes=1 << 29,
         rows_per_histogram_slot=4096,
-        log_bytes=1 << 20,
+        log_bytes=1 << 22,
         tree_slots=1,
         wave_width=1024,
         speculation=1,

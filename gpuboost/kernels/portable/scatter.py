@@ -78,7 +78,7 @@ def count_exponents(values: Array) -> HostArray:
 
 
 def sum_in_buckets(terms: Array) -> HostArray:
-    """Add float32 terms into the buckets that `bucket_total` reads.
+    """Add float32 terms into the buckets that `bucket_totals` reads.
 
     A bucket takes the terms of one sign and eight exponents, as whole multiples of the last bit of the smallest. A term
     that is not finite adds 1 to the highest bucket of its sign.
