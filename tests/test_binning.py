@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpuboost.data import binning
+from gpuboost.data import binning, plain_quantiles, quantiles
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.targets import Targets
@@ -85,6 +85,36 @@ def test_empty_and_constant_columns_have_no_edges():
     empty_edges, constant_edges = edges_of(np.full(9, np.nan), np.ones(9))
     assert len(empty_edges) == 0
     assert len(constant_edges) == 0
+
+
+@pytest.mark.parametrize(
+    "load_kernels", [loading.numpy_kernels, lambda: loading.cuda_kernels(0, 1)], ids=["cpu", "cuda"]
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("needs_guards", [False, True])
+def test_plain_columns_take_a_short_cut_to_the_same_edges(load_kernels, dtype, needs_guards):
+    steps = np.arange(1.0, 601)
+    plain = [steps, steps - 300.5, np.ceil(steps / 3), np.where(steps > 100, np.nan, steps)]
+    with_flaws = [
+        steps - 300,  # a zero
+        steps - 2.5,  # a few negative values
+        np.maximum(steps, 4),  # a heavy value
+        np.where(steps == 1, -99, steps - 999.5),  # a wide gap below the highest value
+        np.where(steps == 1, 1, steps + 99),  # and above the lowest
+        np.where(steps > 60, np.nan, np.ceil(steps / 2)),  # values with more than half a bin
+        np.full(600, np.nan),
+    ]
+    X = np.column_stack(plain + with_flaws).astype(dtype)
+    kernels = load_kernels()
+    with kernels.scope():
+        columns = kernels.sort_columns(X, np.arange(X.shape[1]))
+        found = plain_quantiles.plain_edges(columns, kernels, 16, needs_guards)
+
+    assert list(found) == list(range(len(plain)))
+    for column, edges in found.items():
+        present = X[~np.isnan(X[:, column]), column]
+        expected = quantiles.edges_of_rows(present, 16, needs_guards)
+        assert [each.tolist() for each in edges] == [each.tolist() for each in expected]
 
 
 # Weights

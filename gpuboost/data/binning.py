@@ -23,6 +23,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix, RowSubset
+from gpuboost.data.plain_quantiles import plain_edges
 from gpuboost.data.quantiles import (
     ColumnEdges,
     edges_between,
@@ -269,7 +270,9 @@ def edges_of_columns(
         return [edges_of_weighted_rows(values, draw.weights, max_bins) for values in by_column]
 
     sorted_columns = kernels.sort_columns(block, columns)
-    return [
-        edges_of_rows(values[:n_present], max_bins, needs_guards=not draw.is_complete)
-        for values, n_present in zip(to_host(sorted_columns.values), sorted_columns.n_present.tolist(), strict=True)
-    ]
+    needs_guards = not draw.is_complete
+    found = plain_edges(sorted_columns, kernels, max_bins, needs_guards)
+    for column, n_present in enumerate(sorted_columns.n_present.tolist()):
+        if column not in found:
+            found[column] = edges_of_rows(to_host(sorted_columns.values[column, :n_present]), max_bins, needs_guards)
+    return [found[column] for column in range(len(columns))]

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.sentinels import are_wide, gaps_around_sentinels, guard_edges, may_have_sentinels
+from gpuboost.data.sentinels import are_wide, gaps_around_sentinels, guard_edges
 
 BINS_PER_ISOLATED_VALUE = 16  # Isolating a value costs an edge, and at most one edge in this many is spent so.
 
@@ -26,7 +26,6 @@ BINS_PER_ISOLATED_VALUE = 16  # Isolating a value costs an edge, and at most one
 BINS_PER_SENTINEL_EDGE = 4
 MOST_SENTINEL_EDGES = 32
 
-NO_GAPS = np.empty(0, np.intp)
 NO_EDGES = np.empty(0)
 
 
@@ -52,25 +51,8 @@ def edges_between(lower: HostArray, upper: HostArray) -> HostArray:
 
 def edges_of_rows(sorted_values: HostArray, max_bins: int, needs_guards: bool) -> ColumnEdges:
     """The edges for rows of equal weight, none of them missing. With `needs_guards` they are a sample of more rows."""
-    n_rows = len(sorted_values)
-    if not is_plain(sorted_values, max_bins):
-        starts = starts_of_runs(sorted_values)
-        return edges_of_values(sorted_values[starts], np.diff(starts, append=n_rows), max_bins, needs_guards)
-
-    # Most continuous features come here, and get the same edges without a count of each value.
-    guards = guard_edges(sorted_values, NO_GAPS)[: spare_edges(max_bins)] if needs_guards else NO_EDGES
-    values_above = sorted_values[ends_of_equal_bins(n_rows, max_bins - len(guards))]
-    values_below = sorted_values[np.searchsorted(sorted_values, values_above) - 1]
-    quantiles = edges_between(values_below, values_above)
-    return ColumnEdges(np.sort(np.append(quantiles, guards)), quantiles)
-
-
-def is_plain(sorted_values: HostArray, max_bins: int) -> bool:
-    """Whether there is no sentinel, and no value has more than half a bin's rows. Plain quantiles then serve."""
-    half_bin = len(sorted_values) // (2 * max_bins)
-    if half_bin == 0 or may_have_sentinels(sorted_values):
-        return False
-    return not (sorted_values[half_bin:] == sorted_values[:-half_bin]).any()
+    starts = starts_of_runs(sorted_values)
+    return edges_of_values(sorted_values[starts], np.diff(starts, append=len(sorted_values)), max_bins, needs_guards)
 
 
 def edges_of_weighted_rows(values: HostArray, weights: HostArray, max_bins: int) -> ColumnEdges:

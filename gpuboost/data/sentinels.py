@@ -24,29 +24,16 @@ MOST_NEGATIVE_SENTINELS = 4
 LARGEST_NEGATIVE_FLOAT32 = -(2.0**-126)  # Those nearer to zero count as zero.
 
 
-def are_wide(values: HostArray, factor: float = WIDE_FACTOR) -> HostArray:
+def are_wide(values: HostArray) -> HostArray:
     """[gap]: whether it is wide beside the values on its left, or beside those on its right."""
     with np.errstate(all="ignore"):  # An infinite width compares as it should.
         widths = values[1:] - values[:-1]
         limits = values[N_NEIGHBOURS:] - values[:-N_NEIGHBOURS]
-        limits *= factor
+        limits *= WIDE_FACTOR
     is_wide = np.zeros(len(widths), bool)
     is_wide[N_NEIGHBOURS:] = widths[N_NEIGHBOURS:] >= limits[:-1]
     is_wide[:-N_NEIGHBOURS] |= widths[:-N_NEIGHBOURS] >= limits[1:]
     return is_wide
-
-
-def may_have_sentinels(sorted_values: HostArray) -> bool:
-    """A quick look at rows of equal weight. If it says no, `gaps_around_sentinels` would find no gap."""
-    zero = sorted_values.dtype.type(0)
-    n_negative = np.searchsorted(sorted_values, zero)
-    has_zero = np.searchsorted(sorted_values, zero, side="right") > n_negative
-    # Without a heavy value, each distinct one has fewer than HEAVY_FACTOR rows.
-    has_few_negatives = 0 < n_negative < MOST_NEGATIVE_SENTINELS * HEAVY_FACTOR
-    n_repeats = HEAVY_FACTOR - 1
-    has_heavy_value = (sorted_values[n_repeats:] == sorted_values[:-n_repeats]).any()
-    # Ties only shorten the spans, and the lower factor allows for the rounding of float32.
-    return bool(has_zero or has_few_negatives or has_heavy_value or are_wide(sorted_values, 0.99 * WIDE_FACTOR).any())
 
 
 def find_clusters(n_values: int, wide_gaps: HostArray) -> tuple[HostArray, HostArray]:

@@ -51,6 +51,14 @@ class SortedColumns(NamedTuple):
     n_present: HostArray  # [column]: the values that are not missing
 
 
+class Smoothness(NamedTuple):
+    """Sorted values are smooth if they have no zero, no long run of ties and no wide gap."""
+
+    longest_runs: HostArray  # [column]: the most rows that may have one value, at least 1
+    n_neighbours: int  # A gap is compared with the span of so many gaps on either side,
+    wide_factor: float  # and is wide if it is at least this many times that span.
+
+
 class PackedTrees(NamedTuple):
     """Trees laid out for prediction in one precision. Tree t adds to output t % n_outputs."""
 
@@ -228,6 +236,9 @@ class Kernels(Protocol):
 
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
         """Sort those columns of a block, which is [row, column]."""
+
+    def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
+        """[column]: whether its present values are smooth. Sets may round a gap's width differently."""
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         """Each column's sorted values as float64 without NaN, or None if it has more than `limit`."""

@@ -75,6 +75,39 @@ extern "C" __global__ void prepare_sort(
   }
 }
 
+// The twin of `is_smooth` in kernels/portable/smoothness.py. A column's count stays 0 if it is smooth.
+//
+// The grid has any number of blocks. A thread takes one value at a time, with the gaps above it.
+extern "C" __global__ void find_flaws(
+    const Feature* columns,   // [column][row], rising
+    int n_columns,
+    int n_rows,
+    const int* n_present,     // [column]
+    const int* longest_runs,  // [column]
+    int n_neighbours,
+    double wide_factor,
+    int* n_flaws              // [column]. A column is left alone once it has one.
+) {
+  for (i64 cell = thread_in_grid(); cell < (i64)n_columns * n_rows; cell += threads_in_grid()) {
+    const int column = cell / n_rows;
+    const int n_above = n_present[column] - 1 - cell % n_rows;
+    if (n_above < 0 || load_during_atomics(n_flaws + column) > 0) continue;
+    const Feature* values = columns + cell;
+    const int longest_run = longest_runs[column];
+    bool is_flaw = values[0] == 0 || (n_above >= longest_run && values[longest_run] == values[0]);
+    if (n_above > n_neighbours) {
+      // Of these n_neighbours + 1 gaps, the first and the last are each compared with all the others.
+      const double lowest = values[0];
+      const double inner_low = values[1];
+      const double inner_high = values[n_neighbours];
+      const double highest = values[n_neighbours + 1];
+      is_flaw |= inner_low - lowest >= wide_factor * (highest - inner_low);
+      is_flaw |= highest - inner_high >= wide_factor * (inner_high - lowest);
+    }
+    if (is_flaw) atomicAdd(n_flaws + column, 1);
+  }
+}
+
 // A value's bin is the number of its feature's N_BINS rising `edges` that are below it, found by binary search.
 __device__ __forceinline__ int find_bin(const Feature* edges, Feature value) {
   int n_below = 0;

@@ -30,6 +30,7 @@ from gpuboost.kernels.protocol import (
     PackedTrees,
     Queries,
     Result,
+    Smoothness,
     SortedColumns,
     Walk,
     Workspace,
@@ -150,6 +151,23 @@ class CudaKernels:
         values.sort(axis=1)  # In place, CuPy's sort compiles nothing.
         n_present = n_rows - n_missing.get().astype(np.int64)
         return SortedColumns(values, n_present)
+
+    def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
+        values = columns.values
+        n_columns, n_rows = values.shape
+        n_flaws = cupy.zeros(n_columns, np.int32)
+        arguments = {
+            "columns": values,
+            "n_columns": n_columns,
+            "n_rows": n_rows,
+            "n_present": cupy.asarray(columns.n_present.astype(np.int32)),
+            "longest_runs": cupy.asarray(rule.longest_runs.astype(np.int32)),
+            "n_neighbours": rule.n_neighbours,
+            "wide_factor": rule.wide_factor,
+            "n_flaws": n_flaws,
+        }
+        self.launch_on_cells(binning_kernel("find_flaws", values.dtype), values.size, arguments)
+        return n_flaws.get() == 0
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
         """The codes are stored as [feature, row]."""

@@ -100,6 +100,8 @@ class Kernel:
         """
         dtype = parameter.dtype
         is_scalar = not parameter.is_pointer and dtype.names is None
+        if is_scalar and dtype.kind == "f":
+            return dtype.type(value)
         if is_scalar:
             return dtype.type(int(value))  # NumPy refuses a Python integer that does not fit.
         if value is None:

@@ -35,6 +35,7 @@ from gpuboost.kernels.portable.branches import load_branches
 from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.prediction import add_trees
 from gpuboost.kernels.portable.shap import add_credits
+from gpuboost.kernels.portable.smoothness import is_smooth
 from gpuboost.kernels.portable.workspace import PortableWorkspace
 from gpuboost.kernels.protocol import (
     BinnedTrees,
@@ -43,6 +44,7 @@ from gpuboost.kernels.protocol import (
     PackedTrees,
     Queries,
     Result,
+    Smoothness,
     SortedColumns,
     Walk,
     Workspace,
@@ -146,6 +148,13 @@ class PortableKernels:
             values = xp.where(is_missing, xp.inf, values)  # The standard leaves open where NaN sorts.
             n_present -= to_host(count_true(is_missing, axis=1))
         return SortedColumns(xp.sort(values, axis=1, stable=False), n_present)
+
+    def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
+        verdicts = [
+            is_smooth(columns.values[column, :n_present], int(rule.longest_runs[column]), rule)
+            for column, n_present in enumerate(columns.n_present.tolist())
+        ]
+        return np.array(verdicts, bool)
 
     def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
         xp = self.xp
