@@ -7,11 +7,13 @@ the kernel set's limits or its launch shapes. No result depends on either.
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
+from gpuboost.estimators import defaults
 from gpuboost.kernels.cuda import kernels, launch, source
 from tests.support import PLAIN, make_data
 
@@ -61,7 +63,8 @@ class Case:
     def fit(self, **kernel_set):
         X, y, fit_arguments = self.data()
         parameters = SMALL_MODEL | self.parameters | kernel_set
-        return self.estimator(**parameters).fit(X, y, **fit_arguments)
+        with mock.patch.object(defaults, "MOST_CHOSEN_ROUNDS", 1):  # One round of a trial reaches all its kernels.
+            return self.estimator(**parameters).fit(X, y, **fit_arguments)
 
     def apply_limits(self, monkeypatch):
         """Give the CUDA kernels this case's launch shapes and limits, until the test ends."""
@@ -131,6 +134,7 @@ CASES = {
         n_rows=300,
         n_classes=2,
     ),
+    "folds of a trial": Case(parameters={"n_estimators": "auto", "max_depth": 1}, n_rows=70),
     "ranking": Case(estimator=BoostingRanker, parameters={"max_depth": 2}, n_classes=4),
     "survival": Case(estimator=BoostingSurvival, parameters={"max_depth": 2}),
     "more nodes than threads": Case(

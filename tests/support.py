@@ -11,6 +11,7 @@ import pytest
 from sklearn.base import clone, is_classifier
 
 from gpuboost import BoostingClassifier, BoostingRegressor
+from gpuboost.data.label_features import STATISTIC
 from tests import standin
 
 ON_STAND_IN = standin.machine.is_installed
@@ -62,6 +63,16 @@ def make_data(n_rows=600, n_features=6, n_classes=0, seed=0, missing=0.0, dtype=
     if n_classes:
         y = np.argsort(np.argsort(y, kind="stable")) * n_classes // n_rows
     return np.where(uniform[2] < missing, np.nan, X)[:, :n_features].astype(dtype), y
+
+
+def telling_labels(y, n_labels):
+    """A column of many labels that earns statistics, as each label's rows are on one side of the target's median."""
+    order = np.argsort(y > np.median(y), kind="stable")
+    return np.argsort(order) * n_labels // len(y)
+
+
+def has_statistics(estimator):
+    return any(feature.kind == STATISTIC for feature in estimator.model_.schema.label_features.values())
 
 
 def outcome(model, X):

@@ -22,6 +22,7 @@ from gpuboost.estimators.sharding import fit_shard
 from tests.support import (
     KERNEL_SETS,
     assert_same_outcome,
+    has_statistics,
     make_data,
     model_for,
     on_each_kernel_set,
@@ -80,6 +81,7 @@ def test_any_batch_size(bounds, n_classes, kernel_set, monkeypatch):
     validation = make_table(n_classes, n_rows=90, seed=1)
     model = model_for(n_classes, n_estimators=6, learning_rate=1.0, n_iter_no_change=1, subsample=0.7, max_bins=32)
     expected = clone(model).fit(*training, **as_validation(validation))
+    assert has_statistics(expected)
 
     model.set_params(**kernel_set)
     model.fit_batches(lambda: iter(cut(training, bounds)), validation=cut(validation, [20]))

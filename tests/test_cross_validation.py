@@ -7,7 +7,7 @@ from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 from gpuboost import BoostingClassifierCV, BoostingRegressorCV
 from gpuboost.kernels.cpu import CpuKernels
-from tests.support import KERNEL_SETS, PLAIN, fit_everywhere, make_data, regressor
+from tests.support import KERNEL_SETS, PLAIN, fit_everywhere, has_statistics, make_data, regressor, telling_labels
 
 LEAF_BUDGETS = [2, 4]
 N_FOLDS = 3
@@ -83,7 +83,7 @@ def test_same_bytes_on_every_kernel_set():
 def test_held_out_targets_do_not_reach_training():
     """They could do so through a category's target statistics, or through balanced class weights."""
     X, y = make_data(n_rows=900, n_features=4, n_classes=2)
-    X[:, 3] = np.arange(len(y)) % 280  # More categories than bins, so they are encoded by target statistics.
+    X[:, 3] = telling_labels(y, 280)
     _, held_out_of_first_fold = next(SPLITTER.split(X))
     changed_y = y.copy()
     changed_y[held_out_of_first_fold] = 1
@@ -91,6 +91,7 @@ def test_held_out_targets_do_not_reach_training():
     parameters = {"n_estimators": 1, "param_grid": {}, "categorical_features": [3], "class_weight": "balanced"}
     original_folds = classifier_search(**parameters).fit(X, y).fold_estimators_
     changed_folds = classifier_search(**parameters).fit(X, changed_y).fold_estimators_
+    assert has_statistics(original_folds[0])
     assert original_folds[0].fingerprint_ == changed_folds[0].fingerprint_
     assert original_folds[1].fingerprint_ != changed_folds[1].fingerprint_
 

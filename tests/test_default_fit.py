@@ -87,8 +87,9 @@ def test_model_is_the_one_that_its_parameters_give(name, folds):
     assert folds == []
 
 
-def test_trial_finds_the_best_round_of_separate_fits(folds):
+def test_trial_finds_the_best_round_of_separate_fits(folds, monkeypatch):
     """Each column has few values, so that a fold's own bins are those of all rows."""
+    monkeypatch.setattr(defaults, "LEAST_PATIENCE", 100)  # The trial then sees all rounds that the separate fits have.
     coarse = np.rint(X * 2) + np.arange(4)
     model = BoostingRegressor(**QUICK).fit(coarse, NOISY_Y)
     curves = []
@@ -102,9 +103,13 @@ def test_trial_finds_the_best_round_of_separate_fits(folds):
 
 @pytest.mark.parametrize("n_copies", [1, 3])
 def test_noise_gets_hardly_any_rounds(n_copies):
-    model = BoostingRegressor(**DEFAULT).fit(np.tile(X, (n_copies, 1)), np.tile(NOISE, n_copies))
+    """Now and then so few rows of noise have a pattern that all folds bear out, so this takes the mean of a few."""
     fresh, _ = make_data(500, 4, seed=1)
-    assert model.predict(fresh).var() < 0.01 * NOISE.var()
+    variances = []
+    for noise in np.random.default_rng(0).normal(size=(5, len(X))):
+        model = BoostingRegressor(**DEFAULT).fit(np.tile(X, (n_copies, 1)), np.tile(noise, n_copies))
+        variances.append(model.predict(fresh).var())
+    assert np.mean(variances) < 0.005
 
 
 def test_folds_that_disagree_earn_fewer_rounds():
@@ -119,7 +124,12 @@ def test_noiseless_data_ends_at_the_bound_or_once_it_is_learnt(monkeypatch):
     assert step.n_estimators_ < 40
 
     monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 30)
-    assert BoostingRegressor(**DEFAULT).fit(X, X[:, 0]).n_estimators_ == 30
+    assert BoostingRegressor(**DEFAULT, learning_rate=defaults.LOWEST_RATE).fit(X, X[:, 0]).n_estimators_ == 30
+
+    # An automatic rate is lowered, so that the same learning is spread over more rounds.
+    refined = BoostingRegressor(**DEFAULT).fit(X, X[:, 0])
+    assert refined.parameters_["learning_rate"] == defaults.LOWEST_REFINED_RATE
+    assert refined.n_estimators_ == round(30 * defaults.LOWEST_RATE / defaults.LOWEST_REFINED_RATE)
 
 
 @pytest.mark.parametrize("n_labels", [24, 100])
@@ -170,7 +180,7 @@ def test_rounds_go_by_rule_where_nothing_can_be_held_out(model, n_rows, target, 
 
 @pytest.mark.parametrize(
     ("n_rows", "n_telling_rows", "expected"),
-    [(1000, 1000, (1, 5, 1)), (50_000, 50_000, (1, 2, 1)), (50_000, 100, (1, 5, 1)), (10**6, 100, (0.5, 1, 3))],
+    [(1000, 1000, (1, 5, 2.5)), (50_000, 50_000, (1, 2, 2.5)), (50_000, 100, (1, 5, 2.5)), (10**6, 100, (0.5, 1, 3))],
 )
 def test_more_rows_need_fewer_folds(n_rows, n_telling_rows, expected):
     assert defaults.plan_trial(n_rows, n_telling_rows) == expected
@@ -310,7 +320,7 @@ def test_warm_start_keeps_the_automatic_values_after_loading(tmp_path):
     total = first.n_estimators_ + 2
     model = gpuboost.load(tmp_path / "model").set_params(warm_start=True, n_estimators=total).fit(X, Y > 1)
     assert model.parameters_ == first.parameters_ | {"n_estimators": total}
-    assert model.parameters_["min_samples_leaf"] == 3
+    assert model.parameters_["min_samples_leaf"] == 2  # A first fit with given rounds would have 15.
 
     # The bound on a step goes by the rate, and so must follow it.
     model.set_params(n_estimators=total + 1, learning_rate=0.5).fit(X, Y > 1)

@@ -10,7 +10,7 @@ import pytest
 import treelite
 
 from gpuboost import BoostingRanker, BoostingSurvival
-from tests.support import PLAIN, classifier, make_data, regressor
+from tests.support import PLAIN, classifier, has_statistics, make_data, regressor, telling_labels
 from tests.test_losses import EveryOperation
 
 N_ROWS = 900
@@ -24,8 +24,8 @@ def make_mixed_data():
     X, y = make_data(N_ROWS, 5, missing=0.1)
     X[:, 1] = np.floor(X[:, 1] * 60)  # enough labels to fill most words of a set
     X[:, 2] = np.floor(X[:, 2] * 2)  # a few labels
-    X[:, 4] = np.arange(N_ROWS) % 300  # enough labels for target statistics
     y += 3 * np.isnan(X[:, 3]) + 3 * np.isnan(X[:, 2]) + 4  # The constant makes it positive, which some losses need.
+    X[:, 4] = telling_labels(y, 320)
     return X, y
 
 
@@ -101,6 +101,7 @@ def test_treelite(case):
 
 def test_metadata_is_enough_to_encode_labels():
     model = FITS["three classes"]()
+    assert has_statistics(model)
     metadata = json.loads(model.to_onnx().metadata_props[0].value)
     rows = X[:50]
     features = []
@@ -108,6 +109,6 @@ def test_metadata_is_enough_to_encode_labels():
         values = rows[:, description["column"]]
         if "numbers" in description:
             number_of_label = dict(description["numbers"])
-            values = [number_of_label.get(label, np.nan) for label in values]
-        features.append(values)
+            values = [number_of_label.get(label, description["other"]) for label in values]
+        features.append(np.array(values, float))  # None becomes NaN.
     np.testing.assert_array_equal(np.column_stack(features), model.encode(rows))

@@ -57,7 +57,28 @@ FITS = {
 }
 
 
-def describe(estimator):
+def make_table_of_labels():
+    """Shops of three sizes, and two columns of few labels that act only together."""
+    numbers, target = make_data(900, 3, missing=0.05)
+    rows = np.arange(len(target))
+    shop = np.select([rows < 300, rows < 600], [rows % 10, rows // 6], rows // 2)
+    first, second = rows % 7, rows % 11
+    target += 2 * (shop % 3) + 2 * ((first + second) % 2) + 3 * (rows >= 600)
+    return np.column_stack([numbers[:, 0], shop, first, second]), target
+
+
+def fit_to_labels():
+    model = regressor(categorical_features=[1, 2, 3], max_label_pairs=3, n_estimators=6, max_depth=5)
+    return model.fit(*make_table_of_labels())
+
+
+def rows_with_labels():
+    """The training rows, and the same with labels of which some are unseen."""
+    table, _ = make_table_of_labels()
+    return np.vstack([table, table + 5])
+
+
+def describe(estimator, X=X):
     """What must not change, as JSON values."""
     results = {"predict": estimator.predict(X), **estimator.history_["train"]}
     if hasattr(estimator, "predict_proba"):
@@ -93,6 +114,18 @@ def test_stored_pickle_opens(version):
     assert describe(unpickled) == read_expected(folder)["survival"]
 
 
+@pytest.mark.parametrize("version", range(2, container.VERSION + 1))
+def test_stored_label_features_open(version):
+    folder = STORED / f"format_{version}"
+    loaded = gpuboost.load(folder / "labels.gpuboost")
+    assert describe(loaded, rows_with_labels()) == read_expected(folder)["labels"]
+
+    split_features = loaded.model_.forest.nodes["feature"]
+    used = [feature for number, feature in loaded.model_.schema.label_features.items() if number in split_features]
+    kinds = {(feature.kind, feature.is_pair) for feature in used}
+    assert kinds >= {("set", False), ("statistic", False), ("count", False), ("statistic", True)}
+
+
 def store_current_format():
     folder = STORED / f"format_{container.VERSION}"
     folder.mkdir()  # This fails if the format already has its files.
@@ -101,6 +134,9 @@ def store_current_format():
         estimator.save(folder / f"{name}.gpuboost")
     (folder / "survival.pickle").write_bytes(pickle.dumps(fitted["survival"]))
     expected = {name: describe(estimator) for name, estimator in fitted.items()}
+    with_labels = fit_to_labels()
+    with_labels.save(folder / "labels.gpuboost")
+    expected["labels"] = describe(with_labels, rows_with_labels())
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n", encoding="utf-8")
 
 

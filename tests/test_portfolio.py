@@ -28,7 +28,7 @@ def fixed_members():
         {},
         {"max_depth": 6, "depth_spread": 0, "random_splits": 1.0, "max_features": 0.7},
         {"max_depth": 3, "depth_spread": 0},
-        {"min_samples_leaf": 1, "l2_regularization": 3.0},
+        {"l2_regularization": 3.0},
         {"max_label_pairs": 36},
     ]
     with pytest.MonkeyPatch.context() as patch:
@@ -196,7 +196,8 @@ def test_score_of_several_outputs():
     )
 
 
-def test_quantiles_keep_their_large_leaves():
+def test_quantiles_keep_their_large_leaves(fixed_members):
+    assert "min_samples_leaf" not in set().union(*fixed_members)
     X, y = make_data(N_ROWS, n_features=4)
     search = BoostingRegressorCV(**QUICK, loss="quantile", quantile=[0.2, 0.8]).fit(X, y, WEIGHT)
     assert "param_min_samples_leaf" not in search.cv_results_
@@ -267,8 +268,10 @@ def test_rounds_are_scaled_for_all_rows_and_bounded(monkeypatch):
     monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 30)
     X, y = make_data(N_ROWS, n_features=4)
     bounded = BoostingRegressorCV(**CPU, cv=2, n_jobs=1).fit(X, X[:, 0])
-    assert {len(curve.mean) for curve in bounded.cv_curves_} == {30}
-    assert bounded.best_params_["n_estimators"] == 30
+    assert {len(curve.mean) for curve in bounded.cv_curves_} == {30 / defaults.SPEED_UP}
+    # The final model spreads the learning of 30 rounds over more.
+    assert bounded.best_params_["learning_rate"] == defaults.LOWEST_REFINED_RATE
+    assert bounded.best_params_["n_estimators"] == round(30 * defaults.LOWEST_RATE / defaults.LOWEST_REFINED_RATE)
 
     scaled = BoostingRegressorCV(**QUICK | {"n_estimators": 100, "cv": 4, "learning_rate": 0.6}, n_iter_no_change=5)
     n_fold_rounds = scaled.fit(X, y).cv_results_["n_estimators"][scaled.best_index_]

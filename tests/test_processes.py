@@ -1,6 +1,7 @@
 """Fits give the same model in threads, forks and joblib's workers, survive Ctrl-C, and leave no memory behind."""
 
 import gc
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,6 +92,8 @@ def test_ctrl_c_leaves_the_finished_rounds(kernels):
 
 def traced_bytes():
     """Without the stand-in driver's table of handles, whose reallocation now and then would look like growth."""
+    # The interpreter's bounded cache of attribute lookups keeps thousands of names alive, and fills only slowly.
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # The former is new in Python 3.13.
     not_handles = tracemalloc.Filter(inclusive=False, filename_pattern=str(ROOT / "tests/standin/api.py"))
     snapshot = tracemalloc.take_snapshot().filter_traces([not_handles])
     return sum(trace.size for trace in snapshot.traces)

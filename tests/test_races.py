@@ -40,7 +40,7 @@ def test_kernels_keep_the_rules(case, checker, monkeypatch):
 
 
 def test_the_cases_reach_every_kernel(machine, no_self_check):
-    for name in ("refitted and constrained", "classes in two turns", "ranking"):
+    for name in ("refitted and constrained", "classes in two turns", "ranking", "folds of a trial"):
         with pytest.MonkeyPatch.context() as patch:
             run_case(CASES[name], patch)
     paths = [path for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")]

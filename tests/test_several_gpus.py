@@ -10,7 +10,7 @@ from sklearn.base import clone
 from gpuboost import BoostingRanker, BoostingRegressorCV, BoostingSurvival
 from gpuboost.engine import devices
 from gpuboost.kernels.arrays import cuda_index, to_host
-from tests.support import PLAIN, classifier, make_data, regressor
+from tests.support import PLAIN, classifier, has_statistics, make_data, regressor, telling_labels
 from tests.test_streams import Exporter
 
 pytestmark = [
@@ -19,7 +19,7 @@ pytestmark = [
 ]
 
 X, y = make_data(400, 4, missing=0.05, dtype=np.float32)
-X[:, 3] = np.arange(400) % 300  # as a category, this has too many labels for a bin each
+X[:, 3] = telling_labels(y, 260)
 GRADES = np.digitize(y, [1, 2])
 SMALL = {"n_estimators": 2, "max_depth": 2}
 
@@ -77,6 +77,7 @@ TASKS = {
 def test_each_task_on_the_second_gpu(model, target, options, data_gpu, kernels):
     model = clone(model).set_params(**SMALL)
     expected = model.fit(X, target, **options).fingerprint_
+    assert model.categorical_features != [3] or has_statistics(model)
     on_device = {name: on_gpu(data_gpu, values) for name, values in options.items()}
     model.set_params(device="cuda:1", kernels=kernels).fit(on_gpu(data_gpu, X), target, **on_device)
     assert model.device_ == "cuda:1"

@@ -11,7 +11,7 @@ import shap
 
 from gpuboost.explain import shapley
 from gpuboost.kernels.arrays import to_host
-from tests.support import make_data, model_for, regressor
+from tests.support import has_statistics, make_data, model_for, regressor, telling_labels
 from tests.test_reading import make_frame, raw_scores
 
 
@@ -22,9 +22,10 @@ def test_values_sum_to_the_score_in_the_same_bytes_everywhere(n_classes, dtype, 
     monkeypatch.setattr(shapley, "NODES_AT_ONCE", 150)
     X, y = make_data(400, 14, n_classes, missing=0.1, dtype=dtype)
     X[:, 2] = np.floor(X[:, 2] * 2)  # a few labels
-    X[:, 3] = np.arange(400) % 300  # enough labels for target statistics
+    X[:, 3] = telling_labels(y, 250)
     deep_trees = {"max_depth": None, "max_leaf_nodes": 40, "min_samples_leaf": 1, "max_features": 0.2}
     model = model_for(n_classes, **deep_trees, n_estimators=2, categorical_features=[2, 3]).fit(X, y)
+    assert has_statistics(model)
 
     rows = X[:150]
     values = model.shap_values(rows)
@@ -97,13 +98,14 @@ def shapley_sum(model, root, row, column):
 
 
 def test_agrees_with_the_shapley_sum_on_categories():
-    """The three target statistics of "shop" are three features, but must count as one column."""
+    """The three statistics and the count of "shop" are four features, but must count as one column."""
     n_classes = 3
     X, y = make_frame(n_classes)
     X = X[["b", "c", "shop", "day"]]
     estimator = model_for(n_classes, n_estimators=1, max_depth=5).fit(X, y)
     model = estimator.model_
-    assert len(model.schema.column_of_feature) == 6
+    assert model.schema.column_of_feature.tolist() == [0, 1, 2, 3, 2, 2, 2]
+    assert has_statistics(estimator)
 
     rows = X[:12]
     encoded = estimator.encode(rows)

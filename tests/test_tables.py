@@ -21,7 +21,15 @@ from scipy import sparse
 
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.cpu import CpuKernels
-from tests.support import KERNEL_SETS, fit_everywhere, make_data, on_each_kernel_set, regressor
+from tests.support import (
+    KERNEL_SETS,
+    fit_everywhere,
+    has_statistics,
+    make_data,
+    on_each_kernel_set,
+    regressor,
+    telling_labels,
+)
 
 TEXT_COLUMN = 'größe: "cm" <5]'  # Other libraries refuse some of these characters in a name.
 MOMENT = datetime.datetime(2024, 3, 1, 12, 0, 0, 1000)
@@ -396,10 +404,11 @@ def test_device_columns_beside_host_labels():
     on_host = {
         "number": X[:, 0],
         "few labels": ["abc"[row % 3] for row in range(n_rows)],
-        "many labels": [f"s{row % 300}" for row in range(n_rows)],
+        "many labels": [f"s{label}" for label in telling_labels(y, 300)],
     }
     mixed = on_host | {"number": cupy.asarray(X[:, 0])}
     host_model = regressor().fit(on_host, y)
+    assert has_statistics(host_model)
     for kernel_set in [*KERNEL_SETS.values(), {"device": "auto", "kernels": "portable"}]:
         model = regressor(**kernel_set).fit(mixed, y)
         assert model.fingerprint_ == host_model.fingerprint_
@@ -410,12 +419,12 @@ def test_callers_data_is_left_alone():
     """The fit replaces a column with target statistics and scales the weights, and must do both on copies."""
     n_rows = 900
     X, y = make_data(n_rows, n_features=3, dtype=np.float32)
-    X[:, 2] = np.arange(n_rows) % 300
+    X[:, 2] = telling_labels(y, 300)
     weight = np.full(n_rows, 0.01)
     arrays = [X, y, weight]
     originals = [array.copy() for array in arrays]
 
-    fit_everywhere(regressor(categorical_features=[2]), X, y, sample_weight=weight)
+    assert has_statistics(fit_everywhere(regressor(categorical_features=[2]), X, y, sample_weight=weight))
     for array, original in zip(arrays, originals, strict=True):
         assert np.array_equal(array, original)
         assert array.flags.writeable

@@ -17,7 +17,17 @@ from gpuboost.exact.interpreter import run
 from gpuboost.exact.program import trace
 from gpuboost.losses.base import ROW
 from gpuboost.losses.classification import Exponential
-from tests.support import KERNEL_SETS, classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
+from tests.support import (
+    KERNEL_SETS,
+    classifier,
+    fit_everywhere,
+    has_statistics,
+    make_data,
+    model_for,
+    on_each_kernel_set,
+    regressor,
+    telling_labels,
+)
 
 # Sampling
 
@@ -295,9 +305,10 @@ def test_early_stopping_refuses_an_undefined_metric():
 @pytest.mark.parametrize(("first", "second"), [("numba", "numba"), ("cuda", "portable"), ("portable", "cuda")])
 def test_warm_start_gives_the_unbroken_fit(first, second, n_classes):
     X, y = make_data(600, 4, n_classes)
-    X[:, 3] = np.arange(600) % 290  # So many labels get target statistics, which the second fit must take over.
+    X[:, 3] = telling_labels(y, 290)  # The second fit must take over their statistics.
     parameters = {"max_depth": 2, "subsample": 0.6, "max_features": 0.7, "categorical_features": [3]}
     unbroken = model_for(n_classes, **parameters, n_estimators=50).fit(X, y)
+    assert has_statistics(unbroken)
 
     model = model_for(n_classes, **parameters, warm_start=True)
     model.set_params(**KERNEL_SETS[first], n_estimators=20).fit(X, y)

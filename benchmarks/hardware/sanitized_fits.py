@@ -12,6 +12,7 @@ from sklearn.base import clone
 from benchmarks.hardware import fits, sanitizer
 from benchmarks.hardware.recorder import Recorder
 from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor
+from gpuboost.estimators import defaults
 from gpuboost.kernels.cuda import launch
 
 FIT_SECONDS = 12
@@ -43,8 +44,12 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     model = BoostingClassifier(**size, **sampling, categorical_features=[1], max_leaf_nodes=7)
     yield Case("three classes, categories, sampling, best first", model, features, grades, {})
     # With fewer bins than values, even the tiny table's columns are sorted to find their edges.
-    model = BoostingRegressor(**size, loss="huber", max_bins=31)
-    yield Case("Huber, which refits its leaves", model, features, target, {})
+    constraints = {"interaction_cst": [[0, 1], [2, 3, 4]], "max_features": 0.6}
+    model = BoostingRegressor(**size, **constraints, loss="huber", max_bins=31)
+    weights = {"sample_weight": 1.0 + grades}
+    yield Case("Huber, which refits its leaves, with weights and constraints", model, features, target, weights)
+    model = BoostingRegressor(learning_rate=0.3, max_depth=1, max_bins=7)
+    yield Case("the folds of a trial", model, features, target, {})
     yield Case("ranking", BoostingRanker(**size), features, grades, {"qid": np.arange(n_rows) // 25})
     if not tiny:
         model = BoostingRegressor(**size, subsample=1.0, monotonic_cst={0: 1})
@@ -79,7 +84,8 @@ def main() -> None:
         launched.add(kernel.name)
         real_launch(kernel, *arguments, **options)
 
-    with fits.always_on_the_gpu(), mock.patch.object(launch.Kernel, "launch", noting_launch):
+    short_trials = mock.patch.object(defaults, "MOST_CHOSEN_ROUNDS", 1)
+    with fits.always_on_the_gpu(), short_trials, mock.patch.object(launch.Kernel, "launch", noting_launch):
         for position, case in enumerate(list_cases(recorder.tiny)):
             if position > 0 and recorder.seconds_left() < FIT_SECONDS:
                 print(sanitizer.CUT_SHORT)
