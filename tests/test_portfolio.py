@@ -12,7 +12,7 @@ from sklearn.model_selection import KFold
 import gpuboost
 from gpuboost import BoostingClassifierCV, BoostingRegressor, BoostingRegressorCV
 from gpuboost.engine import blending
-from gpuboost.estimators import defaults, portfolio
+from gpuboost.estimators import cross_validation, defaults, portfolio
 from tests.support import CPU, KERNEL_SETS, fit_everywhere, make_data
 
 SPLITTER = KFold(3)
@@ -34,6 +34,7 @@ def fixed_members():
     with pytest.MonkeyPatch.context() as patch:
         tuned_members = portfolio.MEMBERS
         patch.setattr(portfolio, "MEMBERS", members)
+        patch.setattr(cross_validation, "member_with_pairs", lambda search, best, models, n_rows: best)
         yield tuned_members
 
 

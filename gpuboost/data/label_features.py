@@ -7,21 +7,17 @@ may give some together. Each is a table of numbers, which `gpuboost.labels` lear
 - A *statistic* says what other rows show of a label's effect on the score, or of its slope along a numeric column.
 - A *count* says how many other rows have the label.
 
-The matrix of a table holds codes. `WithLabelFeatures` wraps it, and looks the features up as each block is read.
+The matrix of a table holds codes. `derived.py` wraps it, and looks the features up as each block is read.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace
 
-from gpuboost.array_types import Array, HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.data.columns import MISSING_CODE
-from gpuboost.data.matrix import ALL
-from gpuboost.kernels.arrays import convert_like, device_of, to_host
-from gpuboost.kernels.blocks import Matrix
 
 # The kinds of label feature. These strings are stored in model files.
 SET = "set"
@@ -91,55 +87,3 @@ class LabelFeature:
         keys = pair_keys(*codes)
         places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
         return self.values[np.where(self.keys[places] == keys, places, MISSING_CODE)]
-
-
-@dataclass(frozen=True)
-class WithLabelFeatures:
-    """A matrix in which label features replace some columns' codes, and others follow the last column."""
-
-    inputs: Matrix  # a feature for each column, with numbers or codes
-    input_of_column: Mapping[int, int]
-    label_features: Mapping[int, LabelFeature]  # by feature
-    known_values: Mapping[int, HostArray]  # by feature, as [row]: for training rows, which must not see all of a table
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        n_rows, n_inputs = self.inputs.shape
-        return n_rows, max(n_inputs, max(self.label_features, default=0) + 1)
-
-    @property
-    def dtype(self) -> str:
-        return self.inputs.dtype
-
-    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
-        features = range(self.shape[1])[columns]
-        n_inputs = self.inputs.shape[1]
-        # A block needs at least one input, which shows on what device the rows are.
-        own_inputs = range(min(features.start, n_inputs - 1), min(features.stop, n_inputs))
-        input_block = self.inputs.read(rows, slice(own_inputs.start, own_inputs.stop))
-        codes_by_column: dict[int, HostArray] = {}
-
-        def read_codes(column: int) -> HostArray:
-            if column not in codes_by_column:
-                position = self.input_of_column[column]
-                if position in own_inputs:
-                    numbers = input_block[:, position - own_inputs.start]
-                else:
-                    numbers = self.inputs.read(rows, slice(position, position + 1))[:, 0]
-                codes_by_column[column] = as_codes(to_host(numbers))
-            return codes_by_column[column]
-
-        xp = array_namespace(input_block)
-        with device_of(input_block):
-            by_feature = []
-            for feature in features:
-                if feature in self.known_values:
-                    values = self.known_values[feature][rows]
-                elif feature in self.label_features:
-                    label_feature = self.label_features[feature]
-                    values = label_feature.look_up([read_codes(column) for column in label_feature.columns])
-                else:
-                    by_feature.append(input_block[:, feature - own_inputs.start])
-                    continue
-                by_feature.append(convert_like(values.astype(self.dtype), input_block))
-            return xp.stack(by_feature).T

@@ -9,6 +9,8 @@ may a pair of columns; see `label_features.py`. With many labels in the columns 
     feature    0   1     2   3          4          5      6
     column     a   b     c   d          b          b      b and d
     kind           set       statistic  statistic  count  statistic
+
+The sums of numeric columns, in `sum_features.py`, come after those.
 """
 
 from collections.abc import Hashable, Mapping
@@ -20,10 +22,12 @@ from scipy.sparse import issparse
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import EMPTY, MISSING_CODE, NUMBER, OFFSET, Column, Label
-from gpuboost.data.label_features import LabelFeature, WithLabelFeatures
+from gpuboost.data.derived import WithDerivedFeatures
+from gpuboost.data.label_features import LabelFeature
 from gpuboost.data.matching import FittedColumn
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix, without_column
 from gpuboost.data.names import align_columns, column_name, find_column
+from gpuboost.data.sum_features import SumFeature
 from gpuboost.data.tables import Table
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
@@ -37,6 +41,7 @@ class Schema:
     kinds: list[str]  # [column]: each is one of `columns.KINDS`
     labels: dict[int, list[Label]]  # by categorical column; a label's position is its code
     label_features: Mapping[int, LabelFeature] = field(default_factory=dict)  # by feature, rising
+    sum_features: Mapping[int, SumFeature] = field(default_factory=dict)  # the same
 
     def name_of(self, column: int) -> Hashable:
         """What the user calls a column: its name, or else its position."""
@@ -76,8 +81,10 @@ class Schema:
     @cached_property
     def columns_of_features(self) -> list[tuple[int, ...]]:
         """[feature]: the column that it comes from, or the two of a pair."""
-        further = [each.columns for number, each in self.label_features.items() if number >= len(self.feature_columns)]
-        return [(column,) for column in self.feature_columns] + further
+        columns: dict[int, tuple[int, ...]] = {number: (each,) for number, each in enumerate(self.feature_columns)}
+        columns |= {number: each.columns for number, each in self.label_features.items()}
+        columns |= {number: each.columns for number, each in self.sum_features.items()}
+        return [columns[number] for number in range(len(columns))]
 
     @cached_property
     def column_of_feature(self) -> HostArray:
@@ -92,7 +99,7 @@ class Schema:
     @cached_property
     def pairs(self) -> list[tuple[int, ...]]:
         """The pairs of columns that have features of their own."""
-        return sorted({each.columns for each in self.label_features.values() if each.is_pair})
+        return sorted({columns for columns in self.columns_of_features if len(columns) == 2})
 
     @cached_property
     def label_counts(self) -> HostArray:
@@ -117,13 +124,23 @@ class Schema:
 
     def features(self, inputs: Matrix, known_values: Mapping[int, HostArray] | None = None) -> Matrix:
         """What the trees read, from what `matrix` gives. Training passes the values that are not to be looked up."""
-        if not self.label_features and not known_values:
+        if not (self.label_features or self.sum_features or known_values):
             return inputs
-        input_of_column = {column: self.first_feature(column) for column in self.labels}
-        return WithLabelFeatures(inputs, input_of_column, self.label_features, known_values or {})
+        return WithDerivedFeatures(
+            inputs=inputs,
+            n_features=len(self.columns_of_features),
+            input_of_column=self._input_of_column,
+            label_features=self.label_features,
+            sum_features=self.sum_features,
+            known_values=known_values or {},
+        )
+
+    @cached_property
+    def _input_of_column(self) -> dict[int, int]:
+        return {column: position for position, column in enumerate(self.feature_columns)}
 
     def matrix(self, table: Table, kernels: Kernels, owner: str) -> Matrix:
-        """Check a table's columns, and give their numbers and codes as [row, feature], without any label feature.
+        """Check a table's columns, and give their numbers and codes as [row, feature], without any derived feature.
 
         An error message names `owner` as the one who expects other columns.
         """

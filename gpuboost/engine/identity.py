@@ -22,6 +22,7 @@ from gpuboost.engine.metric_functions import MetricFunction
 from gpuboost.engine.metrics import Metric, ScoreMetric
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.summing import find_summed_columns
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
@@ -77,6 +78,7 @@ def describe_parameters(parameters: Parameters, schema: Schema) -> dict[str, Any
         name: float(value) if isinstance(value, Real) else value for name, value in values.items()
     }
     described["monotonic_cst"] = monotone_directions(parameters.monotonic_cst, schema).tolist()
+    described["summed_columns"] = find_summed_columns(parameters.summed_columns, schema)
     if parameters.interaction_cst is not None:
         masks = interaction_sets_by_feature(parameters.interaction_cst, schema)
         is_member = np.unpackbits(masks.view(np.uint8), axis=1).T  # [set, feature]

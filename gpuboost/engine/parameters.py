@@ -9,6 +9,7 @@ class Binning(NamedTuple):
 
     max_bins: int
     max_label_pairs: int
+    summed_columns: tuple[Any, ...]
     seed: int
 
 
@@ -34,6 +35,7 @@ class Parameters:
     max_features_per_tree: float
     category_smoothing: float
     max_label_pairs: int
+    summed_columns: tuple[Any, ...]
     init: str | None
     monotonic_cst: Any
     interaction_cst: Any
@@ -49,4 +51,4 @@ class Parameters:
 
     @property
     def binning(self) -> Binning:
-        return Binning(self.max_bins, self.max_label_pairs, self.random_state)
+        return Binning(self.max_bins, self.max_label_pairs, self.summed_columns, self.random_state)

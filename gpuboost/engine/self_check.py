@@ -45,6 +45,7 @@ PARAMETERS = Parameters(
     max_features_per_tree=1.0,
     category_smoothing=10.0,
     max_label_pairs=0,
+    summed_columns=(),
     init=None,
     monotonic_cst=None,
     interaction_cst=None,

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,6 +17,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.data.targets import Targets
 from gpuboost.engine.parameters import Binning
 from gpuboost.engine.scaling import choose_target_shift, refuse_outliers, rough_median, scale_weights
+from gpuboost.engine.summing import add_sum_features
 from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.labels.continuing import continue_encoding
@@ -83,7 +84,8 @@ class TrainingData:
             self.scale_target()
 
         encoding = self.encode_labels(schema, binning, is_warm_start)
-        self.schema = encoding.schema
+        self.schema = add_sum_features(encoding.schema, binning.summed_columns, parts[TRAIN])
+        encoding = replace(encoding, schema=self.schema)
         self.n_features = len(self.schema.column_of_feature)
         self.encoded_parts = [encoding.encode(part, number == TRAIN) for number, part in enumerate(parts)]
 

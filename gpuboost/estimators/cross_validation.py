@@ -42,7 +42,7 @@ from gpuboost.estimators.fitting import Fit, check_parameters
 from gpuboost.estimators.folds import Fold, GivenRows
 from gpuboost.estimators.holdout import find_groups
 from gpuboost.estimators.parameters import BoostingParameters
-from gpuboost.estimators.portfolio import list_members
+from gpuboost.estimators.portfolio import list_members, member_with_pairs
 from gpuboost.estimators.task import Task
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix
@@ -193,22 +193,31 @@ class CrossValidation:
         """By the candidates' numbers: the trials, and the folds' models of those that may be chosen."""
         trials: dict[int, Trial] = {}
         fold_members: dict[int, list[Member]] = {}
-        n_candidates = len(self.candidates)
-        for binning, numbers in group_by_binning([candidate.parameters for candidate in self.candidates]).items():
+
+        def try_group(binning: Binning, numbers: Sequence[int]) -> None:
             data_by_fold = [self.fit.prepare(kernels, parts, binning) for parts in parts_by_fold]
             for number in numbers:
                 candidate = self.candidates[number]
                 if self.is_portfolio and repeats_a_trial(candidate, data_by_fold, trials):
                     continue
                 # Each later candidate, and a refit, may have as many rounds as this one.
-                later_rounds = (n_candidates - len(trials)) * candidate.parameters.n_estimators
-                self.fit.progress.announce(f"candidate {len(trials) + 1} of {n_candidates}", later_rounds)
+                later_rounds = (len(self.candidates) - len(trials)) * candidate.parameters.n_estimators
+                self.fit.progress.announce(f"candidate {len(trials) + 1}", later_rounds)
                 trials[number], results = self.try_candidate(candidate, data_by_fold)
-                if self.is_portfolio:
+                if not self.is_portfolio and number == best_of(trials):
+                    fold_members.clear()
+                if self.is_portfolio or number == best_of(trials):
                     fold_members[number] = list(map(self.as_member, results, data_by_fold))
-                elif number == best_of(trials):
-                    fold_members = {number: list(map(self.as_member, results, data_by_fold))}
-            del data_by_fold  # The next binning needs the room.
+
+        for binning, numbers in group_by_binning([candidate.parameters for candidate in self.candidates]).items():
+            try_group(binning, numbers)
+        if self.is_portfolio:
+            best = best_of(trials)
+            models = [member.result.model for member in fold_members[best]]
+            changes = member_with_pairs(self.search, self.candidates[best].changes, models, self.fit.n_rows)
+            if changes != self.candidates[best].changes:
+                self.candidates.append(self.make_candidate(changes))
+                try_group(self.candidates[-1].parameters.binning, [len(self.candidates) - 1])
         return trials, fold_members
 
     def try_candidate(

@@ -265,6 +265,7 @@ def resolve_parameters(
         "n_estimators": MOST_ROUNDS if stops_early else most_chosen_rounds(loss, n_rows, values["learning_rate"]),
         **choose_trees(values, loss, n_rows, n_columns),
         "max_label_pairs": 0,
+        "summed_columns": (),
         "max_delta_step": loss.step_bound(values["learning_rate"]),
     }
     for name, value in automatic.items():
@@ -272,5 +273,6 @@ def resolve_parameters(
             values[name] = value
     if estimator.depth_spread == "auto" and values["max_depth"] is None:
         values["depth_spread"] = 0  # There is no limit to take it off, whatever an earlier fit had.
+    values["summed_columns"] = tuple(values["summed_columns"])
     values["random_state"] = draw_seed(values["random_state"])
     return Parameters(**values)

@@ -23,6 +23,7 @@ from gpuboost.engine.plan import allows_large_trees, has_constant_hessian, is_co
 from gpuboost.engine.progress import Progress
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.self_check import Variant
+from gpuboost.engine.summing import refuse_monotone_sums
 from gpuboost.engine.training import train
 from gpuboost.engine.training_data import Objective, TrainingData
 from gpuboost.estimators.defaults import N_FOLDS, refine_schedule, resolve_parameters
@@ -120,7 +121,9 @@ class Fit:
             raise ValueError("monotonic_cst needs at most two classes: more probabilities cannot all rise together.")
         earlier = None if start is None else start.parameters
         n_columns = len(self.schema.feature_columns)
-        return resolve_parameters(estimator, self.objective.loss, self.n_rows, n_columns, stops_early, earlier)
+        parameters = resolve_parameters(estimator, self.objective.loss, self.n_rows, n_columns, stops_early, earlier)
+        refuse_monotone_sums(parameters.summed_columns, parameters.monotonic_cst, self.schema)
+        return parameters
 
     def choose_kernels(self, candidates: Sequence[Parameters], n_folds: int = 1) -> Kernels:
         """One kernel set for training each of these candidates so many times."""

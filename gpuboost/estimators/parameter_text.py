@@ -91,6 +91,10 @@ PARAMETER_TEXT = {
     ),
     "category_smoothing": Text("float", "The rows of prior for each label when a split orders a column's labels."),
     "max_label_pairs": Text('int or "auto"', "The most pairs of label columns that get a statistic of their own."),
+    "summed_columns": Text(
+        'list or "auto"',
+        "Numeric columns whose pairwise sums and differences become features, so that splits can be diagonal.",
+    ),
     "offset_column": Text(
         "str, int or None",
         "The name or position of a column of `X` that is added to the raw score, and is no feature. It takes the place "

@@ -38,6 +38,7 @@ class BoostingParameters(BaseEstimator):
     categorical_features: Any = "from_dtype"
     category_smoothing: float = 10.0
     max_label_pairs: int | str = "auto"
+    summed_columns: Any = "auto"
     offset_column: str | int | None = None
     monotonic_cst: Any = None
     interaction_cst: Any = None

@@ -4,13 +4,21 @@ A default fit takes the best of a few. A search without a `param_grid` tries mor
 their weighted mean beats each of them.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from gpuboost.data.columns import NUMBER
 from gpuboost.data.schema import Schema
+from gpuboost.engine.constraints import monotone_directions
 from gpuboost.engine.parameters import Parameters
 from gpuboost.estimators.defaults import LARGE_ROWS, automatic_names
 from gpuboost.estimators.parameters import BoostingParameters
+from gpuboost.explain.trees import feature_importances
+from gpuboost.model.model import Model
 
 Changes = dict[str, Any]
 
@@ -20,10 +28,12 @@ GREEDY: Changes = {"max_depth": 6, "depth_spread": 0, "random_splits": 0.0, "sub
 WITH_PAIRS: Changes = {"max_label_pairs": 36}
 
 TRIAL_CANDIDATES = [{}, SHALLOW, WITH_PAIRS]
-# All members must share one intercept and one set of label features, apart from pairs. So none may change `init` or
-# `random_state`, and all that have pairs must allow equally many.
-MEMBERS = [{}, DEEP_AND_RANDOM, SHALLOW, GREEDY, WITH_PAIRS]
+# All members must share their intercept and their features, so none may change `init` or `random_state`. Only a last
+# one, from `member_with_pairs`, adds features after the others'.
+MEMBERS = [{}, DEEP_AND_RANDOM, SHALLOW, GREEDY]
 MEMBERS_ON_LARGE_DATA = 2  # the first of them
+N_SUMMED_COLUMNS = 5
+FEWEST_SUMMED_VALUES = 9  # A column with fewer is more of a flag or a grade than a measure.
 
 
 def free_parameters(estimator: BoostingParameters, schema: Schema) -> set[str]:
@@ -31,7 +41,7 @@ def free_parameters(estimator: BoostingParameters, schema: Schema) -> set[str]:
     free = set(automatic_names(estimator))
     if estimator.max_depth != "auto" or estimator.max_leaf_nodes is not None:
         # A given size of tree also bounds the order of interactions, which pairs would double.
-        free -= {"max_depth", "depth_spread", "max_label_pairs"}
+        free -= {"max_depth", "depth_spread", "max_label_pairs", "summed_columns"}
     if len(schema.labels) < 2:
         free.discard("max_label_pairs")
     if estimator.bootstrap:
@@ -62,3 +72,33 @@ def trial_candidates(
 def list_members(search: BoostingParameters, schema: Schema, n_rows: int) -> list[Changes]:
     """Each member's changes to the search's parameters. Some may come to the same."""
     return only_free(MEMBERS if n_rows < LARGE_ROWS else MEMBERS[:MEMBERS_ON_LARGE_DATA], search, schema)
+
+
+def member_with_pairs(search: BoostingParameters, best: Changes, models: Sequence[Model], n_rows: int) -> Changes:
+    """The best member with features of pairs of columns, given its folds' models. It may come to the same as that."""
+    schema = models[0].schema
+    # Pairs of labels would come before any sums that the user has given, and so would renumber those.
+    has_given_sums = search.summed_columns != "auto" and len(search.summed_columns) > 0
+    if n_rows >= LARGE_ROWS or has_given_sums:
+        return best
+    (pairs,) = only_free([WITH_PAIRS], search, schema)
+    columns = choose_summed_columns(search, models)
+    if len(columns) < 2 or "summed_columns" not in free_parameters(search, schema):
+        return best | pairs
+    keys = columns if schema.names is None else [schema.titles[column] for column in columns]
+    return best | pairs | {"summed_columns": keys}
+
+
+def choose_summed_columns(search: BoostingParameters, models: Sequence[Model]) -> list[int]:
+    """The numeric columns with the most gain in these models, rising. None has a monotone constraint."""
+    first = models[0]
+    schema = first.schema
+    importances = [math.fsum(by_model) for by_model in zip(*map(feature_importances, models), strict=True)]
+    directions = monotone_directions(search.monotonic_cst, schema)
+    suitable = []
+    for feature, column in enumerate(schema.feature_columns):
+        n_values = np.count_nonzero(~np.isnan(first.typical_values[feature]))
+        is_measure = schema.kinds[column] == NUMBER and n_values >= FEWEST_SUMMED_VALUES
+        if is_measure and importances[column] > 0 and not directions[feature]:
+            suitable.append(column)
+    return sorted(sorted(suitable, key=importances.__getitem__, reverse=True)[:N_SUMMED_COLUMNS])

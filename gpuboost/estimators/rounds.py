@@ -98,7 +98,7 @@ class RoundsSearch:
         for number, (candidate, trial) in enumerate(zip(candidates, trials, strict=True)):
             data = prepare(candidate.binning)
             adds_pairs = candidate.max_label_pairs > candidates[0].max_label_pairs
-            if adds_pairs and not data.schema.pairs:
+            if adds_pairs and not any(feature.is_pair for feature in data.schema.label_features.values()):
                 continue
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)

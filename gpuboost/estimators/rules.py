@@ -57,6 +57,10 @@ COLUMN = Rule("a column's name or position", lambda value: isinstance(value, str
 COLUMN_LIST = Rule(
     "a list of positions, names or flags", lambda value: np.iterable(value) and not isinstance(value, str)
 )
+NAME_LIST = Rule(
+    "a list or tuple of columns' names or positions",
+    lambda value: isinstance(value, list | tuple) and all(map(COLUMN.accepts, value)),
+)
 METRIC_LIST = Rule(
     "a list or tuple of at least one metric", lambda value: isinstance(value, list | tuple) and len(value) > 0
 )
@@ -93,6 +97,7 @@ RULES = {
     "categorical_features": one_of("from_dtype") | COLUMN_LIST,
     "category_smoothing": NOT_NEGATIVE,
     "max_label_pairs": integer(0) | AUTO,
+    "summed_columns": NAME_LIST | AUTO,
     "offset_column": COLUMN | NONE,
     "monotonic_cst": COLLECTION | NONE,
     "interaction_cst": COLLECTION | NONE,

@@ -14,8 +14,8 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import check_weights
+from gpuboost.data.derived import WithDerivedFeatures
 from gpuboost.data.integers import exact_array
-from gpuboost.data.label_features import WithLabelFeatures, as_codes
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import as_array
 from gpuboost.exact.sums import fixed_point_sum
@@ -139,7 +139,7 @@ def on_host(grid: Any) -> Any:
 
 def make_axes(schema: Schema, numbers: Mapping[int, HostArray]) -> list[Points]:
     """`numbers` has each axis's grid, by its column, as `read_grid` gives it."""
-    return [make_points(schema, column, grid, fixed_codes={}) for column, grid in numbers.items()]
+    return [make_points(schema, column, grid, fixed_numbers={}) for column, grid in numbers.items()]
 
 
 def mean_without_rows(model: Model, numbers: Mapping[int, HostArray]) -> HostArray:
@@ -148,12 +148,12 @@ def mean_without_rows(model: Model, numbers: Mapping[int, HostArray]) -> HostArr
     if tuple(sorted(numbers)) not in schema.pairs:
         return mean_by_traversal(model.forest, make_axes(schema, numbers))
 
-    # With the second column held at one label, a shared feature depends on the first alone.
+    # With the second column held at one value, a shared feature depends on the first alone.
     (first_column, first_grid), (second_column, second_grid) = numbers.items()
     slices = []
-    for point, code in enumerate(as_codes(second_grid).tolist()):
-        first = make_points(schema, first_column, first_grid, fixed_codes={second_column: code})
-        second = make_points(schema, second_column, second_grid[point : point + 1], fixed_codes={})
+    for point, number in enumerate(second_grid.tolist()):
+        first = make_points(schema, first_column, first_grid, fixed_numbers={second_column: number})
+        second = make_points(schema, second_column, second_grid[point : point + 1], fixed_numbers={})
         unshared = {feature: points for feature, points in second.paired.items() if feature not in first.paired}
         slices.append(mean_by_traversal(model.forest, [first, replace(second, paired=unshared)]))
     return np.concatenate(slices, axis=1)
@@ -289,7 +289,7 @@ def change_trees(forest: Forest, axes: Sequence[Points], matrix: Matrix) -> Iter
 
 def change_rows(model: Model, numbers: Mapping[int, HostArray], matrix: Matrix) -> Iterator[tuple[Matrix, PackedTrees]]:
     """The same where a feature of a pair of columns makes a point's way depend on the row."""
-    assert isinstance(matrix, WithLabelFeatures)
+    assert isinstance(matrix, WithDerivedFeatures)
     features = [model.schema.first_feature(column) for column in numbers]
     # The grid's values must not be rounded to the rows' precision.
     trees = model.forest.packed("float64")

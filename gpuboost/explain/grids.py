@@ -80,7 +80,7 @@ def default_grid(model: Model, column: int) -> HostArray:
 
 def encode_grid(model: Model, column: int, grid: Any) -> Points:
     """Encode a list, a series or a 1-D array of a column's values, as prediction would."""
-    return make_points(model.schema, column, read_grid(model.schema, column, grid), fixed_codes={})
+    return make_points(model.schema, column, read_grid(model.schema, column, grid), fixed_numbers={})
 
 
 def read_grid(schema: Schema, column: int, grid: Any) -> HostArray:
@@ -92,14 +92,11 @@ def read_grid(schema: Schema, column: int, grid: Any) -> HostArray:
     return to_host(schema.encode(column, given)).astype(np.float64)
 
 
-def make_points(schema: Schema, column: int, numbers: HostArray, fixed_codes: dict[int, int]) -> Points:
-    """`fixed_codes` has the label of any other column that is held at one."""
+def make_points(schema: Schema, column: int, numbers: HostArray, fixed_numbers: dict[int, float]) -> Points:
+    """`fixed_numbers` has the number or code of any other column that is held at one."""
     features = [number for number, columns in enumerate(schema.columns_of_features) if columns == (column,)]
     values = np.tile(numbers, (len(features), 1))
-    if column not in schema.labels:
-        return Points(np.array(features), values)
-    codes = as_codes(numbers)
     for position, feature in enumerate(features):
         if feature in schema.label_features:
-            values[position] = schema.label_features[feature].look_up([codes])
-    return Points(np.array(features), values, paired_points(schema, column, codes, fixed_codes))
+            values[position] = schema.label_features[feature].look_up([as_codes(numbers)])
+    return Points(np.array(features), values, paired_points(schema, column, numbers, fixed_numbers))

@@ -1,5 +1,6 @@
-"""What explanations need for the features that come from a pair of label columns."""
+"""What explanations need for the features that come from a pair of columns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import MISSING_CODE
-from gpuboost.data.label_features import COUNT, LabelFeature, split_pair_keys
+from gpuboost.data.label_features import COUNT, LabelFeature, as_codes, split_pair_keys
 from gpuboost.data.matrix import ALL
 from gpuboost.data.schema import Schema
 from gpuboost.kernels.arrays import device_of, flush
@@ -17,9 +18,9 @@ from gpuboost.kernels.blocks import Matrix
 def player_of_feature(schema: Schema) -> HostArray:
     """[feature]: who is credited for it. The players are the columns, and then each of `Schema.pairs`."""
     players = schema.column_of_feature.copy()
-    for number, feature in schema.label_features.items():
-        if feature.is_pair:
-            players[number] = len(schema.kinds) + schema.pairs.index(feature.columns)
+    for number, columns in enumerate(schema.columns_of_features):
+        if len(columns) == 2:
+            players[number] = len(schema.kinds) + schema.pairs.index(columns)
     return players
 
 
@@ -36,8 +37,8 @@ def share_among_columns(schema: Schema, credit: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class PairedPoints:
-    """A pair's feature, with one column set to each point of a grid and the other drawn from given shares."""
+class LabelPairPoints:
+    """A feature of two label columns, with one set to each point of a grid and the other drawn from given shares."""
 
     feature: LabelFeature
     own_codes: HostArray  # [key]: the code of the grid's column
@@ -56,13 +57,56 @@ class PairedPoints:
         return unseen_goes_left + by_code[self.point_codes - MISSING_CODE]
 
 
-def paired_points(
-    schema: Schema, column: int, point_codes: HostArray, fixed_codes: dict[int, int]
-) -> dict[int, PairedPoints]:
-    """By feature, for the pairs that have this column.
+@dataclass(frozen=True)
+class SumPoints:
+    """A sum feature, with one column set to each point of a grid and the other to each of some typical values."""
 
-    The other column has its code in `fixed_codes`, or else its labels in the shares of the training rows.
+    values: HostArray  # [point, value of the other column]
+
+    def share_going_left(self, threshold: float, missing_left: bool) -> HostArray:
+        """[point]: the share of the other column's values with which it goes left at a split."""
+        goes_left = np.where(np.isnan(self.values), missing_left, self.values <= threshold)
+        return np.count_nonzero(goes_left, axis=1) / goes_left.shape[1]
+
+
+PairedPoints = LabelPairPoints | SumPoints
+
+
+def paired_points(
+    schema: Schema, column: int, numbers: HostArray, fixed_numbers: dict[int, float]
+) -> Mapping[int, PairedPoints]:
+    """By feature, for the pairs that have this column, whose numbers or codes are [point].
+
+    The other column has its number or code in `fixed_numbers`, or else varies as in the training rows.
     """
+    if column not in schema.labels:
+        return sum_points(schema, column, numbers, fixed_numbers)
+    fixed_codes = {other: int(as_codes(np.array(number))) for other, number in fixed_numbers.items()}
+    return label_pair_points(schema, column, as_codes(numbers), fixed_codes)
+
+
+def sum_points(
+    schema: Schema, column: int, numbers: HostArray, fixed_numbers: dict[int, float]
+) -> dict[int, SumPoints]:
+    result = {}
+    for number, feature in schema.sum_features.items():
+        if column not in feature.columns:
+            continue
+        values = []
+        for term in feature.terms:
+            if term.column == column:
+                values.append(numbers[:, None])
+            elif term.column in fixed_numbers:
+                values.append(np.array([[fixed_numbers[term.column]]]))
+            else:
+                values.append(np.array([term.quantiles]))
+        result[number] = SumPoints(feature.compute(*values).astype(np.float64))
+    return result
+
+
+def label_pair_points(
+    schema: Schema, column: int, point_codes: HostArray, fixed_codes: dict[int, int]
+) -> dict[int, LabelPairPoints]:
     pair_features = {number: each for number, each in schema.label_features.items() if each.is_pair}
     rows_by_pair = {each.columns: each.values[:MISSING_CODE] for each in pair_features.values() if each.kind == COUNT}
     result = {}
@@ -78,7 +122,7 @@ def paired_points(
         else:
             rows_by_code = np.bincount(other_codes - MISSING_CODE, rows_by_pair[feature.columns])
             shares = rows_by_code[other_codes - MISSING_CODE] / rows_by_code.sum()
-        result[number] = PairedPoints(feature, codes[own_side], shares, point_codes)
+        result[number] = LabelPairPoints(feature, codes[own_side], shares, point_codes)
     return result
 
 

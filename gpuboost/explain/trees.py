@@ -65,6 +65,7 @@ def tree_table(model: Model) -> dict[str, HostArray]:
         "on_statistic": splits_on(model, STATISTIC),
         "on_count": splits_on(model, COUNT),
         "paired_with": titles[paired_column_of_node(model)],
+        "sum_sign": sum_signs(model),
         "left_categories": left_categories(model),
         "missing_left": nodes["missing_left"] != 0,
         "value": nodes["value"].copy(),
@@ -79,6 +80,14 @@ def splits_on(model: Model, kind: str) -> HostArray:
     """[node]: whether it splits on a label feature of this kind."""
     features = [number for number, feature in model.schema.label_features.items() if feature.kind == kind]
     return np.isin(model.forest.nodes["feature"], features)
+
+
+def sum_signs(model: Model) -> HostArray:
+    """[node]: 1 if it splits on a sum of two columns, −1 if on a difference, and else 0."""
+    signs = np.zeros(len(model.schema.column_of_feature) + 1, np.int8)  # LEAF picks the last entry.
+    for number, feature in model.schema.sum_features.items():
+        signs[number] = -1 if feature.is_difference else 1
+    return signs[model.forest.nodes["feature"]]
 
 
 def left_categories(model: Model) -> HostArray:

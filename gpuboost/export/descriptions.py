@@ -53,6 +53,11 @@ def describe_inputs(model: Model) -> str:
         description: dict[str, object] = {"column": schema.name_of(column), "kind": schema.kinds[column]}
         if column in schema.labels:
             description |= describe_labels(schema, feature)
+        if feature in schema.sum_features:
+            first, second = schema.sum_features[feature].terms
+            description["paired_with"] = schema.name_of(second.column)
+            description["centres"] = [first.centre, second.centre]
+            description["factors"] = [first.factor, second.factor]
         features.append(description)
     if schema.offset_column is not None:
         features.append({"column": schema.name_of(schema.offset_column), "kind": schema.kinds[schema.offset_column]})

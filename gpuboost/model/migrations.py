@@ -98,6 +98,7 @@ def header_from_format_1(header: dict[str, Any]) -> dict[str, Any]:
         "link": link,
         "quantiles": quantiles,
         "label_features": format_1_label_features(header),
+        "sum_features": [],
         "has_offset": False,
         "has_censoring": has_censoring,
     }

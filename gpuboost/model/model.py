@@ -83,6 +83,8 @@ class Model:
         digest.update(json.dumps(description, default=str).encode())
         for label_feature in self.schema.label_features.values():
             digest.update(label_feature.defining_bytes())
+        for sum_feature in self.schema.sum_features.values():
+            digest.update(sum_feature.defining_bytes())
         digest.update(self.baseline.astype("<f8").tobytes())
         return digest.hexdigest()
 

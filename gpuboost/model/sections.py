@@ -1,5 +1,6 @@
 """The parts of a model as a file holds them. Whatever is restored is checked, since anyone may have written it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.columns import CATEGORY, KINDS, OFFSET
+from gpuboost.data.columns import CATEGORY, KINDS, NUMBER, OFFSET
 from gpuboost.data.label_features import COUNT, LABEL_FEATURE_KINDS, SET, STATISTIC, LabelFeature
 from gpuboost.data.schema import Schema
+from gpuboost.data.sum_features import SumFeature, Term
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.losses.links import LINKS, Link
 from gpuboost.model.forest import require
@@ -28,6 +30,10 @@ def describe_schema(schema: Schema) -> dict[str, Any]:
         "kinds": schema.kinds,
         "labels": list(schema.labels.items()),  # These are pairs, because JSON's keys can only be text.
         "label_features": [{"feature": number} | each.description for number, each in schema.label_features.items()],
+        "sum_features": [
+            {"feature": number, "terms": [term._asdict() for term in each.terms]}
+            for number, each in schema.sum_features.items()
+        ],
     }
 
 
@@ -60,16 +66,30 @@ def restore_schema(header: Mapping[str, Any], arrays: Mapping[str, HostArray]) -
     for description in header["label_features"]:
         label_features[description["feature"]] = restore_label_feature(description, arrays, plain)
     n_inputs = len(plain.feature_columns)
-    further = [number for number in label_features if number >= n_inputs]
-    require(further == list(range(n_inputs, n_inputs + len(further))), "label features")
+    sum_features = {each["feature"]: restore_sum_feature(each["terms"], plain) for each in header["sum_features"]}
+    further = sorted([*(number for number in label_features if number >= n_inputs), *sum_features])
+    require(further == list(range(n_inputs, n_inputs + len(further))), "feature numbers")
 
     counted = {(each.columns, each.keys.tobytes()) for each in label_features.values() if each.kind == COUNT}
     pairs = {(each.columns, each.keys.tobytes()) for each in label_features.values() if each.is_pair}
     require(pairs <= counted, "label features")
 
-    schema = replace(plain, label_features=label_features)
+    schema = replace(plain, label_features=label_features, sum_features=sum_features)
     require((schema.label_counts <= MISSING_BIN).all(), "label features")
     return schema
+
+
+def restore_sum_feature(descriptions: list[dict[str, Any]], schema: Schema) -> SumFeature:
+    first, second = (
+        Term(each["column"], each["centre"], each["factor"], tuple(each["quantiles"])) for each in descriptions
+    )
+    for term in (first, second):
+        is_numeric = type(term.column) is int and term.column >= 0 and schema.kinds[term.column] == NUMBER
+        numbers = [term.centre, term.factor, *term.quantiles]
+        are_finite = all(type(number) is float and math.isfinite(number) for number in numbers)
+        require(is_numeric and are_finite and len(term.quantiles) > 0, "sum features")
+    require(first.column < second.column, "sum features")
+    return SumFeature((first, second))
 
 
 def restore_label_feature(

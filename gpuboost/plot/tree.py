@@ -136,6 +136,8 @@ def threshold_text(schema: Schema, table: NodeTable, node: int) -> str:
         return "is present"
     if table["on_statistic"][node]:
         return f"statistic ≤ {threshold:.4g}"
+    if table["sum_sign"][node]:
+        return f"{'sum' if table['sum_sign'][node] > 0 else 'difference'} ≤ {threshold:.4g}"
     if table["on_count"][node]:
         return f"rows ≤ {threshold:.4g}"
     kind = schema.kinds[table["feature"][node]]

@@ -1,0 +1,69 @@
+"""The matrix that trees read: the columns' own numbers and codes, with the features that are derived from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from array_api_compat import array_namespace
+
+from gpuboost.array_types import Array, HostArray
+from gpuboost.data.label_features import LabelFeature, as_codes
+from gpuboost.data.matrix import ALL
+from gpuboost.data.sum_features import SumFeature
+from gpuboost.kernels.arrays import convert_like, device_of, to_host
+from gpuboost.kernels.blocks import Matrix
+
+
+@dataclass(frozen=True)
+class WithDerivedFeatures:
+    """Label features may replace some columns' codes. All other derived features follow the last column."""
+
+    inputs: Matrix  # a feature for each column, with numbers or codes
+    n_features: int
+    input_of_column: Mapping[int, int]
+    # These three are by feature.
+    label_features: Mapping[int, LabelFeature]
+    sum_features: Mapping[int, SumFeature]
+    known_values: Mapping[int, HostArray]  # as [row]: for training rows, which must not see all of a table
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inputs.shape[0], self.n_features
+
+    @property
+    def dtype(self) -> str:
+        return self.inputs.dtype
+
+    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
+        features = range(self.n_features)[columns]
+        n_inputs = self.inputs.shape[1]
+        # A block needs at least one input, which shows on what device the rows are.
+        own_inputs = range(min(features.start, n_inputs - 1), min(features.stop, n_inputs))
+        own_slice = ALL if len(own_inputs) == n_inputs else slice(own_inputs.start, own_inputs.stop)
+        input_block = self.inputs.read(rows, own_slice)
+        xp = array_namespace(input_block)
+
+        def read_column(column: int) -> Array:
+            position = self.input_of_column[column]
+            if position in own_inputs:
+                return input_block[:, position - own_inputs.start]
+            return self.inputs.read(rows, slice(position, position + 1))[:, 0]
+
+        @cache
+        def read_codes(column: int) -> HostArray:
+            return as_codes(to_host(read_column(column)))
+
+        def read_feature(feature: int) -> Array:
+            if feature in self.known_values:
+                return convert_like(self.known_values[feature][rows], input_block)
+            if feature in self.label_features:
+                label_feature = self.label_features[feature]
+                values = label_feature.look_up([read_codes(column) for column in label_feature.columns])
+                return convert_like(values, input_block)
+            if feature in self.sum_features:
+                sum_feature = self.sum_features[feature]
+                return sum_feature.compute(*map(read_column, sum_feature.columns))
+            return input_block[:, feature - own_inputs.start]
+
+        with device_of(input_block):
+            return xp.stack([xp.astype(read_feature(each), input_block.dtype, copy=False) for each in features]).T
