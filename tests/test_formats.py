@@ -58,18 +58,18 @@ FITS = {
 
 
 def make_table_of_labels():
-    """Shops of three sizes, and two columns of few labels that act only together."""
+    """Shops of three sizes, and two columns of few labels that act only together. The rest are numbers."""
     numbers, target = make_data(900, 3, missing=0.05)
     rows = np.arange(len(target))
     shop = np.select([rows < 300, rows < 600], [rows % 10, rows // 6], rows // 2)
     first, second = rows % 7, rows % 11
     target += 2 * (shop % 3) + 2 * ((first + second) % 2) + 3 * (rows >= 600)
-    return np.column_stack([numbers[:, 0], shop, first, second]), target
+    return np.column_stack([numbers[:, 0], shop, first, second, numbers[:, 1]]), target
 
 
 def fit_to_labels():
     model = regressor(categorical_features=[1, 2, 3], max_label_pairs=3, n_estimators=6, max_depth=5)
-    return model.fit(*make_table_of_labels())
+    return model.set_params(summed_columns=[0, 4]).fit(*make_table_of_labels())
 
 
 def rows_with_labels():
