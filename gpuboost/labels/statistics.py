@@ -11,7 +11,7 @@ Two stages' sums of one label share its effect but no noise, so their product ha
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from gpuboost.kernels.arrays import flush
 from gpuboost.labels.signals import Signal
 
 SUM_BITS = 52  # Whole numbers of this many bits add exactly in float64, in any order.
+EXCHANGED_CELLS = 1 << 18  # Workers exchange the sums of as many stages at once as make this many.
 LEAST_NOISE_SHARE = 0.01  # of the variance. It keeps λ above zero when the label decides the target.
 
 
@@ -50,9 +51,36 @@ class LabelSums:
 
     def of_rows(self, rows: HostArray, codes: HostArray) -> HostArray:
         """[code]: the sum over these rows, which have these codes, and over the rows that the other workers pass."""
-        own_sums = np.bincount(codes, weights=self.whole_numbers[rows], minlength=self.n_codes)
-        sums = self.communicator.allreduce(own_sums.astype(np.int64))
+        return self.unscale(self.communicator.allreduce(self.own_sums(rows, codes)))
+
+    def own_sums(self, rows: HostArray, codes: HostArray) -> HostArray:
+        """[code]: this worker's part of `of_rows`, as whole numbers."""
+        return np.bincount(codes, weights=self.whole_numbers[rows], minlength=self.n_codes).astype(np.int64)
+
+    def unscale(self, sums: HostArray) -> HostArray:
         return np.ldexp(sums.astype(np.float64), -self.shift)
+
+
+class Stage(NamedTuple):
+    rows: HostArray  # this worker's
+    codes: HostArray  # of those rows
+    # These are [code], and sums over all workers' rows of the stage.
+    residual: HostArray
+    hessian: HostArray
+
+
+def sum_stages(
+    codes: HostArray, n_codes: int, signal: Signal, rows_by_stage: Sequence[HostArray], communicator: Communicator
+) -> Iterator[Stage]:
+    """An exchange takes milliseconds however small it is, and a fit may learn hundreds of statistics."""
+    residual_sums = LabelSums(signal.residual, n_codes, communicator)
+    hessian_sums = LabelSums(signal.hessian, n_codes, communicator)
+    n_at_once = max(EXCHANGED_CELLS // (2 * n_codes), 1)
+    for first in range(0, len(rows_by_stage), n_at_once):
+        stages = [(rows, codes[rows]) for rows in rows_by_stage[first : first + n_at_once]]
+        own_sums = np.array([(residual_sums.own_sums(*stage), hessian_sums.own_sums(*stage)) for stage in stages])
+        for (rows, own_codes), (residual, hessian) in zip(stages, communicator.allreduce(own_sums), strict=True):
+            yield Stage(rows, own_codes, residual_sums.unscale(residual), hessian_sums.unscale(hessian))
 
 
 class Moments:
@@ -108,16 +136,13 @@ def learn_statistic(
     codes: HostArray, n_codes: int, signal: Signal, rows_by_stage: Sequence[HostArray], communicator: Communicator
 ) -> Statistic:
     """From the rows that the stages list, on all workers. `codes` is [row], and other rows get NaN."""
-    residual_sums = LabelSums(signal.residual, n_codes, communicator)
-    hessian_sums = LabelSums(signal.hessian, n_codes, communicator)
     moments = Moments(n_codes)
     earlier_residual = np.zeros(len(codes))
     earlier_hessian = np.zeros(len(codes))
-    for rows in rows_by_stage:
-        own_codes = codes[rows]
-        earlier_residual[rows] = moments.residual[own_codes]
-        earlier_hessian[rows] = moments.hessian[own_codes]
-        moments.add_stage(residual_sums.of_rows(rows, own_codes), hessian_sums.of_rows(rows, own_codes))
+    for stage in sum_stages(codes, n_codes, signal, rows_by_stage, communicator):
+        earlier_residual[stage.rows] = moments.residual[stage.codes]
+        earlier_hessian[stage.rows] = moments.hessian[stage.codes]
+        moments.add_stage(stage.residual, stage.hessian)
 
     smoothing, evidence = moments.smoothing_and_evidence()
     by_code = newton_steps(moments.residual, moments.hessian, smoothing)
