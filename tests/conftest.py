@@ -1,5 +1,6 @@
 """Settings and fixtures of the whole suite."""
 
+import compileall
 import gc
 import signal
 
@@ -17,6 +18,19 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Dozens of tests start an interpreter. With PYTHONDONTWRITEBYTECODE each would compile the package anew."""
+    if not hasattr(session.config, "workerinput"):  # The processes of pytest-xdist leave it to their parent.
+        for folder in ("gpuboost", "tests/standin"):
+            compileall.compile_dir(session.config.rootpath / folder, quiet=2)
+
+
+def pytest_collection_finish():
+    """What has been imported stays to the end, so the garbage collector need not go through it again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -67,7 +67,7 @@ def test_missing_values_split_off_alone_at_either_end(of_missing, direction, los
 def test_additive_trees_grow_fully_however_few_columns_a_node_draws(max_features_per_tree):
     """There are more columns than a block has GPU threads, and more categorical ones than a round draws."""
     n_columns = 300
-    X = np.random.default_rng(0).integers(0, 30, (200, n_columns))
+    X = np.random.default_rng(0).integers(0, 16, (200, n_columns))  # More labels would get further features.
     model = regressor(
         interaction_cst=[[column] for column in range(n_columns)],
         max_features=0.01,

@@ -59,10 +59,10 @@ def test_histograms_have_only_the_drawn_columns(monkeypatch):
 
 def test_folds_share_the_bytes_for_histograms(monkeypatch):
     """With a pool of its own, each of the five folds would take 7.5 MiB."""
-    set_limits(monkeypatch, pool_bytes=8 * MEBIBYTE)
+    set_limits(monkeypatch, pool_bytes=8 * MEBIBYTE, log_bytes=0)
     X, y = make_data(100, 32)
     search = BoostingRegressorCV(**PLAIN | UNLIMITED, cv=5, param_grid={})
-    assert peak_host_bytes(search, X, y) < 20 * MEBIBYTE
+    assert peak_host_bytes(search, X, y) < 14 * MEBIBYTE
 
 
 def test_candidates_are_only_for_the_drawn_categorical_columns(machine, monkeypatch):

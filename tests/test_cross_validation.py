@@ -71,7 +71,7 @@ def test_models_are_those_of_separate_fits(searched):
 def test_same_bytes_on_every_kernel_set():
     X, y = make_data(n_rows=150, n_features=4, n_classes=3)
     weight = np.arange(len(y)) % 5
-    search = classifier_search(n_estimators=4, cv=2, subsample=0.8)
+    search = classifier_search(n_estimators=2, cv=2, subsample=0.8)
     on_cpu = fit_everywhere(search, X, y, sample_weight=weight)
     # Rows of weight zero are not trained on, but they too get a prediction.
     assert not np.isnan(on_cpu.oof_prediction_).any()

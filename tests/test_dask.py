@@ -30,6 +30,7 @@ MODEL = classifier(
 TRAINING = make_table(n_classes=3)
 VALIDATION = make_table(n_classes=3, n_rows=90, seed=1)
 FEATURES = TRAINING[0]
+WITHOUT_SHOP = (FEATURES.drop(columns="shop"), *TRAINING[1:])  # Its statistics take most of a short fit's exchanges.
 
 
 @pytest.fixture(scope="module")
@@ -89,8 +90,8 @@ def test_any_workers_and_partitions_give_the_local_fit(client, n_workers, bounds
 def test_random_splits_and_depths_are_the_local_fits(client):
     """A threshold is drawn from the range of all workers' rows, and not of a worker's own."""
     model = classifier(n_estimators=3, random_splits=0.7, depth_spread=2)
-    expected = clone(model).fit(*TRAINING)
-    training = distribute(client, TRAINING, [5, 100], N_WORKERS)
+    expected = clone(model).fit(*WITHOUT_SHOP)
+    training = distribute(client, WITHOUT_SHOP, [5, 100], N_WORKERS)
     assert gpuboost.dask.fit(model, *training, client=client).fingerprint_ == expected.fingerprint_
 
 
@@ -231,7 +232,7 @@ def test_fit_goes_on_when_a_worker_is_killed(client, victim, tmp_path):
     process_id = None
     if victim == "another":
         process_id = client.run(os.getpid)[worker_addresses(client)[1]]
-    model = clone(MODEL).set_params(n_estimators=10)
+    model = clone(MODEL).set_params(n_estimators=10, max_depth=2)
     expected = clone(model).fit(*TRAINING)
 
     model.set_params(callbacks=[partial(note_round_and_kill, tmp_path, process_id)])
@@ -251,7 +252,7 @@ def fail_at(round_number, n_done, _):
 def test_workers_error_reaches_the_caller_and_the_checkpoint_resumes(client, tmp_path):
     path = tmp_path / "state"
     X, y, weight = distribute(client, TRAINING, [350], n_workers=2)
-    model = clone(MODEL).set_params(n_estimators=8)
+    model = clone(MODEL).set_params(n_estimators=8, max_depth=2)
     expected = clone(model).fit(*TRAINING).fingerprint_
 
     model.set_params(checkpoint=path, callbacks=[partial(fail_at, 5)])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import sklearn
 from scipy.optimize import minimize_scalar
+from sklearn.base import clone
 from sklearn.metrics import ndcg_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -162,7 +163,9 @@ def test_survival_learns_the_same_bytes_everywhere(tmp_path):
     parameters = PLAIN | {"n_estimators": 10, "subsample": 0.8, "max_leaf_nodes": 6}
     model = BoostingSurvival(**parameters, metrics=["loss", "concordance"])
     validation = {"X_val": X_val, "time_val": time_val, "event_val": event_val}
-    model = fit_everywhere(model, X, time, event=event, sample_weight=np.arange(len(time)) % 4, **validation)
+    weight = np.arange(len(time)) % 4
+    fit_everywhere(clone(model).set_params(n_estimators=2), X, time, event=event, sample_weight=weight, **validation)
+    model = fit_everywhere(model, X, time, event=event, sample_weight=weight, is_costly=True, **validation)
     assert model.score(X_val, time_val, event=event_val) > 0.7
 
     # Survival falls both with the risk and with time.
@@ -236,7 +239,9 @@ def test_ranker_learns_the_same_bytes_everywhere(tmp_path):
     X, y, qid = ranking_data()
     X_val, y_val, qid_val = ranking_data(seed=1)
     model = BoostingRanker(**PLAIN | {"n_estimators": 12, "l2_regularization": 0.01}, metrics=["ndcg@5", "ndcg"])
-    model = fit_everywhere(model, X, y, qid=qid, sample_weight=1 + qid % 2, X_val=X_val, y_val=y_val, qid_val=qid_val)
+    arguments = {"qid": qid, "sample_weight": 1 + qid % 2, "X_val": X_val, "y_val": y_val, "qid_val": qid_val}
+    fit_everywhere(clone(model).set_params(n_estimators=2), X, y, **arguments)
+    model = fit_everywhere(model, X, y, is_costly=True, **arguments)
 
     ndcg = model.score(X_val, y_val, qid=qid_val, k=5)
     assert ndcg > 0.85

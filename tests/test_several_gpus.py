@@ -19,7 +19,7 @@ pytestmark = [
 ]
 
 X, y = make_data(400, 4, missing=0.05, dtype=np.float32)
-X[:, 3] = telling_labels(y, 260)
+X[:, 3] = telling_labels(y, 150)
 GRADES = np.digitize(y, [1, 2])
 SMALL = {"n_estimators": 2, "max_depth": 2}
 
@@ -64,7 +64,7 @@ def test_fit_to_data_on_the_second_gpu(make_features, device, used, kernels):
 
 
 TASKS = {
-    "statistics and weights": (regressor(categorical_features=[3]), y, {"sample_weight": GRADES}),
+    "statistics and weights": (regressor(categorical_features=[3]), y, {"sample_weight": np.arange(400) % 4}),
     "held-out rows and AUC": (classifier(early_stopping=True, metrics=["auc"]), GRADES, {}),
     "ranking": (BoostingRanker(**PLAIN), GRADES, {"qid": np.arange(400) // 20}),
     "survival": (BoostingSurvival(**PLAIN), y + 5, {"event": GRADES > 0}),

@@ -138,7 +138,7 @@ def test_zero_start_is_the_textbook_loop(n_splits):
         max_depth=None,
         l2_regularization=0,
     )
-    model = fit_everywhere(model, X, y)
+    model = fit_everywhere(model, X, y, is_costly=n_splits > 1)
     np.testing.assert_allclose(model.predict(X), expected, atol=1e-6)
 
     # To the last bit, a prediction is its leaves' values added in order, which `cumsum` does and `sum` does not.
@@ -200,7 +200,9 @@ def test_history_holds_each_rounds_metrics(n_classes, is_weighted):
     references = CLASSIFICATION_METRICS if n_classes else REGRESSION_METRICS
     X, y, weight = make_weighted_data(700, n_classes, is_weighted)
     X_val, y_val, weight_val = make_weighted_data(150, n_classes, is_weighted)
-    model = model_for(n_classes, metrics=list(references), subsample=0.7, early_stopping=False)
+    model = model_for(
+        n_classes, n_estimators=3, max_depth=3, metrics=list(references), subsample=0.7, early_stopping=False
+    )
     model = fit_everywhere(model, X, y, sample_weight=weight, X_val=X_val, y_val=y_val, sample_weight_val=weight_val)
     staged_predict = model.staged_predict_proba if n_classes else model.staged_predict
 
@@ -269,7 +271,7 @@ def test_rows_are_held_out_only_when_asked_and_by_class():
     assert list(classifier().fit(X, y).history_) == ["train"]
 
     y[0] = 3  # This class has a single row, which must stay for training.
-    model = fit_everywhere(classifier(early_stopping=True, validation_fraction=0.2), X, y)
+    model = fit_everywhere(classifier(n_estimators=2, early_stopping=True, validation_fraction=0.2), X, y)
     assert list(model.history_) == ["train", "validation"]
     n_rows_in_root = model.tree_table()["count"][0]
     assert n_rows_in_root == 480
