@@ -19,7 +19,7 @@ GREEDY_STEPS = 10
 
 # A combined model's history is measured on the host, which is slow beside training. So it computes about this many
 # scores, and skips rounds if need be.
-HISTORY_SCORES = 1 << 23
+HISTORY_SCORES = 1 << 21
 FOLD_HISTORY_SCORES = 1 << 18
 FEWEST_MEASURED_ROUNDS = 20
 

@@ -42,7 +42,7 @@ from gpuboost.estimators.fitting import Fit, check_parameters
 from gpuboost.estimators.folds import Fold, GivenRows
 from gpuboost.estimators.holdout import find_groups
 from gpuboost.estimators.parameters import BoostingParameters
-from gpuboost.estimators.portfolio import list_members, member_with_pairs
+from gpuboost.estimators.portfolio import FULL_MEMBER_WEIGHT, list_members, member_with_pairs
 from gpuboost.estimators.task import Task
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix
@@ -170,6 +170,8 @@ class CrossValidation:
         if len(fold_members) > 1:
             blend = better_of(blend, choose_blend(fold_members, metrics[0], best), metrics[0])
 
+        for number, weight in blend.weights.items():
+            trials[number] = self.thinned(trials[number], weight)
         weights = list(blend.weights.values())
         members_by_fold = zip(*(fold_members[number] for number in blend.weights), strict=True)
         fold_results = [combine(members, weights, metrics, is_fold=True) for members in members_by_fold]
@@ -260,6 +262,17 @@ class CrossValidation:
         n_rounds = min(max(round(learning / parameters.learning_rate), 1), parameters.n_estimators)
         chosen = replace(parameters, n_estimators=n_rounds)
         return refine_schedule(self.search, chosen, self.fit.objective.loss, self.fit.n_rows)
+
+    def thinned(self, trial: Trial, weight: float) -> Trial:
+        """A light member's roughness counts for little, so it gets fewer steps, each up to as large as its folds'."""
+        final = trial.final
+        fold_rate = self.fold_parameters(trial.candidate).learning_rate
+        factor = min(FULL_MEMBER_WEIGHT / weight, fold_rate / final.learning_rate)
+        if factor <= 1:
+            return trial
+        faster = sped_up(final, self.fit.objective.loss, factor)
+        n_rounds = max(round(final.n_estimators * final.learning_rate / faster.learning_rate), 1)
+        return trial._replace(final=replace(faster, n_estimators=n_rounds))
 
     def plain_parameters(self, trial: Trial) -> dict[str, Any]:
         """The changes with which the plain estimator fits a trial's final model.

@@ -32,6 +32,7 @@ TRIAL_CANDIDATES = [{}, SHALLOW, WITH_PAIRS]
 # one, from `member_with_pairs`, adds features after the others'.
 MEMBERS = [{}, DEEP_AND_RANDOM, SHALLOW, GREEDY]
 MEMBERS_ON_LARGE_DATA = 2  # the first of them
+FULL_MEMBER_WEIGHT = 0.7  # A member with less is refitted with fewer rounds, in proportion.
 N_SUMMED_COLUMNS = 5
 FEWEST_SUMMED_VALUES = 9  # A column with fewer is more of a flag or a grade than a measure.
 
