@@ -1,18 +1,21 @@
 """Test losses of gpuboost and whichever peers are installed, on a folder of data sets.
 
-A data set is a Parquet file with a `target` and a boolean `is_test` column. The folder's `index.json` has
-{"sets": {name: {"task": "regression" | "binary" | "multiclass"}}}. A set's "default" and "matched" entries,
-as {library: loss}, stand in for peers that are not run.
+A data set is a Parquet file with a `target` column, and either a boolean `is_test` or a numbered `fold` column. The
+folder's `index.json` has {"sets": {name: {"task": "regression" | "binary" | "multiclass"}}}, and for a set with folds
+its "test_folds", whose rows are pooled. A set's "default" (or "loss") and "matched" entries, as {library: loss}, stand
+in for peers that are not run.
 """
 
 import argparse
 import json
 import math
 import statistics
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.compose import make_column_transformer
@@ -92,11 +95,11 @@ def make_model(library: str, is_regression: bool, settings: str, features: pd.Da
     return make_sklearn_model(is_regression, parameters, features)
 
 
-def evaluate(library: str, settings: str, task: str, table: pd.DataFrame) -> Outcome:
-    """Fit to a table's training rows, and measure the loss on its test rows."""
-    is_regression = task == "regression"
-    is_test = table["is_test"]
-    features = table.drop(columns=["target", "is_test"])
+def evaluate(library: str, settings: str, entry: dict[str, Any], table: pd.DataFrame) -> Outcome:
+    """Fit to the training rows of each split, and measure the loss on all their test rows."""
+    is_regression = entry["task"] == "regression"
+    splits = [table["fold"] == fold for fold in entry["test_folds"]] if "test_folds" in entry else [table["is_test"]]
+    features = table.drop(columns=["target", "is_test", "fold"], errors="ignore")
     if library == "catboost":
         # CatBoost refuses a missing category. Among the codes it is -1, a category like any other.
         for name in categorical_columns(features):
@@ -105,13 +108,16 @@ def evaluate(library: str, settings: str, task: str, table: pd.DataFrame) -> Out
     if not is_regression:
         target = target.astype("category").cat.codes
 
-    model = make_model(library, is_regression, settings, features)
-    fit_seconds = seconds_of(lambda: model.fit(features[~is_test], target[~is_test]))
-    if is_regression:
-        loss = root_mean_squared_error(target[is_test], model.predict(features[is_test]))
-    else:
-        loss = log_loss(target[is_test], model.predict_proba(features[is_test]))
-    return Outcome(loss, fit_seconds)
+    fit_seconds = 0.0
+    predictions = []
+    for is_test in splits:
+        model = make_model(library, is_regression, settings, features)
+        fit_seconds += seconds_of(partial(model.fit, features[~is_test], target[~is_test]))
+        predict = model.predict if is_regression else model.predict_proba
+        predictions.append(predict(features[is_test]))
+    measure = root_mean_squared_error if is_regression else log_loss
+    test_target = pd.concat([target[is_test] for is_test in splits])
+    return Outcome(measure(test_target, np.concatenate(predictions)), fit_seconds / len(splits))
 
 
 def read_index(folder: Path, chosen_names: list[str] | None) -> dict[str, dict[str, Any]]:
@@ -129,11 +135,12 @@ def evaluate_peers(
     peers: list[str], peers_to_run: list[str], settings: str, entry: dict[str, Any], table: pd.DataFrame
 ) -> dict[str, Outcome]:
     """The outcomes of those peers that are run, or else have a loss in the set's entry of the index."""
-    stored_losses = entry.get(settings, {})
+    default_losses = entry.get("default", entry.get("loss", {}))
+    stored_losses = default_losses if settings == "default" else entry.get(settings, {})
     outcomes = {}
     for peer in peers:
         if peer in peers_to_run:
-            outcomes[peer] = evaluate(peer, settings, entry["task"], table)
+            outcomes[peer] = evaluate(peer, settings, entry, table)
         elif peer in stored_losses:
             outcomes[peer] = Outcome(stored_losses[peer])
     return outcomes
@@ -164,7 +171,7 @@ def main(arguments: list[str] | None = None) -> None:
     ratios = []
     for name, entry in read_index(options.folder, options.sets).items():
         table = pd.read_parquet(options.folder / f"{name}.parquet")
-        ours = evaluate("gpuboost", options.settings, entry["task"], table)
+        ours = evaluate("gpuboost", options.settings, entry, table)
         theirs = evaluate_peers(peers, options.peers, peer_settings, entry, table)
         best_peer_loss = min((outcome.loss for outcome in theirs.values()), default=math.nan)
         ratio = ours.loss / best_peer_loss
