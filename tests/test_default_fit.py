@@ -103,12 +103,12 @@ def test_trial_finds_the_best_round_of_separate_fits(folds, monkeypatch):
 
 @pytest.mark.parametrize("n_copies", [1, 3])
 def test_noise_gets_hardly_any_rounds(n_copies):
-    """Now and then so few rows of noise have a pattern that all folds bear out, so this takes the mean of a few."""
     fresh, _ = make_data(500, 4, seed=1)
     variances = []
     for noise in np.random.default_rng(0).normal(size=(5, len(X))):
         model = BoostingRegressor(**DEFAULT).fit(np.tile(X, (n_copies, 1)), np.tile(noise, n_copies))
         variances.append(model.predict(fresh).var())
+    assert max(variances) < 0.01
     assert np.mean(variances) < 0.005
 
 

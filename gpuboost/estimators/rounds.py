@@ -95,14 +95,19 @@ class RoundsSearch:
         # This stands if no trial gives a finite loss.
         best = Choice(0, defaults.rounds_by_rule(loss, self.n_rows, candidates[0].learning_rate))
         least_loss = math.inf
+        has_seen_signal = False
         for number, (candidate, trial) in enumerate(zip(candidates, trials, strict=True)):
             data = prepare(candidate.binning)
             adds_pairs = candidate.max_label_pairs > candidates[0].max_label_pairs
             if adds_pairs and not any(feature.is_pair for feature in data.schema.label_features.values()):
                 continue
+            # On noise, each further try is another chance of a lucky one. Only new features can show something new.
+            if number > 0 and not adds_pairs and not has_seen_signal:
+                continue
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
             held_loss, n_rounds = self.run_trial(self.make_folds(data), trial, progress)
+            has_seen_signal = has_seen_signal or n_rounds > 1
             if held_loss + defaults.CANDIDATE_MARGIN * abs(held_loss) < least_loss:
                 best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds))
                 least_loss = held_loss
