@@ -93,3 +93,8 @@ def test_portfolio_sums_the_telling_columns_that_are_free_to_vary():
     plain = gpuboost.BoostingRegressor(**CPU, monotonic_cst={"other": 1}, **search.best_params_)
     assert plain.fit(X.assign(flag=0), y).score(X.assign(flag=0), y) > 0.9
     assert (np.diff(search.partial_dependence("other").values) >= 0).all()
+
+
+def test_portfolio_passes_over_a_column_whose_name_reads_as_anothers():
+    search = gpuboost.BoostingRegressorCV(**CPU, cv=2, n_estimators=5).fit(X.set_axis([1, "1", "near"], axis=1), y)
+    assert search.cv_results_["params"][-1]["summed_columns"] == ["1", "near"]

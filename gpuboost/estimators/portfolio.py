@@ -102,4 +102,8 @@ def choose_summed_columns(search: BoostingParameters, models: Sequence[Model]) -
         is_measure = schema.kinds[column] == NUMBER and n_values >= FEWEST_SUMMED_VALUES
         if is_measure and importances[column] > 0 and not directions[feature]:
             suitable.append(column)
+    if schema.names is not None:
+        # The columns will be named as text, and beside a column "1" that cannot reach a column 1.
+        titles = schema.titles
+        suitable = [column for column in suitable if schema.find(titles[column]) == column]
     return sorted(sorted(suitable, key=importances.__getitem__, reverse=True)[:N_SUMMED_COLUMNS])
