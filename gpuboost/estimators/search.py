@@ -212,7 +212,7 @@ class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
     Attributes
     ----------
     best_params_ : dict
-        The best single candidate, with its `n_estimators` and `learning_rate`.
+        The best single candidate, with its rounds, its rate and all else that the plain estimator needs to fit it.
     best_index_ : int
         That candidate's place in `cv_results_` and `cv_curves_`.
     best_score_ : float
@@ -269,7 +269,7 @@ class BoostingClassifierCV(ClassifierMixin, BaseSearch[BoostingClassifier]):
     Attributes
     ----------
     best_params_ : dict
-        The best single candidate, with its `n_estimators` and `learning_rate`.
+        The best single candidate, with its rounds, its rate and all else that the plain estimator needs to fit it.
     best_index_ : int
         That candidate's place in `cv_results_` and `cv_curves_`.
     best_score_ : float
