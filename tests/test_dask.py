@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import time
 from functools import partial
 
 import dask
@@ -24,6 +23,7 @@ from tests.test_batches import as_validation, cut, make_table
 pytestmark = pytest.mark.xdist_group("dask")  # One process runs all these tests, so that they share one cluster.
 
 N_WORKERS = 3
+REPLACEMENT_SECONDS = 300  # Only a broken cluster takes so long to replace a worker, however busy the machine is.
 MODEL = classifier(
     n_estimators=25, learning_rate=1.0, n_iter_no_change=2, subsample=0.7, max_features=0.6, max_leaf_nodes=9
 )
@@ -43,7 +43,10 @@ def client():
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
         silence_logs=logging.CRITICAL,
     )
-    with cluster, Client(cluster) as client:
+    # Some time after a worker is lost, a cluster closes its replacement for good unless that is running just then. A
+    # later test may have killed that one too.
+    never_gives_up_a_worker = dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"})
+    with never_gives_up_a_worker, cluster, Client(cluster) as client:
         yield client
 
 
@@ -220,12 +223,6 @@ def note_round_and_kill(folder, process_id, n_done, _):
         os.kill(os.getpid() if process_id is None else process_id, signal.SIGKILL)
 
 
-def wait_for_replacement_worker(client):
-    deadline = time.monotonic() + 60
-    while len(worker_addresses(client)) < N_WORKERS and time.monotonic() < deadline:
-        time.sleep(0.1)
-
-
 @pytest.mark.parametrize("victim", ["another", "the first"])
 def test_fit_goes_on_when_a_worker_is_killed(client, victim, tmp_path):
     """The first worker is the one that runs the callbacks and returns the result."""
@@ -241,7 +238,7 @@ def test_fit_goes_on_when_a_worker_is_killed(client, victim, tmp_path):
     assert (tmp_path / "killed").exists()
     rounds_seen = (tmp_path / "rounds").read_text(encoding="utf-8").split()
     assert rounds_seen.count("1") == 1  # It did not start again from nothing.
-    wait_for_replacement_worker(client)
+    client.wait_for_workers(N_WORKERS, timeout=REPLACEMENT_SECONDS)
 
 
 def fail_at(round_number, n_done, _):
