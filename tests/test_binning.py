@@ -20,7 +20,9 @@ def edges_of(*columns, max_bins=255, dtype=np.float64, weight=None):
     results = []
     for kernels in (loading.numpy_kernels(), loading.numba_kernels(2), loading.cuda_kernels(0, 2)):
         with kernels.scope():
-            results.append(binning.find_edges(dataset, label_counts, kernels, max_bins, seed=0).edges)
+            results.append(
+                binning.find_edges(dataset, label_counts, kernels, max_bins, seed=0)[0].edges.padded(256, np.inf)
+            )
     portable_edges = results[0]
     for edges in results[1:]:
         assert edges.tobytes() == portable_edges.tobytes()

@@ -22,7 +22,7 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.dataset import Dataset
-from gpuboost.data.matrix import ArrayMatrix, RowSubset
+from gpuboost.data.matrix import ArrayMatrix, row_subset
 from gpuboost.data.plain_quantiles import plain_edges
 from gpuboost.data.quantiles import (
     ColumnEdges,
@@ -34,8 +34,10 @@ from gpuboost.data.quantiles import (
 from gpuboost.data.weights import common_weight, units_before_rows, whole_weights
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
 from gpuboost.kernels.arrays import flush, to_host
+from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Kernels
+from gpuboost.kernels.ragged import Ragged, starts_of
 from gpuboost.kernels.records import N_BINS
 
 SAMPLE_ROWS = 1 << 17
@@ -96,7 +98,9 @@ class RowSample(NamedTuple):
         return np.concatenate(all_blocks)
 
 
-def find_edges(dataset: Dataset, label_counts: HostArray, kernels: Kernels, max_bins: int, seed: int) -> BinEdges:
+def find_edges(
+    dataset: Dataset, label_counts: HostArray, kernels: Kernels, max_bins: int, seed: int
+) -> tuple[BinLayout, HostArray]:
     """Choose the edges of all features. Every worker gets the same ones.
 
     `label_counts`, as [feature], has the number of labels of each categorical feature, and 0 for the others.
@@ -119,7 +123,10 @@ def find_edges(dataset: Dataset, label_counts: HostArray, kernels: Kernels, max_
         needs_quantiles[feature] = False
 
     set_quantile_edges(result, needs_quantiles, sample, kernels, max_bins)
-    return result
+    is_edge = result.edges < np.inf
+    edges = Ragged(result.edges[is_edge], starts_of(is_edge.sum(axis=1)))
+    layout = BinLayout(edges, ~is_numeric, np.zeros(len(edges), np.uint8), np.ones(len(edges)))
+    return layout, result.typical_values
 
 
 def scan_dataset(
@@ -189,7 +196,7 @@ def keep_rows(matrix: Matrix, rows: HostArray, is_streamed: bool) -> Matrix:
     """Some rows of a matrix, in a form that can still be read after the pass."""
     is_each_row_once = len(rows) == matrix.shape[0] and (np.diff(rows) == 1).all()
     if not is_each_row_once:
-        matrix = RowSubset(matrix, rows)
+        matrix = row_subset(matrix, rows)
     if not is_streamed:
         return matrix
     # A source may overwrite one batch to make the next.

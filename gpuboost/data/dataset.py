@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
-from gpuboost.data.matrix import RowSubset
+from gpuboost.data.matrix import row_subset
 from gpuboost.data.targets import Targets
 from gpuboost.kernels.blocks import Matrix
 
@@ -65,7 +65,7 @@ class Dataset:
                     first, stop = np.searchsorted(rows, [span.start, span.stop])
                     own_rows = rows[first:stop]
                 if len(own_rows):
-                    yield RowSubset(matrix, own_rows - span.start)
+                    yield row_subset(matrix, own_rows - span.start)
 
         return replace(
             self, read_matrices=read_subsets, targets=self.targets.take(rows), row_numbers=self.renumber(rows)

@@ -5,17 +5,18 @@ in the library and on the device that hold the data. So no input is ever copied,
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
+from scipy.sparse import csr_array
 
 from gpuboost.array_types import Array, HostArray, Namespace
 from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, take_rows
 from gpuboost.kernels.blocks import Matrix, row_blocks
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.sparse import SparseMatrix
 
 ALL = slice(None)
 
@@ -78,22 +79,13 @@ def in_one_library(columns: Sequence[Array]) -> Sequence[Array]:
     return columns
 
 
-class SparseMatrix:
-    """A SciPy sparse matrix, in which an absent entry is zero."""
-
-    def __init__(self, matrix: Any) -> None:
-        self.by_row = matrix.tocsr()
-        self.shape = matrix.shape
-        self.dtype = precision_of(np, matrix.dtype)
-
-    @cached_property
-    def by_column(self) -> Any:
-        """A second copy, from which a few columns are cheap to take. Finding the bin edges needs it."""
-        return self.by_row.tocsc()
-
-    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
-        part = self.by_row if columns == ALL else self.by_column[:, columns]
-        return part[rows].toarray().astype(self.dtype, copy=False)
+def sparse_matrix(matrix: Any) -> SparseMatrix:
+    """From any of SciPy's formats. The user's own arrays serve if they can, and are never changed."""
+    by_row = csr_array(matrix)
+    if not by_row.has_canonical_format:
+        by_row = by_row.copy()
+        by_row.sum_duplicates()
+    return SparseMatrix(by_row, precision_of(np, matrix.dtype))
 
 
 @dataclass(frozen=True)
@@ -113,6 +105,13 @@ class RowSubset:
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
         return self.matrix.read(np.ascontiguousarray(self.rows[rows]), columns)
+
+
+def row_subset(matrix: Matrix, rows: HostArray) -> Matrix:
+    """Those rows of a matrix, uncopied. A sparse matrix stays one."""
+    if isinstance(matrix, SparseMatrix):
+        return matrix.take(rows)
+    return RowSubset(matrix, rows)
 
 
 class WithoutColumn:
@@ -142,7 +141,7 @@ def without_column(matrix: Matrix, position: int | None) -> Matrix:
         return matrix
     if isinstance(matrix, SparseMatrix):
         other_columns = np.delete(np.arange(matrix.shape[1]), position)
-        return SparseMatrix(matrix.by_row[:, other_columns])
+        return replace(matrix, by_row=matrix.by_row[:, other_columns])
     return WithoutColumn(matrix, position)
 
 

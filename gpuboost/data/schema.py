@@ -25,7 +25,7 @@ from gpuboost.data.columns import EMPTY, MISSING_CODE, NUMBER, OFFSET, Column, L
 from gpuboost.data.derived import WithDerivedFeatures
 from gpuboost.data.label_features import LabelFeature
 from gpuboost.data.matching import FittedColumn
-from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, SparseMatrix, without_column
+from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix, without_column
 from gpuboost.data.names import align_columns, column_name, find_column
 from gpuboost.data.sum_features import SumFeature
 from gpuboost.data.tables import Table
@@ -147,7 +147,7 @@ class Schema:
         positions = align_columns(self.names, len(self.kinds), table.names, table.shape[1], owner)
         if table.array is not None:
             if issparse(table.array) and self._accepts_sparse:
-                return without_column(SparseMatrix(table.array), self.offset_column)
+                return without_column(sparse_matrix(table.array), self.offset_column)
             if self.is_numeric:
                 return without_column(ArrayMatrix(kernels.adopt(table.array), kernels.take_rows), self.offset_column)
 

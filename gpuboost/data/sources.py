@@ -17,7 +17,7 @@ from gpuboost.data.batches import Batch, BatchDigest, as_batch, digest_batch, ha
 from gpuboost.data.checks import check_weights
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.integers import concatenate_exactly
-from gpuboost.data.matrix import RowSubset
+from gpuboost.data.matrix import row_subset
 from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.schema import Schema
 from gpuboost.data.summary import ColumnSummary
@@ -198,7 +198,7 @@ class Source:
                 if kept_rows is None:
                     yield matrix
                 elif len(kept_rows):
-                    yield RowSubset(matrix, kept_rows)
+                    yield row_subset(matrix, kept_rows)
 
         n_features = len(schema.feature_columns)
         if self.is_streamed:

@@ -170,7 +170,7 @@ class Booster:
 
         Fewer rounds come back if the fit has diverged.
         """
-        collect_whole = partial(collect_trees, edges=self.data.binned.layout.edges)
+        collect_whole = partial(collect_trees, layout=self.data.binned.layout)
         finished_trees = self.grower.close_burst(collect_whole if self.keeps_trees else collect_roots)
         forest = self.in_users_units(finished_trees)
         n_rounds = forest.n_rounds

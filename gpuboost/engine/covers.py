@@ -12,6 +12,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.weights import common_weight, whole_weights
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.training_data import TRAIN, TrainingData
+from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.protocol import BinnedTrees
 from gpuboost.kernels.records import MISSING_BIN, N_BINS, pack_sets
 from gpuboost.model.forest import Forest
@@ -42,7 +43,7 @@ def sum_weights(forest: Forest, data: TrainingData, weight: HostArray) -> HostAr
         # Equal weights explain exactly as no weights do, and need no walk.
         sums = forest.nodes["count"] * data.communicator.max_magnitude(units)
     else:
-        own_sums = data.kernels.sum_by_leaf(data.binned, trees_on_bins(forest, data.binned.layout.edges), units)
+        own_sums = data.kernels.sum_by_leaf(data.binned, trees_on_bins(forest, data.binned.layout), units)
         sums = add_up_children(forest, data.communicator.allreduce(own_sums))
     return np.ldexp(sums, min(exponent, LARGEST_EXPONENT), dtype=np.float64)
 
@@ -57,15 +58,15 @@ def add_up_children(forest: Forest, leaf_sums: HostArray) -> HostArray:
     return sums
 
 
-def trees_on_bins(forest: Forest, edges: HostArray) -> BinnedTrees:
-    """The trees with sets of codes in place of their rules. Their thresholds are among `edges`, as [feature, code]."""
+def trees_on_bins(forest: Forest, layout: BinLayout) -> BinnedTrees:
+    """The trees with sets of codes in place of their rules. Their thresholds are among the layout's edges."""
     splits = np.flatnonzero(~forest.is_leaf)
     nodes = forest.nodes[splits]
     codes = np.arange(N_BINS)
     codes_up_to = pack_sets(codes <= codes[:, None])  # [code, word]
     missing_code = pack_sets(codes == MISSING_BIN)
 
-    goes_left = codes_up_to[find_codes(edges, nodes["feature"], nodes["threshold"])]
+    goes_left = codes_up_to[layout.find_codes(nodes["feature"], nodes["threshold"])]
     goes_left[nodes["categorical"] != 0] = forest.sets
     goes_left = np.where(nodes["missing_left"][:, None], goes_left | missing_code, goes_left & ~missing_code)
     right_codes = np.zeros((len(forest.nodes), len(missing_code)), np.uint32)
@@ -77,13 +78,3 @@ def trees_on_bins(forest: Forest, edges: HostArray) -> BinnedTrees:
         roots=forest.starts[:-1].astype(np.int32),
         depths=forest.depth[forest.starts[1:] - 1],
     )
-
-
-def find_codes(edges: HostArray, features: HostArray, values: HostArray) -> HostArray:
-    """For each value, the number of its feature's edges below it. All take the steps of a binary search together."""
-    n_below = np.zeros(len(values), np.intp)
-    step = N_BINS // 2
-    while step:
-        n_below += step * (edges[features, n_below + step - 1] < values)
-        step //= 2
-    return n_below

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.protocol import FinishedTrees, Workspace
 from gpuboost.kernels.records import SET_WORDS
 from gpuboost.kernels.training_inputs import TrainingInputs
@@ -146,11 +147,8 @@ def list_breadth_first(logged_nodes: HostArray) -> tuple[HostArray, HostArray]:
     return tree[by_tree], node[by_tree]
 
 
-def collect_trees(log: FinishedTrees, edges: HostArray) -> CollectedTrees:
-    """The logged trees as a `Forest` holds them: its nodes, each tree's size, and the category sets.
-
-    `edges` is [feature, bin], and turns a split's bin into its threshold.
-    """
+def collect_trees(log: FinishedTrees, layout: BinLayout) -> CollectedTrees:
+    """The logged trees as a `Forest` holds them: its nodes, each tree's size, and the category sets."""
     tree, node = list_breadth_first(log.nodes)
     nodes = np.zeros(len(node), TREE_NODE)
     nodes["feature"] = LEAF
@@ -164,7 +162,7 @@ def collect_trees(log: FinishedTrees, edges: HostArray) -> CollectedTrees:
     nodes["feature"][inner] = splits["feature"]
     nodes["missing_left"][inner] = splits["missing_left"]
     nodes["categorical"][inner] = splits["categorical"]
-    nodes["threshold"][inner] = np.where(is_categorical, 0, edges[splits["feature"], splits["bin"]])
+    nodes["threshold"][inner] = np.where(is_categorical, 0, layout.upper_edges(splits["feature"], splits["bin"]))
     nodes["gain"][inner] = log.nodes["gain"][tree[inner], node[inner]]
     return nodes, np.bincount(tree), splits["left_bins"][is_categorical]
 

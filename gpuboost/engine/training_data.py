@@ -18,7 +18,6 @@ from gpuboost.data.targets import Targets
 from gpuboost.engine.parameters import Binning
 from gpuboost.engine.scaling import choose_target_shift, refuse_outliers, rough_median, scale_weights
 from gpuboost.engine.summing import add_sum_features
-from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.labels.continuing import continue_encoding
 from gpuboost.labels.encoding import Encoding, learn_encoding
@@ -95,9 +94,8 @@ class TrainingData:
         if self.targets.weight is not None:
             training = training.with_weight(self.targets.weight[: self.n_train])  # Scaled, they have no unit.
         label_counts = self.schema.label_counts
-        edges, self.typical_values = find_edges(training, label_counts, kernels, binning.max_bins, binning.seed)
+        layout, self.typical_values = find_edges(training, label_counts, kernels, binning.max_bins, binning.seed)
         matrices = chain.from_iterable(part.read_matrices() for part in parts_to_bin)
-        layout = BinLayout(edges, self.schema.categorical)
         self.binned = kernels.bin(matrices, layout, self.targets.n_rows, training.is_streamed)
 
     def fold(self, training_rows: HostArray, held_rows: HostArray) -> "TrainingData":

@@ -17,7 +17,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
-from gpuboost.data.matrix import RowSubset, on_device
+from gpuboost.data.matrix import on_device, row_subset
 from gpuboost.data.sources import Source
 from gpuboost.engine.blending import Blend, Member, as_losses, choose_blend, combine
 from gpuboost.engine.covers import with_covers
@@ -156,7 +156,7 @@ class CrossValidation:
     def run_on_device(self, kernels: Kernels, folds: int | list[Fold]) -> SearchResult:
         fit = self.fit
         matrix = on_device(fit.schema.matrix(self.table, kernels, fit.owner), kernels)
-        kept_matrix = matrix if self.rows.kept_rows is None else RowSubset(matrix, self.rows.kept_rows)
+        kept_matrix = matrix if self.rows.kept_rows is None else row_subset(matrix, self.rows.kept_rows)
         whole = Dataset.of_matrix(kept_matrix, fit.targets[0])
         if isinstance(folds, int):
             folds = self.rows.stratified_folds(find_groups(fit.task, CopyFinder(whole, fit.schema)), folds, self.seed)
@@ -324,7 +324,7 @@ class CrossValidation:
         offset = self.fit.offsets.read(self.table, self.batch.offset)
         for fold, result in zip(folds, results, strict=True):
             model = result.model
-            held = model.schema.features(RowSubset(matrix, fold.held_rows))
+            held = model.schema.features(row_subset(matrix, fold.held_rows))
             start = model.start_scores(None if offset is None else offset[fold.held_rows])
             scores = EncodedRows(kernels, held, result_like=sums).add_trees(model.forest, start)
             sums[fold.held_rows] += to_host(model.link.predictions(scores))

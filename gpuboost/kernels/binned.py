@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.records import MISSING_BIN
+from gpuboost.kernels.ragged import Ragged, starts_of
+from gpuboost.kernels.records import MISSING_BIN, N_BINS
 
 Storage = TypeVar("Storage")
 
@@ -20,8 +21,11 @@ class BinLayout:
     feature a bin is known by its code, a byte: the number of edges below the value, or MISSING_BIN.
     """
 
-    edges: HostArray  # [feature, N_BINS]: each code's largest value, filled up with infinity
+    edges: Ragged  # [feature]: each code's largest value, rising. The last code has none.
     categorical: HostArray  # [feature]: Its bins are labels, and have no order.
+    # These two may come from a sample, and decide only how the codes are stored. All workers have the same.
+    common_codes: HostArray  # [feature]: the code of the bin with the most training rows, as uint8
+    rare_shares: HostArray  # [feature]: the share of the training rows that are in its other bins
 
     @property
     def n_features(self) -> int:
@@ -30,13 +34,12 @@ class BinLayout:
     @cached_property
     def n_value_bins(self) -> HostArray:
         """For each feature, its bins besides the one for missing values."""
-        n_finite_edges = (self.edges < np.inf).sum(axis=1)
-        return n_finite_edges + 1
+        return self.edges.lengths + 1
 
     @cached_property
     def range_starts(self) -> HostArray:
         """Feature f has the bins from `range_starts[f]` up to `range_starts[f + 1]`."""
-        return np.cumulative_sum(self.n_value_bins + 1, include_initial=True)
+        return starts_of(self.n_value_bins + 1)
 
     @cached_property
     def feature_of_bin(self) -> HostArray:
@@ -50,6 +53,26 @@ class BinLayout:
         last_of_each_feature = self.range_starts[1:] - 1
         codes[last_of_each_feature] = MISSING_BIN
         return codes
+
+    def padded_edges(self, features: HostArray) -> HostArray:
+        """Those features' edges as [feature, N_BINS], filled up with infinity."""
+        return self.edges.take(features).padded(N_BINS, np.inf)
+
+    def upper_edges(self, features: HostArray, codes: HostArray) -> HostArray:
+        """The largest value of each of these bins. From a feature's last value bin on, that is infinity."""
+        has_edge = codes < self.n_value_bins[features] - 1
+        edges = np.full(len(codes), np.inf)
+        edges[has_edge] = self.edges.values[self.edges.starts[features[has_edge]] + codes[has_edge]]
+        return edges
+
+    def find_codes(self, features: HostArray, values: HostArray) -> HostArray:
+        """The code of each flushed value within its feature. All take the steps of a binary search together."""
+        n_below = np.zeros(len(values), np.int64)
+        n_steps = int(self.n_value_bins[features].max(initial=1) - 1).bit_length()
+        for bit in reversed(range(n_steps)):
+            step = 1 << bit
+            n_below += step * (self.upper_edges(features, n_below + step - 1) < values)
+        return np.where(np.isnan(values), MISSING_BIN, n_below)
 
 
 @dataclass(frozen=True, eq=False)

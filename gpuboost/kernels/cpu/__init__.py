@@ -70,7 +70,10 @@ class CpuKernels(PortableKernels):
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Bins]:
         bins = allocate_bins(n_rows, layout.n_features, compact)
-        edges_by_dtype = {dtype: narrow_thresholds(layout.edges, dtype) for dtype in ("float32", "float64")}
+        edges_by_dtype = {
+            dtype: narrow_thresholds(layout.padded_edges(np.arange(layout.n_features)), dtype)
+            for dtype in ("float32", "float64")
+        }
 
         def bin_rows(matrix: Matrix, rows: slice, first_row: int) -> None:
             block = self.read_block(matrix, rows)

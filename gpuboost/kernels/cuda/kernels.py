@@ -176,7 +176,9 @@ class CudaKernels:
         rows_before = 0
         for matrix in matrices:
             kernel = binning_kernel("bin_block", matrix.dtype)
-            arguments["edges"] = cupy.asarray(narrow_thresholds(layout.edges, matrix.dtype))
+            arguments["edges"] = cupy.asarray(
+                narrow_thresholds(layout.padded_edges(np.arange(layout.n_features)), matrix.dtype)
+            )
             for rows, block in self.read_blocks(matrix):
                 arguments["first_row"] = rows_before + rows.start
                 n_blocks = self.shapes.blocks(block.size, TILE * TILE)  # A block of threads bins a square at a time.

@@ -191,7 +191,7 @@ class PortableKernels:
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
         """The codes are stored as [feature, row]."""
         xp = self.xp
-        edges = self.load(layout.edges)
+        edges = self.load(layout.padded_edges(np.arange(layout.n_features)))
         codes = xp.empty((layout.n_features, n_rows), dtype=xp.uint8, device=self.array_device)
 
         def bin_block(matrix: Matrix, rows: slice, first_row: int) -> None:
