@@ -118,7 +118,7 @@ class Booster:
         inputs = self.training_inputs(parameters, plan, program, loss_parameters)
         self.workspace = data.kernels.workspace(data.binned, inputs)
         if inputs.is_distributed:
-            self.workspace = distribute(self.workspace, data.communicator, data.binned.layout, inputs.settings)
+            self.workspace = distribute(self.workspace, data.communicator)
         if loss.follows_residuals:
             self.grower: Grower = FollowingGrower(self.workspace, inputs, plan.waves_per_cycle, data, self.scores_after)
         else:
@@ -148,6 +148,7 @@ class Booster:
         target_by_column = np.atleast_2d(data.targets.target.T)[: plan.settings.n_targets]
         return TrainingInputs(
             settings=plan.settings,
+            cells=plan.cells,
             monotone=plan.monotone,
             interaction_sets=plan.interaction_sets,
             parameters=loss_parameters,

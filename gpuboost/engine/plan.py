@@ -24,8 +24,9 @@ from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_di
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.kernels.blocks import divide_rounding_up
+from gpuboost.kernels.cells import CellLayout, lay_out_cells
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, FEWEST_SLOTS, Limits
-from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
+from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
 from gpuboost.losses import Loss
 
 # Sorting L levels by noise gains about (2/π)(L − 1) times what one split on noise does, so many levels would
@@ -42,9 +43,9 @@ MOST_DRAWS_OF_A_ROW = 12  # More have a probability below 1 / N_HASHES.
 DEEPEST_FULL_TREE = 31  # Such a tree already has more leaves than a fit can have rows.
 ROOM_FOR_SPECULATION = 4  # the nodes that there is room for, for each one that a tree under a leaf budget keeps
 
-FEATURES_PER_TILE = 32  # The CUDA kernels pad a histogram to a multiple of this many features.
-BYTES_PER_BIN = 3 * 8  # a count, a gradient and a hessian, as int64
+BYTES_PER_CELL = 3 * 8  # a count, a gradient and a hessian, as int64
 SLOTS_FOR_SIX_LEVELS = 48  # what a full tree of depth 6 needs, and may have however few the rows are
+SMALL_POOL_CELLS = 1 << 20  # So many sparse cells may be kept however few the entries are.
 MOST_SLOTS_PER_LEAF = 4  # twice the nodes of the finished tree
 
 DEEPEST_TREE_IN_ONE_STEP = 16
@@ -58,6 +59,7 @@ class Plan:
     """What the kernels and the grower are told of a fit. `TrainingInputs` describes the fields that it shares."""
 
     settings: Settings
+    cells: CellLayout
     monotone: HostArray
     interaction_sets: HostArray
     keeps_parents: bool
@@ -165,11 +167,18 @@ def count_useful_slots(bounds: TreeBounds, node_capacity: int, grows_by_levels: 
     return min(slots_for_all_nodes, MOST_SLOTS_PER_LEAF * bounds.max_leaves)
 
 
-def count_affordable_slots(limits: Limits, n_tree_features: int) -> int:
+def count_affordable_slots(limits: Limits, cells: CellLayout, n_tree_features: int) -> int:
     """The histogram slots that fit in the pool's bytes, for all trees together."""
-    padded_features = divide_rounding_up(n_tree_features, FEATURES_PER_TILE) * FEATURES_PER_TILE
-    slot_bytes = padded_features * N_BINS * BYTES_PER_BIN
+    slot_bytes = (cells.n_sparse_cells + cells.count_dense_cells(n_tree_features)) * BYTES_PER_CELL
     return max(limits.pool_bytes // slot_bytes, FEWEST_SLOTS)
+
+
+def count_worthwhile_slots(limits: Limits, cells: CellLayout, n_rows: int) -> int:
+    """A node with few rows or entries is summed again faster than its histogram is fetched from a large pool."""
+    slots_by_rows = max(n_rows // limits.rows_per_histogram_slot, SLOTS_FOR_SIX_LEVELS)
+    pool_cells = max(cells.n_entries * limits.pool_cells_per_entry, SMALL_POOL_CELLS)
+    slots_by_entries = max(pool_cells // cells.n_sparse_cells, FEWEST_SLOTS)
+    return min(slots_by_rows, slots_by_entries)
 
 
 def count_tree_slots(limits: Limits, n_outputs: int, n_trees_in_pool: int) -> int:
@@ -182,7 +191,7 @@ def count_tree_slots(limits: Limits, n_outputs: int, n_trees_in_pool: int) -> in
     return divide_rounding_up(n_outputs, n_turns)
 
 
-def size_buffers(bounds: TreeBounds, limits: Limits, n_rows: int, n_tree_features: int, n_outputs: int) -> BufferSizes:
+def size_buffers(bounds: TreeBounds, limits: Limits, cells: CellLayout, n_rows: int, settings: Settings) -> BufferSizes:
     """Size the pool for the waves that the kernel set would like, and then narrow the waves to suit that pool."""
     widest_wave = min(limits.speculation, bounds.max_splits) if bounds.has_leaf_budget else limits.wave_width
     node_capacity = count_node_capacity(bounds, widest_wave)
@@ -193,11 +202,9 @@ def size_buffers(bounds: TreeBounds, limits: Limits, n_rows: int, n_tree_feature
     grows_by_levels = is_bound_by_depth and last_level_splits <= widest_wave
 
     useful_slots = count_useful_slots(bounds, node_capacity, grows_by_levels)
-    affordable_slots = count_affordable_slots(limits, n_tree_features)
-    # A node with few rows is summed again faster than its histogram is fetched from a large pool.
-    worthwhile_slots = max(n_rows // limits.rows_per_histogram_slot, SLOTS_FOR_SIX_LEVELS)
-    n_histogram_slots = min(useful_slots, affordable_slots, worthwhile_slots)
-    n_tree_slots = count_tree_slots(limits, n_outputs, affordable_slots // useful_slots)
+    affordable_slots = count_affordable_slots(limits, cells, settings.tree_features)
+    n_histogram_slots = min(useful_slots, affordable_slots, count_worthwhile_slots(limits, cells, n_rows))
+    n_tree_slots = count_tree_slots(limits, settings.n_outputs, affordable_slots // useful_slots)
 
     if n_histogram_slots < useful_slots:
         # The ring wraps. A wave's children take half of it, so that the last wave's, their likely parents, stay.
@@ -280,6 +287,16 @@ def set_sampling(settings: Settings, parameters: Parameters) -> None:
     settings.depth_spread = parameters.depth_spread
 
 
+def plan_cells(data: TrainingData, settings: Settings) -> CellLayout:
+    """One child of any split lacks the feature's common bin, so a sparse feature needs the entries for a leaf."""
+    entry_counts = data.kernels.count_entries(data.binned)
+    if data.binned.layout.is_sparse.any():
+        entry_counts = data.communicator.allreduce(entry_counts)
+    most_draws_of_a_row = max(settings.n_draw_limits, 1)
+    fewest_entries = divide_rounding_up(settings.min_samples_leaf, most_draws_of_a_row)
+    return lay_out_cells(data.binned.layout, entry_counts, fewest_entries)
+
+
 def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
     """`n_folds` is the number of models that grow at the same time, and share the bytes for histograms."""
     # Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
@@ -299,7 +316,8 @@ def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
     settings.interaction_words = interaction_sets.shape[1]
 
     bounds = tree_bounds(parameters, n_rows_of_all_workers)
-    sizes = size_buffers(bounds, limits, n_rows_of_all_workers, settings.tree_features, settings.n_outputs)
+    cells = plan_cells(data, settings)
+    sizes = size_buffers(bounds, limits, cells, n_rows_of_all_workers, settings)
     settings.max_depth = bounds.max_depth
     settings.given_depth = bounds.max_depth if parameters.max_depth is None else parameters.max_depth
     settings.max_splits = bounds.max_splits
@@ -311,6 +329,7 @@ def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
 
     return Plan(
         settings=settings,
+        cells=cells,
         monotone=monotone,
         interaction_sets=interaction_sets,
         # The kernels take this to mean that a wave sums at most half of their rows. But the child that is smaller over

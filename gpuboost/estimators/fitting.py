@@ -172,7 +172,7 @@ class Fit:
 
     def reserve(self, kernels: Kernels, row_counts: Sequence[int]) -> None:
         """Tell the kernel set the rows of each model that will be trained at the same time."""
-        kernels.reserve(row_counts, len(self.schema.column_of_feature), self.objective.loss.n_outputs)
+        kernels.reserve(row_counts, self.objective.loss.n_outputs)
 
     def prepare(
         self, kernels: Kernels, parts: Sequence[Dataset], binning: Binning, start: Model | None = None

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Protocol
 
 from gpuboost.array_types import HostArray
+from gpuboost.kernels.ragged import Ragged
 from gpuboost.kernels.records import Settings
 
 if TYPE_CHECKING:
@@ -24,10 +25,13 @@ class Buffers(Protocol):
         """The metrics' sums as [logged round, training or validation, metric, bucket]."""
 
     def bins(self) -> HostArray:
-        """The binned matrix's codes, as [feature, row]."""
+        """The dense features' codes, as [dense feature, row]."""
+
+    def entries(self) -> Ragged:
+        """[row]: the cells of those of its entries that have one, rising."""
 
     def features(self) -> HostArray:
-        """The round's features, rising."""
+        """The round's features, rising, without the sparse ones that have no cells."""
 
     def draws(self) -> HostArray:
         """How often the round has drawn each training row."""
@@ -39,7 +43,7 @@ class Buffers(Protocol):
         """The rows that a task's histogram sums, once for each draw, in any order."""
 
     def histogram(self, node: int) -> HostArray:
-        """As [feature of the round, channel, code]. With constant hessians there may be no third channel."""
+        """As [channel, cell], with the cells of `cells.py`. With constant hessians there may be no third channel."""
 
     def scores(self) -> HostArray:
         """As [output, row]."""

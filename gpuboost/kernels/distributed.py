@@ -11,15 +11,12 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
-from gpuboost.kernels.binned import BinLayout
-from gpuboost.kernels.buffers import count_summed_channels
 from gpuboost.kernels.protocol import Workspace, repeater
-from gpuboost.kernels.records import N_BINS, Settings
 
 
-def distribute(local: Workspace, communicator: Communicator, layout: BinLayout, settings: Settings) -> Workspace:
+def distribute(local: Workspace, communicator: Communicator) -> Workspace:
     """A workspace that does what `local` does, for all workers' rows."""
-    return cast(Workspace, DistributedWorkspace(local, communicator, layout, settings))
+    return cast(Workspace, DistributedWorkspace(local, communicator))
 
 
 def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
@@ -32,11 +29,9 @@ def lay_out_tasks(tasks: HostArray, counts: HostArray) -> int:
 class DistributedWorkspace:
     """Wraps one worker's workspace, and adds an exchange to two of its operations."""
 
-    def __init__(self, local: Workspace, communicator: Communicator, layout: BinLayout, settings: Settings) -> None:
+    def __init__(self, local: Workspace, communicator: Communicator) -> None:
         self.local = local
         self.communicator = communicator
-        self.layout = layout
-        self.n_channels = count_summed_channels(settings)
 
     def __getattr__(self, name: str) -> Any:
         """The other operations need no exchange."""
@@ -54,27 +49,6 @@ class DistributedWorkspace:
 
     def build_histograms(self) -> None:
         self.local.build_histograms()
-        built = self.local.read_built_histograms()
-        if built is None:
-            return
-        n_tasks = len(built.sums)
-        cells = self.cells_in_use(built.features)
-        own_sums = built.sums.reshape(n_tasks, -1)
-        sums_of_all_workers = np.zeros_like(own_sums)
-        sums_of_all_workers[:, cells] = self.communicator.allreduce(own_sums.take(cells, axis=1))
-        self.local.write_built_histograms(sums_of_all_workers.reshape(built.sums.shape))
-
-    def cells_in_use(self, features: HostArray) -> HostArray:
-        """Where the bins that those features really have are, in a flattened [position, channel, code].
-
-        Only these travel. They come in the layout's order, so workers agree on it however their kernel sets order the
-        features.
-        """
-        position_of_feature = np.full(self.layout.n_features, -1)
-        position_of_feature[features] = np.arange(len(features))
-        position_of_bin = position_of_feature[self.layout.feature_of_bin]
-        is_drawn = position_of_bin >= 0
-        cells_per_feature = self.n_channels * N_BINS
-        in_first_channel = position_of_bin[is_drawn] * cells_per_feature + self.layout.code_of_bin[is_drawn]
-        channel_starts = N_BINS * np.arange(self.n_channels)
-        return (channel_starts[:, None] + in_first_channel).ravel()
+        own_sums = self.local.read_built_histograms()
+        if own_sums is not None:
+            self.local.write_built_histograms(self.communicator.allreduce(own_sums))

@@ -123,6 +123,13 @@ class Lockstep(PortableKernels):
             taken_by_set.append(follower.take_bins(bins, rows))
         return BinnedMatrix(binned.layout, len(rows), taken_by_set)
 
+    def count_entries(self, binned: BinnedMatrix[list[Any]]) -> HostArray:
+        leaders_bins, *followers_bins = binned.storage
+        counts = super().count_entries(leaders_bins)
+        for kernels, bins in zip(self.followers, followers_bins, strict=True):
+            compare(kernels, "count_entries", {"counts": counts}, {"counts": kernels.count_entries(bins)})
+        return counts
+
     def sum_by_leaf(self, binned: BinnedMatrix[list[Any]], trees: BinnedTrees, amounts: HostArray) -> HostArray:
         leaders_bins, *followers_bins = binned.storage
         sums = super().sum_by_leaf(leaders_bins, trees, amounts)

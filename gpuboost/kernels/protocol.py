@@ -28,6 +28,7 @@ class Limits(NamedTuple):
     block_cells: int  # the cells in a block of features
     pool_bytes: int  # for all histograms
     rows_per_histogram_slot: int  # The pool gets a slot for this many rows. Smaller nodes are cheap to sum again.
+    pool_cells_per_entry: int  # The same for sparse features: the pool gets this many of their cells for each entry.
     log_bytes: int  # for the finished trees that may wait to be read
     tree_slots: int  # the trees that grow side by side
     wave_width: int  # the nodes of a tree that one wave expands
@@ -39,6 +40,7 @@ DISTRIBUTED_LIMITS = Limits(
     block_cells=1 << 21,
     pool_bytes=1 << 29,
     rows_per_histogram_slot=1,
+    pool_cells_per_entry=16,
     log_bytes=0,
     tree_slots=1,
     wave_width=256,
@@ -107,13 +109,6 @@ class FinishedTrees(NamedTuple):
     buckets: HostArray  # the metrics' sums as [rounds finished, training or validation, metric, bucket]
 
 
-class BuiltHistograms(NamedTuple):
-    """The histograms that a wave has summed from rows."""
-
-    features: HostArray  # [position]: the round's features, in any order
-    sums: HostArray  # [task, position, channel, code]. The channels are count, gradient, and hessian unless constant.
-
-
 class Workspace(Protocol):
     """The buffers of one fit, and the operations on them. `engine/grower.py` calls these."""
 
@@ -180,8 +175,11 @@ class Workspace(Protocol):
     def write_exponent_counts(self, counts: HostArray) -> None:
         """Replace those counts."""
 
-    def read_built_histograms(self) -> BuiltHistograms | None:
-        """What `build_histograms` has just summed, or None if it had no task."""
+    def read_built_histograms(self) -> HostArray | None:
+        """What `build_histograms` has just summed, or None if it had no task.
+
+        It is int64 as [task, channel, cell], with the cells of `cells.py`, and no channel for constant hessians.
+        """
 
     def write_built_histograms(self, sums: HostArray) -> None:
         """Replace those sums."""
@@ -216,8 +214,8 @@ class Kernels(Protocol):
     def scope(self) -> AbstractContextManager[object]:
         """`active` for a whole fit, whose memory is given back at its end."""
 
-    def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int) -> None:
-        """Announce the problems that are about to be held together, and fail at once if even their bins cannot be."""
+    def reserve(self, row_counts: Sequence[int], n_outputs: int) -> None:
+        """Announce the problems that will be held together. `bin` then fails at once if even their bins cannot be."""
 
     def adopt(self, array: Array) -> Array:
         """The array in a library that this set reads, without a copy where possible."""
@@ -251,6 +249,9 @@ class Kernels(Protocol):
 
     def take_bins(self, binned: BinnedMatrix[Any], rows: HostArray) -> BinnedMatrix[Any]:
         """A copy of these rows, in this order, of a matrix that this set has binned."""
+
+    def count_entries(self, binned: BinnedMatrix[Any]) -> HostArray:
+        """[bin]: its entries in all rows, as int64. A dense feature's bins have none."""
 
     def side_by_side(self, replays: Sequence[Callable[[], None]]) -> None:
         """Call the replays of several workspaces. A GPU runs their work at once, and later work waits for all of it."""

@@ -67,7 +67,8 @@ class Snapshots:
         return self.buffers.records("tasks")[: self.tree_state.n_tasks]
 
     def bin(self) -> Snapshot:
-        return {"bins": self.buffers.bins()}
+        entries = self.buffers.entries()
+        return {"bins": self.buffers.bins(), "starts of entries": entries.starts, "entries": entries.values}
 
     def draw_samples(self) -> Snapshot:
         return {"draws": self.buffers.draws(), "features": self.buffers.features()}
@@ -98,7 +99,7 @@ class Snapshots:
     def build_histograms(self) -> Snapshot:
         n_channels = count_summed_channels(self.settings)
         nodes = self.tasks()["node"].tolist()
-        return {f"histogram of node {node}": self.buffers.histogram(node)[:, :n_channels] for node in nodes}
+        return {f"histogram of node {node}": self.buffers.histogram(node)[:n_channels] for node in nodes}
 
     def search_splits(self) -> Snapshot:
         if not self.tree_state.n_tasks:

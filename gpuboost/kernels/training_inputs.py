@@ -8,6 +8,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.exact.program import Program
 from gpuboost.exact.sums import integer_weights
+from gpuboost.kernels.cells import CellLayout
 from gpuboost.kernels.records import LoopState, Settings
 
 N_DERIVATIVES = 2  # A loss's program gives the gradient and the hessian first.
@@ -18,6 +19,7 @@ class TrainingInputs:
     """Everything but the bins that a workspace is made from. Training rows come first, and then validation rows."""
 
     settings: Settings
+    cells: CellLayout
     monotone: HostArray  # [feature]: −1, 0 or 1
     interaction_sets: HostArray  # [feature, word]: a bit for each interaction set that has the feature
     parameters: HostArray  # [output]: the row input "parameter"

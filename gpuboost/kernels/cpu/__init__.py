@@ -47,6 +47,7 @@ class CpuKernels(PortableKernels):
         block_cells=1 << 18,
         pool_bytes=1 << 29,
         rows_per_histogram_slot=4096,
+        pool_cells_per_entry=8,
         log_bytes=1 << 22,
         tree_slots=1,
         wave_width=1024,

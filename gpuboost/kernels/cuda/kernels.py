@@ -52,6 +52,7 @@ class CudaKernels:
         block_cells=1 << 23,
         pool_bytes=1 << 30,
         rows_per_histogram_slot=1,
+        pool_cells_per_entry=64,
         log_bytes=1 << 23,
         tree_slots=32,
         wave_width=MAX_WAVE_WIDTH,

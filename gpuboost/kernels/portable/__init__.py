@@ -3,6 +3,7 @@
 They are the definition of every result. The Numba and CUDA kernels must give the same bytes, so these are the ones to
 read first. To see how a tree grows, start at `workspace.py`, which has a fit's operations in order. They call on:
 
+    bands.py         histograms in the shape that the search takes
     sampling.py      the rows and features of a round
     gradients.py     gradients and hessians, and how they become whole numbers
     routing.py       moving rows to their nodes' children
@@ -11,8 +12,9 @@ read first. To see how a tree grows, start at `workspace.py`, which has a fit's 
     split_rules.py   which splits are allowed, how they are scored, and which way a row goes
     refit.py         leaves for quantile and Huber losses
 
-`kernels/tree_builder.py` then decides which nodes are split. `prediction.py`, `covers.py` and `shap.py` read fitted
-trees, and this module has the kernel set itself, with binning. `Kernels` describes its methods.
+`kernels/tree_builder.py` then decides which nodes are split. `binning.py` makes the codes that all this reads.
+`prediction.py`, `covers.py` and `shap.py` read fitted trees, and this module has the kernel set itself.
+`Kernels` describes its methods.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -27,10 +29,11 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.exact.reductions import any_true, count_true
 from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_host
-from gpuboost.kernels.binned import BinLayout, BinnedMatrix
+from gpuboost.kernels.binned import NO_ENTRIES, BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, row_blocks, spans
 from gpuboost.kernels.cuda.compiler import load_cupy
 from gpuboost.kernels.portable import ranking
+from gpuboost.kernels.portable.binning import CodeReader, PortableBins, bin_dense_block, bin_sparse_block
 from gpuboost.kernels.portable.branches import load_branches
 from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.prediction import add_trees
@@ -49,7 +52,8 @@ from gpuboost.kernels.protocol import (
     Walk,
     Workspace,
 )
-from gpuboost.kernels.records import MISSING_BIN
+from gpuboost.kernels.ragged import Ragged
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.threads import count_threads, map_in_threads
 from gpuboost.kernels.training_inputs import TrainingInputs
 
@@ -58,6 +62,7 @@ if TYPE_CHECKING:
 
 FEWEST_ROWS_TO_SEARCH = 4096  # in a block whose distinct values are sought, since each column costs several calls
 BLOCKS_BETWEEN_MERGES = 16  # A column with too many distinct values is dropped only when the blocks' are merged.
+CELLS_PER_STORED_VALUE = 4  # Binning a sparse matrix's value takes the room of about so many dense cells.
 FEWEST_CELLS_PER_ROW = 32  # Prediction's temporaries grow with a block's rows, however few its features.
 
 
@@ -77,6 +82,7 @@ class PortableKernels:
         block_cells=1 << 21,
         pool_bytes=1 << 28,
         rows_per_histogram_slot=1,
+        pool_cells_per_entry=4,
         log_bytes=1 << 21,
         tree_slots=1,
         wave_width=256,
@@ -87,6 +93,7 @@ class PortableKernels:
         self.xp = array_namespace(like)
         self.array_device = device(like)  # as the library knows it
         self.n_jobs = n_jobs if is_numpy_array(like) else 1  # Other libraries have their own parallelism.
+        self.n_reserved_rows = 0
         index = cuda_index(like)
         self.device = "cpu" if index is None else f"cuda:{index}"
         # Other libraries compute where an array is, but CuPy computes on the current GPU.
@@ -105,14 +112,17 @@ class PortableKernels:
     def scope(self) -> AbstractContextManager[object]:
         return self.active()
 
-    def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int) -> None:
-        n_rows = sum(row_counts)
+    def reserve(self, row_counts: Sequence[int], n_outputs: int) -> None:
+        self.n_reserved_rows = sum(row_counts)
+
+    def check_room_for_bins(self, n_bytes_per_row: int) -> None:
+        n_rows = self.n_reserved_rows
         try:
-            self.xp.empty((n_features, n_rows), dtype=self.xp.uint8, device=self.array_device)
+            self.xp.empty((n_bytes_per_row, n_rows), dtype=self.xp.uint8, device=self.array_device)
         except MemoryError:
             raise MemoryError(
-                f"The bins of {n_rows:,} rows by {n_features:,} columns need {n_rows * n_features / 2**30:,.1f} GiB "
-                "or more: a byte a cell, even if the input is sparse. Use fewer rows or columns."
+                f"The bins of {n_rows:,} rows need {n_rows * n_bytes_per_row / 2**30:,.1f} GiB or more, at "
+                f"{n_bytes_per_row:,} bytes a row. Use fewer rows or columns."
             ) from None
 
     def adopt(self, array: Array) -> Array:
@@ -179,41 +189,48 @@ class PortableKernels:
                     found[index] = np.union1d(found[index], values[: limit + 1])
         return [values if len(values) <= limit else None for values in found]
 
-    def map_blocks(self, function: Callable[[Matrix, slice, int], None], matrices: Iterable[Matrix]) -> None:
-        """Call with each block's matrix, rows, and first row among all. One matrix is held at a time."""
+    def map_blocks(
+        self, function: Callable[[Matrix, slice, slice], Result], matrices: Iterable[Matrix]
+    ) -> list[Result]:
+        """Call with each block's matrix, its rows there, and its rows among all. One matrix is held at a time."""
+        results = []
         rows_before = 0
         for matrix in matrices:
-            blocks = list(row_blocks([matrix], self.limits.block_cells))
-            arguments = [(matrix, rows, rows_before + first_row) for _, rows, first_row in blocks]
-            self.map(lambda block: function(*block), arguments)
+            if isinstance(matrix, SparseMatrix):
+                blocks = list(matrix.blocks(self.limits.block_cells // CELLS_PER_STORED_VALUE))
+            else:
+                blocks = [rows for _, rows, _ in row_blocks([matrix], self.limits.block_cells)]
+            arguments = [(matrix, rows, slice(rows_before + rows.start, rows_before + rows.stop)) for rows in blocks]
+            results += self.map(lambda block: function(*block), arguments)
             rows_before += matrix.shape[0]
+        return results
 
-    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
-        """The codes are stored as [feature, row]."""
-        xp = self.xp
-        edges = self.load(layout.padded_edges(np.arange(layout.n_features)))
-        codes = xp.empty((layout.n_features, n_rows), dtype=xp.uint8, device=self.array_device)
+    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Any]:
+        n_dense = len(layout.dense_features)
+        self.check_room_for_bins(n_dense)
+        codes = self.xp.empty((n_dense, n_rows), dtype=self.xp.uint8, device=self.array_device)
 
-        def bin_block(matrix: Matrix, rows: slice, first_row: int) -> None:
-            block = flush(self.load(matrix.read(rows)))
-            stop_row = first_row + block.shape[0]
-            for feature in range(layout.n_features):
-                values = xp.astype(block[:, feature], xp.float64)  # This copies, so the search reads no strided view.
-                n_edges_below = xp.searchsorted(edges[feature, :], values)
-                code = xp.where(xp.isnan(values), MISSING_BIN, n_edges_below)
-                codes[feature, first_row:stop_row] = xp.astype(code, xp.uint8)
+        def bin_block(matrix: Matrix, rows: slice, rows_among_all: slice) -> Ragged:
+            if isinstance(matrix, SparseMatrix):
+                return bin_sparse_block(layout.read_sparse(matrix, rows), layout, codes, rows_among_all)
+            return bin_dense_block(self.load(matrix.read(rows)), layout, codes, rows_among_all)
 
-        self.map_blocks(bin_block, matrices)
-        return BinnedMatrix(layout, n_rows, codes)
+        entries = Ragged.join([NO_ENTRIES, *self.map_blocks(bin_block, matrices)])
+        return BinnedMatrix(layout, n_rows, PortableBins(codes, entries))
 
-    def take_bins(self, binned: BinnedMatrix[Array], rows: HostArray) -> BinnedMatrix[Array]:
-        return BinnedMatrix(binned.layout, len(rows), self.xp.take(binned.storage, self.load(rows), axis=1))
+    def take_bins(self, binned: BinnedMatrix[Any], rows: HostArray) -> BinnedMatrix[Any]:
+        codes, entries = binned.storage
+        taken = PortableBins(self.xp.take(codes, self.load(rows), axis=1), entries.take(rows))
+        return BinnedMatrix(binned.layout, len(rows), taken)
+
+    def count_entries(self, binned: BinnedMatrix[Any]) -> HostArray:
+        return np.bincount(binned.storage.entries.values, minlength=binned.layout.range_starts[-1])
 
     def side_by_side(self, replays: Sequence[Callable[[], None]]) -> None:
         for replay in replays:
             replay()
 
-    def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
+    def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace:
         return PortableWorkspace(binned, inputs, self.map)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
@@ -229,7 +246,7 @@ class PortableKernels:
         return xp.concat(scores)
 
     def sum_by_leaf(self, binned: BinnedMatrix[Any], trees: BinnedTrees, amounts: HostArray) -> HostArray:
-        return sum_by_leaf(binned.storage, trees, amounts)
+        return sum_by_leaf(CodeReader(binned.storage, binned.layout), trees, amounts)
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]

@@ -7,7 +7,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.buffers import HostRecords
-from gpuboost.kernels.portable.histograms import to_shared_layout
+from gpuboost.kernels.ragged import Ragged
 
 if TYPE_CHECKING:
     from gpuboost.kernels.portable.workspace import PortableWorkspace
@@ -20,6 +20,10 @@ class PortableBuffers(HostRecords):
 
     def bins(self) -> HostArray:
         return to_host(self.workspace.codes)
+
+    def entries(self) -> Ragged:
+        cells, starts = self.workspace.entries
+        return Ragged(to_host(cells), to_host(starts))
 
     def features(self) -> HostArray:
         return self.workspace.features
@@ -40,7 +44,7 @@ class PortableBuffers(HostRecords):
         return drawn_rows[node_of_draw == self.workspace.tasks[task].node]
 
     def histogram(self, node: int) -> HostArray:
-        return to_shared_layout(to_host(self.workspace.pool[self.workspace.slot(node)]))
+        return to_host(self.workspace.pool[self.workspace.slot(node)])
 
     def scores(self) -> HostArray:
         return to_host(self.workspace.read_scores())

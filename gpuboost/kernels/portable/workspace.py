@@ -17,7 +17,10 @@ from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
+from gpuboost.kernels.cells import TOTAL_CELL
 from gpuboost.kernels.portable import histograms, refit, sampling
+from gpuboost.kernels.portable.bands import make_bands
+from gpuboost.kernels.portable.binning import CodeReader, PortableBins
 from gpuboost.kernels.portable.buffers import PortableBuffers
 from gpuboost.kernels.portable.gradients import (
     Derivatives,
@@ -26,33 +29,40 @@ from gpuboost.kernels.portable.gradients import (
     couple_outputs,
     quantize,
 )
-from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIAN, MapSlices, TaskRows
+from gpuboost.kernels.portable.histograms import (
+    CELLS_AT_ONCE,
+    COUNT,
+    GRADIENT,
+    HESSIAN,
+    EntryCells,
+    MapSlices,
+    TaskRows,
+)
 from gpuboost.kernels.portable.routing import move_to_children
 from gpuboost.kernels.portable.search import search_subsets, search_thresholds
 from gpuboost.kernels.portable.split_rules import SplitContext, is_within_draw, may_interact
-from gpuboost.kernels.protocol import BuiltHistograms, repeater
+from gpuboost.kernels.protocol import repeater
 from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, Node, RecordArray, Split, TreeState
 from gpuboost.kernels.split_rules import NO_SPLIT
 from gpuboost.kernels.training_inputs import TrainingInputs
 
-# A node gets a candidate from each search, and `tree_builder.choose_splits` takes the better one.
-SEARCHES = ((False, search_thresholds), (True, search_subsets))  # by whether the features are categorical
 NO_TASK = -1
 
 
 class PortableWorkspace(tree_builder.HostState):
-    def __init__(self, binned: BinnedMatrix[Array], inputs: TrainingInputs, map_slices: MapSlices) -> None:
-        super().__init__(inputs, candidates_per_node=len(SEARCHES))
-        xp = array_namespace(binned.storage)
+    def __init__(self, binned: BinnedMatrix[PortableBins], inputs: TrainingInputs, map_slices: MapSlices) -> None:
+        super().__init__(inputs, candidates_per_node=1)
+        xp = array_namespace(binned.storage.codes)
         self.xp = xp
         self.inputs = inputs
         self.map_slices = map_slices
 
         # Of the whole fit.
         self.layout = binned.layout
-        self.codes = binned.storage  # [feature, row]
+        self.codes = binned.storage.codes  # [dense feature, row]
+        self.entries = EntryCells.of(binned.storage.entries, inputs.cells, like=self.codes)
+        self.code_reader = CodeReader(binned.storage, binned.layout)
         self.n_rows = binned.n_rows
-        self.n_bins = int(binned.layout.n_value_bins.max()) + 1  # of a histogram, with the one for missing values
         self.all_rows = xp.arange(self.n_rows, dtype=xp.int64, device=self.codes.device)
         self.training_rows = self.all_rows[: inputs.settings.n_train]
         self.targets = [self.load(target) for target in inputs.target]  # [output][row], or one for all outputs
@@ -66,8 +76,8 @@ class PortableWorkspace(tree_builder.HostState):
 
         # Of the round.
         self.drawn_rows = self.training_rows  # A row stands here once for each time that it is drawn.
-        self.features = np.arange(binned.layout.n_features)  # `FeatureDraw` describes these two.
-        self.draw_positions = self.features
+        all_features = np.arange(binned.layout.n_features)
+        self.use_features(sampling.FeatureDraw(all_features, all_features))
         self.derivatives: list[Derivatives] = []  # [output]
         self.exponent_counts: list[HostArray] = []  # [output][gradient or hessian, exponent]
 
@@ -99,6 +109,15 @@ class PortableWorkspace(tree_builder.HostState):
     def target_of(self, output: int) -> Array:
         return self.targets[output % len(self.targets)]
 
+    def use_features(self, draw: sampling.FeatureDraw) -> None:
+        """Make these the round's features, apart from those that cannot split."""
+        has_cells = ~self.layout.is_sparse
+        has_cells[self.inputs.cells.sparse_features] = True
+        self.features = draw.features[has_cells[draw.features]]
+        self.draw_positions = draw.positions[has_cells[draw.features]]
+        self.whole_draw = draw
+        self.bands = make_bands(self.inputs.cells, self.features, like=self.codes)
+
     def draw_samples(self) -> None:
         if not self.loop_state[0].new_round:
             return
@@ -106,7 +125,7 @@ class PortableWorkspace(tree_builder.HostState):
         if self.inputs.draws_rows:
             self.drawn_rows = sampling.draw_rows(self.training_rows, self.inputs, round_number)
         if self.inputs.draws_features:
-            self.features, self.draw_positions = sampling.draw_features(self.inputs.settings, round_number)
+            self.use_features(sampling.draw_features(self.inputs.settings, round_number))
 
     def compute_gradients(self) -> None:
         if not self.loop_state[0].new_round:
@@ -164,7 +183,7 @@ class PortableWorkspace(tree_builder.HostState):
 
     def move_rows_down(self, parents: HostArray) -> None:
         self.node_of_row = move_to_children(
-            self.node_of_row, parents, self.tree_nodes, self.tree_splits, self.codes, self.all_rows
+            self.node_of_row, parents, self.tree_nodes, self.tree_splits, self.code_reader, self.all_rows
         )
 
     def move_rows_to_leaves(self) -> None:
@@ -175,8 +194,10 @@ class PortableWorkspace(tree_builder.HostState):
         if not self.tree.n_tasks:
             return
         listed = self.list_task_rows()
-        sums = histograms.sum_histograms(self.codes, self.features, self.n_bins, listed, self.map_slices)
-        self.store_histograms(sums)
+        dense_features = self.features[~self.layout.is_sparse[self.features]]
+        sparse_part = histograms.sum_sparse_cells(self.entries, self.inputs.cells.n_sparse_cells, listed)
+        dense_parts = histograms.sum_dense_cells(self.codes, self.layout, dense_features, listed, self.map_slices)
+        self.store_histograms(self.xp.concat([sparse_part, *dense_parts], axis=2))
 
     def list_task_rows(self) -> TaskRows:
         xp = self.xp
@@ -193,10 +214,10 @@ class PortableWorkspace(tree_builder.HostState):
         )
 
     def store_histograms(self, sums: Array) -> None:
-        """Put the tasks' histograms, as [channel, feature, task, bin], in their slots."""
+        """Put the tasks' histograms, as [channel, task, cell], in their slots."""
         for task, node in enumerate(self.current_tasks["node"]):
             # A view would keep the whole wave's histograms in memory for as long as any one of them is needed.
-            self.pool[self.slot(node)] = self.xp.asarray(sums[:, :, task, :], copy=True)
+            self.pool[self.slot(node)] = self.xp.asarray(sums[:, task, :], copy=True)
 
     def search_splits(self) -> None:
         if not self.tree.n_tasks:
@@ -208,25 +229,25 @@ class PortableWorkspace(tree_builder.HostState):
         searched = first_new + np.flatnonzero(nodes["needs_search"][first_new:])
         self.subtract_histograms(searched, nodes)
         may_use = self.draw_node_features(searched, nodes)
-        self.candidates["split_score"][searched - first_new] = NO_SPLIT
-        nodes_at_once = CELLS_AT_ONCE // (len(self.features) * self.n_bins)
-        for batch in spans(len(searched), nodes_at_once):
+        n_bins = sum(band.cells.shape[0] * band.cells.shape[1] for band in self.bands)
+        for batch in spans(len(searched), CELLS_AT_ONCE // max(n_bins, 1)):
             self.search_nodes(searched[batch], nodes, may_use[batch])
 
     def draw_node_features(self, searched: HostArray, nodes: RecordArray[Node]) -> HostArray:
         """As [searched node, feature of the round], whether the node may split on the feature."""
         settings = self.inputs.settings
-        is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, self.features)
         if self.inputs.draws_among_allowed:
+            # A feature that cannot split still takes its place in a node's draw.
+            features, positions = self.whole_draw
+            is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, features)
             path_hashes = nodes["path_hash"][searched]
-            n_passed_over = sampling.count_passed_over(settings, path_hashes, self.draw_positions, is_allowed)
-            nodes["n_passed_over"][searched] = n_passed_over
+            nodes["n_passed_over"][searched] = sampling.count_passed_over(settings, path_hashes, positions, is_allowed)
+        is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, self.features)
         return is_allowed & is_within_draw(settings, nodes[searched], self.draw_positions)
 
     def sum_root(self, root: Node) -> None:
-        """Every other node gets its sums from its parent's split. The root's are those of any one feature's bins."""
-        first_feature = self.pool[0][:, 0, :]
-        sums = to_host(self.xp.sum(first_feature, axis=1))
+        """Every other node gets its sums from its parent's split."""
+        sums = to_host(self.pool[0][:, TOTAL_CELL])
         root.gradient = sums[GRADIENT]
         root.hessian = sums[HESSIAN]
 
@@ -237,28 +258,27 @@ class PortableWorkspace(tree_builder.HostState):
             self.pool[self.slot(node)] = of_parent - of_sibling
 
     def search_nodes(self, searched: HostArray, nodes: RecordArray[Node], may_use: HostArray) -> None:
-        """Write these nodes' best thresholds and best subsets to `candidates`. `may_use` is [node, feature]."""
-        xp = self.xp
-        all_histograms = xp.stack([self.pool[self.slot(node)] for node in searched], axis=1)
-        for candidate, (is_categorical, search) in enumerate(SEARCHES):
-            positions = np.flatnonzero(self.layout.categorical[self.features] == is_categorical)
-            if len(positions) == 0:
-                continue
-            own_histograms = all_histograms
-            if len(positions) < len(self.features):
-                own_histograms = xp.take(all_histograms, self.load(positions), axis=2)
-            own_features = self.features[positions]
+        """Write these nodes' best splits to `candidates`. `may_use` is [node, feature]."""
+        own_histograms = self.xp.stack([self.pool[self.slot(node)] for node in searched], axis=1)
+        best = np.zeros(len(searched), Split.struct)
+        best["split_score"] = NO_SPLIT
+        for band in self.bands:
+            own_features = self.features[band.positions]
             context = SplitContext(
                 settings=self.inputs.settings,
                 tree_state=self.tree,
                 nodes=nodes[searched],
                 features=own_features,
                 monotone=self.monotone[own_features],
-                may_use=may_use[:, positions],
+                may_use=may_use[:, band.positions],
             )
-            splits = search(own_histograms, context)
+            search = search_subsets if band.is_categorical else search_thresholds
+            splits = search(band.spread(own_histograms), context)
             splits["feature"] = own_features[splits["feature"]]
-            self.candidates[searched - self.tree.first_new, candidate] = splits
+            wins_tie = (splits["split_score"] == best["split_score"]) & (splits["feature"] < best["feature"])
+            is_better = (splits["split_score"] > best["split_score"]) | wins_tie
+            best[is_better] = splits[is_better]
+        self.candidates[searched - self.tree.first_new, 0] = best
 
     def choose_splits(self) -> None:
         tree_builder.choose_splits(self)
@@ -325,16 +345,15 @@ class PortableWorkspace(tree_builder.HostState):
     def write_exponent_counts(self, counts: HostArray) -> None:
         self.exponent_counts[tree_builder.current_output(self)] = counts
 
-    def read_built_histograms(self) -> BuiltHistograms | None:
+    def read_built_histograms(self) -> HostArray | None:
         if not self.tree.n_tasks:
             return None
-        n_channels = count_summed_channels(self.inputs.settings)
-        buffers = self.buffers()
-        sums = [buffers.histogram(node)[:, :n_channels] for node in self.current_tasks["node"]]
-        return BuiltHistograms(self.features, np.stack(sums))
+        sums = self.xp.stack([self.pool[self.slot(node)] for node in self.current_tasks["node"]])
+        return to_host(sums)[:, : count_summed_channels(self.inputs.settings)]
 
     def write_built_histograms(self, sums: HostArray) -> None:
-        self.store_histograms(self.load(histograms.from_shared_layout(sums, self.n_bins)))
+        channels = [COUNT, GRADIENT, COUNT if self.inputs.settings.constant_hessian else HESSIAN]
+        self.store_histograms(self.load(sums.swapaxes(0, 1)[channels]))
 
     def buffers(self) -> Buffers:
         return PortableBuffers(self)
