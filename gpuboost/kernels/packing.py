@@ -32,6 +32,16 @@ class Packing:
     def n_packs(self) -> int:
         return len(self.sizes)
 
+    @property
+    def byte_codes(self) -> HostArray:
+        """[dense feature, byte]: the feature's code in each value of its pack."""
+        return self.unpack(np.broadcast_to(np.arange(N_BINS), (self.n_packs, N_BINS)))
+
+    def pack(self, codes: HostArray) -> HostArray:
+        """From one row's codes as [dense feature] to its bytes as [pack]."""
+        terms = np.minimum(codes, self.radixes - 1) * self.strides
+        return np.bincount(self.packs, terms, minlength=self.n_packs).astype(np.uint8)
+
     def unpack(self, by_pack: HostArray) -> HostArray:
         """From bytes as [pack, row] to codes as [dense feature, row]."""
         radixes = self.radixes[:, None]

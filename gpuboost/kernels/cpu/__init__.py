@@ -1,31 +1,41 @@
 """The CPU kernels: loops over NumPy arrays, compiled by Numba. Importing this package imports Numba.
 
-A fit lives in `workspace.py`. Its operations are, in the order of a round, in `sampling.py`, `gradients.py`, `rows.py`,
-`histogram.py`, `search.py`, `bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares, and the
-threads of `team.py` run them. Binning, prediction, SHAP and ranking are plain kernels, which this module calls on
-blocks of rows from several threads. `compiler.py`, `cache.py`, `intrinsics.py` and `formula.py` deal with Numba.
+A fit lives in `workspace.py`. Its operations are, in the order of a round, in `sampling.py`, `gradients.py`, `rows.py`
+(with `sides.py`), `histogram.py` (with `sparse_histogram.py` and `chunks.py`), `search.py` (with `scans.py`),
+`bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares, and the threads of `team.py` run
+them. Binning, prediction, SHAP and ranking are plain kernels, which this module calls on blocks of rows from several
+threads. `compiler.py`, `cache.py`, `intrinsics.py` and `formula.py` deal with Numba.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import cast
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
-from gpuboost.kernels.arrays import narrow_thresholds
-from gpuboost.kernels.binned import BinLayout, BinnedMatrix
+from gpuboost.kernels.arrays import narrow_thresholds as narrow_thresholds
+from gpuboost.kernels.binned import NO_ENTRIES, BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
 from gpuboost.kernels.cpu import covers, prediction, ranking, shapley
-from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
+from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_dense_block, bin_sparse_block, make_coding
+from gpuboost.kernels.cpu.entries import count_bins, take_entries
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
+from gpuboost.kernels.packing import pack_features
 from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.protocol import BinnedTrees, Limits, PackedTrees, Queries, Walk, Workspace
-from gpuboost.kernels.records import Edge, RecordArray
+from gpuboost.kernels.ragged import Ragged
+from gpuboost.kernels.records import N_BINS, Edge, RecordArray
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 CELLS_PER_THREAD = 1 << 14  # With fewer rows times features, coordination costs more than a thread brings.
+
+# Each histogram goes through all values of a pack, which repays only if nodes have many rows or the values are few.
+ROWS_PER_PACK_VALUE = 128
+LARGEST_FREE_PACK = 32
+
 RANKED_ROWS_PER_CALL = 1 << 14
 SHAP_ROWS_PER_BLOCK = 256
 
@@ -70,29 +80,40 @@ class CpuKernels(PortableKernels):
         return list(spans(n_rows, min(wanted_rows, most_rows)))
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Bins]:
-        bins = allocate_bins(n_rows, layout.n_features, compact)
-        edges_by_dtype = {
-            dtype: narrow_thresholds(layout.padded_edges(np.arange(layout.n_features)), dtype)
-            for dtype in ("float32", "float64")
-        }
+        largest_pack = min(max(n_rows // ROWS_PER_PACK_VALUE, LARGEST_FREE_PACK), N_BINS)
+        packing = pack_features(layout, largest_pack)
+        self.check_room_for_bins(packing.n_packs)
+        bins = allocate_bins(n_rows, packing, compact)
+        coding_for = lru_cache(partial(make_coding, layout, packing))  # by the values' precision
+        zero_bytes = packing.pack(layout.zero_codes[layout.dense_features])
 
-        def bin_rows(matrix: Matrix, rows: slice, first_row: int) -> None:
-            block = self.read_block(matrix, rows)
-            bin_block(block, edges_by_dtype[matrix.dtype], first_row, bins.by_tile, bins.by_feature)
+        def bin_rows(matrix: Matrix, rows: slice, rows_among_all: slice) -> Ragged:
+            coding = coding_for(matrix.dtype)
+            if isinstance(matrix, SparseMatrix):
+                block = layout.read_sparse(matrix, rows)
+                return bin_sparse_block(block, coding, bins, rows_among_all.start, zero_bytes)
+            return bin_dense_block(self.load(matrix.read(rows)), coding, bins, rows_among_all.start)
 
-        self.map_blocks(bin_rows, matrices)
-        return BinnedMatrix(layout, n_rows, bins)
+        entries = Ragged.join([NO_ENTRIES, *self.map_blocks(bin_rows, matrices)])
+        return BinnedMatrix(layout, n_rows, bins._replace(entries=entries))
 
     def take_bins(self, binned: BinnedMatrix[Bins], rows: HostArray) -> BinnedMatrix[Bins]:
         source = binned.storage
-        bins = allocate_bins(len(rows), binned.layout.n_features, compact=len(source.by_feature) == 0)
+        bins = allocate_bins(len(rows), source.packing, compact=len(source.by_pack) == 0)
         # In its default mode, `take` would fill a temporary array first.
         np.take(source.by_tile, rows, axis=1, out=bins.by_tile, mode="clip")
-        np.take(source.by_feature, rows, axis=1, out=bins.by_feature, mode="clip")
+        np.take(source.by_pack, rows, axis=1, out=bins.by_pack, mode="clip")
+        if binned.layout.is_sparse.any():
+            bins = bins._replace(entries=take_entries(source.entries, rows))
         return BinnedMatrix(binned.layout, len(rows), bins)
 
+    def count_entries(self, binned: BinnedMatrix[Bins]) -> HostArray:
+        counts = np.zeros(binned.layout.range_starts[-1], np.int64)
+        count_bins(binned.storage.entries.values, counts)
+        return counts
+
     def workspace(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs) -> Workspace:
-        n_cells = binned.layout.n_features * binned.n_rows
+        n_cells = (len(binned.layout.dense_features) + 1) * binned.n_rows + len(binned.storage.entries.values)
         n_threads = min(self.n_threads, 1 + n_cells // CELLS_PER_THREAD)
         return CpuWorkspace(binned, inputs, n_threads)
 
@@ -114,25 +135,13 @@ class CpuKernels(PortableKernels):
         return scores
 
     def sum_by_leaf(self, binned: BinnedMatrix[Bins], trees: BinnedTrees, amounts: HostArray) -> HostArray:
-        _, n_rows, tile_width = binned.storage.by_tile.shape
-        codes = binned.storage.by_tile.reshape(-1)
-        tile, place_in_tile = np.divmod(trees.features.astype(np.int64), tile_width)
-        offsets = tile * n_rows * tile_width + place_in_tile
+        codes = covers.locate_codes(binned)
         sums = np.zeros(len(trees.left), np.int64)
 
-        def sum_rows(rows: slice, own_trees: slice) -> None:
-            covers.add_to_leaves(
-                codes[rows.start * tile_width :],
-                tile_width,
-                amounts[rows],
-                offsets,
-                trees.left,
-                trees.right_codes,
-                trees.roots[own_trees],
-                trees.depths[own_trees],
-                sums,
-                np.empty(covers.CHUNK_ROWS, np.uint32),
-            )
+        def sum_rows(rows: slice, numbers: slice) -> None:
+            own_trees = trees._replace(roots=trees.roots[numbers], depths=trees.depths[numbers])
+            room = np.empty(covers.CHUNK_ROWS, np.uint32)
+            covers.add_to_leaves(codes, own_trees, rows.start, amounts[rows], sums, room)
 
         # Threads take different trees, so that no two add to the same sum.
         n_trees = len(trees.roots)

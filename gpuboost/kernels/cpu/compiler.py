@@ -21,7 +21,7 @@ from numba.extending import register_jitable
 
 from gpuboost import exact, kernels
 from gpuboost.exact import hashing
-from gpuboost.kernels import best_first, records, split_rules, tree_builder
+from gpuboost.kernels import best_first, binned, cells, protocol, records, split_rules, tree_builder
 from gpuboost.kernels.cpu.cache import MachineCodeCache, digest_of
 from gpuboost.kernels.interrupts import holding_signals
 
@@ -34,7 +34,7 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 # Compiled code holds functions, constants and record layouts from this package, from `exact`, and from these modules.
-SHARED_MODULES = (best_first, records, split_rules, tree_builder)
+SHARED_MODULES = (best_first, binned, cells, protocol, records, split_rules, tree_builder)
 
 
 def digest_sources() -> str | None:
@@ -112,7 +112,10 @@ def hot_helper(function: Function) -> Function:
 
 
 def macro(function: Function) -> Function:
-    """Mark a function whose text Numba pastes into its caller, so that a constant argument stays a constant."""
+    """Mark a function whose text Numba pastes into its caller, so that a constant argument stays a constant.
+
+    Unlike a helper, it may also return a slice of an array.
+    """
     check_digest_covers(function)
     return cast(Function, njit(inline="always", **OPTIONS)(function))
 

@@ -229,7 +229,7 @@ def plant_roots(state: State, thread: int) -> None:
                 other_counts[derivative, exponent] = 0
     n_rows = counts[0].sum()
 
-    # A histogram's cell counts its rows in the bits that one of its sums leaves free; see `histogram.py`.
+    # A histogram's cell counts its rows in the bits that one of its sums leaves free; see `chunks.py`.
     gradient_shift = choose_shift(counts[0], n_rows)
     if state.settings[0].constant_hessian:
         hessian_shift = 0

@@ -21,7 +21,7 @@ from gpuboost.kernels.records import N_BINS
 BYTE = ir.IntType(8)
 INT32 = ir.IntType(32)
 INT64 = ir.IntType(64)
-TILE_BYTES = 32  # the most features in a tile, whose codes one vector instruction then copies
+TILE_BYTES = 32  # the most packs in a tile, whose bytes one vector instruction then copies
 
 Arguments = Sequence[ir.Value]
 Definition = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Arguments], ir.Value]]
@@ -123,6 +123,34 @@ def float_bits(_: Context, value_type: types.Type) -> Definition:
 
 
 @intrinsic
+def lowest_bit(_: Context, bits_type: types.Type) -> Definition:
+    """The position of the lowest bit that is set in a uint64, which must not be zero."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+        (bits,) = arguments
+        zero_is_ruled_out = ir.IntType(1)(1)
+        return builder.cttz(bits, zero_is_ruled_out)
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
+def add_two_words(
+    _: Context, array_type: types.Array, index_type: types.Type, first_type: types.Type, second_type: types.Type
+) -> Definition:
+    """Add two numbers to the two int64 from an index on, with one vector add."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
+        array, index, first, second = arguments
+        pair_type = ir.VectorType(INT64, 2)
+        pair = builder.insert_element(builder.insert_element(pair_type(None), first, INT32(0)), second, INT32(1))
+        address = builder.bitcast(element_address(context, builder, array_type, array, index), pair_type.as_pointer())
+        builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)
+
+    return types.void(array_type, types.intp, types.int64, types.int64), emit
+
+
+@intrinsic
 def copy_tile_row(
     _: Context, to_type: types.Array, to_index_type: types.Type, from_type: types.Array, from_index_type: types.Type
 ) -> Definition:
@@ -154,9 +182,9 @@ def emit_cell_loop(
     with cgutils.for_range(builder, n_rows) as loop:
         addend = builder.load(builder.gep(addends, [loop.index]), align=8)
         row_codes = builder.gep(codes, [builder.mul(loop.index, INT64(TILE_BYTES))])
-        for feature, offset in enumerate(offsets):
+        for pack, offset in enumerate(offsets):
             code = builder.zext(builder.load(builder.gep(row_codes, [offset])), INT64)
-            cell = builder.gep(cells, [builder.add(code, INT64(feature * N_BINS))])
+            cell = builder.gep(cells, [builder.add(code, INT64(pack * N_BINS))])
             builder.store(builder.add(builder.load(cell, align=8), addend), cell, align=8)
 
 
@@ -169,15 +197,15 @@ def add_to_cells(
     offsets_type: types.Array,
     n_rows_type: types.Type,
     n_words_type: types.Type,
-    n_features: types.IntegerLiteral,
+    n_packs: types.IntegerLiteral,
 ) -> Definition:
     """The innermost loop of a fit. With flat arrays for these shapes, and `n_words` being 1 or 2, it does:
 
         for row in range(n_rows):
-            for feature in range(n_features):
-                cells[feature, codes[row, offsets[feature]], :n_words] += addends[row, :n_words]
+            for pack in range(n_packs):
+                cells[pack, codes[row, offsets[pack]], :n_words] += addends[row, :n_words]
 
-    The loop over features is unrolled, so `n_features` must be a constant. Two words take one vector add.
+    The loop over packs is unrolled, so `n_packs` must be a constant. Two words take one vector add.
     """
 
     def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
@@ -186,8 +214,8 @@ def add_to_cells(
         codes = first_address(context, builder, codes_type, codes_array)
         addends = first_address(context, builder, addends_type, addends_array)
         offsets = [
-            builder.load(element_address(context, builder, offsets_type, offsets_array, INT64(feature)))
-            for feature in range(n_features.literal_value)
+            builder.load(element_address(context, builder, offsets_type, offsets_array, INT64(pack)))
+            for pack in range(n_packs.literal_value)
         ]
         with builder.if_else(builder.icmp_signed("==", n_words, INT64(1))) as (one_word, two_words):
             with one_word:
@@ -195,4 +223,4 @@ def add_to_cells(
             with two_words:
                 emit_cell_loop(builder, ir.VectorType(INT64, 2), cells, codes, addends, offsets, n_rows)
 
-    return types.void(cells_type, codes_type, addends_type, offsets_type, types.intp, types.int64, n_features), emit
+    return types.void(cells_type, codes_type, addends_type, offsets_type, types.intp, types.int64, n_packs), emit

@@ -8,7 +8,14 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, widen
-from gpuboost.kernels.cpu.rows import fill_left_table
+from gpuboost.kernels.cpu.sides import (
+    Sides,
+    cells_of_feature,
+    entry_goes_left,
+    goes_left,
+    is_on_sparse_feature,
+    sides_of_pack,
+)
 from gpuboost.kernels.cpu.state import DRAWN, START, STOP, State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.records import GROWN, HUBER_REFIT, Node, RecordArray
@@ -94,19 +101,16 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
     output = current_output(state)
     scores = state.scores[output]
     target = state.target[output % len(state.target)]
-    left_table = state.left_table[thread]
 
-    holder = leaf  # the node in whose ranges the rows are
-    feature = 0
     is_mixed_with_sibling = leaf != ROOT and not nodes[nodes[leaf].parent].moves_rows
-    if is_mixed_with_sibling:
-        holder = nodes[leaf].parent
-        split = state.splits[log_row(state), holder]
-        feature = split.feature
-        fill_left_table(split, left_table)
+    holder = nodes[leaf].parent if is_mixed_with_sibling else leaf  # the node in whose ranges the rows are
+    split = state.splits[log_row(state), holder]
     is_left_child = nodes[holder].left == leaf
-    codes = state.routing_codes[state.feature_starts[feature] :]
-    stride = state.row_stride[0]
+    # Threads share the row blocks here, so they cannot use the marks, and look a sparse feature up in each row.
+    searches_entries = is_mixed_with_sibling and is_on_sparse_feature(state, split)
+    reads_pack = is_mixed_with_sibling and not searches_entries
+    first_cell, stop_cell = cells_of_feature(state, widen(split.feature))
+    sides = sides_of_pack(state, thread, split) if reads_pack else Sides(state.all_codes, state.all_codes, 0)
     order = state.order[nodes[holder].depth % 2]
 
     n_gathered = 0
@@ -115,7 +119,9 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
         rows = order[ranges[holder, START] : ranges[holder, STOP]]
         for index in range(len(rows)):
             row = rows[index]
-            if is_mixed_with_sibling and left_table[codes[row * stride]] != is_left_child:
+            if reads_pack and goes_left(sides, row) != is_left_child:
+                continue
+            if searches_entries and entry_goes_left(state, split, first_cell, stop_cell, widen(row)) != is_left_child:
                 continue
             residuals[n_gathered] = target[row] - scores[row]
             weights[n_gathered] = state.integer_weights[row]

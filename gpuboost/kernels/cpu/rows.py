@@ -15,13 +15,11 @@ So a node's rows always rise or always fall, and reading them sweeps through mem
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, unsigned, widen
-from gpuboost.kernels.cpu.state import DRAWN, START, STOP, UNDRAWN, State
+from gpuboost.kernels.cpu.sides import Sides, close_sides, goes_left, open_sides
+from gpuboost.kernels.cpu.state import DRAWN, N_LISTS, START, STOP, UNDRAWN, State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.records import GROWN, IDLE, MISSING_BIN, N_BINS, Split
-from gpuboost.kernels.split_rules import bin_goes_left
+from gpuboost.kernels.records import GROWN, IDLE
 from gpuboost.kernels.tree_builder import ROOT, current_output, log_row
-
-N_LISTS = 2  # DRAWN and UNDRAWN
 
 
 @helper
@@ -60,21 +58,7 @@ def list_root_rows(state: State, row_block: int) -> None:
 
 
 @helper
-def fill_left_table(split: Split, left_table: HostArray) -> None:
-    """Write `bin_goes_left` for every code as 1 or 0, so that a row needs only a look-up."""
-    if split.categorical:
-        for code in range(N_BINS):
-            left_table[code] = bin_goes_left(split, code)
-    else:
-        # This is the rule's last case on its own, so that it takes only a few vector instructions.
-        last_bin = split.bin
-        for code in range(N_BINS):
-            left_table[code] = code <= last_bin
-        left_table[MISSING_BIN] = bin_goes_left(split, MISSING_BIN)
-
-
-@helper
-def partition(rows: HostArray, parted: HostArray, codes: HostArray, stride: int, left_table: HostArray) -> int:
+def partition(rows: HostArray, parted: HostArray, sides: Sides) -> int:
     """Fill `parted` from its front with the rows that go left, and from its back with the others. Count the former."""
     n_left = 0
     for index in range(len(rows)):
@@ -83,7 +67,7 @@ def partition(rows: HostArray, parted: HostArray, codes: HostArray, stride: int,
         n_right = index - n_left
         parted[unsigned(n_left)] = row
         parted[unsigned(len(rows) - 1 - n_right)] = row
-        n_left += widen(left_table[codes[row * stride]])
+        n_left += goes_left(sides, row)
     return n_left
 
 
@@ -91,21 +75,19 @@ def partition(rows: HostArray, parted: HostArray, codes: HostArray, stride: int,
 def route_node(state: State, thread: int, row_block: int, node: int) -> None:
     """Move a block's rows from an expanded node to its children."""
     parent = state.nodes[log_row(state), node]
-    split = state.splits[log_row(state), node]
-    left_table = state.left_table[thread]
-    fill_left_table(split, left_table)
-    codes = state.routing_codes[state.feature_starts[split.feature] :]
+    sides = open_sides(state, thread, row_block, node)
     parent_order = state.order[parent.depth % 2]
     child_order = state.order[(parent.depth + 1) % 2]
     for row_list in range(N_LISTS):
         ranges = state.node_ranges[row_block, row_list]
         start = ranges[node, START]
         stop = ranges[node, STOP]
-        n_left = partition(parent_order[start:stop], child_order[start:stop], codes, state.row_stride[0], left_table)
+        n_left = partition(parent_order[start:stop], child_order[start:stop], sides)
         ranges[parent.left, START] = start
         ranges[parent.left, STOP] = start + n_left
         ranges[parent.left + 1, START] = start + n_left
         ranges[parent.left + 1, STOP] = stop
+    close_sides(state, row_block, node)
 
 
 def route_rows(state: State, thread: int) -> None:
@@ -136,23 +118,18 @@ def add_leaf_values(state: State, thread: int, row_block: int, node: int) -> Non
     If neither child of a node needed a histogram, its rows were never moved. They take that last step down here.
     """
     nodes = state.nodes[log_row(state)]
-    split = state.splits[log_row(state), node]
-    left_table = state.left_table[thread]
-    fill_left_table(split, left_table)
-    values = state.side_values[thread]  # It is indexed by an entry of `left_table`.
+    values = state.side_values[thread]  # It is indexed by whether a row goes left.
     left_child = nodes[node].left
     if left_child:
-        feature = split.feature
+        sides = open_sides(state, thread, row_block, node)
         values[0] = nodes[left_child + 1].value
         values[1] = nodes[left_child].value
     else:
-        # The split is a leftover. Both sides get the same value, so any feature and any table will do.
-        feature = 0
+        # Both sides get the same value, so any bytes and any table will do.
+        sides = Sides(state.left_table[thread], state.all_codes, 0)
         values[0] = nodes[node].value
         values[1] = nodes[node].value
 
-    codes = state.routing_codes[state.feature_starts[feature] :]
-    stride = state.row_stride[0]
     scores = state.scores[current_output(state)]
     order = state.order[nodes[node].depth % 2]
     for row_list in range(N_LISTS):
@@ -162,8 +139,10 @@ def add_leaf_values(state: State, thread: int, row_block: int, node: int) -> Non
         for index in range(len(rows)):
             row = rows[index]
             if row != previous_row:  # The draws of one row stand together, and only the first counts.
-                scores[row] += values[left_table[codes[row * stride]]]
+                scores[row] += values[unsigned(goes_left(sides, row))]
             previous_row = widen(row)
+    if left_child:
+        close_sides(state, row_block, node)
 
 
 def update_scores(state: State, thread: int) -> None:

@@ -6,41 +6,57 @@ shared among threads or workers.
 
 from gpuboost.exact.hashing import ROW_SAMPLE, TREE_FEATURES, combine, derive_key, shuffle, unshuffle
 from gpuboost.kernels.cpu.compiler import helper
-from gpuboost.kernels.cpu.state import State
+from gpuboost.kernels.cpu.state import NOT_DRAWN, State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.split_rules import may_interact
 from gpuboost.kernels.tree_builder import current_round, log_row
 
-NOT_DRAWN = -1  # in `State.draw_positions`
+
+@helper
+def find_draw_position(state: State, feature: int) -> int:
+    """How many features the round drew before this one, or NOT_DRAWN."""
+    settings = state.settings[0]
+    if settings.tree_features == settings.n_features:
+        return feature
+    position: int = unshuffle(state.feature_key[0], feature, settings.n_features)
+    return position if position < settings.tree_features else NOT_DRAWN
 
 
 @helper
-def draw_features(state: State) -> None:
-    """Draw the round's features, and list them in rising order, which is also tile by tile."""
-    settings = state.settings[0]
-    n_features = settings.n_features
-    key = derive_key(settings.seed, TREE_FEATURES, current_round(state))
-    for feature in range(n_features):
-        state.draw_positions[feature] = NOT_DRAWN
-    draws_all = settings.tree_features == n_features
-    for position in range(settings.tree_features):
-        feature = position if draws_all else shuffle(key, position, n_features)
-        state.draw_positions[feature] = position
-        state.features_as_drawn[position] = feature
-
+def list_drawn_packs(state: State) -> None:
+    """List the packs that have a drawn feature, tile by tile."""
     tile_width = state.by_tile.shape[2]
     n_drawn = 0
-    for feature in range(n_features):
-        if state.draw_positions[feature] != NOT_DRAWN:
-            state.drawn_features[n_drawn] = feature
-            state.tile_offsets[n_drawn] = feature % tile_width
-            n_drawn += 1
-        next_tile = feature // tile_width + 1
+    for pack in range(len(state.pack_sizes)):
+        for member in state.pack_members[state.pack_starts[pack] : state.pack_starts[pack + 1]]:
+            if state.first_cells[member] != NOT_DRAWN:
+                state.tile_offsets[n_drawn] = pack % tile_width
+                n_drawn += 1
+                break
+        next_tile = pack // tile_width + 1
         state.tile_starts[next_tile] = n_drawn
 
 
+def draw_features(state: State, thread: int) -> None:
+    """Draw a new round's features, and give the dense ones their cells. A search asks about a sparse one if need be."""
+    if thread != 0 or not state.loop_state[0].new_round:
+        return
+    state.feature_key[0] = derive_key(state.settings[0].seed, TREE_FEATURES, current_round(state))
+    n_drawn = 0
+    n_cells = 0
+    for position in range(len(state.dense_features)):
+        state.first_cells[position] = NOT_DRAWN
+        if find_draw_position(state, state.dense_features[position]) != NOT_DRAWN:
+            state.drawn_dense[n_drawn] = position
+            state.first_cells[position] = n_cells
+            n_drawn += 1
+            n_cells += state.radixes[position]
+    state.n_drawn_dense[0] = n_drawn
+    list_drawn_packs(state)
+
+
 @helper
-def draw_rows(state: State, row_block: int) -> None:
+def draw_block(state: State, row_block: int) -> None:
     """Draw each training row of a block once for each limit that its hash reaches."""
     settings = state.settings[0]
     limits = state.draw_limits
@@ -66,14 +82,12 @@ def draw_rows(state: State, row_block: int) -> None:
             draws[index] = n_reached
 
 
-def draw_samples(state: State, thread: int) -> None:
+def draw_rows(state: State, thread: int) -> None:
     if not state.loop_state[0].new_round:
         return
-    if thread == 0:
-        draw_features(state)
     row_block = thread
     while row_block < len(state.node_ranges):
-        draw_rows(state, row_block)
+        draw_block(state, row_block)
         row_block = next_item(state.team)
 
 
@@ -83,11 +97,12 @@ def count_passed_over(state: State, node: int) -> int:
     settings = state.settings[0]
     nodes = state.nodes[log_row(state)]
     splits = state.splits[log_row(state)]
+    draws_all = settings.tree_features == settings.n_features
     n_allowed = 0
     place = 0
     while place < settings.tree_features and n_allowed < settings.node_features:
         position: int = unshuffle(nodes[node].path_hash, place, settings.tree_features)
-        feature = state.features_as_drawn[position]
+        feature = position if draws_all else shuffle(state.feature_key[0], position, settings.n_features)
         n_allowed += may_interact(settings, nodes, splits, state.interaction_sets, node, feature)
         place += 1
     return place - n_allowed

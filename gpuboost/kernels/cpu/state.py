@@ -22,8 +22,11 @@ from gpuboost.kernels.cpu.compiler import compile_callback
 from gpuboost.kernels.cpu.intrinsics import INT64
 from gpuboost.kernels.records import (
     HistogramTask,
+    Int32,
+    Int64,
     LoopState,
     Node,
+    Record,
     RecordArray,
     RecordTable,
     Settings,
@@ -32,7 +35,7 @@ from gpuboost.kernels.records import (
 )
 from gpuboost.kernels.tree_builder import HostState
 
-# The channels of a histogram. With constant hessians the third is not written, and the counts stand for it.
+# The channels of a histogram. With constant hessians the pool has no third, and the counts stand for it.
 COUNTS = 0
 GRADIENTS = 1
 HESSIANS = 2
@@ -40,8 +43,20 @@ HESSIANS = 2
 # The two lists of a row block, and the two ends of a node's range in a list.
 DRAWN = 0
 UNDRAWN = 1
+N_LISTS = 2
 START = 0
 STOP = 1
+
+NOT_DRAWN = -1  # in place of the position or the first cell of a feature that the round has not drawn
+
+
+class CellSums(Record):
+    """An item of the lists in `sparse_histogram.py`."""
+
+    cell: Int32
+    count: Int32
+    gradient: Int64
+    hessian: Int64
 
 
 class State(HostState):
@@ -65,14 +80,33 @@ class State(HostState):
     # The counters by which the threads take turns; see `team.py`.
     team: Annotated[HostArray, np.int64, "counter"]
 
-    # The binned features; see `binning.py`. In either of its layouts, routing finds the code of a row's bin at
-    # `routing_codes[feature_starts[feature] + row * row_stride[0]]`.
-    by_tile: Annotated[HostArray, np.uint8, "tile, row, feature of the tile"]
-    routing_codes: Annotated[HostArray, np.uint8, "byte"]
-    feature_starts: Annotated[HostArray, np.int64, "feature"]
-    row_stride: Annotated[HostArray, np.uint64, "one"]
-    n_value_bins: Annotated[HostArray, np.int64, "feature"]
+    # All features.
     categorical: Annotated[HostArray, np.bool_, "feature"]
+    common_codes: Annotated[HostArray, np.uint8, "feature"]
+    dense_positions: Annotated[HostArray, np.int64, "feature"]  # or NOT_DENSE
+    all_codes: Annotated[HostArray, np.uint8, "code"]  # 0, 1, 2 and so on
+
+    # The dense features; see `binning.py` and `kernels/packing.py`. In either layout of the packs, routing finds a
+    # row's byte at `routing_bytes[pack_offsets[pack] + row * row_stride[0]]`.
+    dense_features: Annotated[HostArray, np.int64, "dense feature"]
+    packs: Annotated[HostArray, np.int64, "dense feature"]
+    radixes: Annotated[HostArray, np.int64, "dense feature"]
+    byte_codes: Annotated[HostArray, np.uint8, "dense feature, byte"]  # its code in each value of its pack
+    pack_sizes: Annotated[HostArray, np.int64, "pack"]
+    pack_members: Annotated[HostArray, np.int64, "dense feature"]  # those of one pack after another's
+    pack_starts: Annotated[HostArray, np.int64, "pack and one more"]  # in `pack_members`
+    by_tile: Annotated[HostArray, np.uint8, "tile, row, pack of the tile"]
+    routing_bytes: Annotated[HostArray, np.uint8, "byte"]
+    pack_offsets: Annotated[HostArray, np.int64, "pack"]
+    row_stride: Annotated[HostArray, np.int64, "one"]
+
+    # The sparse features; see `entries.py` and `kernels/cells.py`.
+    row_cells: Annotated[HostArray, np.uint32, "entry"]
+    row_starts: Annotated[HostArray, np.int64, "row and one more"]  # in `row_cells`
+    cell_rows: Annotated[HostArray, np.uint32, "entry"]
+    cell_starts: Annotated[HostArray, np.int64, "cell and one more"]  # in `cell_rows`
+    cell_features: Annotated[HostArray, np.int32, "cell"]  # rising, from −1 for TOTAL_CELL
+    cell_codes: Annotated[HostArray, np.uint8, "cell"]
 
     # What the loss reads and writes; see `gradients.py`.
     target: Annotated[HostArray, np.float64, "output or one, row"]
@@ -87,21 +121,26 @@ class State(HostState):
     draw_limits: Annotated[HostArray, np.int64, "limit"]
     row_numbers: Annotated[HostArray, np.int64, "training row"]  # It is empty unless the fit is distributed.
     draws: Annotated[HostArray, np.uint8, "row"]  # how often the row is drawn
-    draw_positions: Annotated[HostArray, np.int64, "feature"]  # how many were drawn before it, or NOT_DRAWN
-    features_as_drawn: Annotated[HostArray, np.int64, "position in the draw"]
-    drawn_features: Annotated[HostArray, np.int64, "drawn feature"]  # rising; only `tree_features` are in use
-    tile_offsets: Annotated[HostArray, np.int64, "drawn feature"]  # where it stands within its tile
-    tile_starts: Annotated[HostArray, np.int64, "tile and one more"]  # the tile's first entry in `drawn_features`
+    feature_key: Annotated[HostArray, np.int64, "one"]  # of the round's shuffle of all features
+    n_drawn_dense: Annotated[HostArray, np.int64, "one"]
+    drawn_dense: Annotated[HostArray, np.int64, "drawn dense feature"]  # rising
+    first_cells: Annotated[HostArray, np.int64, "dense feature"]  # in `pool`, or NOT_DRAWN
+    tile_offsets: Annotated[HostArray, np.int64, "drawn pack"]  # where it stands within its tile
+    tile_starts: Annotated[HostArray, np.int64, "tile and one more"]  # the tile's first entry in `tile_offsets`
 
     # Which node holds each row; see `rows.py`.
     block_first_rows: Annotated[HostArray, np.int64, "row block and one more"]
     block_first_places: Annotated[HostArray, np.int64, "row block and one more"]  # in `order`
     order: Annotated[HostArray, np.uint32, "even or odd depth, place"]  # a row's number
     node_ranges: Annotated[HostArray, np.uint32, "row block, DRAWN or UNDRAWN, node, START or STOP"]  # in `order`
+    marks: Annotated[HostArray, np.uint8, "row"]  # See `sides.py`.
 
-    # Histograms; see `histogram.py`.
-    pool: Annotated[HostArray, np.int64, "histogram slot, drawn feature, channel, code"]
-    tile_status: Annotated[HostArray, np.int64, "task, tile"]  # UNWRITTEN, LOCKED or WRITTEN
+    # Histograms; see `histogram.py`, `sparse_histogram.py` and `chunks.py`.
+    pool: Annotated[HostArray, np.int64, "histogram slot, channel, cell of a dense feature"]
+    sparse_pool: Annotated[RecordTable[CellSums], CellSums.struct, "histogram slot, item"]
+    list_lengths: Annotated[HostArray, np.int64, "histogram slot, band"]
+    band_starts: Annotated[HostArray, np.int64, "band and one more"]  # its first cell
+    part_status: Annotated[HostArray, np.int64, "task, each tile and then each band"]  # UNWRITTEN, LOCKED or WRITTEN
     count_bits: Annotated[HostArray, np.int64, "one"]  # the low bits of a cell that count its rows
 
     # The refitting of leaves; see `refit.py`.
@@ -117,18 +156,25 @@ class State(HostState):
     thread_buckets: Annotated[HostArray, np.int64, "thread, training or validation, metric and bucket"]
 
     # Each thread's scratch for `rows.py`.
-    left_table: Annotated[HostArray, np.uint8, "thread, code"]  # 1 if the split at hand sends the bin left
+    left_table: Annotated[HostArray, np.uint8, "thread, byte"]  # 1 if the split at hand sends it left
     side_values: Annotated[HostArray, np.float64, "thread, right or left and then padding"]
 
-    # Each thread's scratch for `histogram.py`.
+    # Each thread's scratch for histograms.
     chunk_rows: Annotated[HostArray, np.uint32, "thread, row of the chunk"]
-    chunk_codes: Annotated[HostArray, np.uint8, "thread, row of the chunk and feature of the tile"]
     chunk_addends: Annotated[HostArray, np.int64, "thread, row of the chunk and word"]
-    cells: Annotated[HostArray, np.int64, "thread, drawn feature of the tile and code and word"]
+    chunk_bytes: Annotated[HostArray, np.uint8, "thread, row of the chunk and pack of the tile"]
+    chunk_entries: Annotated[HostArray, np.int64, "thread, row of the chunk, START or STOP"]  # in `row_cells`
+    cells: Annotated[HostArray, np.int64, "thread, drawn pack of the tile and byte and word"]
+    sparse_cells: Annotated[HostArray, np.int64, "thread, cell and word"]
+    touched_cells: Annotated[HostArray, np.uint64, "thread, word"]  # a bit for each of `sparse_cells`
+    band_sums: Annotated[RecordTable[CellSums], CellSums.struct, "thread, cell of a band"]
 
-    # Each thread's scratch for `search.py`: a categorical feature's categories, and the keys that sort them.
-    categories: Annotated[HostArray, np.int64, "thread, category"]
-    category_keys: Annotated[HostArray, np.float64, "thread, category"]
+    # Each thread's scratch for searches.
+    feature_sums: Annotated[HostArray, np.int64, "thread, channel, place"]  # one feature's bins
+    feature_codes: Annotated[HostArray, np.uint8, "thread, place"]
+    earlier_splits: Annotated[RecordTable[Split], Split.struct, "thread, a candidate and then padding"]
+    categories: Annotated[HostArray, np.int64, "thread, category"]  # of a categorical feature, in their order
+    category_keys: Annotated[HostArray, np.float64, "thread, category"]  # what sorts them
 
 
 Operation = Callable[[State, int], None]  # It takes the state and a thread's number.

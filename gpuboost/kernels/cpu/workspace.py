@@ -7,6 +7,7 @@ recorded list. Otherwise the team runs it at once.
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -14,55 +15,107 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
-from gpuboost.kernels.cpu import bookkeeping, gradients, histogram, refit, rows, sampling, search
-from gpuboost.kernels.cpu.binning import Bins
-from gpuboost.kernels.cpu.buffers import CpuBuffers
+from gpuboost.kernels.cells import TOTAL_CELL, CellLayout
+from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, refit, rows, sampling, search
+from gpuboost.kernels.cpu.binning import Bins, locate_packs
+from gpuboost.kernels.cpu.buffers import CpuBuffers, read_histogram, write_histogram
+from gpuboost.kernels.cpu.entries import index_entries
 from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
-from gpuboost.kernels.cpu.state import DRAWN, START, STOP, Operation, State, compile_operation, make_table
+from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS
+from gpuboost.kernels.cpu.state import (
+    DRAWN,
+    N_LISTS,
+    START,
+    STOP,
+    CellSums,
+    Operation,
+    State,
+    compile_operation,
+    make_table,
+)
 from gpuboost.kernels.cpu.team import LINE_WORDS, make_team, run_together
 from gpuboost.kernels.distributed import lay_out_tasks
-from gpuboost.kernels.protocol import BuiltHistograms
-from gpuboost.kernels.records import N_BINS
+from gpuboost.kernels.ragged import starts_of
+from gpuboost.kernels.records import N_BINS, RecordTable, RecordType, Split
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.kernels.tree_builder import current_output, may_plant
 
 ROWS_PER_BLOCK = 1 << 15  # The scores and row lists of this many rows fit in the second-level cache.
 MOST_BLOCKS_PER_THREAD = 16
+CHUNK_ROOM = chunks.CHUNK_ROWS + 1  # a power of two, so that all threads' parts are aligned alike
+MOST_CELL_WORDS = 2
+FEWEST_BAND_CELLS = 1024
+MOST_BANDS = 256  # Each gives a node a candidate, which one thread then goes through.
+
+
+def cut_bands(cells: CellLayout) -> HostArray:
+    """The first cell of each band of whole sparse features, and then the number of cells."""
+    if not cells.bins.is_sparse.any():
+        return np.zeros(1, np.int64)
+    band_cells = max(cells.n_sparse_cells // MOST_BANDS, FEWEST_BAND_CELLS)
+    first_features = np.searchsorted(cells.sparse_starts, np.arange(band_cells, cells.n_sparse_cells, band_cells))
+    return np.unique([0, *cells.sparse_starts[first_features], cells.n_sparse_cells])
+
+
+def aligned_zeros(n_threads: int, n_words: int) -> HostArray:
+    """Int64 as [thread, at least so many words]. No cell straddles two cache lines, and no two threads share one."""
+    padded_words = math.ceil(n_words / LINE_WORDS) * LINE_WORDS
+    memory = np.zeros(n_threads * padded_words + LINE_WORDS, np.int64)
+    start = -memory.ctypes.data // memory.itemsize % LINE_WORDS
+    return memory[start : start + n_threads * padded_words].reshape(n_threads, padded_words)
+
+
+def zero_records(shape: tuple[int, int], record: type[RecordType]) -> RecordTable[RecordType]:
+    return cast(RecordTable[RecordType], np.zeros(shape, record.struct))
 
 
 class CpuWorkspace(State):
     def __init__(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs, n_threads: int) -> None:
-        n_groups = math.ceil(inputs.settings.tree_features / search.FEATURES_PER_GROUP)
-        super().__init__(inputs, candidates_per_node=n_groups)
+        self.band_starts = cut_bands(inputs.cells)
+        most_drawn_dense = min(inputs.settings.tree_features, len(binned.layout.dense_features))
+        n_dense_groups = math.ceil(most_drawn_dense / search.FEATURES_PER_GROUP)
+        super().__init__(inputs, candidates_per_node=n_dense_groups + len(self.band_starts) - 1)
         self.inputs = inputs
         self.team = make_team(n_threads)
-        self.adopt_bins(binned)
+        self.adopt_packs(binned)
+        self.adopt_entries(binned)
         self.allocate_gradients(binned.n_rows, n_threads)
         self.allocate_samples(binned.n_rows)
         self.allocate_row_lists(binned.n_rows, n_threads)
         self.allocate_histograms(n_threads)
+        self.allocate_sparse_histograms(n_threads)
         self.allocate_search(n_threads)
         self.allocate_refit()
         self.table = make_table(self)  # From here on, no array may be replaced.
         self.recording: list[int] | None = None  # the addresses of the operations so far, within `record`
-        self.submit(sampling.draw_samples)  # A fit without sampling lists its features only this once.
+        self.submit(sampling.draw_features)  # A fit that does not sample them lists its features only this once.
 
-    def adopt_bins(self, binned: BinnedMatrix[Bins]) -> None:
+    def adopt_packs(self, binned: BinnedMatrix[Bins]) -> None:
         bins = binned.storage
+        packing = bins.packing
+        self.dense_features = binned.layout.dense_features
+        self.dense_positions = binned.layout.dense_positions
+        self.packs = packing.packs
+        self.radixes = packing.radixes
+        self.byte_codes = packing.byte_codes
+        self.pack_sizes = packing.sizes
+        self.pack_members = np.argsort(packing.packs)
+        self.pack_starts = starts_of(np.bincount(packing.packs))
         self.by_tile = bins.by_tile
-        self.n_value_bins = binned.layout.n_value_bins
-        self.categorical = binned.layout.categorical
-        features = np.arange(binned.layout.n_features)
-        if len(bins.by_feature):
-            self.routing_codes = bins.by_feature.reshape(-1)
-            self.feature_starts = features * binned.n_rows
-            self.row_stride = np.array([1], np.uint64)
-        else:
-            tile_width = bins.by_tile.shape[2]
-            tiles, offsets = np.divmod(features, tile_width)
-            self.routing_codes = bins.by_tile.reshape(-1)
-            self.feature_starts = tiles * binned.n_rows * tile_width + offsets
-            self.row_stride = np.array([tile_width], np.uint64)
+        self.routing_bytes, self.pack_offsets, row_stride = locate_packs(bins)
+        self.row_stride = np.array([row_stride], np.int64)
+
+    def adopt_entries(self, binned: BinnedMatrix[Bins]) -> None:
+        cells = self.inputs.cells
+        cells_by_row, rows_by_cell = index_entries(binned.storage.entries, cells)
+        self.row_cells = cells_by_row.values
+        self.row_starts = cells_by_row.starts
+        self.cell_rows = rows_by_cell.values
+        self.cell_starts = rows_by_cell.starts
+        features = np.repeat(cells.sparse_features, np.diff(cells.sparse_starts))
+        self.cell_features = np.insert(features, TOTAL_CELL, -1).astype(np.int32)
+        self.cell_codes = cells.sparse_codes
+        self.common_codes = binned.layout.common_codes
 
     def allocate_gradients(self, n_rows: int, n_threads: int) -> None:
         inputs = self.inputs
@@ -82,15 +135,16 @@ class CpuWorkspace(State):
 
     def allocate_samples(self, n_rows: int) -> None:
         inputs = self.inputs
-        n_features = inputs.settings.n_features
+        n_dense = len(self.dense_features)
         self.draw_limits = inputs.draw_limits
         self.row_numbers = np.empty(0, np.int64) if inputs.row_numbers is None else inputs.row_numbers
         self.draws = np.zeros(n_rows, np.uint8)
         self.draws[: inputs.settings.n_train] = 1
-        self.draw_positions = np.empty(n_features, np.int64)
-        self.features_as_drawn = np.empty(inputs.settings.tree_features, np.int64)
-        self.drawn_features = np.empty(n_features, np.int64)
-        self.tile_offsets = np.empty(n_features, np.int64)
+        self.feature_key = np.zeros(1, np.int64)
+        self.n_drawn_dense = np.zeros(1, np.int64)
+        self.drawn_dense = np.empty(n_dense, np.int64)
+        self.first_cells = np.empty(n_dense, np.int64)
+        self.tile_offsets = np.empty(n_dense, np.int64)
         self.tile_starts = np.zeros(len(self.by_tile) + 1, np.int64)
 
     def allocate_row_lists(self, n_rows: int, n_threads: int) -> None:
@@ -108,23 +162,41 @@ class CpuWorkspace(State):
         else:
             self.block_first_places = self.block_first_rows
         self.order = np.empty((2, self.block_first_places[-1]), np.uint32)
-        self.node_ranges = np.empty((n_blocks, rows.N_LISTS, node_capacity, 2), np.uint32)
-        self.left_table = np.empty((n_threads, N_BINS), np.uint8)
+        self.node_ranges = np.empty((n_blocks, N_LISTS, node_capacity, 2), np.uint32)
+        self.marks = np.zeros(n_rows, np.uint8)
+        self.left_table = np.zeros((n_threads, N_BINS), np.uint8)
         self.side_values = np.empty((n_threads, LINE_WORDS))
 
     def allocate_histograms(self, n_threads: int) -> None:
         settings = self.inputs.settings
-        self.pool = np.zeros((settings.n_histogram_slots, settings.tree_features, 3, N_BINS), np.int64)
-        self.tile_status = np.full((len(self.tasks), len(self.by_tile)), histogram.UNWRITTEN, np.int64)
+        n_dense_cells = self.inputs.cells.count_dense_cells(settings.tree_features)
+        self.pool = np.zeros((settings.n_histogram_slots, count_summed_channels(settings), n_dense_cells), np.int64)
+        n_parts = len(self.by_tile) + len(self.band_starts) - 1
+        self.part_status = np.full((len(self.tasks), n_parts), chunks.UNWRITTEN, np.int64)
         self.count_bits = np.zeros(1, np.int64)
-        chunk_room = histogram.CHUNK_ROWS + 1  # a power of two, so that all threads' parts are aligned alike
-        most_words = 2  # of a cell
-        self.chunk_rows = np.zeros((n_threads, chunk_room + 2 * histogram.PREFETCH_ROWS), np.uint32)
-        self.chunk_codes = np.empty((n_threads, chunk_room * TILE_BYTES), np.uint8)
-        self.chunk_addends = np.empty((n_threads, chunk_room * most_words), np.int64)
-        self.cells = np.zeros((n_threads, TILE_BYTES * N_BINS * most_words), np.int64)
+        self.chunk_rows = np.zeros((n_threads, CHUNK_ROOM + 2 * chunks.PREFETCH_ROWS), np.uint32)
+        self.chunk_bytes = np.empty((n_threads, CHUNK_ROOM * TILE_BYTES), np.uint8)
+        self.chunk_addends = np.empty((n_threads, CHUNK_ROOM * MOST_CELL_WORDS), np.int64)
+        self.cells = aligned_zeros(n_threads, TILE_BYTES * N_BINS * MOST_CELL_WORDS)
+
+    def allocate_sparse_histograms(self, n_threads: int) -> None:
+        settings = self.inputs.settings
+        n_cells = self.inputs.cells.n_sparse_cells
+        band_lengths = np.diff(self.band_starts)
+        n_words = count_summed_channels(settings) - 1
+        self.sparse_pool = zero_records((settings.n_histogram_slots, n_cells), CellSums)
+        self.list_lengths = np.zeros((settings.n_histogram_slots, len(band_lengths)), np.int64)
+        self.chunk_entries = np.zeros((n_threads, CHUNK_ROOM + chunks.PREFETCH_ROWS, 2), np.int64)
+        self.sparse_cells = aligned_zeros(n_threads, n_cells * n_words)
+        self.touched_cells = aligned_zeros(n_threads, math.ceil(n_cells / WORD_BITS)).view(np.uint64)
+        self.band_sums = zero_records((n_threads, band_lengths.max(initial=0) + LINE_WORDS), CellSums)
 
     def allocate_search(self, n_threads: int) -> None:
+        self.categorical = self.inputs.cells.bins.categorical
+        self.all_codes = np.arange(N_BINS, dtype=np.uint8)
+        self.feature_sums = np.empty((n_threads, 3, N_BINS), np.int64)
+        self.feature_codes = np.empty((n_threads, N_BINS), np.uint8)
+        self.earlier_splits = zero_records((n_threads, 3), Split)
         self.categories = np.empty((n_threads, N_BINS), np.int64)
         self.category_keys = np.empty((n_threads, N_BINS))
 
@@ -153,8 +225,10 @@ class CpuWorkspace(State):
     # The operations of a cycle
 
     def draw_samples(self) -> None:
-        if self.inputs.draws_rows or self.inputs.draws_features:
-            self.submit(sampling.draw_samples)
+        if self.inputs.draws_rows:
+            self.submit(sampling.draw_rows)
+        if self.inputs.draws_features:
+            self.submit(sampling.draw_features)
 
     def compute_gradients(self) -> None:
         is_weighted = self.inputs.weight is not None
@@ -219,25 +293,16 @@ class CpuWorkspace(State):
         by_thread[0] = counts
         by_thread[1:] = 0
 
-    @property
-    def round_features(self) -> HostArray:
-        return self.drawn_features[: self.inputs.settings.tree_features]
-
-    def built_cells(self) -> tuple[HostArray, slice, slice]:
-        """An index of the pool for the tasks' histograms, as [task, drawn feature, channel, code]."""
-        settings = self.inputs.settings
-        slots = self.current_tasks["node"] % settings.n_histogram_slots
-        return slots, slice(None), slice(count_summed_channels(settings))
-
-    def read_built_histograms(self) -> BuiltHistograms | None:
+    def read_built_histograms(self) -> HostArray | None:
         if not len(self.current_tasks):
             return None
-        sums = self.pool[self.built_cells()]
+        sums = np.stack([read_histogram(self, node) for node in self.current_tasks["node"]])
         sums[self.current_tasks["count"] == 0] = 0  # Without rows, nothing was written there.
-        return BuiltHistograms(self.round_features, sums)
+        return sums
 
     def write_built_histograms(self, sums: HostArray) -> None:
-        self.pool[self.built_cells()] = sums
+        for node, histogram_of_node in zip(self.current_tasks["node"], sums, strict=True):
+            write_histogram(self, node, histogram_of_node)
 
     def buffers(self) -> Buffers:
-        return CpuBuffers(self)
+        return CpuBuffers(self, self.inputs.cells)

@@ -1,0 +1,89 @@
+"""The sparse features' entries: counting and copying them, and the two indexes that a fit makes of those with cells.
+
+Histograms read a row's cells, and routing reads a cell's rows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+from gpuboost.kernels.cells import NO_CELL, CellLayout
+from gpuboost.kernels.cpu.compiler import hot_helper, kernel, unsigned, widen
+from gpuboost.kernels.ragged import Ragged, starts_of
+
+
+class EntryIndexes(NamedTuple):
+    cells_by_row: Ragged  # as uint32, rising within a row
+    rows_by_cell: Ragged  # as uint32, rising within a cell
+
+
+@hot_helper
+def count_below(numbers: HostArray, start: int, stop: int, bound: int) -> int:
+    """The first place from `start` on whose number is at least `bound`, or `stop`. The numbers there must rise."""
+    while start < stop:
+        middle = (start + stop) >> 1
+        is_below = widen(numbers[unsigned(middle)]) < bound
+        start = middle + 1 if is_below else start
+        stop = stop if is_below else middle
+    return start
+
+
+@kernel
+def count_bins(entries: HostArray, counts: HostArray) -> None:
+    for index in range(len(entries)):
+        counts[unsigned(entries[index])] += 1
+
+
+@kernel
+def copy_rows(entries: HostArray, starts: HostArray, rows: HostArray, copied: HostArray) -> None:
+    n_copied = 0
+    for row in rows:
+        for entry in range(unsigned(starts[row]), unsigned(starts[row + 1])):
+            copied[unsigned(n_copied)] = entries[entry]
+            n_copied += 1
+
+
+def take_entries(entries: Ragged, rows: HostArray) -> Ragged:
+    """`Ragged.take`, without its temporaries of several times the entries' size."""
+    starts = starts_of(entries.starts[rows + 1] - entries.starts[rows])
+    taken = Ragged(np.empty(starts[-1], np.int32), starts)
+    copy_rows(entries.values, entries.starts, rows.astype(np.int64), taken.values)
+    return taken
+
+
+@kernel
+def fill_indexes(
+    entries: HostArray,
+    entry_starts: HostArray,
+    cell_of_bin: HostArray,
+    row_cells: HostArray,
+    row_starts: HostArray,
+    cell_rows: HostArray,
+    next_places: HostArray,
+) -> None:
+    """`next_places` is [cell], and says where its next row goes in `cell_rows`."""
+    n_kept = 0
+    for row in range(len(entry_starts) - 1):
+        for entry in range(unsigned(entry_starts[row]), unsigned(entry_starts[row + 1])):
+            cell = cell_of_bin[unsigned(entries[entry])]
+            if cell != NO_CELL:
+                row_cells[unsigned(n_kept)] = cell
+                n_kept += 1
+                cell_rows[unsigned(next_places[unsigned(cell)])] = row
+                next_places[unsigned(cell)] += 1
+        row_starts[row + 1] = n_kept
+
+
+def index_entries(entries: Ragged, cells: CellLayout) -> EntryIndexes:
+    # The layout's own counts are those of all workers.
+    own_counts = np.zeros(len(cells.cell_of_bin), np.int64)
+    count_bins(entries.values, own_counts)
+    cell_starts = starts_of(np.append(0, own_counts[cells.cell_of_bin != NO_CELL]))  # TOTAL_CELL has no entries.
+    by_row = Ragged(np.empty(cell_starts[-1], np.uint32), np.zeros(len(entries.starts), np.int64))
+    by_cell = Ragged(np.empty(cell_starts[-1], np.uint32), cell_starts)
+    next_places = cell_starts.copy()
+    fill_indexes(
+        entries.values, entries.starts, cells.cell_of_bin, by_row.values, by_row.starts, by_cell.values, next_places
+    )
+    return EntryIndexes(by_row, by_cell)

@@ -1,0 +1,261 @@
+"""One feature's best split in one node. This module only enumerates splits: `split_rules.py` judges them."""
+
+from typing import NamedTuple
+
+from gpuboost.array_types import HostArray
+from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
+from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, State
+from gpuboost.kernels.records import LAST_VALUE_BIN, SET_WORDS, Node, Split
+from gpuboost.kernels.split_rules import (
+    SplitRules,
+    Sums,
+    category_order_key,
+    category_penalty,
+    draw_cut,
+    draw_threshold,
+    has_random_splits,
+    is_better_split,
+    missing_goes_left,
+    split_score,
+)
+
+SHELL_SORT_GAPS = (57, 23, 10, 4, 1)  # Ciura's sequence
+FULL_WORD = 0xFFFFFFFF
+
+
+class FeatureBins(NamedTuple):
+    """A feature's sums, at places of rising code. Empty value bins may be left out. The missing values come last."""
+
+    feature: int
+    codes: HostArray  # [place], but the last place stands for MISSING_BIN whatever is here
+    counts: HostArray  # [place]
+    gradients: HostArray
+    hessians: HostArray
+
+
+@hot_helper
+def bins_at(state: State, feature: int, codes: HostArray, histogram: HostArray, start: int, stop: int) -> FeatureBins:
+    """The bins that stand from `start` up to `stop` in an array as [channel, place]."""
+    hessian_channel = COUNTS if state.settings[0].constant_hessian else HESSIANS
+    return FeatureBins(
+        feature=feature,
+        codes=codes,
+        counts=histogram[COUNTS, start:stop],
+        gradients=histogram[GRADIENTS, start:stop],
+        hessians=histogram[hessian_channel, start:stop],
+    )
+
+
+@hot_helper
+def add_bin(sums: Sums, bins: FeatureBins, place: int) -> Sums:
+    index = unsigned(place)
+    return Sums(
+        sums.n_rows + bins.counts[index], sums.gradient + bins.gradients[index], sums.hessian + bins.hessians[index]
+    )
+
+
+@hot_helper
+def missing_place(bins: FeatureBins) -> int:
+    return len(bins.counts) - 1
+
+
+@helper
+def read_rules(state: State, node: Node, monotone: int) -> SplitRules:
+    settings = state.settings[0]
+    tree_state = state.tree_state[0]
+    return SplitRules(
+        min_samples_leaf=widen(settings.min_samples_leaf),
+        min_hessian=tree_state.min_hessian,
+        gradient_unit=1.0 / tree_state.gradient_scale,
+        hessian_unit=1.0 / tree_state.hessian_scale,
+        l2=settings.l2,
+        constrained=settings.constrained != 0,
+        l1=settings.l1,
+        lower=node.lower,
+        upper=node.upper,
+        monotone=monotone,
+    )
+
+
+@helper
+def replace_best(best: Split, score: float, feature: int, left: Sums) -> None:
+    """Write what thresholds and subsets have in common."""
+    best.split_score = score
+    best.feature = feature
+    best.left_count = left.n_rows
+    best.left_gradient = left.gradient
+    best.left_hessian = left.hessian
+
+
+@helper
+def place_unseen_values(best: Split, n_missing: int, total: Sums) -> None:
+    """Settle a threshold's side for the values that training never brought to the node."""
+    only_missing_go_right = not best.missing_left and best.left_count + n_missing == total.n_rows
+    if only_missing_go_right:
+        best.bin = LAST_VALUE_BIN
+    if n_missing == 0:
+        best.missing_left = missing_goes_left(best.left_count, total.n_rows)
+
+
+@helper
+def search_thresholds(bins: FeatureBins, total: Sums, rules: SplitRules, best: Split) -> None:
+    """Improve `best` with a numeric feature's splits: each threshold with missing values on the right, then left."""
+    n_missing = bins.counts[missing_place(bins)]
+    score_to_reach = max(best.split_score, 0.0)
+    n_scans = 2 if n_missing else 1
+    for missing_left in range(n_scans):
+        left = Sums(0, 0, 0)
+        if missing_left:
+            left = add_bin(left, bins, missing_place(bins))
+        for place in range(missing_place(bins)):
+            left = add_bin(left, bins, place)
+            # These two tests only save time: `split_score` would refuse the same splits.
+            if left.n_rows < rules.min_samples_leaf:
+                continue
+            if total.n_rows - left.n_rows < rules.min_samples_leaf:
+                break
+            parts_off_missing = missing_left == 0 and left.n_rows + n_missing == total.n_rows
+            score = split_score(left, total, rules, score_to_reach, parts_off_missing)
+            if score < score_to_reach:
+                continue
+            last_bin = widen(bins.codes[place])
+            ends_in_occupied_bin = bins.counts[place] > 0
+            if score > 0 and ends_in_occupied_bin and is_better_split(score, bins.feature, last_bin, best):
+                score_to_reach = score
+                replace_best(best, score, bins.feature, left)
+                best.bin = last_bin
+                best.missing_left = missing_left
+                best.categorical = False
+
+    if best.feature == bins.feature:
+        place_unseen_values(best, n_missing, total)
+
+
+@helper
+def find_occupied_range(bins: FeatureBins) -> tuple[int, int]:
+    """The places of the first and the last value bin that have rows. If none has, both are the same."""
+    first = 0
+    last = max(missing_place(bins) - 1, 0)
+    while first < last and bins.counts[first] == 0:
+        first += 1
+    while last > first and bins.counts[last] == 0:
+        last -= 1
+    return first, last
+
+
+@helper
+def try_random_threshold(node: Node, bins: FeatureBins, total: Sums, rules: SplitRules, best: Split) -> None:
+    """Improve `best` with a numeric feature's one drawn threshold, with missing values on the right, then left."""
+    n_missing = bins.counts[missing_place(bins)]
+    place, last = find_occupied_range(bins)
+    drawn_bin = draw_threshold(node, bins.feature, widen(bins.codes[place]), widen(bins.codes[last]), n_missing > 0)
+    left = Sums(0, 0, 0)
+    while place < missing_place(bins) and bins.codes[unsigned(place)] <= drawn_bin:
+        left = add_bin(left, bins, place)
+        place += 1
+
+    n_sides = 2 if n_missing else 1
+    for missing_left in range(n_sides):
+        if missing_left:
+            left = add_bin(left, bins, missing_place(bins))
+        parts_off_missing = missing_left == 0 and left.n_rows + n_missing == total.n_rows
+        score = split_score(left, total, rules, max(best.split_score, 0.0), parts_off_missing)
+        if score > 0 and is_better_split(score, bins.feature, drawn_bin, best):
+            replace_best(best, score, bins.feature, left)
+            best.bin = drawn_bin
+            best.missing_left = missing_left
+            best.categorical = False
+    if best.feature == bins.feature:
+        place_unseen_values(best, n_missing, total)
+
+
+@helper
+def sort_categories(categories: HostArray, keys: HostArray) -> None:
+    """Sort both arrays by key, and then by category. This is a Shell sort, which needs no memory."""
+    for gap in SHELL_SORT_GAPS:
+        for index in range(gap, len(categories)):
+            category = categories[index]
+            key = keys[index]
+            place = index
+            while place >= gap:
+                earlier = place - gap
+                is_out_of_order = keys[earlier] > key or (keys[earlier] == key and categories[earlier] > category)
+                if not is_out_of_order:
+                    break
+                categories[place] = categories[earlier]
+                keys[place] = keys[earlier]
+                place = earlier
+            categories[place] = category
+            keys[place] = key
+
+
+@helper
+def write_subset(split: Split, bins: FeatureBins, categories: HostArray, n_left: int, total: Sums) -> None:
+    """Make a split send the first `n_left` of the node's sorted categories to the left.
+
+    A category that training never brought to the node goes where missing values go.
+    """
+    missing_left = missing_goes_left(split.left_count, total.n_rows)
+    for index in range(len(categories)):
+        if categories[index] == missing_place(bins):
+            missing_left = index < n_left
+    split.categorical = True
+    split.missing_left = missing_left
+    # Start with every bin on the side of missing values, and flip those that belong on the other.
+    for word in range(SET_WORDS):
+        split.left_bins[word] = FULL_WORD if missing_left else 0
+    for index in range(len(categories)):
+        goes_left = index < n_left
+        if goes_left != missing_left:
+            code = widen(bins.codes[categories[index]])
+            split.left_bins[code >> 5] ^= 1 << (code & 31)
+
+
+@helper
+def search_subsets(
+    state: State, thread: int, node: Node, bins: FeatureBins, total: Sums, rules: SplitRules, best: Split
+) -> None:
+    """Improve `best` with a categorical feature's splits: sort the node's categories, and cut that order at each place.
+
+    A category is known by its place in `bins`, and missing values are one like any other. A node with random splits
+    tries only one of the cuts.
+    """
+    settings = state.settings[0]
+    no_rows = Sums(0, 0, 0)
+    n_categories = 0
+    for place in range(len(bins.counts)):
+        category = add_bin(no_rows, bins, place)
+        if category.n_rows > 0:
+            state.categories[thread, n_categories] = place
+            state.category_keys[thread, n_categories] = category_order_key(category, total, settings)
+            n_categories += 1
+    categories = state.categories[thread, :n_categories]
+    sort_categories(categories, state.category_keys[thread, :n_categories])
+
+    penalty = category_penalty(n_categories, total, settings, state.tree_state[0])
+    is_random = has_random_splits(settings, node)
+    drawn_cut = draw_cut(node, bins.feature, n_categories - 1) if is_random else 0
+    left = no_rows
+    best_n_left = 0
+    for index in range(n_categories):
+        left = add_bin(left, bins, categories[index])
+        if is_random and index != drawn_cut:
+            continue
+        score = split_score(left, total, rules, best.split_score, parts_off_missing=False) - penalty
+        if score > best.split_score:  # Features and cuts come in rising order, so in a tie the earlier one stays.
+            replace_best(best, score, bins.feature, left)
+            best_n_left = index + 1
+    if best_n_left > 0:
+        write_subset(best, bins, categories, best_n_left, total)
+
+
+@hot_helper
+def scan_feature(state: State, thread: int, node: Node, bins: FeatureBins, total: Sums, best: Split) -> None:
+    """Improve `best` with the splits that a feature offers a node."""
+    rules = read_rules(state, node, widen(state.monotone[bins.feature]))
+    if state.categorical[bins.feature]:
+        search_subsets(state, thread, node, bins, total, rules, best)
+    elif has_random_splits(state.settings[0], node):
+        try_random_threshold(node, bins, total, rules, best)
+    else:
+        search_thresholds(bins, total, rules, best)

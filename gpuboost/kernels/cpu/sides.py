@@ -1,0 +1,123 @@
+"""Which way a split sends each of a node's rows, in the form `left_table[bytes[row * stride]]`.
+
+For a dense feature the bytes are its pack's. For a sparse one they are marks: all rows have 0, and while a node is
+being worked on, those that do not go the way of the common bin have 1. Threads work on different blocks of rows, and so
+share one array of marks.
+"""
+
+from typing import NamedTuple
+
+from gpuboost.array_types import HostArray
+from gpuboost.kernels.binned import NOT_DENSE
+from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
+from gpuboost.kernels.cpu.entries import count_below
+from gpuboost.kernels.cpu.state import N_LISTS, START, STOP, State
+from gpuboost.kernels.records import MISSING_BIN, Split
+from gpuboost.kernels.split_rules import bin_goes_left
+from gpuboost.kernels.tree_builder import log_row
+
+SEARCH_COST = 16  # A binary search takes about as long as marking so many rows.
+
+
+class Sides(NamedTuple):
+    left_table: HostArray  # [byte]: 1 if it goes left, and else 0
+    bytes: HostArray
+    stride: int
+
+
+@hot_helper
+def goes_left(sides: Sides, row: int) -> int:
+    return widen(sides.left_table[sides.bytes[unsigned(row) * unsigned(sides.stride)]])
+
+
+@helper
+def sides_of_pack(state: State, thread: int, split: Split) -> Sides:
+    """For a split on a dense feature."""
+    position = state.dense_positions[split.feature]
+    pack = state.packs[position]
+    codes = state.byte_codes[position, : state.pack_sizes[pack]]
+    left_table = state.left_table[thread]
+    if split.categorical:
+        for byte in range(len(codes)):
+            left_table[byte] = bin_goes_left(split, codes[byte])
+    else:
+        # This is the rule's other case on its own, so that it takes only a few vector instructions.
+        last_bin = split.bin
+        missing_left = split.missing_left != 0
+        for byte in range(len(codes)):
+            left_table[byte] = (codes[byte] <= last_bin) | (missing_left & (codes[byte] == MISSING_BIN))
+    return Sides(left_table, state.routing_bytes[state.pack_offsets[pack] :], state.row_stride[0])
+
+
+@helper
+def cells_of_feature(state: State, feature: int) -> tuple[int, int]:
+    n_cells = len(state.cell_features)
+    return count_below(state.cell_features, 0, n_cells, feature), count_below(
+        state.cell_features, 0, n_cells, feature + 1
+    )
+
+
+@helper
+def entry_goes_left(state: State, split: Split, first_cell: int, stop_cell: int, row: int) -> bool:
+    """For a split on the sparse feature that has these cells, by a search in the row's entries."""
+    stop = state.row_starts[row + 1]
+    entry = count_below(state.row_cells, state.row_starts[row], stop, first_cell)
+    has_entry = entry < stop and state.row_cells[entry] < stop_cell
+    code = state.cell_codes[state.row_cells[entry]] if has_entry else state.common_codes[split.feature]
+    return bin_goes_left(split, code)
+
+
+@helper
+def set_marks(state: State, row_block: int, node: int, mark: int) -> None:
+    """Give a mark to the rows that a node's split parts from the common bin, within a block. Other rows may get it."""
+    split = state.splits[log_row(state), node]
+    common_goes_left = bin_goes_left(split, state.common_codes[split.feature])
+    first_cell, stop_cell = cells_of_feature(state, widen(split.feature))
+    ranges = state.node_ranges[row_block]
+    n_rows = 0
+    for row_list in range(N_LISTS):
+        n_rows += widen(ranges[row_list, node, STOP]) - widen(ranges[row_list, node, START])
+    entries_per_block = (state.cell_starts[stop_cell] - state.cell_starts[first_cell]) // len(state.node_ranges)
+
+    if n_rows * SEARCH_COST < entries_per_block + (stop_cell - first_cell) * SEARCH_COST:
+        order = state.order[state.nodes[log_row(state), node].depth % 2]
+        for row_list in range(N_LISTS):
+            for row in order[ranges[row_list, node, START] : ranges[row_list, node, STOP]]:
+                is_parted = (
+                    mark and entry_goes_left(state, split, first_cell, stop_cell, widen(row)) != common_goes_left
+                )
+                state.marks[row] = is_parted
+        return
+
+    stop_row = state.block_first_rows[row_block + 1]
+    for cell in range(first_cell, stop_cell):
+        if bin_goes_left(split, state.cell_codes[cell]) != common_goes_left:
+            stop = state.cell_starts[cell + 1]
+            entry = count_below(state.cell_rows, state.cell_starts[cell], stop, state.block_first_rows[row_block])
+            while entry < stop and state.cell_rows[unsigned(entry)] < stop_row:
+                state.marks[state.cell_rows[unsigned(entry)]] = mark
+                entry += 1
+
+
+@helper
+def is_on_sparse_feature(state: State, split: Split) -> bool:
+    return state.dense_positions[split.feature] == NOT_DENSE
+
+
+@helper
+def open_sides(state: State, thread: int, row_block: int, node: int) -> Sides:
+    """The sides of a block's rows at an expanded node. They hold until `close_sides`."""
+    split = state.splits[log_row(state), node]
+    if not is_on_sparse_feature(state, split):
+        return sides_of_pack(state, thread, split)
+    set_marks(state, row_block, node, 1)
+    left_table = state.left_table[thread]
+    left_table[0] = bin_goes_left(split, state.common_codes[split.feature])
+    left_table[1] = 1 - left_table[0]
+    return Sides(left_table, state.marks, 1)
+
+
+@helper
+def close_sides(state: State, row_block: int, node: int) -> None:
+    if is_on_sparse_feature(state, state.splits[log_row(state), node]):
+        set_marks(state, row_block, node, 0)

@@ -1,0 +1,253 @@
+"""The tasks' histograms of the sparse features, which cost what a node's entries do, however many cells there are.
+
+Such a histogram is a list of `CellSums` in rising order of their cells. It is cut into bands of whole features, so that
+threads can work on one node together, and each band's list begins at the place of its first cell.
+
+A large node's rows are shared among the threads, and its lists have every cell, so that each thread can add to them in
+place. A small node is summed by one thread, which notes the cells that it touches and lists only those.
+"""
+
+from gpuboost.array_types import HostArray
+from gpuboost.kernels.cells import TOTAL_CELL
+from gpuboost.kernels.cpu.chunks import (
+    CHUNK_ROWS,
+    PREFETCH_ROWS,
+    CellFormat,
+    Place,
+    could_overflow,
+    list_chunk,
+    lock_part,
+    pack_addend,
+    read_cell_format,
+    unlock_part,
+    unpack_cell,
+)
+from gpuboost.kernels.cpu.compiler import helper, hot_helper, macro, unsigned, widen
+from gpuboost.kernels.cpu.intrinsics import add_two_words, lowest_bit, prefetch
+from gpuboost.kernels.cpu.state import START, STOP, CellSums, State
+from gpuboost.kernels.cpu.team import N_THREADS, next_item
+from gpuboost.kernels.records import RecordArray
+from gpuboost.kernels.split_rules import Sums
+from gpuboost.kernels.tree_builder import current_output, sibling
+
+ROW_WORK = 3  # Finding a row's entries takes about as long as adding so many.
+LEAST_PIECE_WORK = 1 << 13  # in entries, beyond a flush of all cells
+CELLS_PER_CACHE_LINE = 16
+WORD_BITS = 64
+
+
+@helper
+def has_sparse_sums(state: State) -> bool:
+    """Whether this round's histograms have a sparse part. Without a dense feature, that alone can give the totals."""
+    return len(state.cell_codes) > TOTAL_CELL + 1 or state.n_drawn_dense[0] == 0
+
+
+@hot_helper
+def sums_of(item: CellSums) -> Sums:
+    return Sums(widen(item.count), item.gradient, item.hessian)
+
+
+@hot_helper
+def write_item(item: CellSums, cell: int, sums: Sums) -> None:
+    item.cell = cell
+    item.count = sums.n_rows
+    item.gradient = sums.gradient
+    item.hessian = sums.hessian
+
+
+@hot_helper
+def take_cell(form: CellFormat, words: HostArray, cell: int) -> Sums:
+    """Read one of a thread's cells, and clear it."""
+    sums = unpack_cell(form, words, cell)
+    words[unsigned(cell * form.n_words)] = 0
+    words[unsigned((cell + 1) * form.n_words - 1)] = 0
+    return sums
+
+
+@helper
+def gather_rows(state: State, thread: int, form: CellFormat, n_rows: int) -> None:
+    """For the rows in `chunk_rows`, fill `chunk_addends`, and note where their entries are."""
+    rows = state.chunk_rows[thread]
+    addends = state.chunk_addends[thread]
+    entry_ranges = state.chunk_entries[thread]
+    derivatives = state.derivatives[current_output(state)]
+    for index in range(n_rows):
+        row = widen(rows[index])
+        later_row = widen(rows[index + PREFETCH_ROWS])
+        prefetch(state.row_starts, later_row)
+        prefetch(derivatives, 2 * later_row)
+        entry_ranges[index, START] = state.row_starts[unsigned(row)]
+        entry_ranges[index, STOP] = state.row_starts[unsigned(row + 1)]
+        pack_addend(form, derivatives, row, addends, index)
+
+    words = state.sparse_cells[thread]
+    for word in range(form.n_words):
+        total = 0
+        for index in range(n_rows):
+            total += addends[unsigned(index * form.n_words + word)]
+        words[TOTAL_CELL * form.n_words + word] += total
+
+
+@helper
+def add_entries(state: State, thread: int, n_words: int, n_rows: int) -> None:
+    """Add the gathered rows to the thread's cells."""
+    addends = state.chunk_addends[thread]
+    entry_ranges = state.chunk_entries[thread]
+    words = state.sparse_cells[thread]
+    row_cells = state.row_cells
+    for index in range(n_rows):
+        later_entry = entry_ranges[index + PREFETCH_ROWS // 2, START]
+        prefetch(row_cells, later_entry)
+        prefetch(row_cells, later_entry + CELLS_PER_CACHE_LINE)
+        start = unsigned(entry_ranges[index, START])
+        stop = unsigned(entry_ranges[index, STOP])
+        if n_words == 1:
+            addend = addends[index]
+            for entry in range(start, stop):
+                words[row_cells[entry]] += addend
+        else:
+            gradient = addends[2 * index]
+            packed = addends[2 * index + 1]
+            for entry in range(start, stop):
+                add_two_words(words, 2 * widen(row_cells[entry]), gradient, packed)
+
+
+@helper
+def note_touched_cells(state: State, thread: int, n_rows: int) -> None:
+    touched = state.touched_cells[thread]
+    touched[0] |= unsigned(1 << TOTAL_CELL)
+    entry_ranges = state.chunk_entries[thread]
+    for index in range(n_rows):
+        for entry in range(unsigned(entry_ranges[index, START]), unsigned(entry_ranges[index, STOP])):
+            cell = unsigned(state.row_cells[entry])
+            touched[cell // unsigned(WORD_BITS)] |= unsigned(1) << (cell % unsigned(WORD_BITS))
+
+
+@helper
+def flush_touched_cells(state: State, thread: int, form: CellFormat, slot: int) -> None:
+    """Make a histogram's lists of the cells that the thread has noted, and clear its cells and notes."""
+    touched = state.touched_cells[thread]
+    words = state.sparse_cells[thread]
+    items = state.sparse_pool[slot]
+    lengths = state.list_lengths[slot]
+    for band in range(len(lengths)):
+        lengths[band] = 0
+    band = 0
+    place = 0
+    for word in range(len(touched)):
+        bits = touched[word]
+        while bits:
+            cell = word * WORD_BITS + lowest_bit(bits)
+            bits &= bits - unsigned(1)
+            while cell >= state.band_starts[band + 1]:
+                lengths[band] = place - state.band_starts[band]
+                band += 1
+                place = state.band_starts[band]
+            write_item(items[unsigned(place)], cell, take_cell(form, words, cell))
+            place += 1
+        touched[word] = 0
+    lengths[band] = place - state.band_starts[band]
+
+
+@helper
+def flush_all_cells(state: State, thread: int, form: CellFormat, task: int, slot: int) -> None:
+    """Move the thread's cells into lists that have every cell. The first to come overwrites what was in the pool."""
+    words = state.sparse_cells[thread]
+    items = state.sparse_pool[slot]
+    n_bands = state.list_lengths.shape[1]
+    first_band = thread * n_bands // state.team[N_THREADS]  # Threads that flush at once should not queue.
+    for turn in range(n_bands):
+        band = (first_band + turn) % n_bands
+        part = len(state.by_tile) + band
+        start = state.band_starts[band]
+        stop = state.band_starts[band + 1]
+        if lock_part(state, task, part):
+            for cell in range(start, stop):
+                sums = take_cell(form, words, cell)
+                item = items[unsigned(cell)]
+                item.count += sums.n_rows
+                item.gradient += sums.gradient
+                item.hessian += sums.hessian
+        else:
+            for cell in range(start, stop):
+                write_item(items[unsigned(cell)], cell, take_cell(form, words, cell))
+            state.list_lengths[slot, band] = stop - start
+        unlock_part(state, task, part)
+
+
+@helper
+def estimate_work(state: State, n_rows: int) -> int:
+    """For so many rows, in entries."""
+    entries_per_row = len(state.row_cells) / state.settings[0].n_rows
+    return int(n_rows * (entries_per_row + ROW_WORK))
+
+
+@helper
+def sum_entries(state: State, thread: int, task: int, start: int, stop: int) -> None:
+    """Add a task's rows from `start` up to `stop` to the sparse part of its histogram."""
+    form = read_cell_format(state)
+    node = widen(state.tasks[task].node)
+    count = widen(state.tasks[task].count)
+    slot = node % len(state.pool)
+    is_small = estimate_work(state, count) < len(state.cell_codes) and not could_overflow(form, count)
+    place = Place(0, start)
+    n_in_cells = 0
+    for first in range(start, stop, CHUNK_ROWS):
+        n_rows = min(stop - first, CHUNK_ROWS)
+        place = list_chunk(state, thread, node, place, n_rows)
+        gather_rows(state, thread, form, n_rows)
+        add_entries(state, thread, form.n_words, n_rows)
+        n_in_cells += n_rows
+        if is_small:
+            note_touched_cells(state, thread, n_rows)
+        elif first + n_rows == stop or could_overflow(form, n_in_cells + CHUNK_ROWS):
+            flush_all_cells(state, thread, form, task, slot)
+            n_in_cells = 0
+    if is_small:
+        flush_touched_cells(state, thread, form, slot)
+
+
+@helper
+def sum_sparse_pieces(state: State, thread: int, first_item: int, item: int) -> None:
+    """Take pieces of the tasks' rows, beginning with the claimed `item`. They are numbered from `first_item` on.
+
+    A piece of a large node ends with a flush of all cells, so it should have more entries than there are cells.
+    """
+    if not has_sparse_sums(state):
+        return
+    for task in range(state.tree_state[0].n_tasks):
+        count = widen(state.tasks[task].count)
+        worthwhile_pieces = estimate_work(state, count) // (len(state.cell_codes) + LEAST_PIECE_WORK)
+        n_pieces = min(max(worthwhile_pieces, 1), state.team[N_THREADS], count)
+        while item < first_item + n_pieces:
+            piece = item - first_item
+            sum_entries(state, thread, task, count * piece // n_pieces, count * (piece + 1) // n_pieces)
+            item = next_item(state.team)
+        first_item += n_pieces
+
+
+@macro
+def list_of(state: State, slot: int, band: int) -> RecordArray[CellSums]:
+    start = state.band_starts[band]
+    return state.sparse_pool[slot][start : start + state.list_lengths[slot, band]]
+
+
+@helper
+def subtract_lists(state: State, thread: int, node: int, parent: int, band: int) -> None:
+    """Write a band of a node's histogram as its parent's less its sibling's, without the cells that become empty."""
+    n_slots = len(state.pool)
+    first_cell = state.band_starts[band]
+    # The sibling's sums wait here by cell. The parent has each of those that are not zero, and so clears them all.
+    by_cell = state.band_sums[thread]
+    for item in list_of(state, sibling(node) % n_slots, band):
+        by_cell[unsigned(item.cell - first_cell)] = item
+
+    own_items = state.sparse_pool[node % n_slots][first_cell:]
+    n_kept = 0
+    for item in list_of(state, parent % n_slots, band):
+        other = by_cell[unsigned(item.cell - first_cell)]
+        sums = Sums(widen(item.count - other.count), item.gradient - other.gradient, item.hessian - other.hessian)
+        write_item(other, 0, Sums(0, 0, 0))
+        write_item(own_items[unsigned(n_kept)], item.cell, sums)
+        n_kept += sums.n_rows > 0
+    state.list_lengths[node % n_slots, band] = n_kept
