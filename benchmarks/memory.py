@@ -1,5 +1,6 @@
-"""Peak memory of a piece of work, in bytes beyond what was in use before it. Linux only."""
+"""Peak memory of a piece of work, in bytes beyond what was in use before it. Linux with glibc only."""
 
+import ctypes
 import re
 import threading
 from collections.abc import Callable
@@ -16,13 +17,19 @@ def status_bytes(field: str) -> int:
     return 1024 * int(kibibytes)
 
 
+def process_peak() -> int:
+    """The most that this process has held in all, since it began or `host_peak` last did."""
+    return status_bytes("VmHWM")
+
+
 def host_peak(work: Callable[[], object]) -> int:
     """The peak of this process's resident memory."""
+    # The C library keeps some of the memory that earlier work has freed, and the work could use that unseen.
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text(RESET_PEAK, encoding="utf-8")
     resident_before = status_bytes("VmRSS")
     work()
-    resident_peak = status_bytes("VmHWM")
-    return resident_peak - resident_before
+    return process_peak() - resident_before
 
 
 def device_peak(work: Callable[[], object]) -> int:

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Form, Workload
 
 if TYPE_CHECKING:
     from gpuboost import BoostingClassifier, BoostingRegressor
 
-Array = Any  # of NumPy or of CuPy
+Array = Any  # of NumPy or of CuPy, or features in another `Form`
 Predict = Callable[[Array], Array]
 
 # Every workload has these settings, and samples neither rows nor features.
@@ -111,7 +111,7 @@ def xgboost_parameters(task: Task) -> dict[str, Any]:
 def fit_xgboost(task: Task, X: Array, y: Array) -> Predict:
     import xgboost
 
-    data = xgboost.QuantileDMatrix(X, y, max_bin=MAX_BINS, nthread=task.threads)
+    data = xgboost.QuantileDMatrix(X, y, max_bin=MAX_BINS, nthread=task.threads, enable_categorical=True)
     booster = xgboost.train(xgboost_parameters(task), data, task.workload.trees)
     return booster.inplace_predict
 
@@ -200,6 +200,10 @@ class Library(NamedTuple):
     default_on: tuple[str, ...]  # the devices on which it is run without being named
     fits_device_data: bool = False  # Whether `fit` takes CuPy features.
     predicts_device_data: bool = False
+    forms: tuple[Form, ...] = tuple(Form)  # of the features that `fit` takes
+
+    def takes(self, workload: Workload) -> bool:
+        return workload.shape.form in self.forms
 
 
 BOTH_DEVICES = ("cpu", "cuda")
@@ -213,7 +217,7 @@ LIBRARIES = {
     "xgboost": Library("xgboost", fit_xgboost, BOTH_DEVICES, fits_device_data=True, predicts_device_data=True),
     "lightgbm": Library("lightgbm", fit_lightgbm, default_on=("cpu",)),
     "falcata": Library("falcata", fit_falcata, default_on=("cuda",), fits_device_data=True),
-    "bonsai": Library("bonsai", fit_bonsai, BOTH_DEVICES, fits_device_data=True),
+    "bonsai": Library("bonsai", fit_bonsai, BOTH_DEVICES, fits_device_data=True, forms=(Form.ARRAY,)),
     "hessboost": Library("hessboost", fit_hessboost, BOTH_DEVICES),
-    "catboost": Library("catboost", fit_catboost, default_on=()),
+    "catboost": Library("catboost", fit_catboost, default_on=(), forms=(Form.ARRAY, Form.SPARSE)),
 }

@@ -15,7 +15,9 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.peers import Task, gpuboost_model
+from benchmarks.shapes import Features
 from benchmarks.timing import WARM_UP_ROWS, WARM_UP_TREES, seconds_of
+from benchmarks.workloads import Family
 from gpuboost.engine import booster
 from gpuboost.engine.grower import Grower
 from gpuboost.kernels.protocol import Workspace, repeater
@@ -104,8 +106,11 @@ def seconds_by_stage(call_seconds: dict[str, list[float]], fit_seconds: float) -
     return {name: seconds for name, seconds in stages.most_common() if seconds > 0}
 
 
-def profile(task: Task, X: np.ndarray, y: np.ndarray, copy_length: int = COPY_LENGTH) -> dict[str, float]:
-    """Fit once, and return the seconds of each stage, followed by the floor that the memory's bandwidth sets."""
+def profile(task: Task, X: Features, y: np.ndarray, copy_length: int = COPY_LENGTH) -> dict[str, float]:
+    """Fit once, and return the seconds of each stage.
+
+    For dense random numbers, whose every cell must be read, the floor that the memory's bandwidth sets follows them.
+    """
     gpuboost_model(task, n_estimators=WARM_UP_TREES).fit(X[:WARM_UP_ROWS], y[:WARM_UP_ROWS])
     call_seconds: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -116,8 +121,9 @@ def profile(task: Task, X: np.ndarray, y: np.ndarray, copy_length: int = COPY_LE
     with mock.patch.object(booster, "Grower", make_timed_grower):
         fit_seconds = seconds_of(lambda: model.fit(X, y))
 
-    n_rows, n_features = X.shape
-    least_bytes = bytes_moved(model.tree_table(), n_rows, n_features)
     stages = seconds_by_stage(call_seconds, fit_seconds)
-    stages["floor of the rounds, by bandwidth"] = least_bytes / bandwidth(task.device, task.threads, copy_length)
+    if task.workload.family == Family.DENSE:
+        n_rows, n_features = X.shape
+        least_bytes = bytes_moved(model.tree_table(), n_rows, n_features)
+        stages["floor of the rounds, by bandwidth"] = least_bytes / bandwidth(task.device, task.threads, copy_length)
     return stages

@@ -21,6 +21,7 @@ class Timing(TypedDict):
     median: float
     low: float
     high: float
+    runs: int
 
 
 def seconds_of(work: Work, device: str = "cpu") -> float:
@@ -34,9 +35,12 @@ def seconds_of(work: Work, device: str = "cpu") -> float:
     return time.perf_counter() - began
 
 
+def timing_of(seconds: Sequence[float]) -> Timing:
+    return Timing(median=statistics.median(seconds), low=min(seconds), high=max(seconds), runs=len(seconds))
+
+
 def timed(work: Work, repeats: int, device: str) -> Timing:
-    seconds = [seconds_of(work, device) for _ in range(repeats)]
-    return Timing(median=statistics.median(seconds), low=min(seconds), high=max(seconds))
+    return timing_of([seconds_of(work, device) for _ in range(repeats)])
 
 
 def medians_in_turn(works: Sequence[Work], repeats: int, device: str = "cpu") -> list[float]:
@@ -48,7 +52,11 @@ def medians_in_turn(works: Sequence[Work], repeats: int, device: str = "cpu") ->
     return [statistics.median(runs) for runs in runs_by_work]
 
 
+def fresh_process() -> ProcessPoolExecutor:
+    """A new interpreter, which has none of this one's memory, threads or GPU state."""
+    return ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn"))
+
+
 def in_fresh_process(function: Callable[..., Returned], *arguments: object) -> Returned:
-    """Call a function in a new interpreter, which has none of this one's memory, threads or GPU state."""
-    with ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn")) as process:
+    with fresh_process() as process:
         return process.submit(function, *arguments).result()

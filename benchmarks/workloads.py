@@ -1,18 +1,50 @@
-"""The standard speed workloads: shapes of well-known public sets, filled with a seeded signal.
+"""The standard speed workloads: dense random numbers, and the shapes that users bring.
 
 A workload gives the sizes of the data and of the model. The settings that all workloads share are in `peers.py`.
 """
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 import numpy as np
 
-CHUNK_ROWS = 50_000  # Each chunk has a seed of its own, so the data does not depend on the number of threads.
-MOST_INFORMATIVE_FEATURES = 40
-NOISE_SCALE = 0.7
-FLAG_COLUMNS = slice(3, None, 7)
-INTEGER_COLUMNS = slice(5, None, 7)
+from benchmarks import dense, shapes
+from benchmarks.shapes import Features, Size
+
+
+class Form(Enum):
+    """How a library is given the features."""
+
+    ARRAY = auto()
+    FRAME = auto()  # of pandas, with categorical columns
+    SPARSE = auto()  # SciPy's CSR
+
+
+class Family(StrEnum):
+    """The workloads that are summed up together."""
+
+    DENSE = "dense"
+    SHAPES = "shapes"
+
+
+class Shape(NamedTuple):
+    """A kind of table."""
+
+    make: Callable[[Size, int], tuple[Features, np.ndarray]]
+    form: Form
+    entries_per_row: int | None = None  # the most in a sparse row
+
+
+DENSE = Shape(dense.make_dense, Form.ARRAY)
+LABELS = Shape(shapes.make_labels, Form.FRAME)
+FLAGS = Shape(shapes.make_flags, Form.ARRAY)
+DUMMIES = Shape(shapes.make_dummies, Form.ARRAY)
+ONE_HOT = Shape(shapes.make_one_hot, Form.SPARSE, len(shapes.EMPLOYEE_ACCESS))
+WIDE_ONE_HOT = Shape(shapes.make_wide_one_hot, Form.SPARSE, shapes.WIDE_ENTRIES_PER_ROW)
+TEXT = Shape(shapes.make_text, Form.SPARSE, shapes.WORDS_PER_DOCUMENT)
+CLASSES = Shape(shapes.make_classes, Form.ARRAY)
 
 
 @dataclass(frozen=True)
@@ -23,9 +55,19 @@ class Workload:
     trees: int  # the rounds of boosting
     depth: int  # 0 means no limit.
     leaves: int = 0  # 0 means no limit.
+    shape: Shape = DENSE
+
+    @property
+    def family(self) -> Family:
+        return Family.DENSE if self.shape == DENSE else Family.SHAPES
+
+    @property
+    def values_per_row(self) -> int:
+        """The most that the input stores."""
+        return self.shape.entries_per_row or self.features
 
 
-# A comment names the public set whose shape a workload has.
+# A comment names the public set whose size a dense workload has.
 WORKLOADS = {
     "tall": Workload(rows=10_000_000, features=28, classes=2, trees=500, depth=6),  # HIGGS
     "deep": Workload(rows=10_000_000, features=28, classes=2, trees=200, depth=10),
@@ -40,61 +82,34 @@ WORKLOADS = {
     "cpu-leafwise": Workload(rows=500_000, features=28, classes=2, trees=50, depth=0, leaves=255),
     "cpu-multiclass": Workload(rows=100_000, features=54, classes=7, trees=30, depth=6),
     "cpu-wide": Workload(rows=20_000, features=2000, classes=2, trees=20, depth=6),
+    "labels": Workload(rows=5_000_000, features=10, classes=2, trees=200, depth=6, shape=LABELS),
+    "flags": Workload(rows=4_000_000, features=52, classes=7, trees=20, depth=6, shape=FLAGS),
+    "dummies": Workload(rows=4_000_000, features=128, classes=2, trees=100, depth=6, shape=DUMMIES),
+    "one-hot": Workload(rows=4_000_000, features=14_479, classes=2, trees=100, depth=6, shape=ONE_HOT),
+    "text": Workload(rows=400_000, features=50_000, classes=2, trees=100, depth=6, shape=TEXT),
+    "classes": Workload(rows=1_000_000, features=30, classes=100, trees=10, depth=6, shape=CLASSES),
+    "cpu-labels": Workload(rows=245_000, features=10, classes=2, trees=200, depth=6, shape=LABELS),
+    "cpu-flags": Workload(rows=227_000, features=52, classes=7, trees=20, depth=6, shape=FLAGS),
+    "cpu-dummies": Workload(rows=245_000, features=128, classes=2, trees=100, depth=6, shape=DUMMIES),
+    "cpu-one-hot": Workload(rows=105_000, features=14_479, classes=2, trees=100, depth=6, shape=ONE_HOT),
+    "cpu-text": Workload(rows=20_000, features=50_000, classes=2, trees=100, depth=6, shape=TEXT),
+    "cpu-classes": Workload(rows=50_000, features=30, classes=100, trees=10, depth=6, shape=CLASSES),
 }
+WIDE_SPARSE = Workload(rows=1_000_000, features=100_000, classes=2, trees=100, depth=6, shape=WIDE_ONE_HOT)
+
 # The workloads that are run on each device unless others are named.
-DEFAULTS = {
-    "cuda": ["tall", "deep", "leafwise", "medium", "wide", "multiclass", "small", "big"],
-    "cpu": ["cpu-tall", "cpu-medium", "small", "cpu-leafwise", "cpu-multiclass", "cpu-wide"],
-}
+GPU_DENSE = ["tall", "deep", "leafwise", "medium", "wide", "multiclass", "small", "big"]
+GPU_SHAPES = ["labels", "flags", "dummies", "one-hot", "text", "classes"]
+CPU_DENSE = ["cpu-tall", "cpu-medium", "small", "cpu-leafwise", "cpu-multiclass", "cpu-wide"]
+CPU_SHAPES = [f"cpu-{name}" for name in GPU_SHAPES]
+DEFAULTS = {"cuda": GPU_DENSE + GPU_SHAPES, "cpu": CPU_DENSE + CPU_SHAPES}
 
 
-def draw_features(rng: np.random.Generator, out: np.ndarray) -> None:
-    """Fill [row, feature] with normal values, but with flags or small integers in two of every seven columns."""
-    rng.standard_normal(dtype=np.float32, out=out)
-    out[:, FLAG_COLUMNS] = out[:, FLAG_COLUMNS] > 1
-    out[:, INTEGER_COLUMNS] = np.rint(2 * out[:, INTEGER_COLUMNS])
-
-
-def draw_scores(rng: np.random.Generator, informative: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
-    """Noisy scores as [row, output], from features as [row, feature] and coefficients as [feature, output].
-
-    Each feature adds a wave, a slope, and an interaction with the feature before it.
-    """
-    is_neighbour_positive = np.roll(informative, 1, axis=1) > 0
-    terms = np.sin(2 * informative) + 0.5 * informative + informative * is_neighbour_positive
-    scores = np.einsum("ij,jk->ik", terms, coefficients)
-    scores += NOISE_SCALE * rng.standard_normal(scores.shape, dtype=np.float32)
-    return scores
-
-
-def generate(workload: Workload, rows: int | None = None, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Return float32 (X, y), by default with the workload's own number of rows.
+def generate(workload: Workload, rows: int | None = None, seed: int = 0) -> tuple[Features, np.ndarray]:
+    """Return (X, y), by default with the workload's own number of rows.
 
     Another seed gives fresh rows of the same problem.
     """
     if rows is None:
         rows = workload.rows
-    n_informative = min(workload.features, MOST_INFORMATIVE_FEATURES)
-    n_outputs = max(workload.classes, 1)
-    problem_rng = np.random.default_rng(workload.features)
-    informative_columns = problem_rng.permutation(workload.features)[:n_informative]
-    coefficients = problem_rng.standard_normal((n_informative, n_outputs), dtype=np.float32)
-    coefficients /= np.float32(n_informative**0.5)
-
-    X = np.empty((rows, workload.features), np.float32)
-    y = np.empty(rows, np.float32)
-
-    def fill_chunk(first_row: int) -> None:
-        rng = np.random.default_rng([seed, first_row])
-        chunk = slice(first_row, first_row + CHUNK_ROWS)
-        features = X[chunk]
-        draw_features(rng, out=features)
-        scores = draw_scores(rng, features[:, informative_columns], coefficients)
-        if workload.classes:
-            y[chunk] = scores.argmax(axis=1)
-        else:
-            y[chunk] = scores[:, 0]
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(fill_chunk, range(0, rows, CHUNK_ROWS)))  # Reading the results raises any thread's error.
-    return X, y
+    return workload.shape.make(Size(rows, workload.features, workload.classes), seed)

@@ -19,10 +19,11 @@ from benchmarks import stages
 from benchmarks.hardware import fits
 from benchmarks.hardware.free_memory import fit_bytes, shortage
 from benchmarks.hardware.recorder import Outcome, Recorder, Result
+from benchmarks.measuring import FRESH_ROWS, fresh_loss
 from benchmarks.peers import LIBRARIES, Task
-from benchmarks.speed import FRESH_ROWS, fresh_loss
+from benchmarks.shapes import Features
 from benchmarks.timing import WARM_UP_ROWS, timed
-from benchmarks.workloads import DEFAULTS, WORKLOADS, Workload, generate
+from benchmarks.workloads import DEFAULTS, WORKLOADS, Form, Workload, generate
 from gpuboost.kernels.threads import count_threads
 
 FITS_TABLE = "Whole fits, from host data"
@@ -35,6 +36,8 @@ PEER_START_SECONDS = 10
 PEER_SLOWNESS = 5  # A peer's fit is begun only if there is time for this many of gpuboost's.
 CLOSING_SECONDS = 3  # These are kept from the peers, so that the step outlives one that hangs.
 PEER_INPUT_COPIES = 2  # A peer may copy its input on the host.
+DENSE_VALUE_BYTES = 4
+OTHER_VALUE_BYTES = 8  # a frame's integer, or a sparse entry with its column
 
 
 def list_tasks(tiny: bool) -> dict[str, Task]:
@@ -54,14 +57,15 @@ def installed_peers() -> list[str]:
 
 def seconds_to_allow(workload: Workload) -> float:
     """A guess at the time to generate a workload and measure it, by which the step decides whether to begin."""
-    return 5 + workload.rows * (workload.features + 100) / 1.5e8
+    return 5 + workload.rows * (workload.values_per_row + 100) / 1.5e8
 
 
 def memory_shortage(workload: Workload, input_copies: float) -> str:
-    input_bytes = 4 * workload.rows * workload.features
+    value_bytes = DENSE_VALUE_BYTES if workload.shape.form == Form.ARRAY else OTHER_VALUE_BYTES
+    input_bytes = value_bytes * workload.rows * workload.values_per_row
     host_bytes = int(input_copies * input_bytes) + 64 * workload.rows
     n_outputs = workload.classes if workload.classes > 2 else 1
-    return shortage(host_bytes, fit_bytes(workload.rows, workload.features, n_outputs))
+    return shortage(host_bytes, fit_bytes(workload.rows, workload.values_per_row, n_outputs))
 
 
 def run(recorder: Recorder) -> None:
@@ -105,7 +109,7 @@ def measure_gpuboost(recorder: Recorder, name: str, task: Task) -> float | None:
     return seconds
 
 
-def measure_fit(library: str, task: Task, features: np.ndarray, target: np.ndarray, result: Result) -> None:
+def measure_fit(library: str, task: Task, features: Features, target: np.ndarray, result: Result) -> None:
     fit = LIBRARIES[library].fit
     warm_up = task._replace(workload=replace(task.workload, trees=2))
     fit(warm_up, features[:WARM_UP_ROWS], target[:WARM_UP_ROWS])
@@ -143,10 +147,12 @@ def supervise_peer(recorder: Recorder, peer: str, seconds: float, own_seconds: d
 
 
 def measure_peer(recorder: Recorder, peer: str, own_seconds: dict[str, float]) -> None:
-    """Time a peer on the workloads for which gpuboost has a time, the quickest first."""
+    """Time a peer on the workloads that it takes and for which gpuboost has a time, the quickest first."""
     tasks = list_tasks(recorder.tiny)
     for name in sorted(own_seconds, key=own_seconds.get):
         task = tasks[name]
+        if not LIBRARIES[peer].takes(task.workload):
+            continue
         label = f"{name}, {peer}"
         seconds = seconds_to_allow(task.workload) + PEER_SLOWNESS * own_seconds[name]
         if not recorder.has_time_for(label, seconds, FITS_TABLE):
