@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from gpuboost.communicator import Communicator
-from gpuboost.data import binning
+from gpuboost.data import row_sample
 from gpuboost.data.batches import Batch
 from gpuboost.data.sources import TRAINING, VALIDATION, Source
 from gpuboost.estimators.sharding import fit_shard
@@ -76,7 +76,7 @@ def as_validation(arrays):
 @pytest.mark.parametrize("n_classes", [0, 3])
 @pytest.mark.parametrize("bounds", [[], [1, 1, 30, 333], range(50, 700, 50)], ids=["one", "uneven", "many"])
 def test_any_batch_size(bounds, n_classes, kernel_set, monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 200)  # The bin edges then come from a sample, as with large data.
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 200)  # The bin edges then come from a sample, as with large data.
     training = make_table(n_classes)
     validation = make_table(n_classes, n_rows=90, seed=1)
     model = model_for(n_classes, n_estimators=6, learning_rate=1.0, n_iter_no_change=1, subsample=0.7, max_bins=32)
@@ -276,7 +276,7 @@ def test_shards_with_different_kernel_sets(parameters, loss_or_n_classes, owners
 @pytest.mark.parametrize("heaviest", [1.0, 1e6])
 def test_shards_draw_the_same_weighted_sample(heaviest, monkeypatch):
     """The last worker's rows all have weight zero."""
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 600)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 600)
     X, y = make_data(1000, 3)
     weight = np.where(np.arange(1000) % 300 == 0, heaviest, np.abs(y))
     weight[500:510] = 0

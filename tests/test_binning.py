@@ -1,14 +1,22 @@
 """Where the bin edges fall. Every test also checks that NumPy, Numba and CUDA find the same ones."""
 
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 
-from gpuboost.data import binning, plain_quantiles, quantiles
+from gpuboost.data import binning, distinct, plain_quantiles, quantiles, row_sample, sampled_edges
 from gpuboost.data.dataset import Dataset
-from gpuboost.data.matrix import ArrayMatrix
+from gpuboost.data.matrix import ArrayMatrix, sparse_matrix
 from gpuboost.data.targets import Targets
 from gpuboost.kernels import loading
+from gpuboost.kernels.records import MISSING_BIN
+from gpuboost.kernels.sparse import SparseMatrix
 from tests.support import regressor
+from tests.test_batches import ThreadCommunicator
 
 
 def edges_of(*columns, max_bins=255, dtype=np.float64, weight=None):
@@ -50,7 +58,7 @@ def test_midpoint_of_huge_values_does_not_overflow():
 
 def test_values_outside_the_sample_still_get_their_bins(monkeypatch):
     """Both columns are constant in their first rows, and one has values that a small sample would miss."""
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 500)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 500)
     with_rare_values = np.zeros(20_000)
     with_rare_values[7777] = 1
     with_rare_values[-1] = 2
@@ -141,7 +149,7 @@ def varied_columns(n_rows):
 @pytest.mark.parametrize("sample_rows", [1 << 17, 10_000, 2500], ids=["whole", "all copies", "sampled"])
 @pytest.mark.parametrize("max_bins", [16, 255])
 def test_weights_give_the_edges_of_copies(sample_rows, max_bins, monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", sample_rows)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", sample_rows)
     columns = varied_columns(3000)
     copies = np.where(columns[0] > 0.5, 3, 1)
     weighted = edges_of(*columns, weight=copies / 4, max_bins=max_bins)
@@ -157,7 +165,7 @@ def test_doubling_every_row_changes_no_edge():
 
 @pytest.mark.parametrize("sample_rows", [1 << 17, 4000], ids=["whole", "sampled"])
 def test_bins_hold_equal_weight(sample_rows, monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", sample_rows)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", sample_rows)
     values = np.random.default_rng(0).random(8000)
     weight = np.exp(6 * values)
     (edges,) = edges_of(values, weight=weight, max_bins=16)
@@ -168,7 +176,7 @@ def test_bins_hold_equal_weight(sample_rows, monkeypatch):
 
 
 def test_few_very_heavy_rows_leave_bins_for_the_others(monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 2000)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 2000)
     values = np.random.default_rng(0).random(5000)
     (edges,) = edges_of(values, weight=np.where(np.arange(5000) < 10, 1e9, 1.0))
     assert len(edges) > 230
@@ -222,10 +230,10 @@ def test_rare_sentinels_get_a_bin_each(kind, sentinels, n_copies):
 )
 @pytest.mark.parametrize("n_missing", [0, 1000])
 def test_sentinels_outside_the_sample_get_a_bin_each(kind, sentinels, n_missing, monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 2500)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 2500)
     column = ordinary_values(kind, 10_000)
     column[len(column) - n_missing :] = np.nan
-    unsampled_rows = np.setdiff1d(np.arange(len(column)), binning.sample_rows(len(column), seed=0))
+    unsampled_rows = np.setdiff1d(np.arange(len(column)), row_sample.spread_numbers(len(column), 2500, seed=0))
     column[unsampled_rows[: len(sentinels)]] = sentinels
     (edges,) = edges_of(column)
     assert len(edges) < 255
@@ -235,16 +243,16 @@ def test_sentinels_outside_the_sample_get_a_bin_each(kind, sentinels, n_missing,
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_zero_is_parted_from_a_tiny_amount_that_the_sample_missed_too(sign, monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 2500)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 2500)
     column = sign * np.linspace(10, 100, 10_000)
-    unsampled_rows = np.setdiff1d(np.arange(len(column)), binning.sample_rows(len(column), seed=0))
+    unsampled_rows = np.setdiff1d(np.arange(len(column)), row_sample.spread_numbers(len(column), 2500, seed=0))
     column[unsampled_rows[:2]] = [0, sign * 1e-3]
     (edges,) = edges_of(column)
     assert np.searchsorted(edges, 0) != np.searchsorted(edges, sign * 1e-3)
 
 
 def test_values_beyond_the_guards_do_not_go_with_the_missing_ones(monkeypatch):
-    monkeypatch.setattr(binning, "SAMPLE_ROWS", 1000)
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 1000)
     column = np.append(np.linspace(1, 2, 2000), np.full(1000, np.nan))
     model = regressor(n_estimators=1, learning_rate=1.0).fit(column[:, None], np.isnan(column))
     assert model.predict([[-9999], [1.5], [9999], [np.nan]]).round().tolist() == [0, 0, 0, 1]
@@ -257,3 +265,134 @@ def test_heavy_tails_take_few_bins():
     for column, edges in zip(columns, edges_of(*columns), strict=True):
         bin_sizes = np.bincount(np.searchsorted(edges, column))
         assert np.count_nonzero(bin_sizes >= n_rows // 255) >= 248
+
+
+# Sparse matrices, batches and workers
+
+
+def find_bins(matrices, weight=None, max_bins=255, label_counts=None):
+    """The layout and the typical values, from a stream of these matrices."""
+    n_rows = sum(matrix.shape[0] for matrix in matrices)
+    n_features = matrices[0].shape[1]
+    dataset = Dataset(lambda: matrices, n_features, Targets(np.zeros(n_rows), weight), is_streamed=True)
+    if label_counts is None:
+        label_counts = np.zeros(n_features, int)
+    return binning.find_edges(dataset, label_counts, loading.numpy_kernels(), max_bins, seed=0)
+
+
+def find_bins_on_workers(matrices, weight, max_bins):
+    """What each worker finds. Each has one of the matrices, and one more has no rows."""
+    bounds = np.cumsum([0, *(matrix.shape[0] for matrix in matrices), 0])
+    n_workers = len(matrices) + 1
+    n_features = matrices[0].shape[1]
+    board = [None] * n_workers
+    barrier = threading.Barrier(n_workers)
+
+    def work(rank):
+        rows = np.arange(bounds[rank], bounds[rank + 1])
+        own_weight = None if weight is None else weight[rows]
+        targets = Targets(np.zeros(len(rows)), own_weight, communicator=ThreadCommunicator(rank, board, barrier))
+        dataset = Dataset(lambda: matrices[rank : rank + 1], n_features, targets, row_numbers=rows)
+        return binning.find_edges(dataset, np.zeros(n_features, int), loading.numpy_kernels(), max_bins, seed=0)
+
+    with ThreadPoolExecutor(n_workers) as pool:
+        return list(pool.map(work, range(n_workers)))
+
+
+def as_bytes(found):
+    layout, typical_values = found
+    arrays = [layout.edges.values, layout.edges.starts, layout.common_codes, layout.rare_shares, typical_values]
+    return [array.tobytes() for array in arrays]
+
+
+def with_some_explicit_zeros(X):
+    is_stored = (X != 0) | (np.arange(len(X))[:, None] % 7 == 0)
+    return sparse_matrix(csr_array((X[is_stored], np.nonzero(is_stored)), X.shape))
+
+
+def awkward_table(n_rows, dtype):
+    rng = np.random.default_rng(1)
+    is_rare = rng.random(n_rows) < 0.1
+    columns = [
+        *varied_columns(n_rows),
+        np.zeros(n_rows),
+        np.ones(n_rows),
+        is_rare,
+        -1.0 * is_rare,
+        rng.choice([0, -0.0, 1e-40, -1e-40, -2, np.inf, -np.inf, np.nan], n_rows),
+        np.where(is_rare, rng.normal(size=n_rows), 1e-40),
+        rng.integers(16, size=n_rows),
+        rng.integers(17, size=n_rows),  # With 16 bins, only its zero is one value too many.
+        np.arange(n_rows) // 100,  # No batch has too many values, but all together have.
+    ]
+    return np.column_stack(columns).astype(dtype)
+
+
+@pytest.mark.parametrize("sample_rows", [1 << 17, 700], ids=["whole", "sampled"])
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sparse_rows_give_the_bins_of_dense_ones(dtype, is_weighted, sample_rows, monkeypatch):
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", sample_rows)
+    monkeypatch.setattr(distinct, "ENTRIES_PER_BLOCK", 3000)
+    monkeypatch.setattr(distinct, "FEWEST_PAIRS_TO_MERGE", 100)
+    monkeypatch.setattr(sampled_edges, "ENTRIES_PER_BLOCK", 3000)
+    X = awkward_table(2000, dtype)
+    weight = np.exp(2 * X[:, 0], dtype=np.float64) if is_weighted else None
+    expected = as_bytes(find_bins([ArrayMatrix(X)], weight, max_bins=16))
+
+    assert as_bytes(find_bins([with_some_explicit_zeros(X)], weight, max_bins=16)) == expected
+    mixed = [with_some_explicit_zeros(X[:900]), ArrayMatrix(X[900:1200]), sparse_matrix(csr_array(X[1200:]))]
+    for found in [find_bins(mixed, weight, max_bins=16), *find_bins_on_workers(mixed, weight, max_bins=16)]:
+        assert as_bytes(found) == expected
+
+
+def test_wide_sparse_table_costs_its_entries_and_columns(monkeypatch):
+    """Dense, a single row in a hundred would take 16 MB. Only the first column has many values."""
+    n_rows, n_columns = 4000, 100_000
+    rows = np.arange(n_rows)
+    cells = np.tile(rows, 2), np.append(np.zeros(n_rows, int), 1 + 20 * rows)
+    matrix = sparse_matrix(csr_array((np.append(1 + rows, np.ones(n_rows)), cells), (n_rows, n_columns)))
+    monkeypatch.delattr(SparseMatrix, "read")
+
+    tracemalloc.start()
+    layout, _ = find_bins([matrix])
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 600 * n_columns
+    assert layout.edges.values[layout.edges.starts[1] :].tolist() == [0.5] * n_rows
+    assert len(layout.edges[0]) == 254
+
+
+# Common bins
+
+
+@pytest.mark.parametrize("to_matrix", [ArrayMatrix, with_some_explicit_zeros], ids=["dense", "sparse"])
+def test_common_bins_of_a_small_table_are_exact(to_matrix):
+    rows = np.arange(1000)
+    columns = [
+        rows < 100,
+        rows >= 250,
+        np.where(rows < 200, rows % 3 - 1, 0),
+        np.where(rows < 50, rows, np.nan),
+        np.where(rows < 300, rows + 1, 0),
+        np.full(1000, 7),
+    ]
+    layout, _ = find_bins([to_matrix(np.column_stack(columns))])
+    assert layout.common_codes.tolist() == [0, 1, 1, MISSING_BIN, 0, 0]
+    assert layout.rare_shares.tolist() == pytest.approx([0.1, 0.25, 0.133, 0.05, 0.3, 0])
+
+
+def test_common_bins_of_sorted_labels_ignore_the_weights():
+    codes = np.repeat([0, 1, 2], [3000, 16_000, 1000])
+    X = np.column_stack([codes, np.where(codes == 1, np.nan, codes)])
+    layout, _ = find_bins([ArrayMatrix(X)], weight=np.where(codes == 0, 100.0, 1), label_counts=np.array([3, 3]))
+    assert layout.common_codes.tolist() == [1, MISSING_BIN]
+    assert layout.rare_shares.tolist() == pytest.approx([0.2, 0.2], abs=0.002)
+
+
+def test_mostly_absent_column_has_the_bin_of_zero_whatever_the_sample_shows():
+    column = np.zeros(5000)
+    column[row_sample.spread_numbers(5000, binning.COUNTED_ROWS, seed=0)] = -1
+    layout, _ = find_bins([sparse_matrix(csr_array(column[:, None]))])
+    assert layout.edges[0].tolist() == [-0.5]
+    assert layout.common_codes.tolist() == [1]

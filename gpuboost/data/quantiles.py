@@ -55,14 +55,14 @@ def edges_of_rows(sorted_values: HostArray, max_bins: int, needs_guards: bool) -
     return edges_of_values(sorted_values[starts], np.diff(starts, append=len(sorted_values)), max_bins, needs_guards)
 
 
-def edges_of_weighted_rows(values: HostArray, weights: HostArray, max_bins: int) -> ColumnEdges:
-    """The edges for all rows of a feature, in any order, with whole weights."""
+def edges_of_weighted_rows(values: HostArray, weights: HostArray, max_bins: int, needs_guards: bool) -> ColumnEdges:
+    """The edges for rows in any order, with whole weights."""
     n_present = np.count_nonzero(~np.isnan(values))
     order = np.argsort(values)[:n_present]  # NumPy sorts NaN last.
     sorted_values = values[order]
     starts = starts_of_runs(sorted_values)
     counts = np.add.reduceat(weights[order], starts)
-    return edges_of_values(sorted_values[starts], counts, max_bins, needs_guards=False)
+    return edges_of_values(sorted_values[starts], counts, max_bins, needs_guards)
 
 
 def starts_of_runs(sorted_values: HostArray) -> HostArray:

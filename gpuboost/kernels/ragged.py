@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,6 +20,18 @@ def join_ranges(starts: HostArray, lengths: HostArray) -> HostArray:
     return np.repeat(starts - places[:-1], lengths) + np.arange(places[-1])
 
 
+def places_in_lists(lengths: HostArray) -> HostArray:
+    """For each value of lists of these lengths, its position within its list."""
+    return join_ranges(np.zeros_like(lengths), lengths)
+
+
+def cut_lists(lengths: HostArray, n_values: int) -> list[slice]:
+    """Cut lists of these lengths into blocks of about so many values. A list counts as one more than it has."""
+    places = starts_of(1 + lengths)
+    bounds = np.searchsorted(places, np.append(np.arange(0, places[-1], n_values), places[-1]))
+    return [slice(start, stop) for start, stop in pairwise(np.unique(bounds).tolist())]
+
+
 @dataclass(frozen=True, eq=False)
 class Ragged:
     """List i is `values[starts[i] : starts[i + 1]]`."""
@@ -28,7 +41,8 @@ class Ragged:
 
     @classmethod
     def of_lists(cls, lists: Sequence[HostArray]) -> "Ragged":
-        return cls(np.concatenate(lists), starts_of(np.array([len(each) for each in lists])))
+        values = np.concatenate(lists) if lists else np.empty(0)
+        return cls(values, starts_of(np.array([len(each) for each in lists], np.int64)))
 
     @classmethod
     def join(cls, parts: Sequence["Ragged"]) -> "Ragged":
@@ -50,6 +64,10 @@ class Ragged:
     def owners(self) -> HostArray:
         """[value]: the number of its list."""
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    def where(self, is_kept: HostArray) -> "Ragged":
+        """The same lists with only the marked values."""
+        return Ragged(self.values[is_kept], starts_of(is_kept)[self.starts])
 
     def take(self, indices: HostArray) -> "Ragged":
         """A copy of these lists, in this order."""

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.ragged import starts_of
+from gpuboost.kernels.ragged import cut_lists
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +39,4 @@ class SparseMatrix:
     def blocks(self, n_entries: int) -> Iterator[slice]:
         """Cut the rows into blocks of about so many entries. A row counts as one more than it has."""
         lengths = np.diff(self.by_row.indptr)
-        places = starts_of(1 + (lengths if self.rows is None else lengths[self.rows]))
-        bounds = np.searchsorted(places, np.append(np.arange(0, places[-1], n_entries), places[-1]))
-        for start, stop in pairwise(np.unique(bounds).tolist()):
-            yield slice(start, stop)
+        yield from cut_lists(lengths if self.rows is None else lengths[self.rows], n_entries)

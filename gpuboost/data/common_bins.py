@@ -1,0 +1,94 @@
+"""Finding each feature's commonest bin, and the share of the rows in its other bins.
+
+They decide only how the codes are stored, so a small sample is enough.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+from gpuboost.data.row_sample import RowSample, read_flushed
+from gpuboost.kernels.arrays import flush
+from gpuboost.kernels.binned import BinLayout
+from gpuboost.kernels.blocks import Matrix, spans
+from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.ragged import Ragged
+from gpuboost.kernels.records import MISSING_BIN
+from gpuboost.kernels.sparse import SparseMatrix
+
+COUNTED_ROWS = 1024  # A share of 25% then has a standard error of 1.4%, and one of 1% has 0.3%.
+ENTRIES_PER_BLOCK = 1 << 16
+
+
+def layout_with_common_bins(
+    edges: Ragged, is_categorical: HostArray, sample: RowSample, are_mostly_absent: HostArray, kernels: Kernels
+) -> BinLayout:
+    """The layout of these edges. A feature that is mostly absent gets the bin of zero, whatever the sample says."""
+    n_features = len(edges)
+    layout = BinLayout(edges, is_categorical, np.zeros(n_features, np.uint8), np.ones(n_features))
+    first_bins = layout.range_starts[:-1]
+    zero_bins = first_bins + edges.where(edges.values < 0).lengths
+
+    sparse_matrices = [matrix for matrix in sample.matrices if isinstance(matrix, SparseMatrix)]
+    dense_matrices = [matrix for matrix in sample.matrices if not isinstance(matrix, SparseMatrix)]
+    counts = np.zeros(layout.range_starts[-1], np.int32)
+    if sparse_matrices:
+        count_sparse_rows(sparse_matrices, layout, zero_bins, counts)
+    if dense_matrices:
+        count_dense_rows(dense_matrices, layout, kernels, counts)
+    counts = reduce(np.add, sample.communicator.allgather(counts))
+
+    common_bins = np.where(are_mostly_absent, zero_bins, find_fullest_bins(counts, layout))
+    places = common_bins - first_bins
+    common_codes = np.where(places == layout.n_value_bins, MISSING_BIN, places).astype(np.uint8)
+    return replace(layout, common_codes=common_codes, rare_shares=1 - counts[common_bins] / sample.draw.total_rows)
+
+
+def find_fullest_bins(counts: HostArray, layout: BinLayout) -> HostArray:
+    """[feature]: the first of its bins with the highest count, as a number among all features' bins."""
+    first_bins = layout.range_starts[:-1]
+    highest_counts = np.maximum.reduceat(counts, first_bins)
+    full_bins = np.flatnonzero(counts == np.repeat(highest_counts, np.diff(layout.range_starts)))
+    return full_bins[np.searchsorted(full_bins, first_bins)]
+
+
+def count_sparse_rows(
+    matrices: Sequence[SparseMatrix], layout: BinLayout, zero_bins: HostArray, counts: HostArray
+) -> None:
+    """Add the rows to the counts of their bins. All begin in the bins of zero, and each entry moves one to its own."""
+    counts[zero_bins] += sum(matrix.shape[0] for matrix in matrices)
+    for matrix in matrices:
+        for rows in matrix.blocks(ENTRIES_PER_BLOCK):
+            block = matrix.read_sparse(rows)
+            features = block.indices
+            codes = layout.find_codes(features, flush(block.data))
+            places = np.minimum(codes, layout.n_value_bins[features])  # Missing values have a feature's last bin.
+            np.add.at(counts, layout.range_starts[features] + places, np.int32(1))
+            np.subtract.at(counts, zero_bins[features], np.int32(1))
+
+
+def count_dense_rows(matrices: Sequence[Matrix], layout: BinLayout, kernels: Kernels, counts: HostArray) -> None:
+    """Add the rows to the counts of their bins, by seeking each feature's edges among its sorted values."""
+    n_rows = sum(matrix.shape[0] for matrix in matrices)
+
+    def count_block(features: slice) -> None:
+        by_feature = np.ascontiguousarray(np.concatenate(read_flushed(matrices, features)).T)
+        by_feature.sort(axis=1)  # NumPy sorts NaN last.
+        range_starts = layout.range_starts[features.start : features.stop + 1]
+        first_bins = range_starts[:-1] - range_starts[0]
+        last_value_bins = first_bins + layout.n_value_bins[features] - 1
+
+        rows_up_to_bin = np.full(range_starts[-1] - range_starts[0], n_rows)
+        rows_up_to_bin[last_value_bins] -= np.count_nonzero(np.isnan(by_feature), axis=1)
+        for column, first_bin in enumerate(first_bins.tolist()):
+            edges = layout.edges[features.start + column]
+            rows_up_to_bin[first_bin : first_bin + len(edges)] = by_feature[column].searchsorted(edges, side="right")
+        rows_before_bin = np.roll(rows_up_to_bin, 1)
+        rows_before_bin[first_bins] = 0
+        counts[range_starts[0] : range_starts[-1]] += rows_up_to_bin - rows_before_bin
+
+    for features in spans(layout.n_features, kernels.limits.block_cells // n_rows):
+        count_block(features)
