@@ -301,7 +301,8 @@ def find_bins_on_workers(matrices, weight, max_bins):
 
 def as_bytes(found):
     layout, typical_values = found
-    arrays = [layout.edges.values, layout.edges.starts, layout.common_codes, layout.rare_shares, typical_values]
+    arrays = [layout.edges.values, layout.edges.starts, typical_values.values, typical_values.starts]
+    arrays += [layout.common_codes, layout.rare_shares]
     return [array.tobytes() for array in arrays]
 
 
@@ -347,7 +348,7 @@ def test_sparse_rows_give_the_bins_of_dense_ones(dtype, is_weighted, sample_rows
 
 
 def test_wide_sparse_table_costs_its_entries_and_columns(monkeypatch):
-    """Dense, a single row in a hundred would take 16 MB. Only the first column has many values."""
+    """Dense, even one row in a hundred would take 32 MB. Only the first column has many values."""
     n_rows, n_columns = 4000, 100_000
     rows = np.arange(n_rows)
     cells = np.tile(rows, 2), np.append(np.zeros(n_rows, int), 1 + 20 * rows)
@@ -355,12 +356,20 @@ def test_wide_sparse_table_costs_its_entries_and_columns(monkeypatch):
     monkeypatch.delattr(SparseMatrix, "read")
 
     tracemalloc.start()
-    layout, _ = find_bins([matrix])
+    layout, typical_values = find_bins([matrix])
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak_bytes < 600 * n_columns
+    assert peak_bytes < 200 * n_columns
     assert layout.edges.values[layout.edges.starts[1] :].tolist() == [0.5] * n_rows
     assert len(layout.edges[0]) == 254
+    assert len(typical_values.values) == 48 + (n_columns - 1) + n_rows
+
+
+def test_typical_values_are_finite_and_reach_from_end_to_end():
+    rows = np.arange(95)
+    columns = [np.where(rows < 5, -np.inf, rows % 3), np.full(95, np.nan), rows, rows % 2]
+    _, typical_values = find_bins([ArrayMatrix(np.column_stack(columns))], label_counts=np.array([0, 0, 0, 2]))
+    assert [typical_values[feature].tolist() for feature in range(4)] == [[0, 1, 2], [], list(range(0, 95, 2)), []]
 
 
 # Common bins

@@ -14,6 +14,7 @@ import pytest
 import gpuboost
 from gpuboost import losses
 from gpuboost.model import container
+from gpuboost.model.model import Model
 from tests.support import PLAIN, ROOT, make_data
 
 STORED = ROOT / "tests" / "stored"
@@ -105,6 +106,17 @@ def test_stored_file_opens(version, name, tmp_path):
     assert describe(loaded) == read_expected(folder)[name]
     loaded.save(tmp_path / "again")
     assert describe(gpuboost.load(tmp_path / "again")) == describe(loaded)
+
+
+def test_typical_values_of_format_1_lose_their_padding():
+    path = STORED / "format_1" / "poisson.gpuboost"
+    contents = container.read(path)
+    landmarks = contents.arrays["landmarks"]
+    landmarks[0, 2:] = np.nan
+    landmarks[1] = np.nan
+    typical_values = Model.from_contents(contents).typical_values
+    assert typical_values.lengths.tolist() == [2, 0, 48]
+    assert typical_values.values.tolist() == [*landmarks[0, :2], *landmarks[2]]
 
 
 @pytest.mark.parametrize("version", range(2, container.VERSION + 1))

@@ -29,7 +29,7 @@ N_TYPICAL_VALUES = 48
 
 def find_edges(
     dataset: Dataset, label_counts: HostArray, kernels: Kernels, max_bins: int, seed: int
-) -> tuple[BinLayout, HostArray]:
+) -> tuple[BinLayout, Ragged]:
     """Choose the bins of all features, and some typical values of each for grids and plots. All workers get the same.
 
     `label_counts`, as [feature], has the number of labels of each categorical feature, and 0 for the others.
@@ -52,7 +52,7 @@ def find_edges(
 
     layout = layout_with_common_bins(edges, is_categorical, counted_sample, are_mostly_absent, kernels)
     typical_values = replace_lists(thin_out(few_values), sampled_features, thin_out(sampled.quantiles))
-    return layout, typical_values.padded(N_TYPICAL_VALUES, np.nan)
+    return layout, typical_values
 
 
 def edges_between_values(values: Ragged) -> Ragged:

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from gpuboost.data.columns import NUMBER
 from gpuboost.data.schema import Schema
 from gpuboost.engine.constraints import monotone_directions
@@ -98,7 +96,7 @@ def choose_summed_columns(search: BoostingParameters, models: Sequence[Model]) -
     directions = monotone_directions(search.monotonic_cst, schema)
     suitable = []
     for feature, column in enumerate(schema.feature_columns):
-        n_values = np.count_nonzero(~np.isnan(first.typical_values[feature]))
+        n_values = len(first.typical_values[feature])
         is_measure = schema.kinds[column] == NUMBER and n_values >= FEWEST_SUMMED_VALUES
         if is_measure and importances[column] > 0 and not directions[feature]:
             suitable.append(column)

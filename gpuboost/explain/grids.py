@@ -71,8 +71,7 @@ def default_grid(model: Model, column: int) -> HostArray:
         return np.array(model.schema.labels[column], object)
     if kind == OFFSET:
         return np.zeros(1)
-    padded = model.typical_values[model.schema.first_feature(column)]
-    values = padded[~np.isnan(padded)]
+    values = model.typical_values[model.schema.first_feature(column)].copy()  # The user may get it, and change it.
     if len(values) == 0:
         values = np.zeros(1)  # A grid needs a point, and any will do for a column without values.
     return in_user_units(kind, values)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.kernels.ragged import starts_of
 from gpuboost.model.container import Contents
 from gpuboost.model.forest import require
 
@@ -29,7 +30,15 @@ def current_arrays(contents: Contents) -> dict[str, HostArray]:
             for_missing_values = np.full(1, np.nan, np.float32)
             arrays[f"label_values/{number}"] = np.concatenate([arrays[f"statistics/{number}"], for_missing_values])
             arrays[f"row_sketch/{number}"] = np.empty(0, np.uint32)
+        arrays |= format_1_typical_values(arrays.pop("landmarks"))
     return arrays
+
+
+def format_1_typical_values(landmarks: HostArray) -> dict[str, HostArray]:
+    """They were a table of [feature, value], filled up with NaN."""
+    require(landmarks.ndim == 2 and landmarks.dtype == np.float64, "landmarks")
+    is_value = ~np.isnan(landmarks)
+    return {"typical_values": landmarks[is_value], "typical_value_starts": starts_of(is_value.sum(axis=1))}
 
 
 def format_1_label_features(header: dict[str, Any]) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from gpuboost.exact.reductions import first_largest
 from gpuboost.exact.values import Value
 from gpuboost.kernels.arrays import convert_like, device_of, to_host
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.ragged import Ragged
 from gpuboost.losses.links import Link, apply
 from gpuboost.model import container, migrations, sections
 from gpuboost.model.container import Contents
@@ -47,7 +48,7 @@ class Model:
     task: str  # "regression", "classification", "ranking" or "survival"
     forest: Forest
     schema: Schema
-    typical_values: HostArray  # [feature, value]: typical values in training, filled up with NaN, for grids and plots
+    typical_values: Ragged  # [feature]: some of its values in training, rising, for grids and plots
     loss_name: str
     loss_parameters: Mapping[str, Any] = field(default_factory=dict)  # those of `Loss.defining_parameters` it knows
     link: Link
@@ -174,8 +175,8 @@ class Model:
 
     def arrays(self) -> dict[str, HostArray]:
         """By their names in a file."""
-        arrays = self.forest.tables() | {"landmarks": self.typical_values, "baseline": self.baseline}
-        return arrays | sections.schema_arrays(self.schema)
+        arrays = self.forest.tables() | sections.typical_value_arrays(self.typical_values)
+        return arrays | {"baseline": self.baseline} | sections.schema_arrays(self.schema)
 
     def to_contents(self) -> Contents:
         header = {

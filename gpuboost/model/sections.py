@@ -12,6 +12,7 @@ from gpuboost.data.columns import CATEGORY, KINDS, NUMBER, OFFSET
 from gpuboost.data.label_features import COUNT, LABEL_FEATURE_KINDS, SET, STATISTIC, LabelFeature
 from gpuboost.data.schema import Schema
 from gpuboost.data.sum_features import SumFeature, Term
+from gpuboost.kernels.ragged import Ragged
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.losses.links import LINKS, Link
 from gpuboost.model.forest import require
@@ -173,12 +174,17 @@ def restore_classes(description: Mapping[str, Any] | None) -> HostArray | None:
     return np.array(labels, dtype)
 
 
-def restore_typical_values(arrays: Mapping[str, HostArray], schema: Schema) -> HostArray:
-    values = arrays["landmarks"]
-    require(
-        values.ndim == 2 and len(values) == len(schema.column_of_feature) and values.dtype == np.float64, "landmarks"
-    )
-    return values
+def typical_value_arrays(typical_values: Ragged) -> dict[str, HostArray]:
+    return {"typical_values": typical_values.values, "typical_value_starts": typical_values.starts}
+
+
+def restore_typical_values(arrays: Mapping[str, HostArray], schema: Schema) -> Ragged:
+    values = arrays["typical_values"]
+    starts = arrays["typical_value_starts"]
+    require(values.ndim == 1 and values.dtype == np.float64, "typical values")
+    require(starts.shape == (len(schema.column_of_feature) + 1,) and starts.dtype == np.int64, "typical values")
+    require(starts[0] == 0 and starts[-1] == len(values) and (starts[:-1] <= starts[1:]).all(), "typical values")
+    return Ragged(values, starts)
 
 
 def restore_baseline(arrays: Mapping[str, HostArray]) -> HostArray:
