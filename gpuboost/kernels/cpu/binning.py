@@ -1,7 +1,7 @@
 """Features to the codes of their bins: packs for the dense features, and entries for the sparse ones.
 
-A histogram needs many packs of scattered rows, so the packs are cut into tiles of up to TILE_BYTES, and a row's bytes
-within a tile stand together. Routing needs one pack of many rows, so a second copy is stored by pack.
+A histogram needs many packs of scattered rows, so the packs are cut into tiles, and a row's bytes within a tile stand
+together. Routing needs one pack of many rows, so a second copy is stored by pack.
 """
 
 from typing import NamedTuple
@@ -14,14 +14,15 @@ from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.binned import NO_ENTRIES, NOT_DENSE, BinLayout
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, kernel, macro, unsigned, widen
-from gpuboost.kernels.cpu.intrinsics import TILE_BYTES, lowest_bit
+from gpuboost.kernels.cpu.intrinsics import lowest_bit
 from gpuboost.kernels.cpu.strided import Strided, as_strided_block
 from gpuboost.kernels.packing import Packing
 from gpuboost.kernels.ragged import Ragged
 
 CHUNK_ROWS = 256  # Their searches in one feature's edges take each step together, so that the loads overlap.
 CACHE_LINE_BYTES = 64
-TILE_WIDTH_STEP = 8  # A tile's width is a multiple of this, so that few rows straddle two cache lines.
+MOST_TILE_PACKS = 32  # Their cells fit in the second-level cache.
+TILE_WIDTH_STEP = 4  # A tile's width is a multiple of this, so that few rows straddle two cache lines.
 
 
 class Bins(NamedTuple):
@@ -44,13 +45,11 @@ class Coding(NamedTuple):
 
 def allocate_bins(n_rows: int, packing: Packing, compact: bool) -> Bins:
     """Zeros for the packs, in as few and as narrow tiles as possible. With `compact` there is no copy by pack."""
-    fewest_tiles = max(divide_rounding_up(packing.n_packs, TILE_BYTES), 1)
+    fewest_tiles = max(divide_rounding_up(packing.n_packs, MOST_TILE_PACKS), 1)
     tile_width = max(divide_rounding_up(packing.n_packs, fewest_tiles * TILE_WIDTH_STEP), 1) * TILE_WIDTH_STEP
     n_tiles = divide_rounding_up(packing.n_packs, tile_width)
     n_bytes = n_tiles * n_rows * tile_width
-    # The tiles begin on a cache line. Even a narrow tile's rows are copied TILE_BYTES at a time, so the last row needs
-    # slack after it.
-    memory = np.zeros(CACHE_LINE_BYTES + n_bytes + TILE_BYTES, np.uint8)
+    memory = np.zeros(CACHE_LINE_BYTES + n_bytes, np.uint8)  # The tiles begin on a cache line.
     start = -memory.ctypes.data % CACHE_LINE_BYTES
     by_tile = memory[start : start + n_bytes].reshape(n_tiles, n_rows, tile_width)
     n_copied_packs = 0 if compact else packing.n_packs

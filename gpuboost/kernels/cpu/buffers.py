@@ -8,7 +8,7 @@ from gpuboost.kernels.cells import TOTAL_CELL, CellLayout
 from gpuboost.kernels.cpu.sampling import find_draw_position
 from gpuboost.kernels.cpu.sparse_histogram import has_sparse_sums
 from gpuboost.kernels.cpu.state import COUNTS, DRAWN, GRADIENTS, HESSIANS, NOT_DRAWN, State
-from gpuboost.kernels.ragged import Ragged, join_ranges
+from gpuboost.kernels.ragged import Ragged, join_ranges, starts_of
 from gpuboost.kernels.tree_builder import log_row
 
 CHANNEL_FIELDS = {COUNTS: "count", GRADIENTS: "gradient", HESSIANS: "hessian"}  # in `CellSums`
@@ -60,7 +60,8 @@ class CpuBuffers(HostRecords):
     def entries(self) -> Ragged:
         has_sparse_features = len(self.state.row_starts) > 1
         starts = self.state.row_starts if has_sparse_features else np.zeros(self.settings.n_rows + 1, np.int64)
-        return Ragged(self.state.row_cells, starts)
+        is_real = self.state.row_cells < self.cells.n_sparse_cells
+        return Ragged(self.state.row_cells[is_real], starts_of(is_real)[starts])
 
     def features(self) -> HostArray:
         state = self.state

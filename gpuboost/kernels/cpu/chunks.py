@@ -16,13 +16,13 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
-from gpuboost.kernels.cpu.intrinsics import atomic_swap, yield_processor
+from gpuboost.kernels.cpu.intrinsics import add_two_words, atomic_swap, round_to_integer, yield_processor
 from gpuboost.kernels.cpu.state import DRAWN, START, STOP, State
 from gpuboost.kernels.split_rules import Sums
 from gpuboost.kernels.tree_builder import log_row
 
 CHUNK_ROWS = 1023  # the most that ten bits can count
-PREFETCH_ROWS = 24  # how far ahead of its use a row is requested from memory
+PREFETCH_ROWS = 16  # how far ahead of its use a row is requested from memory
 
 # `State.part_status`: how far the threads have come with one tile or band of a task's histogram.
 UNWRITTEN = 0  # The pool still has an older node's sums there.
@@ -56,15 +56,27 @@ def read_cell_format(state: State) -> CellFormat:
 
 
 @hot_helper
-def pack_addend(form: CellFormat, derivatives: HostArray, row: int, addends: HostArray, index: int) -> None:
-    """Write what a row adds to a cell, as the addend with this index."""
-    gradient = widen(np.rint(derivatives[unsigned(2 * row)] * form.gradient_scale))
+def pack_addend(form: CellFormat, derivatives: HostArray, row: int) -> tuple[int, int]:
+    """The words that a row adds to a cell. If a cell has one word, the second is not used."""
+    gradient = round_to_integer(derivatives[unsigned(2 * row)] * form.gradient_scale)
     if form.n_words == 1:
-        addends[index] = (gradient << form.count_bits) + 1
+        return (gradient << form.count_bits) + 1, 0
+    hessian = round_to_integer(derivatives[unsigned(2 * row + 1)] * form.hessian_scale)
+    return gradient, (hessian << form.count_bits) + 1
+
+
+@hot_helper
+def add_to_cell(form: CellFormat, words: HostArray, cell: int, addend: tuple[int, int]) -> None:
+    if form.n_words == 1:
+        words[unsigned(cell)] += addend[0]
     else:
-        hessian = widen(np.rint(derivatives[unsigned(2 * row + 1)] * form.hessian_scale))
-        addends[2 * index] = gradient
-        addends[2 * index + 1] = (hessian << form.count_bits) + 1
+        add_two_words(words, 2 * cell, addend[0], addend[1])
+
+
+@hot_helper
+def with_words(form: CellFormat, n_words: int) -> CellFormat:
+    """The same format. Given a constant, the compiler makes a loop for that number of words alone."""
+    return CellFormat(n_words, form.count_bits, form.gradient_scale, form.hessian_scale)
 
 
 @hot_helper

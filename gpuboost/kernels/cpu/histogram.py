@@ -1,8 +1,7 @@
 """The tasks' histograms of the dense features: the counts, gradients and hessians of a node's rows, by bin.
 
-A thread works on one tile of packs at a time. It gathers a chunk of the node's rows, and adds them to its cells a few
-packs at a time, so that those packs' cells stay in the first-level cache. `chunks.py` describes the cells. A flush
-turns each pack's cells into the bins of its features.
+A thread works on one tile of packs at a time, and adds each row to one of its own cells for each pack. `chunks.py`
+describes the cells. A flush turns each pack's cells into the bins of its features.
 """
 
 from gpuboost.array_types import HostArray
@@ -11,6 +10,7 @@ from gpuboost.kernels.cpu.chunks import (
     PREFETCH_ROWS,
     CellFormat,
     Place,
+    add_to_cell,
     could_overflow,
     list_chunk,
     lock_part,
@@ -18,62 +18,83 @@ from gpuboost.kernels.cpu.chunks import (
     read_cell_format,
     unlock_part,
     unpack_cell,
+    with_words,
 )
-from gpuboost.kernels.cpu.compiler import helper, widen
-from gpuboost.kernels.cpu.intrinsics import TILE_BYTES, add_to_cells, copy_tile_row, prefetch
+from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
+from gpuboost.kernels.cpu.intrinsics import prefetch
 from gpuboost.kernels.cpu.sparse_histogram import sum_sparse_pieces
 from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, State
 from gpuboost.kernels.cpu.team import N_THREADS, next_item
 from gpuboost.kernels.records import N_BINS
 from gpuboost.kernels.tree_builder import current_output
 
+# The room for one pack's cells. Were it a power of two, all packs' low cells would compete for a few lines of the cache.
+PACK_CELLS = N_BINS + 12
 FLUSH_COST = 600  # A flush takes about as long as adding this many rows.
 PIECE_WORK = 1 << 21  # This many rows times packs are worth handing to whichever thread is free.
 MOST_PIECES_PER_THREAD = 8
 
 
-@helper
-def gather_chunk(state: State, thread: int, form: CellFormat, tile: int, n_rows: int) -> None:
-    """For the rows in `chunk_rows`, copy a tile's bytes to `chunk_bytes`, and fill `chunk_addends`."""
+@hot_helper
+def add_to_packs(
+    form: CellFormat,
+    words: HostArray,
+    row_bytes: HostArray,
+    offsets: HostArray,
+    skips_packs: bool,
+    addend: tuple[int, int],
+    first: int,
+    n_packs: int,
+) -> None:
+    """Add a row to so many of the drawn packs. A constant number lets the compiler unroll the loop."""
+    for index in range(n_packs):
+        drawn = first + index
+        byte = row_bytes[unsigned(offsets[unsigned(drawn)] if skips_packs else drawn)]
+        add_to_cell(form, words, drawn * PACK_CELLS + byte, addend)
+
+
+@hot_helper
+def add_rows(state: State, thread: int, form: CellFormat, tile: int, n_rows: int, skips_packs: bool) -> None:
+    """The innermost loop of a fit: add the rows in `chunk_rows` to the cells of the tile's drawn packs.
+
+    Later rows are fetched from memory meanwhile, which is why a row's packs are all taken in one go.
+    """
     rows = state.chunk_rows[thread]
-    chunk_bytes = state.chunk_bytes[thread]
-    addends = state.chunk_addends[thread]
+    words = state.cells[thread]
     tile_bytes = state.by_tile[tile]
     tile_width = state.by_tile.shape[2]
+    offsets = state.tile_offsets[state.tile_starts[tile] : state.tile_starts[tile + 1]]
     derivatives = state.derivatives[current_output(state)]
     for index in range(n_rows):
-        row = widen(rows[index])
         later_row = widen(rows[index + PREFETCH_ROWS])
         prefetch(tile_bytes, later_row * tile_width)
+        prefetch(tile_bytes, (later_row + 1) * tile_width - 1)
         prefetch(derivatives, 2 * later_row)
-        copy_tile_row(chunk_bytes, index * TILE_BYTES, tile_bytes, row * tile_width)
-        pack_addend(form, derivatives, row, addends, index)
+        row = rows[index]
+        addend = pack_addend(form, derivatives, widen(row))
+        row_bytes = tile_bytes[row]
+        n_done = 0
+        while n_done + 8 <= len(offsets):
+            add_to_packs(form, words, row_bytes, offsets, skips_packs, addend, n_done, 8)
+            n_done += 8
+        if n_done + 4 <= len(offsets):
+            add_to_packs(form, words, row_bytes, offsets, skips_packs, addend, n_done, 4)
+            n_done += 4
+        add_to_packs(form, words, row_bytes, offsets, skips_packs, addend, n_done, len(offsets) & 3)
 
 
 @helper
-def add_chunk(state: State, thread: int, n_words: int, tile: int, n_rows: int) -> None:
-    """Add the gathered chunk to the thread's cells, for each of the tile's packs that the round has drawn."""
-    chunk_bytes = state.chunk_bytes[thread]
-    addends = state.chunk_addends[thread]
-    first_drawn = state.tile_starts[tile]
-    n_packs = state.tile_starts[tile + 1] - first_drawn
-    n_done = 0
-    while n_done < n_packs:
-        cells = state.cells[thread, n_done * N_BINS * n_words :]
-        offsets = state.tile_offsets[first_drawn + n_done :]
-        n_left = n_packs - n_done
-        if n_left >= 8:
-            add_to_cells(cells, chunk_bytes, addends, offsets, n_rows, n_words, 8)
-            n_done += 8
-        elif n_left >= 4:
-            add_to_cells(cells, chunk_bytes, addends, offsets, n_rows, n_words, 4)
-            n_done += 4
-        elif n_left >= 2:
-            add_to_cells(cells, chunk_bytes, addends, offsets, n_rows, n_words, 2)
-            n_done += 2
-        else:
-            add_to_cells(cells, chunk_bytes, addends, offsets, n_rows, n_words, 1)
-            n_done += 1
+def add_chunk(state: State, thread: int, form: CellFormat, tile: int, n_rows: int) -> None:
+    """Each case passes constants, and so gets a loop of its own without any test."""
+    skips_packs = state.tile_starts[len(state.by_tile)] < len(state.pack_sizes)
+    if form.n_words == 1 and skips_packs:
+        add_rows(state, thread, with_words(form, 1), tile, n_rows, True)
+    elif form.n_words == 1:
+        add_rows(state, thread, with_words(form, 1), tile, n_rows, False)
+    elif skips_packs:
+        add_rows(state, thread, with_words(form, 2), tile, n_rows, True)
+    else:
+        add_rows(state, thread, with_words(form, 2), tile, n_rows, False)
 
 
 @helper
@@ -131,7 +152,7 @@ def flush_cells(state: State, thread: int, form: CellFormat, task: int, tile: in
     first_drawn = state.tile_starts[tile]
     for index in range(state.tile_starts[tile + 1] - first_drawn):
         pack = tile * state.by_tile.shape[2] + state.tile_offsets[first_drawn + index]
-        first_word = index * N_BINS * form.n_words
+        first_word = index * PACK_CELLS * form.n_words
         words = state.cells[thread, first_word : first_word + state.pack_sizes[pack] * form.n_words]
         members = state.pack_members[state.pack_starts[pack] : state.pack_starts[pack + 1]]
         if len(members) == 1:
@@ -152,8 +173,7 @@ def sum_rows(state: State, thread: int, task: int, tile: int, start: int, stop: 
     for first in range(start, stop, CHUNK_ROWS):
         n_rows = min(stop - first, CHUNK_ROWS)
         place = list_chunk(state, thread, widen(state.tasks[task].node), place, n_rows)
-        gather_chunk(state, thread, form, tile, n_rows)
-        add_chunk(state, thread, form.n_words, tile, n_rows)
+        add_chunk(state, thread, form, tile, n_rows)
         n_in_cells += n_rows
         if first + n_rows == stop or could_overflow(form, n_in_cells + CHUNK_ROWS):
             flush_cells(state, thread, form, task, tile)

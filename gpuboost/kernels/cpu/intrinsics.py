@@ -16,12 +16,9 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from gpuboost.kernels.records import N_BINS
-
 BYTE = ir.IntType(8)
 INT32 = ir.IntType(32)
 INT64 = ir.IntType(64)
-TILE_BYTES = 32  # the most packs in a tile, whose bytes one vector instruction then copies
 
 Arguments = Sequence[ir.Value]
 Definition = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Arguments], ir.Value]]
@@ -123,6 +120,29 @@ def float_bits(_: Context, value_type: types.Type) -> Definition:
 
 
 @intrinsic
+def double_bits(_: Context, value_type: types.Type) -> Definition:
+    """A float64's bits as an int64. That is negative for a negative value, and else rises with the value."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+        (value,) = arguments
+        return builder.bitcast(value, INT64)
+
+    return types.int64(types.float64), emit
+
+
+@intrinsic
+def round_to_integer(_: Context, value_type: types.Type) -> Definition:
+    """`int(np.rint(value))` for a float32, in one instruction."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+        function_type = ir.FunctionType(INT64, [ir.FloatType()])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.llrint.i64.f32")
+        return builder.call(function, arguments)
+
+    return types.int64(types.float32), emit
+
+
+@intrinsic
 def lowest_bit(_: Context, bits_type: types.Type) -> Definition:
     """The position of the lowest bit that is set in a uint64, which must not be zero."""
 
@@ -148,79 +168,3 @@ def add_two_words(
         builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)
 
     return types.void(array_type, types.intp, types.int64, types.int64), emit
-
-
-@intrinsic
-def copy_tile_row(
-    _: Context, to_type: types.Array, to_index_type: types.Type, from_type: types.Array, from_index_type: types.Type
-) -> Definition:
-    """Copy TILE_BYTES bytes to an array and index from another array and index."""
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
-        to_array, to_index, from_array, from_index = arguments
-        vector_pointer = ir.VectorType(BYTE, TILE_BYTES).as_pointer()
-        to_address = element_address(context, builder, to_type, to_array, to_index)
-        from_address = element_address(context, builder, from_type, from_array, from_index)
-        vector = builder.load(builder.bitcast(from_address, vector_pointer), align=1)
-        builder.store(vector, builder.bitcast(to_address, vector_pointer), align=1)
-
-    return types.void(to_type, types.intp, from_type, types.intp), emit
-
-
-def emit_cell_loop(
-    builder: ir.IRBuilder,
-    cell_type: ir.Type,
-    cells: ir.Value,
-    codes: ir.Value,
-    addends: ir.Value,
-    offsets: Sequence[ir.Value],
-    n_rows: ir.Value,
-) -> None:
-    """Emit the loop of `add_to_cells` for one type of cell. `cells`, `codes` and `addends` are addresses."""
-    cells = builder.bitcast(cells, cell_type.as_pointer())
-    addends = builder.bitcast(addends, cell_type.as_pointer())
-    with cgutils.for_range(builder, n_rows) as loop:
-        addend = builder.load(builder.gep(addends, [loop.index]), align=8)
-        row_codes = builder.gep(codes, [builder.mul(loop.index, INT64(TILE_BYTES))])
-        for pack, offset in enumerate(offsets):
-            code = builder.zext(builder.load(builder.gep(row_codes, [offset])), INT64)
-            cell = builder.gep(cells, [builder.add(code, INT64(pack * N_BINS))])
-            builder.store(builder.add(builder.load(cell, align=8), addend), cell, align=8)
-
-
-@intrinsic(prefer_literal=True)
-def add_to_cells(
-    _: Context,
-    cells_type: types.Array,
-    codes_type: types.Array,
-    addends_type: types.Array,
-    offsets_type: types.Array,
-    n_rows_type: types.Type,
-    n_words_type: types.Type,
-    n_packs: types.IntegerLiteral,
-) -> Definition:
-    """The innermost loop of a fit. With flat arrays for these shapes, and `n_words` being 1 or 2, it does:
-
-        for row in range(n_rows):
-            for pack in range(n_packs):
-                cells[pack, codes[row, offsets[pack]], :n_words] += addends[row, :n_words]
-
-    The loop over packs is unrolled, so `n_packs` must be a constant. Two words take one vector add.
-    """
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> None:
-        cells_array, codes_array, addends_array, offsets_array, n_rows, n_words, _ = arguments
-        cells = first_address(context, builder, cells_type, cells_array)
-        codes = first_address(context, builder, codes_type, codes_array)
-        addends = first_address(context, builder, addends_type, addends_array)
-        offsets = [
-            builder.load(element_address(context, builder, offsets_type, offsets_array, INT64(pack)))
-            for pack in range(n_packs.literal_value)
-        ]
-        with builder.if_else(builder.icmp_signed("==", n_words, INT64(1))) as (one_word, two_words):
-            with one_word:
-                emit_cell_loop(builder, INT64, cells, codes, addends, offsets, n_rows)
-            with two_words:
-                emit_cell_loop(builder, ir.VectorType(INT64, 2), cells, codes, addends, offsets, n_rows)
-
-    return types.void(cells_type, codes_type, addends_type, offsets_type, types.intp, types.int64, n_packs), emit

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
+from gpuboost.kernels.cpu.intrinsics import double_bits
 from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, State
 from gpuboost.kernels.records import LAST_VALUE_BIN, SET_WORDS, Node, Split
 from gpuboost.kernels.split_rules import (
+    NO_SPLIT,
     SplitRules,
     Sums,
     category_order_key,
@@ -19,7 +23,6 @@ from gpuboost.kernels.split_rules import (
     split_score,
 )
 
-SHELL_SORT_GAPS = (57, 23, 10, 4, 1)  # Ciura's sequence
 FULL_WORD = 0xFFFFFFFF
 
 
@@ -98,37 +101,66 @@ def place_unseen_values(best: Split, n_missing: int, total: Sums) -> None:
 
 
 @helper
-def search_thresholds(bins: FeatureBins, total: Sums, rules: SplitRules, best: Split) -> None:
+def accumulate(bins: FeatureBins, left: Sums, running_sums: HostArray) -> None:
+    """Write the left child of a threshold after each value bin, starting from `left`."""
+    for place in range(missing_place(bins)):
+        left = add_bin(left, bins, place)
+        running_sums[COUNTS, place] = left.n_rows
+        running_sums[GRADIENTS, place] = left.gradient
+        running_sums[HESSIANS, place] = left.hessian
+
+
+@hot_helper
+def score_thresholds(
+    bins: FeatureBins, running_sums: HostArray, total: Sums, rules: SplitRules, n_missing_right: int, scores: HostArray
+) -> int:
+    """Score a threshold after each value bin, and return the `double_bits` of the highest score, or else 0.
+
+    Without constraints this loop runs on vectors. For that it takes its sums as floats, and its maximum as an integer.
+    """
+    # Sums are below 2**53, so floats hold them and their differences exactly, and the rules give the same results.
+    float_total = Sums(np.float64(total.n_rows), np.float64(total.gradient), np.float64(total.hessian))
+    highest = 0
+    for place in range(missing_place(bins)):
+        left = Sums(running_sums[COUNTS, place], running_sums[GRADIENTS, place], running_sums[HESSIANS, place])
+        parts_off_missing = left.n_rows + n_missing_right == float_total.n_rows
+        score = split_score(left, float_total, rules, 0.0, parts_off_missing)
+        ends_in_occupied_bin = bins.counts[place] > 0
+        score = score if ends_in_occupied_bin & (score > 0) else NO_SPLIT
+        scores[place] = score
+        highest = max(highest, double_bits(score))
+    return highest
+
+
+@helper
+def search_thresholds(
+    state: State, thread: int, bins: FeatureBins, total: Sums, rules: SplitRules, best: Split
+) -> None:
     """Improve `best` with a numeric feature's splits: each threshold with missing values on the right, then left."""
-    n_missing = bins.counts[missing_place(bins)]
-    score_to_reach = max(best.split_score, 0.0)
-    n_scans = 2 if n_missing else 1
+    running_sums = state.running_sums[thread]
+    scores = state.split_scores[thread]
+    missing = add_bin(Sums(0, 0, 0), bins, missing_place(bins))
+    n_scans = 2 if missing.n_rows else 1
     for missing_left in range(n_scans):
-        left = Sums(0, 0, 0)
-        if missing_left:
-            left = add_bin(left, bins, missing_place(bins))
-        for place in range(missing_place(bins)):
-            left = add_bin(left, bins, place)
-            # These two tests only save time: `split_score` would refuse the same splits.
-            if left.n_rows < rules.min_samples_leaf:
-                continue
-            if total.n_rows - left.n_rows < rules.min_samples_leaf:
-                break
-            parts_off_missing = missing_left == 0 and left.n_rows + n_missing == total.n_rows
-            score = split_score(left, total, rules, score_to_reach, parts_off_missing)
-            if score < score_to_reach:
-                continue
-            last_bin = widen(bins.codes[place])
-            ends_in_occupied_bin = bins.counts[place] > 0
-            if score > 0 and ends_in_occupied_bin and is_better_split(score, bins.feature, last_bin, best):
-                score_to_reach = score
-                replace_best(best, score, bins.feature, left)
-                best.bin = last_bin
-                best.missing_left = missing_left
-                best.categorical = False
+        accumulate(bins, missing if missing_left else Sums(0, 0, 0), running_sums)
+        n_missing_right = 0 if missing_left else missing.n_rows
+        highest = score_thresholds(bins, running_sums, total, rules, n_missing_right, scores)
+        if highest == 0 or highest < double_bits(best.split_score):
+            continue
+        place = 0
+        while double_bits(scores[unsigned(place)]) != highest:
+            place += 1
+        last_bin = widen(bins.codes[place])
+        if is_better_split(scores[place], bins.feature, last_bin, best):
+            sums = running_sums[:, place]
+            left = Sums(widen(sums[COUNTS]), widen(sums[GRADIENTS]), widen(sums[HESSIANS]))
+            replace_best(best, scores[place], bins.feature, left)
+            best.bin = last_bin
+            best.missing_left = missing_left
+            best.categorical = False
 
     if best.feature == bins.feature:
-        place_unseen_values(best, n_missing, total)
+        place_unseen_values(best, missing.n_rows, total)
 
 
 @helper
@@ -170,23 +202,17 @@ def try_random_threshold(node: Node, bins: FeatureBins, total: Sums, rules: Spli
 
 
 @helper
-def sort_categories(categories: HostArray, keys: HostArray) -> None:
-    """Sort both arrays by key, and then by category. This is a Shell sort, which needs no memory."""
-    for gap in SHELL_SORT_GAPS:
-        for index in range(gap, len(categories)):
-            category = categories[index]
-            key = keys[index]
-            place = index
-            while place >= gap:
-                earlier = place - gap
-                is_out_of_order = keys[earlier] > key or (keys[earlier] == key and categories[earlier] > category)
-                if not is_out_of_order:
-                    break
-                categories[place] = categories[earlier]
-                keys[place] = keys[earlier]
-                place = earlier
-            categories[place] = category
-            keys[place] = key
+def sort_categories(categories: HostArray, keys: HostArray, sorted_categories: HostArray) -> None:
+    """Sort by key, keeping the order of ties. Each counts those before it, which needs no jump and runs on vectors."""
+    for index in range(len(categories)):
+        key = keys[index]
+        later_keys = keys[index:]
+        rank = 0
+        for other in range(index):
+            rank += keys[other] <= key
+        for other in range(len(later_keys)):
+            rank += later_keys[other] < key
+        sorted_categories[rank] = categories[index]
 
 
 @helper
@@ -222,15 +248,16 @@ def search_subsets(
     """
     settings = state.settings[0]
     no_rows = Sums(0, 0, 0)
+    unsorted = state.categories[thread, 0]
     n_categories = 0
     for place in range(len(bins.counts)):
         category = add_bin(no_rows, bins, place)
         if category.n_rows > 0:
-            state.categories[thread, n_categories] = place
+            unsorted[n_categories] = place
             state.category_keys[thread, n_categories] = category_order_key(category, total, settings)
             n_categories += 1
-    categories = state.categories[thread, :n_categories]
-    sort_categories(categories, state.category_keys[thread, :n_categories])
+    categories = state.categories[thread, 1, :n_categories]
+    sort_categories(unsorted[:n_categories], state.category_keys[thread, :n_categories], categories)
 
     penalty = category_penalty(n_categories, total, settings, state.tree_state[0])
     is_random = has_random_splits(settings, node)
@@ -258,4 +285,4 @@ def scan_feature(state: State, thread: int, node: Node, bins: FeatureBins, total
     elif has_random_splits(state.settings[0], node):
         try_random_threshold(node, bins, total, rules, best)
     else:
-        search_thresholds(bins, total, rules, best)
+        search_thresholds(state, thread, bins, total, rules, best)

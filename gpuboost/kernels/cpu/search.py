@@ -132,9 +132,10 @@ def search_band(state: State, thread: int, node: int, total: Sums, band: int, be
     while stop < len(items):
         start = stop
         rare = sums_of(items[unsigned(start)])
-        feature = widen(state.cell_features[unsigned(items[unsigned(start)].cell)])
+        first_cell = unsigned(items[unsigned(start)].cell)
+        stop_cell = state.stop_cells[first_cell]
         stop += 1
-        while stop < len(items) and state.cell_features[unsigned(items[unsigned(stop)].cell)] == feature:
+        while stop < len(items) and items[unsigned(stop)].cell < stop_cell:
             item = items[unsigned(stop)]
             rare = Sums(rare.n_rows + item.count, rare.gradient + item.gradient, rare.hessian + item.hessian)
             stop += 1
@@ -145,6 +146,7 @@ def search_band(state: State, thread: int, node: int, total: Sums, band: int, be
         score_to_reach = max(best.split_score, 0.0)
         if stop - start == 1 and split_score(rare, total, free_rules, score_to_reach, True) <= score_to_reach:
             continue
+        feature = widen(state.cell_features[first_cell])
         common = Sums(total.n_rows - rare.n_rows, total.gradient - rare.gradient, total.hessian - rare.hessian)
         offer_feature(state, thread, node, sparse_bins(state, thread, feature, items[start:stop], common), total, group)
 

@@ -14,6 +14,7 @@ from gpuboost.kernels.cpu.chunks import (
     PREFETCH_ROWS,
     CellFormat,
     Place,
+    add_to_cell,
     could_overflow,
     list_chunk,
     lock_part,
@@ -21,10 +22,11 @@ from gpuboost.kernels.cpu.chunks import (
     read_cell_format,
     unlock_part,
     unpack_cell,
+    with_words,
 )
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, macro, unsigned, widen
-from gpuboost.kernels.cpu.intrinsics import add_two_words, lowest_bit, prefetch
-from gpuboost.kernels.cpu.state import START, STOP, CellSums, State
+from gpuboost.kernels.cpu.intrinsics import lowest_bit, prefetch
+from gpuboost.kernels.cpu.state import CellSums, State
 from gpuboost.kernels.cpu.team import N_THREADS, next_item
 from gpuboost.kernels.records import RecordArray
 from gpuboost.kernels.split_rules import Sums
@@ -64,61 +66,36 @@ def take_cell(form: CellFormat, words: HostArray, cell: int) -> Sums:
     return sums
 
 
-@helper
-def gather_rows(state: State, thread: int, form: CellFormat, n_rows: int) -> None:
-    """For the rows in `chunk_rows`, fill `chunk_addends`, and note where their entries are."""
+@hot_helper
+def add_entries(state: State, thread: int, form: CellFormat, n_rows: int) -> None:
+    """Add the rows in `chunk_rows` to the thread's cells."""
     rows = state.chunk_rows[thread]
-    addends = state.chunk_addends[thread]
-    entry_ranges = state.chunk_entries[thread]
+    words = state.sparse_cells[thread]
     derivatives = state.derivatives[current_output(state)]
+    total = (0, 0)
     for index in range(n_rows):
-        row = widen(rows[index])
+        # A row's start is fetched first, and its entries when that has arrived.
         later_row = widen(rows[index + PREFETCH_ROWS])
         prefetch(state.row_starts, later_row)
         prefetch(derivatives, 2 * later_row)
-        entry_ranges[index, START] = state.row_starts[unsigned(row)]
-        entry_ranges[index, STOP] = state.row_starts[unsigned(row + 1)]
-        pack_addend(form, derivatives, row, addends, index)
+        later_entry = state.row_starts[rows[index + PREFETCH_ROWS // 2]]
+        prefetch(state.row_cells, later_entry)
+        prefetch(state.row_cells, later_entry + CELLS_PER_CACHE_LINE)
 
-    words = state.sparse_cells[thread]
-    for word in range(form.n_words):
-        total = 0
-        for index in range(n_rows):
-            total += addends[unsigned(index * form.n_words + word)]
-        words[TOTAL_CELL * form.n_words + word] += total
-
-
-@helper
-def add_entries(state: State, thread: int, n_words: int, n_rows: int) -> None:
-    """Add the gathered rows to the thread's cells."""
-    addends = state.chunk_addends[thread]
-    entry_ranges = state.chunk_entries[thread]
-    words = state.sparse_cells[thread]
-    row_cells = state.row_cells
-    for index in range(n_rows):
-        later_entry = entry_ranges[index + PREFETCH_ROWS // 2, START]
-        prefetch(row_cells, later_entry)
-        prefetch(row_cells, later_entry + CELLS_PER_CACHE_LINE)
-        start = unsigned(entry_ranges[index, START])
-        stop = unsigned(entry_ranges[index, STOP])
-        if n_words == 1:
-            addend = addends[index]
-            for entry in range(start, stop):
-                words[row_cells[entry]] += addend
-        else:
-            gradient = addends[2 * index]
-            packed = addends[2 * index + 1]
-            for entry in range(start, stop):
-                add_two_words(words, 2 * widen(row_cells[entry]), gradient, packed)
+        row = widen(rows[index])
+        addend = pack_addend(form, derivatives, row)
+        total = (total[0] + addend[0], total[1] + addend[1])
+        for entry in range(unsigned(state.row_starts[unsigned(row)]), unsigned(state.row_starts[unsigned(row + 1)])):
+            add_to_cell(form, words, widen(state.row_cells[entry]), addend)
+    add_to_cell(form, words, TOTAL_CELL, total)
 
 
 @helper
 def note_touched_cells(state: State, thread: int, n_rows: int) -> None:
     touched = state.touched_cells[thread]
     touched[0] |= unsigned(1 << TOTAL_CELL)
-    entry_ranges = state.chunk_entries[thread]
-    for index in range(n_rows):
-        for entry in range(unsigned(entry_ranges[index, START]), unsigned(entry_ranges[index, STOP])):
+    for row in state.chunk_rows[thread, :n_rows]:
+        for entry in range(unsigned(state.row_starts[row]), unsigned(state.row_starts[row + 1])):
             cell = unsigned(state.row_cells[entry])
             touched[cell // unsigned(WORD_BITS)] |= unsigned(1) << (cell % unsigned(WORD_BITS))
 
@@ -139,6 +116,8 @@ def flush_touched_cells(state: State, thread: int, form: CellFormat, slot: int) 
         while bits:
             cell = word * WORD_BITS + lowest_bit(bits)
             bits &= bits - unsigned(1)
+            if cell >= len(items):  # It only fills up a row.
+                break
             while cell >= state.band_starts[band + 1]:
                 lengths[band] = place - state.band_starts[band]
                 band += 1
@@ -195,8 +174,10 @@ def sum_entries(state: State, thread: int, task: int, start: int, stop: int) -> 
     for first in range(start, stop, CHUNK_ROWS):
         n_rows = min(stop - first, CHUNK_ROWS)
         place = list_chunk(state, thread, node, place, n_rows)
-        gather_rows(state, thread, form, n_rows)
-        add_entries(state, thread, form.n_words, n_rows)
+        if form.n_words == 1:
+            add_entries(state, thread, with_words(form, 1), n_rows)
+        else:
+            add_entries(state, thread, with_words(form, 2), n_rows)
         n_in_cells += n_rows
         if is_small:
             note_touched_cells(state, thread, n_rows)

@@ -106,6 +106,7 @@ class State(HostState):
     cell_rows: Annotated[HostArray, np.uint32, "entry"]
     cell_starts: Annotated[HostArray, np.int64, "cell and one more"]  # in `cell_rows`
     cell_features: Annotated[HostArray, np.int32, "cell"]  # rising, from −1 for TOTAL_CELL
+    stop_cells: Annotated[HostArray, np.int32, "cell"]  # the first cell after those of its feature
     cell_codes: Annotated[HostArray, np.uint8, "cell"]
 
     # What the loss reads and writes; see `gradients.py`.
@@ -161,9 +162,6 @@ class State(HostState):
 
     # Each thread's scratch for histograms.
     chunk_rows: Annotated[HostArray, np.uint32, "thread, row of the chunk"]
-    chunk_addends: Annotated[HostArray, np.int64, "thread, row of the chunk and word"]
-    chunk_bytes: Annotated[HostArray, np.uint8, "thread, row of the chunk and pack of the tile"]
-    chunk_entries: Annotated[HostArray, np.int64, "thread, row of the chunk, START or STOP"]  # in `row_cells`
     cells: Annotated[HostArray, np.int64, "thread, drawn pack of the tile and byte and word"]
     sparse_cells: Annotated[HostArray, np.int64, "thread, cell and word"]
     touched_cells: Annotated[HostArray, np.uint64, "thread, word"]  # a bit for each of `sparse_cells`
@@ -173,7 +171,9 @@ class State(HostState):
     feature_sums: Annotated[HostArray, np.int64, "thread, channel, place"]  # one feature's bins
     feature_codes: Annotated[HostArray, np.uint8, "thread, place"]
     earlier_splits: Annotated[RecordTable[Split], Split.struct, "thread, a candidate and then padding"]
-    categories: Annotated[HostArray, np.int64, "thread, category"]  # of a categorical feature, in their order
+    running_sums: Annotated[HostArray, np.float64, "thread, channel, place"]  # of the places up to each
+    split_scores: Annotated[HostArray, np.float64, "thread, place"]
+    categories: Annotated[HostArray, np.int64, "thread, unsorted or sorted, category"]  # their places
     category_keys: Annotated[HostArray, np.float64, "thread, category"]  # what sorts them
 
 

@@ -17,10 +17,9 @@ from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
 from gpuboost.kernels.cells import TOTAL_CELL, CellLayout
 from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, refit, rows, sampling, search
-from gpuboost.kernels.cpu.binning import Bins, locate_packs
+from gpuboost.kernels.cpu.binning import MOST_TILE_PACKS, Bins, locate_packs
 from gpuboost.kernels.cpu.buffers import CpuBuffers, read_histogram, write_histogram
-from gpuboost.kernels.cpu.entries import index_entries
-from gpuboost.kernels.cpu.intrinsics import TILE_BYTES
+from gpuboost.kernels.cpu.entries import MOST_SPARE_CELLS, index_entries
 from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS
 from gpuboost.kernels.cpu.state import (
     DRAWN,
@@ -42,7 +41,6 @@ from gpuboost.kernels.tree_builder import current_output, may_plant
 
 ROWS_PER_BLOCK = 1 << 15  # The scores and row lists of this many rows fit in the second-level cache.
 MOST_BLOCKS_PER_THREAD = 16
-CHUNK_ROOM = chunks.CHUNK_ROWS + 1  # a power of two, so that all threads' parts are aligned alike
 MOST_CELL_WORDS = 2
 FEWEST_BAND_CELLS = 1024
 MOST_BANDS = 256  # Each gives a node a candidate, which one thread then goes through.
@@ -114,6 +112,7 @@ class CpuWorkspace(State):
         self.cell_starts = rows_by_cell.starts
         features = np.repeat(cells.sparse_features, np.diff(cells.sparse_starts))
         self.cell_features = np.insert(features, TOTAL_CELL, -1).astype(np.int32)
+        self.stop_cells = np.repeat(cells.sparse_starts, np.diff(cells.sparse_starts, prepend=0)).astype(np.int32)
         self.cell_codes = cells.sparse_codes
         self.common_codes = binned.layout.common_codes
 
@@ -174,10 +173,8 @@ class CpuWorkspace(State):
         n_parts = len(self.by_tile) + len(self.band_starts) - 1
         self.part_status = np.full((len(self.tasks), n_parts), chunks.UNWRITTEN, np.int64)
         self.count_bits = np.zeros(1, np.int64)
-        self.chunk_rows = np.zeros((n_threads, CHUNK_ROOM + 2 * chunks.PREFETCH_ROWS), np.uint32)
-        self.chunk_bytes = np.empty((n_threads, CHUNK_ROOM * TILE_BYTES), np.uint8)
-        self.chunk_addends = np.empty((n_threads, CHUNK_ROOM * MOST_CELL_WORDS), np.int64)
-        self.cells = aligned_zeros(n_threads, TILE_BYTES * N_BINS * MOST_CELL_WORDS)
+        self.chunk_rows = np.zeros((n_threads, chunks.CHUNK_ROWS + 4 * chunks.PREFETCH_ROWS), np.uint32)
+        self.cells = aligned_zeros(n_threads, MOST_TILE_PACKS * histogram.PACK_CELLS * MOST_CELL_WORDS)
 
     def allocate_sparse_histograms(self, n_threads: int) -> None:
         settings = self.inputs.settings
@@ -186,9 +183,10 @@ class CpuWorkspace(State):
         n_words = count_summed_channels(settings) - 1
         self.sparse_pool = zero_records((settings.n_histogram_slots, n_cells), CellSums)
         self.list_lengths = np.zeros((settings.n_histogram_slots, len(band_lengths)), np.int64)
-        self.chunk_entries = np.zeros((n_threads, CHUNK_ROOM + chunks.PREFETCH_ROWS, 2), np.int64)
-        self.sparse_cells = aligned_zeros(n_threads, n_cells * n_words)
-        self.touched_cells = aligned_zeros(n_threads, math.ceil(n_cells / WORD_BITS)).view(np.uint64)
+        self.sparse_cells = aligned_zeros(n_threads, (n_cells + MOST_SPARE_CELLS) * n_words)
+        self.touched_cells = aligned_zeros(n_threads, math.ceil((n_cells + MOST_SPARE_CELLS) / WORD_BITS)).view(
+            np.uint64
+        )
         self.band_sums = zero_records((n_threads, band_lengths.max(initial=0) + LINE_WORDS), CellSums)
 
     def allocate_search(self, n_threads: int) -> None:
@@ -197,7 +195,9 @@ class CpuWorkspace(State):
         self.feature_sums = np.empty((n_threads, 3, N_BINS), np.int64)
         self.feature_codes = np.empty((n_threads, N_BINS), np.uint8)
         self.earlier_splits = zero_records((n_threads, 3), Split)
-        self.categories = np.empty((n_threads, N_BINS), np.int64)
+        self.running_sums = np.empty((n_threads, 3, N_BINS))
+        self.split_scores = np.empty((n_threads, N_BINS))
+        self.categories = np.empty((n_threads, 2, N_BINS), np.int64)
         self.category_keys = np.empty((n_threads, N_BINS))
 
     def allocate_refit(self) -> None:
