@@ -45,7 +45,11 @@ def loss_variant(loss, metrics):
 
 
 SEARCHES = [{"CHANNELS": channels, "CONSTRAINED": constrained} for channels in (2, 3) for constrained in (0, 1)]
-BRANCHES = [{"Feature": np.dtype(precision), "Branch": branch} for precision, branch in BRANCH.items()]
+BRANCHES = [
+    {"Feature": np.dtype(precision), "Branch": branch, "IS_SPARSE": is_sparse}
+    for precision, branch in BRANCH.items()
+    for is_sparse in (False, True)
+]
 REGRESSIONS = [loss_variant(loss(), REGRESSION_METRICS) for loss in (*NAMED_LOSSES.values(), EveryOperation)]
 CLASSIFICATIONS = [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logistic(), Exponential(), Softmax(5))]
 # For each file of kernels, the variants to compile.

@@ -11,7 +11,8 @@ from gpuboost.kernels.cuda.launch import DECLARATION
 from gpuboost.kernels.cuda.source import OPTIONS
 from tests.cases import CASES, changed_kernel
 from tests.standin.modules import KernelError
-from tests.support import KERNEL_SETS
+from tests.support import KERNEL_SETS, regressor
+from tests.test_sparse import make_table, sparse_on_gpu
 
 
 @pytest.fixture
@@ -37,6 +38,16 @@ def run_case(case, monkeypatch):
 def test_kernels_keep_the_rules(case, checker, monkeypatch):
     run_case(case, monkeypatch)
     assert checker.launched["build_histograms"] > 0
+
+
+def test_sparse_rows_keep_the_rules(checker):
+    """Some rows have no entries, and the last one's search ends beyond all of them."""
+    X, y = make_table()
+    X[-1] = np.eye(1, X.shape[1])
+    model = regressor(n_estimators=2, max_depth=3).fit(X, y)
+    assert model.apply(sparse_on_gpu(X)).get().tobytes() == model.apply(X).tobytes()
+    assert model.shap_values(sparse_on_gpu(X)).get().tobytes() == model.shap_values(X).tobytes()
+    assert checker.launched["add_trees"] == checker.launched["add_credits"] == 1
 
 
 def test_the_cases_reach_every_kernel(machine, no_self_check):

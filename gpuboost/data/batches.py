@@ -10,6 +10,7 @@ from scipy.sparse import issparse
 
 from gpuboost.data.checks import as_host_array
 from gpuboost.data.columns import CATEGORY, Column
+from gpuboost.data.sparse_input import SparseColumn
 from gpuboost.data.tables import Table
 from gpuboost.kernels.arrays import to_host
 
@@ -69,8 +70,7 @@ class BatchDigest(NamedTuple):
 
 def checksum(values: Any, running: int = 0) -> int:
     if issparse(values):
-        by_row = values.tocsr()
-        for part in (by_row.indptr, by_row.indices, by_row.data):
+        for part in (values.indptr, values.indices, values.data):
             running = checksum(part, running)
         return running
     array = as_host_array(values)
@@ -78,7 +78,9 @@ def checksum(values: Any, running: int = 0) -> int:
     return zlib.crc32(content, running)
 
 
-def checksum_of_column(column: Column) -> int:
+def checksum_of_column(column: Column | SparseColumn) -> int:
+    if isinstance(column, SparseColumn):
+        return checksum(column.values, checksum(column.rows))
     values = to_host(column.values)
     if column.kind != CATEGORY:
         return checksum(values)

@@ -15,10 +15,11 @@ Rows are compared by 64-bit hashes of their values, so the answer depends neithe
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.sparse import csr_array, vstack
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.dataset import Dataset
@@ -26,6 +27,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.exact.hashing import combine
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import FEWEST_BLOCK_ROWS, Matrix, spans
+from gpuboost.kernels.sparse import SparseMatrix
 
 RARE_CHANCE = 0.02  # Chance does not explain a row's twin if it would give the row fewer twins than this on average.
 LARGEST_SHARE = 0.2  # Equal rows that are more of the table than this are a common case, which new rows will share.
@@ -52,9 +54,36 @@ def column_multipliers(n_columns: int) -> HostArray:
     return (high << 32) | low | 1
 
 
-def hash_rows(bits: HostArray, multipliers: HostArray) -> HostArray:
-    """From [row, column] to [row]. Round numbers differ only in their high bits, which a product would push out."""
-    return (bits ^ (bits >> 32)) @ multipliers
+def read_bits(matrix: Matrix, rows: HostArray) -> Iterator[tuple[slice, HostArray | csr_array]]:
+    """Those rows in blocks: each one's places in `rows`, and its bits, which are sparse if the matrix is."""
+    if isinstance(matrix, SparseMatrix):
+        subset = matrix.take(rows)
+        for places in subset.blocks(BLOCK_CELLS):
+            block = subset.read_sparse(places)
+            block.data = bits_of(block.data)
+            yield places, block
+        return
+    for places in spans(len(rows), max(BLOCK_CELLS // matrix.shape[1], FEWEST_BLOCK_ROWS)):
+        yield places, bits_of(to_host(matrix.read(rows[places])))
+
+
+def fold_down(bits: HostArray) -> HostArray:
+    """Round numbers differ only in their high bits, which a product would push out."""
+    return bits ^ (bits >> 32)
+
+
+def hash_rows(bits: HostArray | csr_array, multipliers: HostArray) -> HostArray:
+    """From [row, column] to [row]. A zero adds nothing, so a row has one hash whether it is dense or sparse."""
+    if isinstance(bits, np.ndarray):
+        return fold_down(bits) @ multipliers
+    return csr_array((fold_down(bits.data), bits.indices, bits.indptr), bits.shape) @ multipliers
+
+
+def stack_rows(blocks: Sequence[HostArray | csr_array]) -> csr_array:
+    """One sparse array of blocks that are all dense or all sparse."""
+    if isinstance(blocks[0], np.ndarray):
+        return csr_array(np.concatenate(blocks))
+    return vstack(blocks, format="csr")
 
 
 def tie_chance(values: HostArray, may_be_continuous: bool) -> float:
@@ -118,7 +147,7 @@ class CopyFinder:
         stride = math.ceil(dataset.communicator.total_count(len(self.rows)) / n_sampled)
         self.is_sampled = combine(0, self.part.numbers_of(slice(0, len(self.rows)))) % stride == 0
         self.hashes: HostArray | None = None  # [row]: of its features
-        self.sample = np.empty((0, dataset.n_features), np.uint64)  # [row, feature]: the values' bits
+        self.sample = csr_array((0, dataset.n_features), dtype=np.uint64)  # [row, feature]: the values' bits
 
     def reading_along(self) -> Dataset:
         """The whole dataset again. Whoever first reads it spares this finder a pass of its own."""
@@ -130,17 +159,17 @@ class CopyFinder:
             return
         hashes = np.empty(len(self.rows), np.uint64)
         samples = [self.sample]
-        block_rows = max(BLOCK_CELLS // self.dataset.n_features, FEWEST_BLOCK_ROWS)
         for span, matrix in self.dataset.matrices_with_rows():
-            first, stop = np.searchsorted(self.rows, [span.start, span.stop])
-            for block in spans(stop - first, block_rows):
-                places = slice(first + block.start, first + block.stop)
-                bits = bits_of(to_host(matrix.read(self.rows[places] - span.start)))
-                hashes[places] = hash_rows(bits, self.multipliers)
-                samples.append(bits[self.is_sampled[places]])
+            own = slice(*np.searchsorted(self.rows, [span.start, span.stop]))
+            sampled_blocks = []
+            for places, bits in read_bits(matrix, self.rows[own] - span.start):
+                hashes[own][places] = hash_rows(bits, self.multipliers)
+                sampled_blocks.append(bits[np.flatnonzero(self.is_sampled[own][places])])
+            if sampled_blocks:
+                samples.append(stack_rows(sampled_blocks))
             yield matrix
         self.hashes = hashes
-        self.sample = np.concatenate(samples)
+        self.sample = stack_rows(samples)
 
     def feature_hashes(self) -> HostArray:
         """Those of all workers' rows."""
@@ -158,10 +187,12 @@ class CopyFinder:
 
     def feature_tie_chance(self) -> float:
         """The chance that two separate observations agree in all columns, as if those were independent."""
-        sample = np.concatenate(self.part.communicator.allgather(self.sample))
+        sample = stack_rows(self.part.communicator.allgather(self.sample))
         _, distinct_rows = np.unique(hash_rows(sample, self.multipliers), return_index=True)
-        columns = sample[distinct_rows].T
-        is_numeric = np.array([column not in self.schema.labels for column in self.schema.feature_columns])
+        # A column of zeros ties for certain, and so can be left out.
+        features = np.unique(sample.indices)
+        columns = sample[distinct_rows][:, features].T.toarray()
+        is_numeric = ~np.isin(self.schema.column_of_feature[features], list(self.schema.labels))
         if is_lookup_table(columns, is_numeric):
             return 1 / len(distinct_rows)
         return math.prod(map(tie_chance, columns, is_numeric))

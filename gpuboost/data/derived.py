@@ -1,6 +1,6 @@
 """The matrix that trees read: the columns' own numbers and codes, with the features that are derived from them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,10 +8,19 @@ from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.label_features import LabelFeature, as_codes
-from gpuboost.data.matrix import ALL
+from gpuboost.data.matrix import ALL, with_columns
+from gpuboost.data.sparse_input import SparseColumn
 from gpuboost.data.sum_features import SumFeature
 from gpuboost.kernels.arrays import convert_like, device_of, to_host
 from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.sparse import SparseMatrix
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SparseWithDerivedFeatures(SparseMatrix):
+    """All features as entries, with the inputs that they came from."""
+
+    inputs: SparseMatrix
 
 
 @dataclass(frozen=True)
@@ -20,7 +29,7 @@ class WithDerivedFeatures:
 
     inputs: Matrix  # a feature for each column, with numbers or codes
     n_features: int
-    input_of_column: Mapping[int, int]
+    input_of_column: Callable[[int], int]
     # These three are by feature.
     label_features: Mapping[int, LabelFeature]
     sum_features: Mapping[int, SumFeature]
@@ -43,11 +52,36 @@ class WithDerivedFeatures:
         input_block = self.inputs.read(rows, own_slice)
         xp = array_namespace(input_block)
 
-        def read_column(column: int) -> Array:
-            position = self.input_of_column[column]
+        def read_input(position: int) -> Array:
             if position in own_inputs:
                 return input_block[:, position - own_inputs.start]
             return self.inputs.read(rows, slice(position, position + 1))[:, 0]
+
+        read_feature = self.feature_reader(rows, read_input, like=input_block)
+        with device_of(input_block):
+            return xp.stack([xp.astype(read_feature(each), input_block.dtype, copy=False) for each in features]).T
+
+    def as_sparse(self) -> SparseWithDerivedFeatures:
+        """The same features, if the inputs are sparse. Only the columns that others derive from are made dense."""
+        assert isinstance(self.inputs, SparseMatrix)
+        inputs = SparseMatrix(self.inputs.read_sparse(ALL), self.dtype)
+
+        @cache
+        def read_input(position: int) -> HostArray:
+            return inputs.read(ALL, slice(position, position + 1))[:, 0]
+
+        read_feature = self.feature_reader(ALL, read_input, like=inputs.by_row.data)
+        derived = sorted({*self.label_features, *self.sum_features, *self.known_values})
+        columns = {feature: SparseColumn.of_dense(read_feature(feature)) for feature in derived}
+        return SparseWithDerivedFeatures(with_columns(inputs, columns, self.n_features), self.dtype, inputs=inputs)
+
+    def feature_reader(
+        self, rows: slice | HostArray, read_input: Callable[[int], Array], like: Array
+    ) -> Callable[[int], Array]:
+        """A function that gives a feature of these rows, on the device of `like`, from their inputs by position."""
+
+        def read_column(column: int) -> Array:
+            return read_input(self.input_of_column(column))
 
         @cache
         def read_codes(column: int) -> HostArray:
@@ -55,15 +89,14 @@ class WithDerivedFeatures:
 
         def read_feature(feature: int) -> Array:
             if feature in self.known_values:
-                return convert_like(self.known_values[feature][rows], input_block)
+                return convert_like(self.known_values[feature][rows], like)
             if feature in self.label_features:
                 label_feature = self.label_features[feature]
                 values = label_feature.look_up([read_codes(column) for column in label_feature.columns])
-                return convert_like(values, input_block)
+                return convert_like(values, like)
             if feature in self.sum_features:
                 sum_feature = self.sum_features[feature]
                 return sum_feature.compute(*map(read_column, sum_feature.columns))
-            return input_block[:, feature - own_inputs.start]
+            return read_input(feature)
 
-        with device_of(input_block):
-            return xp.stack([xp.astype(read_feature(each), input_block.dtype, copy=False) for each in features]).T
+        return read_feature

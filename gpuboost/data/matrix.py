@@ -4,19 +4,19 @@ Each only refers to the user's data. `read` gives one block of it as a dense [ro
 in the library and on the device that hold the data. So no input is ever copied, converted or made dense whole.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
 from scipy.sparse import csr_array
 
 from gpuboost.array_types import Array, HostArray, Namespace
+from gpuboost.data.sparse_input import SparseColumn, join_columns
 from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, take_rows
 from gpuboost.kernels.blocks import Matrix, row_blocks
 from gpuboost.kernels.protocol import Kernels
-from gpuboost.kernels.sparse import SparseMatrix
+from gpuboost.kernels.sparse import SparseMatrix, keep_entries
 
 ALL = slice(None)
 
@@ -30,6 +30,16 @@ def precision_of(xp: Namespace, dtype: object) -> str:
     else:
         fits_float32 = xp.iinfo(dtype).bits <= 16
     return "float32" if fits_float32 else "float64"
+
+
+def common_precision(xp: Namespace, dtypes: Iterable[object]) -> str:
+    precisions = {precision_of(xp, dtype) for dtype in dtypes}
+    return "float64" if "float64" in precisions else "float32"
+
+
+def ready_to_widen(values: Array, xp: Namespace) -> Array:
+    """Widening keeps a float32 subnormal on the host but not on a GPU, so both must lose it first."""
+    return flush(values) if values.dtype == xp.float32 else values
 
 
 class ArrayMatrix:
@@ -55,9 +65,7 @@ class ColumnMatrix:
         self.columns = in_one_library(columns)
         self.xp = array_namespace(self.columns[0])
         self.shape = (columns[0].shape[0], len(columns))
-        dtypes = {column.dtype for column in self.columns}
-        precisions = {precision_of(self.xp, dtype) for dtype in dtypes}
-        self.dtype = "float64" if "float64" in precisions else "float32"
+        self.dtype = common_precision(self.xp, {column.dtype for column in self.columns})
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
         xp = self.xp
@@ -65,8 +73,7 @@ class ColumnMatrix:
         parts = [take_rows(column, rows) for column in self.columns[columns]]
         with device_of(self.columns[0]):
             if self.dtype == "float64":
-                # Widening keeps a float32 subnormal on the host but not on a GPU, so both must lose it first.
-                parts = [flush(part) if part.dtype == xp.float32 else part for part in parts]
+                parts = [ready_to_widen(part, xp) for part in parts]
             by_feature = xp.stack([xp.astype(part, dtype, copy=False) for part in parts])
             return by_feature.T
 
@@ -79,13 +86,26 @@ def in_one_library(columns: Sequence[Array]) -> Sequence[Array]:
     return columns
 
 
-def sparse_matrix(matrix: Any) -> SparseMatrix:
-    """From any of SciPy's formats. The user's own arrays serve if they can, and are never changed."""
-    by_row = csr_array(matrix)
-    if not by_row.has_canonical_format:
-        by_row = by_row.copy()
-        by_row.sum_duplicates()
-    return SparseMatrix(by_row, precision_of(np, matrix.dtype))
+def sparse_matrix(by_row: csr_array) -> SparseMatrix:
+    return SparseMatrix(by_row, precision_of(np, by_row.dtype))
+
+
+def sparse_matrix_of_columns(columns: Sequence[SparseColumn]) -> SparseMatrix:
+    """It has the precision and the values that a `ColumnMatrix` of the same columns would have."""
+    dtype = common_precision(np, {column.values.dtype for column in columns})
+    if dtype == "float64":
+        columns = [column._replace(values=ready_to_widen(column.values, np)) for column in columns]
+    shape = (columns[0].n_rows, len(columns))
+    return SparseMatrix(join_columns(enumerate(columns), shape, dtype), dtype)
+
+
+def with_columns(matrix: SparseMatrix, columns: Mapping[int, SparseColumn], n_columns: int) -> csr_array:
+    """The entries of a matrix in which these columns, by their positions, replace its own or follow them."""
+    shape = (matrix.shape[0], n_columns)
+    block = matrix.read_sparse(ALL)
+    kept = keep_entries(block, ~np.isin(block.indices, list(columns)))
+    kept.resize(shape)
+    return kept + join_columns(columns.items(), shape, matrix.dtype)
 
 
 @dataclass(frozen=True)
@@ -140,8 +160,10 @@ def without_column(matrix: Matrix, position: int | None) -> Matrix:
     if position is None:
         return matrix
     if isinstance(matrix, SparseMatrix):
-        other_columns = np.delete(np.arange(matrix.shape[1]), position)
-        return replace(matrix, by_row=matrix.by_row[:, other_columns])
+        others = keep_entries(matrix.by_row, matrix.by_row.indices != position)
+        indices = others.indices - (others.indices > position)
+        shape = (others.shape[0], others.shape[1] - 1)
+        return replace(matrix, by_row=csr_array((others.data, indices, others.indptr), shape))
     return WithoutColumn(matrix, position)
 
 

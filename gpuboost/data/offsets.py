@@ -3,9 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-from scipy.sparse import issparse
-
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import check_offset
 from gpuboost.data.columns import EMPTY, NUMBER
@@ -66,8 +63,6 @@ class OffsetReader:
         title = f"The offset_column {column_name(table.names, position)!r}"
         if given is not None:
             raise ValueError(f"{title} holds the offset, so `{argument}` must not be given too.")
-        if table.array is not None and issparse(table.array):
-            return check_offset(np.ravel(table.array.tocsr()[:, [position]].toarray()), title, n_rows)
         column = table.column(position)
         if column.kind not in (NUMBER, EMPTY):
             raise ValueError(f"{title} must hold numbers, but it holds {column.kind}.")

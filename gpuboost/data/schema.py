@@ -25,12 +25,14 @@ from gpuboost.data.columns import EMPTY, MISSING_CODE, NUMBER, OFFSET, Column, L
 from gpuboost.data.derived import WithDerivedFeatures
 from gpuboost.data.label_features import LabelFeature
 from gpuboost.data.matching import FittedColumn
-from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix, without_column
+from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix, sparse_matrix_of_columns, without_column
 from gpuboost.data.names import align_columns, column_name, find_column
+from gpuboost.data.sparse_input import SparseColumn
 from gpuboost.data.sum_features import SumFeature
-from gpuboost.data.tables import Table
+from gpuboost.data.tables import Table, refuse_sparse_labels
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.sparse import SparseMatrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +63,7 @@ class Schema:
     @cached_property
     def is_numeric(self) -> bool:
         """Whether all columns hold plain numbers, so that an array needs no encoding."""
-        return all(kind in (NUMBER, OFFSET) for kind in self.kinds)
+        return set(self.kinds) <= {NUMBER, OFFSET}
 
     @cached_property
     def offset_column(self) -> int | None:
@@ -71,7 +73,10 @@ class Schema:
     @cached_property
     def feature_columns(self) -> list[int]:
         """The columns that give features, which are all but the offset's. They give the first features, in order."""
-        return [column for column, kind in enumerate(self.kinds) if kind != OFFSET]
+        columns = list(range(len(self.kinds)))
+        if self.offset_column is not None:
+            del columns[self.offset_column]
+        return columns
 
     def first_feature(self, column: int) -> int:
         """The first of the features that come from a column, which must not be the offset's."""
@@ -79,32 +84,38 @@ class Schema:
         return column - 1 if follows_offset else column
 
     @cached_property
-    def columns_of_features(self) -> list[tuple[int, ...]]:
-        """[feature]: the column that it comes from, or the two of a pair."""
-        columns: dict[int, tuple[int, ...]] = {number: (each,) for number, each in enumerate(self.feature_columns)}
-        columns |= {number: each.columns for number, each in self.label_features.items()}
-        columns |= {number: each.columns for number, each in self.sum_features.items()}
-        return [columns[number] for number in range(len(columns))]
+    def columns_of_derived(self) -> dict[int, tuple[int, ...]]:
+        """By label feature or sum feature: the column that it comes from, or the two of a pair."""
+        derived: dict[int, LabelFeature | SumFeature] = {**self.label_features, **self.sum_features}
+        return {number: feature.columns for number, feature in derived.items()}
 
     @cached_property
     def column_of_feature(self) -> HostArray:
         """[feature]: the column that it comes from, or the first of a pair."""
-        return np.array([columns[0] for columns in self.columns_of_features], np.intp)
+        own_columns = np.delete(np.arange(len(self.kinds)), [] if self.offset_column is None else self.offset_column)
+        further = sorted(number for number in self.columns_of_derived if number >= len(own_columns))
+        return np.append(own_columns, np.array([self.columns_of_derived[number][0] for number in further], np.intp))
 
     @cached_property
     def last_column_of_feature(self) -> HostArray:
         """The same with the second of a pair."""
-        return np.array([columns[-1] for columns in self.columns_of_features], np.intp)
+        last_columns = self.column_of_feature.copy()
+        for number, columns in self.columns_of_derived.items():
+            last_columns[number] = columns[-1]
+        return last_columns
 
     @cached_property
     def pairs(self) -> list[tuple[int, ...]]:
         """The pairs of columns that have features of their own."""
-        return sorted({columns for columns in self.columns_of_features if len(columns) == 2})
+        return sorted({columns for columns in self.columns_of_derived.values() if len(columns) == 2})
 
     @cached_property
     def label_counts(self) -> HostArray:
         """[feature]: the number of codes that it holds, which is 0 unless it is categorical."""
-        counts = np.array([len(self.labels.get(column, ())) for column in self.column_of_feature.tolist()], np.int64)
+        counts_by_column = np.zeros(len(self.kinds), np.int64)
+        for column, labels in self.labels.items():
+            counts_by_column[column] = len(labels)
+        counts = counts_by_column[self.column_of_feature]
         for number, label_feature in self.label_features.items():
             counts[number] = label_feature.n_bins
         return counts
@@ -126,18 +137,15 @@ class Schema:
         """What the trees read, from what `matrix` gives. Training passes the values that are not to be looked up."""
         if not (self.label_features or self.sum_features or known_values):
             return inputs
-        return WithDerivedFeatures(
+        features = WithDerivedFeatures(
             inputs=inputs,
-            n_features=len(self.columns_of_features),
-            input_of_column=self._input_of_column,
+            n_features=len(self.column_of_feature),
+            input_of_column=self.first_feature,
             label_features=self.label_features,
             sum_features=self.sum_features,
             known_values=known_values or {},
         )
-
-    @cached_property
-    def _input_of_column(self) -> dict[int, int]:
-        return {column: position for position, column in enumerate(self.feature_columns)}
+        return features.as_sparse() if isinstance(inputs, SparseMatrix) else features
 
     def matrix(self, table: Table, kernels: Kernels, owner: str) -> Matrix:
         """Check a table's columns, and give their numbers and codes as [row, feature], without any derived feature.
@@ -150,6 +158,10 @@ class Schema:
                 return without_column(sparse_matrix(table.array), self.offset_column)
             if self.is_numeric:
                 return without_column(ArrayMatrix(kernels.adopt(table.array), kernels.take_rows), self.offset_column)
+            refuse_sparse_labels(table)
+        if table.has_mostly_absent_cells:
+            entries = [self._encode_sparse(column, table, positions[column]) for column in self.feature_columns]
+            return sparse_matrix_of_columns(entries)
 
         encoded_columns = []
         for column, position in enumerate(positions):
@@ -160,7 +172,14 @@ class Schema:
     @cached_property
     def _accepts_sparse(self) -> bool:
         # No tree splits on a column that was empty in training, so its values need not be hidden.
-        return all(kind in (NUMBER, EMPTY, OFFSET) for kind in self.kinds)
+        return set(self.kinds) <= {NUMBER, EMPTY, OFFSET}
+
+    def _encode_sparse(self, column: int, table: Table, position: int) -> SparseColumn:
+        """The entries of a column's numbers or codes. In the table it is at `position`."""
+        entries = table.sparse_column(position)
+        if entries is not None and self.kinds[column] == NUMBER:
+            return entries
+        return SparseColumn.of_dense(self.encode(column, table.column(position)))
 
     def encode(self, column: int, given: Column) -> Array:
         """The numbers or codes, as [row], of what is given for a column. Missing values and unseen labels are NaN."""

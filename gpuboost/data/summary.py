@@ -13,7 +13,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, EMPTY, NUMBER, OFFSET, Column, Label
 from gpuboost.data.names import align_columns, column_name, find_column, plain_names
 from gpuboost.data.schema import Schema
-from gpuboost.data.tables import Table
+from gpuboost.data.tables import Table, refuse_sparse_labels
 from gpuboost.data.text import PATTERN_OF_KIND, is_missing_text, looks_like, read_number, read_time
 
 # A text column is refused if all its labels look like numbers, or most do; and likewise for dates and times. But in a
@@ -49,10 +49,12 @@ class ColumnSummary:
         declared = declared_columns(table, categorical_features)
         if offset_column in declared:
             raise ValueError("The offset_column is no feature, so it cannot be in categorical_features.")
+        if declared:
+            refuse_sparse_labels(table)
         # An array's columns are known to hold numbers, unless the user declares otherwise.
         columns_to_read = range(n_columns) if table.array is None else sorted(declared)
         for index in columns_to_read:
-            summary._read_column(index, table.column(index), rows, is_declared=index in declared)
+            summary._read_column(index, table, index, rows, is_declared=index in declared)
         if offset_column is not None:
             summary.kinds[offset_column] = OFFSET
         return summary
@@ -67,12 +69,18 @@ class ColumnSummary:
         summary = cls(schema.names, list(schema.kinds), labels={}, text_columns=set())
         for index, position in enumerate(positions):
             if schema.kinds[index] == CATEGORY:
-                summary._read_column(index, table.column(position), rows, is_declared=True)
+                summary._read_column(index, table, position, rows, is_declared=True)
             elif schema.kinds[index] == EMPTY:
-                summary._read_column(index, table.column(position), rows, is_declared=position in declared)
+                summary._read_column(index, table, position, rows, is_declared=position in declared)
         return summary
 
-    def _read_column(self, index: int, column: Column, rows: HostArray | None, is_declared: bool) -> None:
+    def _read_column(self, index: int, table: Table, position: int, rows: HostArray | None, is_declared: bool) -> None:
+        """Note what the column with this index holds. In the table it is at `position`."""
+        entries = table.sparse_column(position)
+        if entries is not None and not is_declared:
+            self.kinds[index] = NUMBER if entries.has_values() else EMPTY
+            return
+        column = table.column(position)
         if is_declared:
             column = column.as_categories()
         if not column.has_values():
@@ -89,6 +97,9 @@ class ColumnSummary:
         positions = align_columns(self.names, len(self.kinds), other.names, len(other.kinds), "the first batch")
         if self.names is None:  # Later batches with names must then agree with this one.
             self.names = other.names
+        brings_no_news = positions == range(len(self.kinds)) and other.kinds == self.kinds and not other.labels
+        if brings_no_news:
+            return self
         for index, other_index in enumerate(positions):
             self._add_kind(index, other.kinds[other_index])
             if other_index in other.labels:

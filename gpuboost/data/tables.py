@@ -7,7 +7,7 @@ Throughout, `argument` is the name by which an error message calls the input, su
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -18,6 +18,7 @@ from scipy.sparse import issparse
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import NUMBER, REAL_DTYPE_KINDS, Column, from_numpy, from_objects, from_series
 from gpuboost.data.integers import exact_array, may_be_rounded
+from gpuboost.data.sparse_input import SparseColumn, as_sparse_column, is_sparse, read_entries
 from gpuboost.kernels.arrays import cuda_index, device_of, from_dlpack
 
 MAX_ROWS = 2_000_000_000  # Row numbers and counts are int32, and this leaves room for rows that are drawn twice.
@@ -31,21 +32,35 @@ class Table:
 
     shape: tuple[int, int]
     names: list[Hashable] | None = None
-    array: Array | None = None  # [row, column]: real numbers, dense or sparse
-    columns: Sequence[Column] = ()
+    array: Array | None = None  # [row, column]: real numbers, dense or as `sparse_input.py` gives them
+    columns: Sequence[Column | SparseColumn] = ()
+    sparse_like: Array = field(default_factory=lambda: ANY_NUMPY_ARRAY)  # of the device that a sparse `array` came from
 
     def column(self, index: int) -> Column:
         if self.array is None:
-            return self.columns[index]
+            column = self.columns[index]
+            return column.to_dense() if isinstance(column, SparseColumn) else column
         if issparse(self.array):
-            raise TypeError("A sparse matrix cannot have categorical columns: pass a data frame or a dense array.")
+            return Column(NUMBER, self.array[:, index : index + 1].toarray()[:, 0])
         return Column(NUMBER, self.array[:, index])
+
+    def sparse_column(self, index: int) -> SparseColumn | None:
+        """The column's entries, if it is a sparse column of a data frame."""
+        column = self.columns[index] if self.columns else None
+        return column if isinstance(column, SparseColumn) else None
+
+    @property
+    def has_mostly_absent_cells(self) -> bool:
+        """Whether it is a data frame that would more than double its cells if its sparse columns were made dense."""
+        n_rows, n_columns = self.shape
+        n_absent = sum(n_rows - len(column.rows) for column in self.columns if isinstance(column, SparseColumn))
+        return 2 * n_absent > n_rows * n_columns
 
     @property
     def result_like(self) -> Array:
         """An array of the library and device in which predictions for this table are returned."""
         if self.array is None or issparse(self.array):
-            return ANY_NUMPY_ARRAY
+            return self.sparse_like
         return self.array
 
     @property
@@ -57,10 +72,15 @@ class Table:
         return self.result_like
 
 
+def refuse_sparse_labels(table: Table) -> None:
+    if issparse(table.array):
+        raise TypeError("A sparse matrix cannot have categorical columns: pass a data frame or a dense array.")
+
+
 def read_table(X: Any, argument: str) -> Table:
     """Read any of the inputs that docs/data.md lists."""
-    if issparse(X):  # This comes first, because one of SciPy's sparse formats is a dict.
-        return read_array(X, argument)
+    if is_sparse(X):  # This comes first, because one of SciPy's sparse formats is a dict.
+        return read_sparse(X, argument)
     if isinstance(X, Mapping):
         return read_mapping(X, argument)
     if isinstance(X, list | tuple):
@@ -69,7 +89,7 @@ def read_table(X: Any, argument: str) -> Table:
         return read_table(stack_rows(X, argument), argument)
 
     if isinstance(X, np.ndarray) and X.dtype.names and X.ndim == 1:
-        return read_mapping({field: X[field] for field in X.dtype.names}, argument)
+        return read_mapping({name: X[name] for name in X.dtype.names}, argument)
 
     array = as_array(X)
     if array is not None:
@@ -111,10 +131,10 @@ def as_record(row: Any) -> Mapping[Hashable, Any] | None:
 
 
 def read_array(array: Array, argument: str) -> Table:
-    """Read a dense array of any library, or a sparse matrix."""
+    """Read a dense array of any library."""
     is_numpy = is_numpy_array(array)
     shape = check_shape(tuple(array.shape), argument)
-    if is_numpy or issparse(array):
+    if is_numpy:
         holds_real_numbers = array.dtype.kind in REAL_DTYPE_KINDS
     else:
         holds_real_numbers = array_namespace(array).isdtype(array.dtype, ("real floating", "integral", "bool"))
@@ -123,13 +143,26 @@ def read_array(array: Array, argument: str) -> Table:
     if is_numpy:  # It holds objects, text or dates, so its columns may differ in kind.
         columns = [from_numpy(index, array[:, index]) for index in range(shape[1])]
         return Table(shape, columns=columns)
-    raise ValueError(f"Complex data not supported: {argument} must hold real numbers, not {array.dtype}.")
+    raise not_real(argument, array.dtype)
+
+
+def read_sparse(matrix: Any, argument: str) -> Table:
+    """Read a sparse matrix of SciPy or CuPy."""
+    shape = check_shape(matrix.shape, argument)
+    if matrix.dtype.kind not in REAL_DTYPE_KINDS:
+        raise not_real(argument, matrix.dtype)
+    like = ANY_NUMPY_ARRAY if issparse(matrix) else matrix.data
+    return Table(shape, array=read_entries(matrix, argument), sparse_like=like)
+
+
+def not_real(argument: str, dtype: object) -> ValueError:
+    return ValueError(f"Complex data not supported: {argument} must hold real numbers, not {dtype}.")
 
 
 def read_frame(frame: Any, argument: str) -> Table:
     """Read a narwhals data frame, which wraps one of pandas, Polars, Arrow or cuDF."""
     shape = check_shape(frame.shape, argument)
-    columns = [from_series(series) for series in frame.iter_columns()]
+    columns = [as_sparse_column(series) or from_series(series) for series in frame.iter_columns()]
     return Table(shape, list(frame.columns), columns=columns)
 
 

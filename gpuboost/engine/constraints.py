@@ -33,7 +33,12 @@ def list_directions(monotonic_cst: Any, schema: Schema) -> Iterable[tuple[int, A
     n_columns = len(schema.kinds)
     if len(monotonic_cst) != n_columns:
         raise ValueError(f"monotonic_cst has {len(monotonic_cst)} entries for {n_columns} columns.")
-    return enumerate(monotonic_cst)
+    # A list for a very wide table is mostly zeros, and each of the others is checked on its own.
+    return [(column, each) for column, each in enumerate(monotonic_cst) if not is_plain_zero(each)]
+
+
+def is_plain_zero(direction: Any) -> bool:
+    return isinstance(direction, (int, float, np.number)) and direction == 0
 
 
 def monotone_directions(monotonic_cst: Any, schema: Schema) -> HostArray:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.copies import bits_of
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.schema import Schema
 from gpuboost.engine.booster import trace_row_program
@@ -24,8 +25,9 @@ from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.summing import find_summed_columns
 from gpuboost.engine.training_data import TrainingData
-from gpuboost.kernels.arrays import flush, to_host
-from gpuboost.kernels.blocks import row_blocks
+from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.blocks import Matrix, row_blocks, spans
+from gpuboost.kernels.sparse import SparseMatrix, row_of_entries
 
 Identity = dict[str, str]  # the digests of "data" and of "parameters"
 
@@ -35,34 +37,53 @@ BLOCK_CELLS = 1 << 16
 # A cell's place is one number: its row, above its column, above which of the four arrays it is in.
 ROW_SHIFT = 22
 N_ARRAYS = 4
+FEATURES = 0  # the number of the first of them
 # These are the odd constants of the SplitMix64 generator.
 PLACE_MULTIPLIER = 0x9E3779B97F4A7C15
 MIXING_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
-def hash_cells(values: HostArray, row_numbers: HostArray, array_number: int) -> int:
-    """The sum of a hash of each value with its place. Being a sum, it does not depend on how the rows are cut up."""
-    # Values that training cannot tell apart, such as two NaNs or the two zeros, must have the same bits.
-    canonical = np.where(np.isnan(values), np.nan, flush(values)).astype(np.float64)
-    cells = canonical.reshape(len(row_numbers), -1).view(np.uint64)
-    columns = np.arange(cells.shape[1], dtype=np.uint64)
-    places = (row_numbers.astype(np.uint64)[:, None] << ROW_SHIFT) + columns * N_ARRAYS + array_number
-    cells ^= places * PLACE_MULTIPLIER
+def hash_cells(values: HostArray, row_numbers: HostArray, columns: HostArray, array_number: int) -> int:
+    """The sum of a hash of each value with its place. The rows' and the columns' numbers broadcast to the values.
+
+    Being a sum, it does not depend on how the rows are cut up. A feature's zeros add nothing, so they may be absent.
+    """
+    bits = bits_of(values)
+    places = (row_numbers.astype(np.uint64) << ROW_SHIFT) + columns.astype(np.uint64) * N_ARRAYS + array_number
+    cells = bits ^ (places * PLACE_MULTIPLIER)
     for multiplier in MIXING_MULTIPLIERS:
         cells = (cells ^ (cells >> 32)) * multiplier
+    if array_number == FEATURES:
+        cells *= bits != 0
     return int((cells ^ (cells >> 32)).sum())
+
+
+def hash_block(values: HostArray, row_numbers: HostArray, array_number: int) -> int:
+    """The same for all values of some rows."""
+    by_row = values.reshape(len(row_numbers), -1)
+    return hash_cells(by_row, row_numbers[:, None], np.arange(by_row.shape[1]), array_number)
+
+
+def hash_features(matrix: Matrix, row_numbers: HostArray) -> int:
+    total = 0
+    if isinstance(matrix, SparseMatrix):
+        for rows in matrix.blocks(BLOCK_CELLS):
+            block = matrix.read_sparse(rows)
+            total += hash_cells(block.data, row_numbers[rows][row_of_entries(block)], block.indices, FEATURES)
+    else:
+        for _, rows, _ in row_blocks([matrix], BLOCK_CELLS):
+            total += hash_block(to_host(matrix.read(rows)), row_numbers[rows], FEATURES)
+    return total
 
 
 def hash_dataset(dataset: Dataset) -> int:
     """The same for the features, targets, weights and offsets of all workers' rows."""
-    total = 0
-    for matrix, matrix_rows, first_row in row_blocks(dataset.read_matrices(), BLOCK_CELLS):
-        rows = slice(first_row, first_row + matrix_rows.stop - matrix_rows.start)
+    total = sum(hash_features(matrix, dataset.numbers_of(rows)) for rows, matrix in dataset.matrices_with_rows())
+    for rows in spans(dataset.n_rows, BLOCK_CELLS):
         targets = dataset.targets.take(rows)
-        arrays = [to_host(matrix.read(matrix_rows)), targets.target, targets.weight, targets.offset]
-        for array_number, values in enumerate(arrays):
+        for array_number, values in enumerate([targets.target, targets.weight, targets.offset], start=FEATURES + 1):
             if values is not None:
-                total += hash_cells(values, dataset.numbers_of(rows), array_number)
+                total += hash_block(values, dataset.numbers_of(rows), array_number)
     return dataset.communicator.total_count(total) % 2**64
 
 

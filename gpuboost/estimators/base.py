@@ -19,10 +19,11 @@ from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
-from gpuboost.estimators.rules import integer
+from gpuboost.estimators.rules import FLAG, integer
 from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.task import Task
 from gpuboost.explain import coordinates, dependence, shapley, trees
+from gpuboost.explain.sparse_values import sparse_shap_values
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
 from gpuboost.kernels.interrupts import undisturbed_clean_up
@@ -261,13 +262,16 @@ class BaseBoosting(BoostingParameters, ABC):
         """
         return trees.tree_table(self.model_)
 
-    def shap_values(self, X: Any) -> Array:
+    def shap_values(self, X: Any, *, sparse_output: bool = False) -> Array:
         """Compute exact path-dependent TreeSHAP values.
 
         Parameters
         ----------
         X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
             The features, with the columns of the fit.
+        sparse_output : bool, default=False
+            Whether to leave out the zeros, as of all columns that no tree tests. The result is then a
+            `scipy.sparse.csr_array` of shape (n_rows, n_columns), or with several outputs a list of one for each.
 
         Returns
         -------
@@ -275,8 +279,12 @@ class BaseBoosting(BoostingParameters, ABC):
             With `expected_value_`, a row's values sum to its raw score. The value of an `offset_column` is the offset
             itself.
         """
+        FLAG.check("sparse_output", sparse_output)
         rows = self._encode_rows(X, EXPLANATION_PASSES)
         with rows.kernels.active():
+            if sparse_output:
+                by_output = sparse_shap_values(self.model_, rows)
+                return by_output if len(by_output) > 1 else by_output[0]
             return rows.deliver(squeeze(shapley.shap_values(self.model_, rows)))
 
     def explain(self, X: Any) -> Any:

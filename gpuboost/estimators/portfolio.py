@@ -92,13 +92,15 @@ def choose_summed_columns(search: BoostingParameters, models: Sequence[Model]) -
     """The numeric columns with the most gain in these models, rising. None has a monotone constraint."""
     first = models[0]
     schema = first.schema
-    importances = [math.fsum(by_model) for by_model in zip(*map(feature_importances, models), strict=True)]
+    shares = np.array([feature_importances(model) for model in models])  # [model, column]
+    importances = {column: math.fsum(shares[:, column]) for column in np.flatnonzero(shares.any(axis=0)).tolist()}
     directions = monotone_directions(search.monotonic_cst, schema)
     suitable = []
-    for feature, column in enumerate(schema.feature_columns):
+    for column in importances:
+        feature = schema.first_feature(column)
         n_values = len(first.typical_values[feature])
         is_measure = schema.kinds[column] == NUMBER and n_values >= FEWEST_SUMMED_VALUES
-        if is_measure and importances[column] > 0 and not directions[feature]:
+        if is_measure and not directions[feature]:
             suitable.append(column)
     if schema.names is not None:
         # The columns will be named as text, and beside a column "1" that cannot reach a column 1.

@@ -143,14 +143,30 @@ class CoordinateFunctions:
         return f"CoordinateFunctions(intercept={self.intercept}, {len(self)} functions)"
 
 
+class StepFunctions(Sequence[StepFunction]):
+    """Each column's function, which is made when it is first asked for, since a model may have a million columns."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._column_of_tree = only_column_of_each_tree(model)
+        self._made: dict[int, StepFunction] = {}
+
+    def __len__(self) -> int:
+        return len(self._model.schema.kinds)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[column] for column in range(len(self))[index]]
+        column = range(len(self))[index]
+        if column not in self._made:
+            own_trees = self._model.forest.only(self._column_of_tree == column)
+            self._made[column] = StepFunction(replace(self._model, forest=own_trees), column)
+        return self._made[column]
+
+
 def coordinate_functions(model: Model) -> CoordinateFunctions:
     """Take a model apart by column, or raise ValueError if it has interactions."""
-    column_of_tree = only_column_of_each_tree(model)
-    functions = []
-    for column in range(len(model.schema.kinds)):
-        own_trees = model.forest.only(column_of_tree == column)
-        functions.append(StepFunction(replace(model, forest=own_trees), column))
-    return CoordinateFunctions(expected_value(model.forest), functions, model.schema)
+    return CoordinateFunctions(expected_value(model.forest), StepFunctions(model), model.schema)
 
 
 def only_column_of_each_tree(model: Model) -> HostArray:

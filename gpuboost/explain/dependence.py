@@ -14,13 +14,13 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import check_weights
-from gpuboost.data.derived import WithDerivedFeatures
+from gpuboost.data.derived import SparseWithDerivedFeatures, WithDerivedFeatures
 from gpuboost.data.integers import exact_array
 from gpuboost.data.schema import Schema
 from gpuboost.data.tables import as_array
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.explain.grids import Points, default_grid, make_points, read_grid
-from gpuboost.explain.pairs import WithConstants
+from gpuboost.explain.pairs import with_constants
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.protocol import PackedTrees
@@ -289,10 +289,10 @@ def change_trees(forest: Forest, axes: Sequence[Points], matrix: Matrix) -> Iter
 
 def change_rows(model: Model, numbers: Mapping[int, HostArray], matrix: Matrix) -> Iterator[tuple[Matrix, PackedTrees]]:
     """The same where a feature of a pair of columns makes a point's way depend on the row."""
-    assert isinstance(matrix, WithDerivedFeatures)
+    assert isinstance(matrix, WithDerivedFeatures | SparseWithDerivedFeatures)
     features = [model.schema.first_feature(column) for column in numbers]
     # The grid's values must not be rounded to the rows' precision.
     trees = model.forest.packed("float64")
     for cell in product(*(grid.tolist() for grid in numbers.values())):
-        inputs = WithConstants(matrix.inputs, dict(zip(features, cell, strict=True)))
+        inputs = with_constants(matrix.inputs, dict(zip(features, cell, strict=True)))
         yield model.schema.features(inputs), trees

@@ -93,9 +93,9 @@ def read_grid(schema: Schema, column: int, grid: Any) -> HostArray:
 
 def make_points(schema: Schema, column: int, numbers: HostArray, fixed_numbers: dict[int, float]) -> Points:
     """`fixed_numbers` has the number or code of any other column that is held at one."""
-    features = [number for number, columns in enumerate(schema.columns_of_features) if columns == (column,)]
+    features = np.flatnonzero((schema.column_of_feature == column) & (schema.last_column_of_feature == column))
     values = np.tile(numbers, (len(features), 1))
-    for position, feature in enumerate(features):
+    for position, feature in enumerate(features.tolist()):
         if feature in schema.label_features:
             values[position] = schema.label_features[feature].look_up([as_codes(numbers)])
-    return Points(np.array(features), values, paired_points(schema, column, numbers, fixed_numbers))
+    return Points(features, values, paired_points(schema, column, numbers, fixed_numbers))

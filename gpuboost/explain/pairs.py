@@ -9,18 +9,27 @@ from array_api_compat import array_namespace
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import MISSING_CODE
 from gpuboost.data.label_features import COUNT, LabelFeature, as_codes, split_pair_keys
-from gpuboost.data.matrix import ALL
+from gpuboost.data.matrix import ALL, with_columns
 from gpuboost.data.schema import Schema
+from gpuboost.data.sparse_input import SparseColumn
 from gpuboost.kernels.arrays import device_of, flush
 from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.sparse import SparseMatrix
+
+PAIR_SHARE = 0.5  # of a pair's credit, which each of its columns gets
 
 
-def player_of_feature(schema: Schema) -> HostArray:
-    """[feature]: who is credited for it. The players are the columns, and then each of `Schema.pairs`."""
-    players = schema.column_of_feature.copy()
-    for number, columns in enumerate(schema.columns_of_features):
+def count_players(schema: Schema) -> int:
+    """The players, who are credited for splits, are the columns and then each of `Schema.pairs`."""
+    return len(schema.kinds) + len(schema.pairs)
+
+
+def players_of(schema: Schema, features: HostArray) -> HostArray:
+    """Who is credited for each of these features."""
+    players = schema.column_of_feature[features]
+    for number, columns in schema.columns_of_derived.items():
         if len(columns) == 2:
-            players[number] = len(schema.kinds) + schema.pairs.index(columns)
+            players[features == number] = len(schema.kinds) + schema.pairs.index(columns)
     return players
 
 
@@ -32,7 +41,7 @@ def share_among_columns(schema: Schema, credit: Array) -> Array:
     by_column = array_namespace(credit).asarray(credit[:, :n_columns, :], copy=True)
     for player, columns in enumerate(schema.pairs, start=n_columns):
         for column in columns:
-            by_column[:, column, :] += 0.5 * credit[:, player, :]
+            by_column[:, column, :] += PAIR_SHARE * credit[:, player, :]
     return by_column
 
 
@@ -126,9 +135,20 @@ def label_pair_points(
     return result
 
 
+def with_constants(matrix: Matrix, constants: dict[int, float]) -> Matrix:
+    """The matrix in float64, with these features at one value in all rows. A sparse matrix stays one."""
+    if not isinstance(matrix, SparseMatrix):
+        return WithConstants(matrix, constants)
+    n_rows, n_features = matrix.shape
+    block = matrix.read_sparse(ALL)
+    block.data = flush(block.data)
+    columns = {feature: SparseColumn.of_dense(np.full(n_rows, value)) for feature, value in constants.items()}
+    return SparseMatrix(with_columns(SparseMatrix(block, "float64"), columns, n_features), "float64")
+
+
 @dataclass(frozen=True)
 class WithConstants:
-    """A matrix in float64, in which some features have one value in all rows."""
+    """What `with_constants` makes of a dense matrix."""
 
     matrix: Matrix
     constants: dict[int, float]  # by feature

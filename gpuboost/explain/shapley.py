@@ -36,7 +36,7 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.explain.dependence import mean_by_traversal
-from gpuboost.explain.pairs import player_of_feature, share_among_columns
+from gpuboost.explain.pairs import count_players, players_of, share_among_columns
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.protocol import Walk
@@ -54,10 +54,20 @@ NEWTON_STEPS = 8  # Each doubles the correct digits of a root, so these are ampl
 
 def shap_values(model: Model, rows: EncodedRows) -> Array:
     """The values as [row, column, output], on the kernels' device. It needs `rows.kernels.active()`."""
-    trees = model.forest.packed(rows.matrix.dtype)
-    shape = (len(model.schema.kinds) + len(model.schema.pairs), model.n_outputs)
-    values = rows.kernels.add_shap_values(rows.matrix, trees, all_walks(model), shape)
-    values = share_among_columns(model.schema, values)
+    schema, forest = model.schema, model.forest
+    shape = (count_players(schema), model.n_outputs)
+    slot_of_node = player_of_node(model) * model.n_outputs + forest.output_of_node
+    walks = all_walks(model, slot_of_node)
+    try:
+        values = rows.kernels.add_shap_values(rows.matrix, forest.packed(rows.matrix.dtype), walks, shape)
+        values = share_among_columns(schema, values)
+    except MemoryError as error:
+        n_rows = rows.matrix.shape[0]
+        n_bytes = n_rows * math.prod(shape) * np.dtype(np.float64).itemsize
+        raise MemoryError(
+            f"The SHAP values of {n_rows:,} rows by {len(schema.kinds):,} columns need {n_bytes / 2**30:,.1f} GiB. "
+            "Pass fewer rows, or call shap_values with sparse_output=True to leave out the columns that no tree tests."
+        ) from error
     if rows.offset is not None:
         values[:, model.schema.offset_column, :] = convert_like(rows.offset[:, None], values)
     return values
@@ -71,24 +81,33 @@ def expected_value(forest: Forest) -> HostArray | float:
     return values
 
 
-def all_walks(model: Model) -> Iterator[Walk]:
-    """The walks whose credits add up to the SHAP values. Each is made only when the kernels ask for it."""
+def player_of_node(model: Model) -> HostArray:
+    """[node]: who is credited for its split. A leaf's means nothing."""
+    return players_of(model.schema, model.forest.nodes["feature"])
+
+
+def all_walks(model: Model, slot_of_node: HostArray) -> Iterator[Walk]:
+    """The walks whose credits add up to the SHAP values. Each is made only when the kernels ask for it.
+
+    The edges that leave a node credit its slot, which is a place among a row's values.
+    """
     forest = model.forest
+    players = player_of_node(model)
     rounds_at_once = forest.n_rounds * NODES_AT_ONCE // max(len(forest.nodes), 1)
     for rounds in spans(forest.n_rounds, rounds_at_once):
         part = forest.rounds(rounds.start, rounds.stop)
         first_node = forest.starts[rounds.start * forest.n_outputs]
-        yield from make_walks(part, player_of_feature(model.schema), first_node)
+        yield from make_walks(part, players[first_node:], slot_of_node[first_node:], first_node)
 
 
-def make_walks(forest: Forest, sources: HostArray, first_node: int) -> Iterator[Walk]:
+def make_walks(forest: Forest, columns: HostArray, slots: HostArray, first_node: int) -> Iterator[Walk]:
     """Walks over the same edges, one for every N_POINTS points that the quadrature needs.
 
-    `forest` is a part of the model's, and begins at its node `first_node`. `sources` is each feature's column.
+    `forest` is a part of the model's, and begins at its node `first_node`. `columns` and `slots` are [node].
     """
-    links = link_nodes(forest, sources)
+    links = link_nodes(forest, columns)
     order = depth_first_edges(forest, links)
-    edges = edge_records(forest, links, order, first_node)
+    edges = edge_records(forest, links, order, slots, first_node)
     tree_starts = forest.starts - np.arange(len(forest.starts))  # Each tree has one edge fewer than it has nodes.
 
     covers = forest.covers
@@ -138,14 +157,14 @@ class Links(NamedTuple):
     earlier: HostArray  # the nearest edge above it on the same column, or NONE
 
 
-def link_nodes(forest: Forest, sources: HostArray) -> Links:
+def link_nodes(forest: Forest, columns: HostArray) -> Links:
     n_nodes = len(forest.nodes)
     splits = np.flatnonzero(~forest.is_leaf)
     parent = np.full(n_nodes, NONE)
     parent[forest.left[splits]] = splits
     parent[forest.left[splits] + 1] = splits
     is_right = forest.left[parent] != np.arange(n_nodes)
-    column = sources[forest.nodes["feature"][parent]]
+    column = columns[parent]
     return Links(parent, is_right, column, earlier_edges(parent, column))
 
 
@@ -182,7 +201,7 @@ def depth_first_edges(forest: Forest, links: Links) -> HostArray:
     return order[links.parent[order] != NONE]
 
 
-def edge_records(forest: Forest, links: Links, order: HostArray, first_node: int) -> HostArray:
+def edge_records(forest: Forest, links: Links, order: HostArray, slots: HostArray, first_node: int) -> HostArray:
     """[edge]: `Edge` records for the nodes in `order`."""
     # When the walk is done below a right child, it is done below the parent too, and so closes the parent's edge.
     n_closed = np.zeros(len(forest.nodes), int)
@@ -199,7 +218,7 @@ def edge_records(forest: Forest, links: Links, order: HostArray, first_node: int
     edges["depth"] = forest.depth[order]
     edges["earlier"] = np.where(earlier == NONE, 0, forest.depth[earlier])
     edges["n_closed"] = np.where(enters_leaf, n_closed[order], 0)
-    edges["credited"] = links.column[order] * forest.n_outputs + forest.output_of_node[order]
+    edges["credited"] = slots[links.parent[order]]
     return edges
 
 

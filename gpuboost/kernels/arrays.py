@@ -3,6 +3,7 @@
 A GPU may treat a float32 subnormal as zero where a CPU does not. `flush` and `narrow_thresholds` make that harmless.
 """
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -23,6 +24,12 @@ def cuda_index(array: object) -> int | None:
         return None
     kind, index = array.__dlpack_device__()
     return int(index) if kind in DLPACK_CUDA else None
+
+
+def is_cupy_sparse(values: object) -> bool:
+    """Whether it is one of CuPy's sparse matrices. There can be none before their module has been imported."""
+    module = sys.modules.get("cupyx.scipy.sparse")
+    return module is not None and module.issparse(values)
 
 
 def device_of(array: Array) -> AbstractContextManager[object]:

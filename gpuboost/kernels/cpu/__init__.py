@@ -23,6 +23,7 @@ from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.protocol import BinnedTrees, Limits, PackedTrees, Queries, Walk, Workspace
 from gpuboost.kernels.records import Edge, RecordArray
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 CELLS_PER_THREAD = 1 << 14  # With fewer rows times features, coordination costs more than a thread brings.
@@ -146,6 +147,8 @@ class CpuKernels(PortableKernels):
         n_columns, n_outputs = shape
         values = np.zeros((matrix.shape[0], n_columns * n_outputs))
         max_depth = int(trees.depths.max(initial=0))
+        if isinstance(matrix, SparseMatrix):
+            matrix, trees = shapley.only_tested_features(matrix, trees)
 
         def explain_rows(walk: Walk, rows: slice) -> None:
             shapley.add_credits(
@@ -163,7 +166,7 @@ class CpuKernels(PortableKernels):
         blocks = self.cut_rows(matrix, SHAP_ROWS_PER_BLOCK)
         for walk in walks:
             self.map(partial(explain_rows, walk), blocks)
-        return values.reshape(-1, n_columns, n_outputs)
+        return values.reshape(matrix.shape[0], n_columns, n_outputs)
 
     def map_queries(self, function: Callable[[HostArray], None], queries: Queries) -> None:
         """Cut the queries into ranges. Call the function with each range's starts, and the start after them."""

@@ -10,12 +10,26 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import hot_helper, kernel, unsigned
+from gpuboost.kernels.protocol import PackedTrees
 from gpuboost.kernels.records import N_POINTS, Edge, RecordArray
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.split_rules import value_goes_left
 
 # An edge's case counts what the row follows: first the earlier edges on the same column, and then the edge itself.
 FOLLOWS = 2
 ONE = unsigned(1)  # Subtracting a plain 1 from an unsigned depth would give a float.
+
+
+def only_tested_features(matrix: SparseMatrix, trees: PackedTrees) -> tuple[SparseMatrix, PackedTrees]:
+    """The matrix without the features that no tree tests, and the trees renumbered for it.
+
+    A row walks every edge, so it costs little more to write out its values of all the remaining features.
+    """
+    tested = np.union1d(trees.branches["feature"], 0)  # Even without a tree, a matrix needs a feature.
+    branches = trees.branches.copy()
+    branches["feature"] = np.searchsorted(tested, branches["feature"])
+    entries = matrix.read_sparse(slice(None))[:, tested]
+    return SparseMatrix(entries, matrix.dtype), trees._replace(branches=branches)
 
 
 class OpenEdges(NamedTuple):

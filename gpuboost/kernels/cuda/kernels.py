@@ -35,6 +35,7 @@ from gpuboost.kernels.protocol import (
     Walk,
     Workspace,
 )
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 # An empty slot in a table of distinct values has all its bits set.
@@ -207,8 +208,13 @@ class CudaKernels:
         give_back_cached_memory()  # Binning has left its blocks in CuPy's pool.
         return CudaWorkspace(binned, inputs, self.shapes, self.memory.allocate_bins)
 
+    def read_for_trees(self, matrix: Matrix) -> Iterator[tuple[slice, Array | transfer.SparseBlock]]:
+        if isinstance(matrix, SparseMatrix):
+            return transfer.sparse_blocks(matrix, self.limits.block_cells)
+        return self.read_blocks(matrix)
+
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
-        return prediction.predict(matrix, trees, start, self.read_blocks, self.shapes)
+        return prediction.predict(matrix, trees, start, self.read_for_trees, self.shapes)
 
     def sum_by_leaf(self, binned: BinnedMatrix[Array], trees: BinnedTrees, amounts: HostArray) -> HostArray:
         return prediction.sum_by_leaf(binned.storage, trees, amounts, self.shapes)
@@ -217,7 +223,8 @@ class CudaKernels:
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
         n_columns, n_outputs = shape
-        values = prediction.add_shap_values(matrix, trees, walks, n_columns * n_outputs, self.read_blocks, self.shapes)
+        n_values = n_columns * n_outputs
+        values = prediction.add_shap_values(matrix, trees, walks, n_values, self.read_for_trees, self.shapes)
         return values.reshape(matrix.shape[0], n_columns, n_outputs)
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:

@@ -1,6 +1,6 @@
 // Prediction from fitted trees.
 //
-// The variant sets `Feature`, which is float or double, and the `Branch` of that precision from records.py.
+// The variant sets what feature_rows.cu needs, and the `Branch` of that precision from records.py.
 
 // Copies the block's rows to `stage`, which is [feature][thread] with `pitch` entries for each feature. Global memory
 // is then read once and contiguously, and not once for each node.
@@ -27,9 +27,11 @@ __device__ __forceinline__ int find_leaf(const Branch* branches, const u32* sets
 // Adds the trees to the scores, in their order. Tree t adds to output t % n_outputs.
 //
 // The grid has a thread for each row, which walks all the trees. If `staged`, the launch gives a block shared memory
-// for n_features * (blockDim.x + 1) values.
+// for n_features * (blockDim.x + 1) values. Only dense rows can be staged.
 extern "C" __global__ void add_trees(
-    const Feature* __restrict__ block,    // [row][feature]
+    const Feature* __restrict__ block,    // These three are as in feature_rows.cu.
+    const int* __restrict__ entry_features,
+    const int* __restrict__ row_starts,
     int n_rows,
     int n_features,
     int staged,
@@ -53,9 +55,8 @@ extern "C" __global__ void add_trees(
   }
   if (row >= n_rows) return;
 
-  auto value_of = [&](int feature) {
-    return staged ? stage[feature * pitch + threadIdx.x] : block[row * n_features + feature];
-  };
+  const FeatureRow own_row = find_row(block, entry_features, row_starts, n_features, row);
+  auto value_of = [&](int feature) { return staged ? stage[feature * pitch + threadIdx.x] : own_row(feature); };
   for (int output = 0; output < n_outputs; ++output) {
     double score = scores[row * n_outputs + output];
     for (int tree = output; tree < n_trees; tree += n_outputs) {

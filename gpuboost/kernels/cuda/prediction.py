@@ -1,6 +1,7 @@
 """Launching prediction, sums by leaf, and SHAP. In each, a thread takes one row through the trees."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import cupy
 import numpy as np
@@ -8,14 +9,15 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
-from gpuboost.kernels.cuda.transfer import load_broadcast
+from gpuboost.kernels.cuda.transfer import SparseBlock, load_broadcast
 from gpuboost.kernels.protocol import BinnedTrees, PackedTrees, Walk
+from gpuboost.kernels.sparse import SparseMatrix
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # the most that a processor holds at once
 SHALLOWEST_STACK = 8  # of SHAP. Deeper ones double, so that few variants are compiled.
 
-ReadBlocks = Callable[[Matrix], Iterable[tuple[slice, Array]]]
+ReadBlocks = Callable[[Matrix], Iterable[tuple[slice, Array | SparseBlock]]]
 
 
 def plan_launches(n_rows: int, steps_before: HostArray, shapes: Shapes) -> Iterator[tuple[slice, slice]]:
@@ -42,20 +44,37 @@ def describe(block: Array) -> dict[str, Array]:
     return {"block": block, "n_rows": block.shape[0], "n_features": block.shape[1]}
 
 
+def describe_rows(block: Array | SparseBlock) -> dict[str, Array]:
+    """The arguments that feature_rows.cu describes."""
+    if not isinstance(block, SparseBlock):
+        return describe(block) | {"entry_features": None, "row_starts": None}
+    entries = {"block": block.values, "entry_features": block.features, "row_starts": block.row_starts}
+    return entries | {"n_rows": len(block), "n_features": block.n_features}
+
+
+def steps_per_node(block: Array | SparseBlock) -> int:
+    """A node of a tree counts as one step, and so does each halving in the search of a sparse row."""
+    return 1 + block.longest_row.bit_length() if isinstance(block, SparseBlock) else 1
+
+
+def variant_for(matrix: Matrix, trees: PackedTrees) -> dict[str, Any]:
+    is_sparse = isinstance(matrix, SparseMatrix)
+    return {"Feature": np.dtype(matrix.dtype), "Branch": trees.branches.dtype, "IS_SPARSE": is_sparse}
+
+
 def grid_for(block: Array) -> tuple[int]:
     return (divide_rounding_up(len(block), THREADS),)
 
 
 def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadBlocks, shapes: Shapes) -> Array:
-    feature_type = np.dtype(matrix.dtype)
     n_outputs = start.shape[1]
-    kernel = load_kernels("prediction", Feature=feature_type, Branch=trees.branches.dtype)["add_trees"]
+    kernel = load_kernels("prediction", **variant_for(matrix, trees))["add_trees"]
     scores = load_broadcast(start, (matrix.shape[0], n_outputs))
     if not len(trees.roots):
         return scores
     roots = cupy.asarray(trees.roots)
-    stage_bytes = matrix.shape[1] * (THREADS + 1) * feature_type.itemsize
-    is_staged = stage_bytes <= DEFAULT_SHARED_BYTES
+    stage_bytes = matrix.shape[1] * (THREADS + 1) * np.dtype(matrix.dtype).itemsize
+    is_staged = stage_bytes <= DEFAULT_SHARED_BYTES and not isinstance(matrix, SparseMatrix)
     values = {
         "branches": Records.upload(trees.branches),
         "values": cupy.asarray(trees.values),
@@ -66,9 +85,9 @@ def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadB
     steps_by_round = (trees.depths + 1).reshape(-1, n_outputs).sum(axis=1)
     steps_before = np.cumulative_sum(steps_by_round, include_initial=True)
     for block_rows, block in read_blocks(matrix):
-        for rounds, rows in plan_launches(len(block), steps_before, shapes):
+        for rounds, rows in plan_launches(len(block), steps_before * steps_per_node(block), shapes):
             own_roots = roots[rounds.start * n_outputs : rounds.stop * n_outputs]
-            values |= describe(block[rows])
+            values |= describe_rows(block[rows])
             values |= {"roots": own_roots, "n_trees": len(own_roots), "scores": scores[block_rows][rows]}
             kernel.launch(grid_for(block[rows]), THREADS, values, stage_bytes if is_staged else 0)
     return scores
@@ -104,8 +123,7 @@ def add_shap_values(
     """The sum of the walks' credits as [row, column and output]."""
     deepest = int(trees.depths.max(initial=SHALLOWEST_STACK))
     stack_depth = 1 << (deepest - 1).bit_length()
-    variant = {"Feature": np.dtype(matrix.dtype), "Branch": trees.branches.dtype, "MAX_DEPTH": stack_depth}
-    kernel = load_kernels("shap", **variant)["add_credits"]
+    kernel = load_kernels("shap", **variant_for(matrix, trees), MAX_DEPTH=stack_depth)["add_credits"]
     result = cupy.zeros((n_values, matrix.shape[0]), np.float64)
     values = {
         "branches": Records.upload(trees.branches),
@@ -118,9 +136,9 @@ def add_shap_values(
         factors = cupy.asarray(walk.factors)
         credits = cupy.asarray(walk.credits)
         for block_rows, block in read_blocks(matrix):
-            for own_trees, rows in plan_launches(len(block), walk.tree_starts, shapes):
+            for own_trees, rows in plan_launches(len(block), walk.tree_starts * steps_per_node(block), shapes):
                 own = slice(int(walk.tree_starts[own_trees.start]), int(walk.tree_starts[own_trees.stop]))
-                values |= describe(block[rows]) | {"first_row": block_rows.start + rows.start}
+                values |= describe_rows(block[rows]) | {"first_row": block_rows.start + rows.start}
                 values |= {"edges": edges.part(own), "n_edges": own.stop - own.start}
                 values |= {"factors": factors[own], "credits": credits[own]}
                 kernel.launch(grid_for(block[rows]), THREADS, values)

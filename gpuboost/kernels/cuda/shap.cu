@@ -1,6 +1,6 @@
 // SHAP values, by one walk over all edges of the trees in depth-first order. explain/shapley.py has the method.
 //
-// The variant sets `Feature` and `Branch` as for prediction.cu, and MAX_DEPTH, the most edges on a path.
+// The variant sets what prediction.cu needs, and MAX_DEPTH, the most edges on a path.
 
 // A row's case at an edge: how it fares with the path's conditions on that edge's column.
 constexpr int STRAYED_EARLIER = 0;
@@ -62,7 +62,9 @@ __device__ __forceinline__ double close_edge(Path& path, int depth, const double
 // The grid has a thread for each row. All threads take the same edge at the same time, so they read their paths, which
 // lie in local memory, in step.
 extern "C" __global__ void add_credits(
-    const Feature* __restrict__ block,    // [row][feature]
+    const Feature* __restrict__ block,    // These three are as in feature_rows.cu.
+    const int* __restrict__ entry_features,
+    const int* __restrict__ row_starts,
     int n_rows,
     int n_features,
     const Branch* __restrict__ branches,  // [node]
@@ -77,12 +79,13 @@ extern "C" __global__ void add_credits(
 ) {
   const i64 row = thread_in_grid();
   if (row >= n_rows) return;
+  const FeatureRow value_of = find_row(block, entry_features, row_starts, n_features, row);
   Path path;
   start_path(path);
   for (int edge_number = 0; edge_number < n_edges; ++edge_number) {
     const Edge edge = edges[edge_number];
     const Branch branch = branches[edge.parent];
-    const bool goes_right = !value_goes_left(branch, sets, block[row * n_features + branch.feature]);
+    const bool goes_right = !value_goes_left(branch, sets, value_of(branch.feature));
     open_edge(path, edge, edge_number, /* row_takes_edge */ goes_right == edge.right, factors);
     for (int depth = edge.depth; depth > edge.depth - edge.n_closed; --depth) {
       const int credited = edges[path.edges[depth]].credited;

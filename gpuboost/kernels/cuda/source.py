@@ -40,9 +40,9 @@ HELPERS = {
     "subsets": (*RULE_FILES, "searching"),
     "tree_builder": (*RULE_FILES, "scales", "best_first"),
     "refit": (*RULE_FILES, "descent"),
-    "prediction": RULE_FILES,
+    "prediction": (*RULE_FILES, "feature_rows"),
     "covers": ("common",),
-    "shap": RULE_FILES,
+    "shap": (*RULE_FILES, "feature_rows"),
 }
 
 

@@ -5,6 +5,7 @@ it is contiguous. Otherwise our own kernel gathers its blocks, since CuPy would 
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import cupy
@@ -17,6 +18,7 @@ from gpuboost.kernels.cuda.context import copy_between_gpus
 from gpuboost.kernels.cuda.launch import device_shapes, load_kernels
 from gpuboost.kernels.cuda.memory import pinned_buffer
 from gpuboost.kernels.interrupts import holding_signals
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.threads import ThreadPool, count_threads
 
 CELLS_PER_COPY = 1 << 18  # that one thread moves at a time
@@ -88,6 +90,37 @@ def device_blocks(
     if is_on_device(matrix):
         return read_from_device(matrix, DEVICE_BLOCK_FACTOR * block_cells)
     return send_from_host(matrix, block_cells, n_jobs, columns)
+
+
+@dataclass(frozen=True)
+class SparseBlock:
+    """Rows in CSR form on the current GPU. A slice of them shares all entries."""
+
+    values: Array  # [entry]
+    features: Array  # [entry], int32
+    row_starts: Array  # [row + 1], int32
+    n_features: int
+    longest_row: int  # No row has more entries.
+
+    def __len__(self) -> int:
+        return len(self.row_starts) - 1
+
+    def __getitem__(self, rows: slice) -> "SparseBlock":
+        return replace(self, row_starts=self.row_starts[rows.start : rows.stop + 1])
+
+
+def sparse_blocks(matrix: SparseMatrix, n_entries: int) -> Iterator[tuple[slice, SparseBlock]]:
+    """Slices of rows with their entries, about so many at a time."""
+    for rows in matrix.blocks(n_entries):
+        entries = matrix.read_sparse(rows)
+        block = SparseBlock(
+            values=cupy.asarray(entries.data),
+            features=cupy.asarray(entries.indices.astype(np.int32, copy=False)),
+            row_starts=cupy.asarray(entries.indptr.astype(np.int32, copy=False)),
+            n_features=matrix.shape[1],
+            longest_row=int(np.diff(entries.indptr).max()),
+        )
+        yield rows, block
 
 
 def read_from_device(matrix: Matrix, block_cells: int) -> Iterator[tuple[slice, Array]]:

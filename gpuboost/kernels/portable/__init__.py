@@ -33,6 +33,7 @@ from gpuboost.kernels.cuda.compiler import load_cupy
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.branches import load_branches
 from gpuboost.kernels.portable.covers import sum_by_leaf
+from gpuboost.kernels.portable.feature_blocks import feature_blocks
 from gpuboost.kernels.portable.prediction import add_trees
 from gpuboost.kernels.portable.shap import add_credits
 from gpuboost.kernels.portable.smoothness import is_smooth
@@ -58,7 +59,6 @@ if TYPE_CHECKING:
 
 FEWEST_ROWS_TO_SEARCH = 4096  # in a block whose distinct values are sought, since each column costs several calls
 BLOCKS_BETWEEN_MERGES = 16  # A column with too many distinct values is dropped only when the blocks' are merged.
-FEWEST_CELLS_PER_ROW = 32  # Prediction's temporaries grow with a block's rows, however few its features.
 
 
 def gpu_context(index: int) -> "GpuContext":
@@ -218,13 +218,10 @@ class PortableKernels:
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         xp = self.xp
-        n_rows, n_features = matrix.shape
-        start = xp.broadcast_to(self.load(start), (n_rows, start.shape[1]))
+        start = xp.broadcast_to(self.load(start), (matrix.shape[0], start.shape[1]))
         branches = load_branches(trees, like=start)
-        rows_per_block = self.limits.block_cells // max(n_features, FEWEST_CELLS_PER_ROW)
         scores = []
-        for rows in spans(n_rows, rows_per_block):
-            block = self.load(matrix.read(rows))
+        for rows, block in feature_blocks(matrix, self.limits.block_cells, like=start):
             scores.append(add_trees(block, trees, branches, start[rows, :]))
         return xp.concat(scores)
 
@@ -240,8 +237,8 @@ class PortableKernels:
         values = xp.zeros((n_columns * n_outputs, n_rows), dtype=xp.float64, device=self.array_device)
         branches = load_branches(trees, like=values)
         for walk in walks:
-            for _, rows, _ in row_blocks([matrix], self.limits.block_cells):
-                add_credits(self.load(matrix.read(rows)), trees, branches, walk, values, rows)
+            for rows, block in feature_blocks(matrix, self.limits.block_cells, like=values):
+                add_credits(block, trees, branches, walk, values, rows)
         return xp.reshape(values.T, (n_rows, n_columns, n_outputs))
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from array_api_compat import array_namespace
-
 from gpuboost.array_types import Array
-from gpuboost.kernels.arrays import convert_like, flush
+from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.portable.branches import Branches
+from gpuboost.kernels.portable.feature_blocks import FeatureBlock
 from gpuboost.kernels.portable.split_rules import value_goes_left
 from gpuboost.kernels.protocol import PackedTrees, Walk
 from gpuboost.kernels.records import MISSING_LEFT, N_POINTS, Edge
@@ -23,15 +22,16 @@ class OpenEdge:
     leaf_sum: Array  # [row, point]: of value times product, over the leaves below that the walk has seen
 
 
-def add_credits(block: Array, trees: PackedTrees, branches: Branches, walk: Walk, values: Array, rows: slice) -> None:
+def add_credits(
+    block: FeatureBlock, trees: PackedTrees, branches: Branches, walk: Walk, values: Array, rows: slice
+) -> None:
     """Add a walk's credits for a block of rows to those `rows` of `values`, which is [column and output, row]."""
-    xp = array_namespace(block)
-    block = flush(block)
-    factors = convert_like(walk.factors, block)
-    credits = convert_like(walk.credits, block)
+    xp = block.xp
+    factors = convert_like(walk.factors, values)
+    credits = convert_like(walk.credits, values)
 
     # The path is indexed by depth. Its first entry stands above all roots: every row follows it, and it never closes.
-    ones = xp.ones((block.shape[0], N_POINTS), dtype=xp.float64, device=block.device)
+    ones = xp.ones((block.n_rows, N_POINTS), dtype=xp.float64, device=values.device)
     path = [OpenEdge(number=-1, follows=ones[:, 0] > 0, case=None, product=ones, leaf_sum=ones)]
     edge: Edge
     for number, edge in enumerate(walk.edges):
@@ -52,10 +52,10 @@ def add_credits(block: Array, trees: PackedTrees, branches: Branches, walk: Walk
             path[-1].leaf_sum = path[-1].leaf_sum + closed.leaf_sum
 
 
-def rows_go_left(block: Array, node: int, trees: PackedTrees, branches: Branches) -> Array:
+def rows_go_left(block: FeatureBlock, node: int, trees: PackedTrees, branches: Branches) -> Array:
     """Whether each row of a block would go left at one node."""
     branch = trees.branches[node]
-    values = block[:, int(branch["feature"])]
+    values = block.column(int(branch["feature"]))
     is_categorical = branch["rule"] > MISSING_LEFT
     set_start = branches.set_start[node] if is_categorical else None
     threshold = branches.threshold[node]
