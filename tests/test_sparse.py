@@ -250,6 +250,18 @@ def test_batches_of_any_form():
     assert clone(model).fit_batches(batches).fingerprint_ == model.fit(X, Y).fingerprint_
 
 
+def test_stream_may_overwrite_a_batchs_entries():
+    dense, target = make_data(600, 3)
+    batch = sparse.csr_array(np.ones((300, 3)))
+
+    def batches():
+        for rows in (slice(0, 300), slice(300, 600)):
+            batch.data[:] = dense[rows].ravel()
+            yield batch, target[rows]
+
+    assert regressor().fit_batches(batches).fingerprint_ == regressor().fit(dense, target).fingerprint_
+
+
 @pytest.mark.parametrize("form", [sparse.csr_array, lambda dense: pd.DataFrame(dense).astype(pd.SparseDtype(float, 0))])
 def test_stream_whose_entries_change_is_refused(form):
     tables = iter([X, X[::-1]])

@@ -60,7 +60,7 @@ class RowSample:
 def copy_to_host(matrix: Matrix) -> Matrix:
     all_rows = slice(0, matrix.shape[0])
     if isinstance(matrix, SparseMatrix):
-        return SparseMatrix(matrix.read_sparse(all_rows), matrix.dtype)
+        return SparseMatrix(matrix.read_sparse(all_rows).copy(), matrix.dtype)
     return ArrayMatrix(np.array(to_host(matrix.read(all_rows)), copy=True))
 
 

@@ -44,6 +44,7 @@ class Schema:
     labels: dict[int, list[Label]]  # by categorical column; a label's position is its code
     label_features: Mapping[int, LabelFeature] = field(default_factory=dict)  # by feature, rising
     sum_features: Mapping[int, SumFeature] = field(default_factory=dict)  # the same
+    _fitted_columns: dict[int, FittedColumn] = field(default_factory=dict, init=False, repr=False)
 
     def name_of(self, column: int) -> Hashable:
         """What the user calls a column: its name, or else its position."""
@@ -183,12 +184,11 @@ class Schema:
 
     def encode(self, column: int, given: Column) -> Array:
         """The numbers or codes, as [row], of what is given for a column. Missing values and unseen labels are NaN."""
-        return self.fitted_columns[column].encode(given)
+        return self.fitted_column(column).encode(given)
 
-    @cached_property
-    def fitted_columns(self) -> list[FittedColumn]:
-        """[column]: what matches given values with those of training. Each keeps the indexes that it builds."""
-        return [
-            FittedColumn(self.name_of(column), kind, self.labels.get(column, ()))
-            for column, kind in enumerate(self.kinds)
-        ]
+    def fitted_column(self, column: int) -> FittedColumn:
+        """What matches given values with those of training. It is made once, and keeps the indexes that it builds."""
+        if column not in self._fitted_columns:
+            labels = self.labels.get(column, ())
+            self._fitted_columns[column] = FittedColumn(self.name_of(column), self.kinds[column], labels)
+        return self._fitted_columns[column]

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from gpuboost.data.columns import NUMBER
 from gpuboost.data.schema import Schema
 from gpuboost.engine.constraints import monotone_directions

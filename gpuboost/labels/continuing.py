@@ -182,5 +182,5 @@ def extend_schema(schema: Schema, found: Schema) -> Schema:
 
 def new_labels(schema: Schema, column: int, labels: list[Label]) -> list[Label]:
     """Those of the labels that match none of the column's."""
-    codes = schema.fitted_columns[column].codes_of(labels)
+    codes = schema.fitted_column(column).codes_of(labels)
     return [label for label, code in zip(labels, codes, strict=True) if code is None]
