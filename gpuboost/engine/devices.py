@@ -6,7 +6,7 @@ The choice goes by the work at hand, never by earlier calls. Otherwise some late
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuboost.array_types import Array
@@ -19,12 +19,11 @@ from gpuboost.kernels.protocol import Kernels
 NO_GPU = Fault("no NVIDIA driver with a visible GPU was found")
 FORKED = Fault("CUDA cannot be used in a child forked after its parent used it; start workers with 'spawn'")
 
-# Loading Numba takes about half a second, which a few fits or some tens of predictions of these lengths repay.
+# Loading Numba takes about half a second, which a few fits or some tens of explanations of these lengths repay.
 NUMBA_START_SECONDS = 0.25  # what a fit would take on the portable kernels
-NUMBA_PREDICTION_SECONDS = 0.02
-# A prediction counts as at least this many rows. So a large model loads Numba for its first request, however small.
-TYPICAL_BATCH_ROWS = 1000
-# A host batch is predicted on the GPU if the portable kernels would take this long, and so Numba's some milliseconds.
+NUMBA_SHAP_SECONDS = 0.02
+EXPLANATION_PASSES = 50  # SHAP, or a partial dependence, costs about as much as this many predictions.
+# A host batch is predicted on the GPU if the portable kernels would take this long, and so LLVM's some milliseconds.
 GPU_BATCH_SECONDS = 2.0
 
 
@@ -34,6 +33,10 @@ class Placement(NamedTuple):
     device: str
     kernels: str
     n_jobs: int | None
+
+
+# Gives the kernel set for applying a model, from an array like the data, and the numbers of rows and of trees.
+ChooseKernels = Callable[[Placement, Array, int, int], Kernels]
 
 
 class Process:
@@ -151,19 +154,45 @@ def training_kernels(
     return loading.cuda_kernels(index, placement.n_jobs)
 
 
-def prediction_kernels(placement: Placement, data_like: Array, portable_seconds: float, n_trees: int) -> Kernels:
-    """Device input stays on its device. A missing GPU is no error here."""
-    if placement.kernels == "portable":
-        return PortableKernels(data_like, placement.n_jobs)
+def predicting_gpu(placement: Placement, data_like: Array, portable_seconds: float) -> int | None:
+    """Device input stays on its device, and long work on host input moves to a GPU. A missing one is no error here."""
     index = cuda_index(data_like)
     if index is not None:
-        index = working_gpu(index)
-    elif placement.device != "cpu" and portable_seconds > GPU_BATCH_SECONDS:
-        index = working_gpu(named_gpu(placement.device, data_like))
-    if index is None:
-        typical_seconds = max(portable_seconds, prediction_seconds(TYPICAL_BATCH_ROWS, n_trees))
-        return cpu_kernels(placement, is_worth_numba=typical_seconds >= NUMBA_PREDICTION_SECONDS)
-    return loading.cuda_kernels(index, placement.n_jobs)
+        return working_gpu(index)
+    if placement.device != "cpu" and portable_seconds > GPU_BATCH_SECONDS:
+        return working_gpu(named_gpu(placement.device, data_like))
+    return None
+
+
+def prediction_kernels(placement: Placement, data_like: Array, n_rows: int, n_trees: int) -> Kernels:
+    """On a CPU they start so fast that even one row is worth them."""
+    if placement.kernels == "portable":
+        return PortableKernels(data_like, placement.n_jobs)
+    index = predicting_gpu(placement, data_like, prediction_seconds(n_rows, n_trees))
+    if index is not None:
+        return loading.cuda_kernels(index, placement.n_jobs)
+    if placement.kernels == "auto" and not loading.has_llvm():
+        return loading.numpy_kernels(placement.n_jobs)
+    return loading.llvm_kernels(placement.n_jobs)
+
+
+def dependence_kernels(placement: Placement, data_like: Array, n_rows: int, n_trees: int) -> Kernels:
+    return prediction_kernels(placement, data_like, EXPLANATION_PASSES * n_rows, n_trees)
+
+
+def shap_kernels(placement: Placement, data_like: Array, n_rows: int, n_trees: int) -> Kernels:
+    if placement.kernels == "portable":
+        return PortableKernels(data_like, placement.n_jobs)
+    portable_seconds = EXPLANATION_PASSES * prediction_seconds(n_rows, n_trees)
+    index = predicting_gpu(placement, data_like, portable_seconds)
+    if index is not None:
+        return loading.cuda_kernels(index, placement.n_jobs)
+    return cpu_kernels(placement, is_worth_numba=portable_seconds >= NUMBA_SHAP_SECONDS)
+
+
+def encoding_kernels(placement: Placement, data_like: Array, n_rows: int, n_trees: int) -> Kernels:
+    """For rows that go through no tree."""
+    return prediction_kernels(placement, data_like, 0, 0)
 
 
 # These two are rough estimates of what the portable kernels take on NumPy.

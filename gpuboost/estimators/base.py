@@ -32,7 +32,6 @@ from gpuboost.model.model import Finish, Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
 ROUTING_HINT = "scikit-learn's searches pass it to `score` only with metadata routing and `set_score_request`."
-EXPLANATION_PASSES = 50  # SHAP, or a partial dependence, costs about as much as this many predictions.
 ENCODING_BLOCK_CELLS = 1 << 22
 
 
@@ -152,12 +151,12 @@ class BaseBoosting(BoostingParameters, ABC):
 
     # Prediction
 
-    def _encode_rows(self, features: Any, n_passes: int = 1, offset: Any = None) -> EncodedRows:
-        """The rows with a kernel set that suits so many passes through the trees."""
+    def _encode_rows(
+        self, features: Any, choose_kernels: devices.ChooseKernels = devices.prediction_kernels, offset: Any = None
+    ) -> EncodedRows:
         model = self.model_
         table = read_table(features, "X")
-        seconds = n_passes * devices.prediction_seconds(table.shape[0], model.forest.n_trees)
-        kernels = devices.prediction_kernels(placement_of(self), table.data_like, seconds, model.forest.n_trees)
+        kernels = choose_kernels(placement_of(self), table.data_like, table.shape[0], model.forest.n_trees)
         return model.encode(table, kernels, type(self).__name__, offset)
 
     def _predict(self, features: Any, finish: Finish, offset: Any = None, n_estimators: int | None = None) -> Array:
@@ -239,7 +238,7 @@ class BaseBoosting(BoostingParameters, ABC):
         PartialDependence
             It has `feature`, `grid` and `values`.
         """
-        rows = None if X is None else self._encode_rows(X, EXPLANATION_PASSES)
+        rows = None if X is None else self._encode_rows(X, devices.dependence_kernels)
         return dependence.partial_dependence(self.model_, feature_or_pair, grid, rows, sample_weight)
 
     def coordinate_functions(self) -> coordinates.CoordinateFunctions:
@@ -280,7 +279,7 @@ class BaseBoosting(BoostingParameters, ABC):
             itself.
         """
         FLAG.check("sparse_output", sparse_output)
-        rows = self._encode_rows(X, EXPLANATION_PASSES)
+        rows = self._encode_rows(X, devices.shap_kernels)
         with rows.kernels.active():
             if sparse_output:
                 by_output = sparse_shap_values(self.model_, rows)
@@ -320,7 +319,7 @@ class BaseBoosting(BoostingParameters, ABC):
             Dates are seconds, and missing numbers are NaN. A column of labels may give several. An `offset_column`
             follows the features.
         """
-        encoded = self._encode_rows(X, n_passes=0)
+        encoded = self._encode_rows(X, devices.encoding_kernels)
         matrix = encoded.matrix
         blocks = [flush(to_host(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], ENCODING_BLOCK_CELLS)]
         features = np.concatenate(blocks, dtype=np.float64)

@@ -22,7 +22,6 @@ from gpuboost.estimators.sklearn_bases import ClassifierMixin
 from gpuboost.estimators.task import Task
 from gpuboost.losses.classification import Exponential, Logistic, Softmax
 from gpuboost.model.model import Model
-from gpuboost.model.rows import squeeze
 
 LOSS_TEXT = Text(
     '"log_loss" or "exponential"', "The log loss gives logistic or softmax probabilities. The other is AdaBoost's."
@@ -193,7 +192,7 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
         array of float64, of shape (n_rows,) for two classes, and else (n_rows, n_classes)
             For two classes under the log loss, a score is the log-odds of the second.
         """
-        return self._predict(X, squeeze, offset, n_estimators)
+        return self._predict(X, self.model_.raw_scores, offset, n_estimators)
 
     def predict_proba(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
         """Predict each class's probability.

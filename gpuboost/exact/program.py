@@ -1,7 +1,7 @@
 """Programs: traced formulas as a flat list of typed steps.
 
 A program is plain, hashable data, and each kernel set runs it in its own way: `interpreter` on arrays,
-`kernels/cpu/formula.py` as LLVM instructions, and `kernels/cuda/source.py` as a C++ function. `(x + 1) * (x + 1)` is
+`kernels/llvm/steps.py` as LLVM instructions, and `kernels/cuda/source.py` as a C++ function. `(x + 1) * (x + 1)` is
 
     0: input x
     1: constant 1

@@ -1,6 +1,6 @@
-"""Making kernel sets. Numba and CuPy are optional and slow to import, so each is imported only when it is asked for.
+"""Making kernel sets. Numba, llvmlite and CuPy are optional, and each is imported only when it is asked for.
 
-Neither can be imported again after an import that was cut short, so Ctrl-C waits until it is over.
+None can be imported again after an import that was cut short, so Ctrl-C waits until it is over.
 """
 
 import sys
@@ -41,6 +41,29 @@ def has_numba() -> bool:
         reason = "NUMBA_DISABLE_JIT is set"
     warnings.warn(f"gpuboost is using its slower portable kernels, because {reason}", RuntimeWarning, stacklevel=2)
     return False
+
+
+@cache
+def load_llvm_kernels() -> Callable[[int | None], Kernels]:
+    with holding_signals():
+        from gpuboost.kernels.llvm.kernels import LlvmKernels
+    return LlvmKernels
+
+
+def llvm_kernels(n_jobs: int | None) -> Kernels:
+    return load_llvm_kernels()(n_jobs)
+
+
+@cache
+def has_llvm() -> bool:
+    """Whether llvmlite can be imported, and may run code. If not, the first call warns."""
+    try:
+        load_llvm_kernels()
+    except (ImportError, OSError) as error:
+        message = f"gpuboost is predicting with its slower portable kernels, because llvmlite cannot be used: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True
 
 
 def numpy_kernels(n_jobs: int | None = 1) -> Kernels:

@@ -14,6 +14,7 @@ from gpuboost.exact.program import Program
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.buffers import Buffers
+from gpuboost.kernels.formulas import Formulas
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 Item = TypeVar("Item")
@@ -59,14 +60,19 @@ class Smoothness(NamedTuple):
     wide_factor: float  # and is wide if it is at least this many times that span.
 
 
-class PackedTrees(NamedTuple):
-    """Trees laid out for prediction in one precision. Tree t adds to output t % n_outputs."""
-
+class TreeArrays(NamedTuple):
     branches: HostArray  # BRANCH records
     values: HostArray  # [node]
     roots: HostArray  # [tree]
     depths: HostArray  # [tree]
     sets: HostArray  # [set, word]: the category codes that go left. Set 0 is unused.
+
+
+class PackedTrees(TreeArrays):
+    """Trees laid out for prediction in one precision. Tree t adds to output t % n_outputs."""
+
+    # A forest's own trees never change, so kernels keep here what they derive from them. A `_replace` has None.
+    layouts: dict[object, Any] | None = None
 
 
 class BinnedTrees(NamedTuple):
@@ -200,10 +206,10 @@ def repeater(operations: Callable[[], None]) -> Callable[[int], None]:
     return repeat
 
 
-class Kernels(Protocol):
+class Kernels(Formulas, Protocol):
     """A kernel set on a device."""
 
-    name: str  # "portable", "numba" or "cuda"
+    name: str  # "portable", "llvm", "numba" or "cuda"
     device: str  # "cpu", or "cuda:" and the GPU's number
     limits: Limits
 

@@ -6,17 +6,15 @@ probability. The functions here use the traced `exp`, so that predictions too ar
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array
 from gpuboost.exact.functions import exp
-from gpuboost.exact.interpreter import run_in_blocks
-from gpuboost.exact.program import Program, trace
-from gpuboost.exact.values import Value, variable, where
+from gpuboost.exact.values import Value, where
+from gpuboost.kernels.formulas import ARRAY_FORMULAS, Formulas
 
-Formula = Callable[[Value], Value | tuple[Value, ...]]
+apply = ARRAY_FORMULAS.apply  # for array code that has no kernel set at hand
 
 
 def sigmoid_pair(log_odds: Value) -> tuple[Value, Value]:
@@ -42,36 +40,6 @@ INVERSE_LINKS: dict[str, Callable[[Value], Value]] = {"log": exp, "logit": sigmo
 LINKS = ("identity", *INVERSE_LINKS)  # what `Loss.link` may be
 
 
-@cache
-def _trace_formula(formula: Formula) -> Program:
-    results = formula(variable("x", "float64"))
-    if isinstance(results, Value):
-        return trace([results])
-    return trace(results)
-
-
-def apply(formula: Formula, values: Array) -> Array:
-    """A traced formula of one argument, on each float64 value of an array of any library.
-
-    If the formula has several results, they are joined along the last axis.
-    """
-    results = run_in_blocks(_trace_formula(formula), {"x": values})
-    if len(results) == 1:
-        return results[0]
-    return array_namespace(values).concat(results, axis=-1)
-
-
-def softmax(scores: Array) -> Array:
-    """Probabilities as [row, class], from float64 scores of that shape."""
-    xp = array_namespace(scores)
-    terms = apply(exp, scores - xp.max(scores, axis=1, keepdims=True))
-    # The classes are added from first to last, since each library's `sum` has an order of its own.
-    sum_exp = terms[:, :1]
-    for output in range(1, scores.shape[1]):
-        sum_exp = sum_exp + terms[:, output : output + 1]
-    return terms / sum_exp
-
-
 @dataclass(frozen=True)
 class Link:
     """All that turns raw scores into predictions. It holds no code, so a model file can hold it."""
@@ -85,15 +53,15 @@ class Link:
     # The outputs are quantiles at rising levels. Sorting keeps them from crossing, and never raises the loss.
     sorts_outputs: bool = False
 
-    def predictions(self, scores: Array) -> Array:
+    def predictions(self, scores: Array, formulas: Formulas = ARRAY_FORMULAS) -> Array:
         """From float64 scores as [row, output] to [row, output] or [row, class], on the same device."""
         if self.gives_classes:
             if scores.shape[1] == 1:
-                return apply(sigmoid_pair, scores * self.score_factor)
-            return softmax(scores)
+                return formulas.apply(sigmoid_pair, scores * self.score_factor)
+            return formulas.softmax(scores)
         if self.sorts_outputs:
             # Adding zero turns −0.0 into 0.0. The two are equal, so libraries could sort them either way.
             return array_namespace(scores).sort(scores + 0.0, axis=1)
         if self.name == "identity":
             return scores
-        return apply(INVERSE_LINKS[self.name], scores)
+        return formulas.apply(INVERSE_LINKS[self.name], scores)

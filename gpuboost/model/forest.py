@@ -243,13 +243,15 @@ class Forest:
         if dtype not in self._packed_by_dtype:
             last_nodes = self.starts[1:] - 1  # In breadth-first order, no node of a tree is deeper than its last.
             unused_set = np.zeros((1, SET_WORDS), np.uint32)
-            self._packed_by_dtype[dtype] = PackedTrees(
+            trees = PackedTrees(
                 branches=self._branches(dtype),
                 values=self.nodes["value"].astype(np.float64),
                 roots=self.starts[:-1].astype(np.int32),
                 depths=self.depth[last_nodes],
                 sets=np.concatenate([unused_set, self.sets]),
             )
+            trees.layouts = {}
+            self._packed_by_dtype[dtype] = trees
         return self._packed_by_dtype[dtype]
 
     def _branches(self, dtype: str) -> HostArray:

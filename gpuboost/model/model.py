@@ -20,16 +20,17 @@ from gpuboost.exact.functions import exp
 from gpuboost.exact.reductions import first_largest
 from gpuboost.exact.values import Value
 from gpuboost.kernels.arrays import convert_like, device_of, to_host
+from gpuboost.kernels.formulas import Formulas
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.ragged import Ragged
-from gpuboost.losses.links import Link, apply
+from gpuboost.losses.links import Link
 from gpuboost.model import container, migrations, sections
 from gpuboost.model.container import Contents
 from gpuboost.model.forest import Forest, require
 from gpuboost.model.rows import EncodedRows, squeeze
 
 # Turns raw scores as [row, output] into a result, on their device.
-Finish = Callable[[Array], Array]
+Finish = Callable[[Array, Formulas], Array]
 
 
 def survival_from_log_hazard(log_cumulative_hazard: Value) -> Value:
@@ -116,7 +117,7 @@ class Model:
         start = self.start_scores(rows.offset)
         with rows.kernels.active():
             scores = rows.add_trees(self.forest, start)
-            return rows.deliver(finish(scores))
+            return rows.deliver(finish(scores, rows.kernels))
 
     def staged_predict(self, rows: EncodedRows, finish: Finish) -> Iterator[Array]:
         """The same after each round."""
@@ -126,7 +127,7 @@ class Model:
                 scores = rows.add_trees(self.forest.rounds(round_number, round_number + 1), scores)
                 # `finish` may return its argument, which the user must be free to change.
                 own_copy = array_namespace(scores).asarray(scores, copy=True)
-                result = rows.deliver(finish(own_copy))
+                result = rows.deliver(finish(own_copy, rows.kernels))
             yield result
 
     def leaves(self, rows: EncodedRows) -> Array:
@@ -142,25 +143,29 @@ class Model:
 
     # What `finish` can be
 
-    def predictions(self, scores: Array) -> Array:
-        """Values or probabilities, as [row] or as [row, output or class]."""
-        return squeeze(self.link.predictions(scores))
+    def raw_scores(self, scores: Array, formulas: Formulas) -> Array:
+        """As [row] or as [row, output]."""
+        return squeeze(scores)
 
-    def likeliest_classes(self, scores: Array) -> Array:
+    def predictions(self, scores: Array, formulas: Formulas) -> Array:
+        """Values or probabilities, as [row] or as [row, output or class]."""
+        return squeeze(self.link.predictions(scores, formulas))
+
+    def likeliest_classes(self, scores: Array, formulas: Formulas) -> Array:
         """Each row's class number."""
         if scores.shape[1] > 1:
             return first_largest(scores)
         xp = array_namespace(scores)
         return xp.astype(scores[:, 0] > 0, xp.int64)
 
-    def survival_curves(self, scores: Array, times: HostArray) -> Array:
+    def survival_curves(self, scores: Array, formulas: Formulas, times: HostArray) -> Array:
         """The probability of no event up to each time, as [row, time]."""
         event_times, log_cumulative_hazard = self.baseline
         n_events_passed = np.searchsorted(event_times, times, side="right")
         is_before_first_event = n_events_passed == 0
         # The zero in front only stands in for the times before the first event, whose result is replaced.
         at_times = np.append(0.0, log_cumulative_hazard)[n_events_passed]
-        curves = apply(survival_from_log_hazard, scores + convert_like(at_times, scores))
+        curves = formulas.apply(survival_from_log_hazard, scores + convert_like(at_times, scores))
         return array_namespace(scores).where(convert_like(is_before_first_event, scores), 1.0, curves)
 
     def labels_of(self, class_numbers: Array) -> Array:

@@ -2,7 +2,7 @@
 
 A fit lives in `workspace.py`. Its operations are, in the order of a round, in `sampling.py`, `gradients.py`, `rows.py`,
 `histogram.py`, `search.py`, `bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares, and the
-threads of `team.py` run them. Binning, prediction, SHAP and ranking are plain kernels, which this module calls on
+threads of `team.py` run them. Binning, SHAP and ranking are plain kernels, which this module calls on
 blocks of rows from several threads. `compiler.py`, `cache.py`, `intrinsics.py` and `formula.py` deal with Numba.
 """
 
@@ -17,10 +17,10 @@ from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
-from gpuboost.kernels.cpu import covers, prediction, ranking, shapley
+from gpuboost.kernels.cpu import covers, ranking, shapley
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
-from gpuboost.kernels.portable import PortableKernels
+from gpuboost.kernels.llvm.kernels import LlvmKernels
 from gpuboost.kernels.protocol import BinnedTrees, Limits, PackedTrees, Queries, Walk, Workspace
 from gpuboost.kernels.records import Edge, RecordArray
 from gpuboost.kernels.sparse import SparseMatrix
@@ -34,14 +34,9 @@ SHAP_ROWS_PER_BLOCK = 256
 SUMMED_TREES_PER_CALL = 32
 SUMMED_ROWS_PER_CALL = 1 << 18
 
-# A block of rows to predict should be worth a call from Python, and there should not be very many blocks.
-WALKS_PER_BLOCK = 1 << 17  # pairs of a row and a tree
-FEWEST_ROWS_PER_BLOCK = 4 * prediction.CHUNK_ROWS
-MOST_BLOCKS = 256
 
-
-class CpuKernels(PortableKernels):
-    """`protocol.Kernels` for a CPU. What needs no compiled code, such as sorting columns, is the portable kernels'."""
+class CpuKernels(LlvmKernels):
+    """`protocol.Kernels` for a CPU. It inherits prediction, and what needs no compiled code, such as sorting."""
 
     name = "numba"
     limits = Limits(
@@ -53,9 +48,6 @@ class CpuKernels(PortableKernels):
         wave_width=1024,
         speculation=1,
     )
-
-    def __init__(self, n_jobs: int | None) -> None:
-        super().__init__(np.empty(0), n_jobs)
 
     def read_block(self, matrix: Matrix, rows: slice) -> HostArray:
         """Those rows, always contiguous, aligned and read-only, so that Numba compiles one version for each dtype."""
@@ -95,23 +87,6 @@ class CpuKernels(PortableKernels):
         n_cells = binned.layout.n_features * binned.n_rows
         n_threads = min(self.n_threads, 1 + n_cells // CELLS_PER_THREAD)
         return CpuWorkspace(binned, inputs, n_threads)
-
-    def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
-        n_rows = matrix.shape[0]
-        scores = np.empty((n_rows, start.shape[1]))
-        scores[:] = self.load(start)
-
-        def predict_rows(rows: slice) -> None:
-            block = self.read_block(matrix, rows)
-            leaves = np.empty(prediction.CHUNK_ROWS, np.uint32)
-            prediction.add_trees(
-                block, trees.branches, trees.values, trees.roots, trees.depths, trees.sets, scores[rows], leaves
-            )
-
-        n_trees = max(len(trees.roots), 1)
-        wanted_rows = max(WALKS_PER_BLOCK // n_trees, FEWEST_ROWS_PER_BLOCK, n_rows // MOST_BLOCKS)
-        self.map(predict_rows, self.cut_rows(matrix, wanted_rows))
-        return scores
 
     def sum_by_leaf(self, binned: BinnedMatrix[Bins], trees: BinnedTrees, amounts: HostArray) -> HostArray:
         _, n_rows, tile_width = binned.storage.by_tile.shape

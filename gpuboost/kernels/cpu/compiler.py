@@ -44,6 +44,7 @@ def digest_sources() -> str | None:
     if not all(file.is_file() for file in shared_files):
         return None
     package_files = [*(kernels_folder / "cpu").iterdir(), *resources.files(exact).iterdir()]
+    package_files.append(kernels_folder / "llvm" / "steps.py")
     sources = [file.read_bytes() for file in shared_files + package_files if file.name.endswith(".py")]
     return digest_of(sorted(hashlib.sha256(source).hexdigest() for source in sources))
 

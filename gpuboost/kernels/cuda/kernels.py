@@ -22,6 +22,7 @@ from gpuboost.kernels.cuda.launch import Kernel, device_shapes, load_kernels
 from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.prediction import describe
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
+from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.portable.ranking import rank_rows
 from gpuboost.kernels.protocol import (
     BinnedTrees,
@@ -47,7 +48,7 @@ def binning_kernel(name: str, dtype: str | np.dtype[np.floating]) -> Kernel:
     return load_kernels("binning", Feature=np.dtype(dtype))[name]
 
 
-class CudaKernels:
+class CudaKernels(ArrayFormulas):
     name = "cuda"
     limits = Limits(
         block_cells=1 << 23,

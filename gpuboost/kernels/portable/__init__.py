@@ -30,6 +30,7 @@ from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_ho
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, row_blocks, spans
 from gpuboost.kernels.cuda.compiler import load_cupy
+from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.branches import load_branches
 from gpuboost.kernels.portable.covers import sum_by_leaf
@@ -69,7 +70,7 @@ def gpu_context(index: int) -> "GpuContext":
     return GpuContext(index)
 
 
-class PortableKernels:
+class PortableKernels(ArrayFormulas):
     """Works in the library of `like`, on its device."""
 
     name = "portable"
