@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
+from scipy.sparse import csc_array
 from sklearn.base import clone
 
 import gpuboost.dask
@@ -96,6 +97,17 @@ def test_random_splits_and_depths_are_the_local_fits(client):
     expected = clone(model).fit(*WITHOUT_SHOP)
     training = distribute(client, WITHOUT_SHOP, [5, 100], N_WORKERS)
     assert gpuboost.dask.fit(model, *training, client=client).fingerprint_ == expected.fingerprint_
+
+
+def test_sparse_chunks(client):
+    """They are cut across the columns too, and one row of them is empty."""
+    X, y = make_data(300, 6, missing=0.03)
+    X[np.abs(X) < 1.2] = 0
+    model = regressor(kernels="portable", n_estimators=2, early_stopping=True)
+    expected = clone(model).fit(X, y)
+    chunks = da.from_array(X, chunks=((100, 0, 200), (2, 4))).map_blocks(csc_array)
+    assert gpuboost.dask.fit(model, chunks, da.from_array(y), client=client).fingerprint_ == expected.fingerprint_
+    assert gpuboost.dask.predict(model, chunks).compute().tobytes() == expected.predict(X).tobytes()
 
 
 @pytest.mark.parametrize("method", ["predict", "predict_proba", "shap_values"])
