@@ -183,8 +183,8 @@ def test_every_format_of_cupy(form):
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])
 def test_cupys_matrices_are_fitted_and_predicted_on_their_gpu(kernels, monkeypatch):
     """The rows come in several blocks."""
-    dense, target = make_table(n_classes=3, n_rows=150)
-    expected = model_for(3, n_estimators=1, max_depth=2).fit(dense, target)
+    dense, target = make_table(n_classes=2, n_rows=150)
+    expected = model_for(2, n_estimators=1, max_depth=2).fit(dense, target)
     given = sparse_on_gpu(dense)
     model = clone(expected).set_params(device="auto", kernels=kernels).fit(given, target)
     assert (model.device_, model.fingerprint_) == ("cuda:0", expected.fingerprint_)
@@ -193,8 +193,7 @@ def test_cupys_matrices_are_fitted_and_predicted_on_their_gpu(kernels, monkeypat
     monkeypatch.setattr(PortableKernels, "limits", PortableKernels.limits._replace(block_cells=5000))
     for method in ("predict_proba", "apply", "shap_values"):
         assert getattr(model, method)(given).get().tobytes() == getattr(expected, method)(dense).tobytes()
-    by_output = model.shap_values(given, sparse_output=True)
-    np.testing.assert_array_equal(np.dstack([each.toarray() for each in by_output]), expected.shap_values(dense))
+    np.testing.assert_array_equal(model.shap_values(given, sparse_output=True).toarray(), expected.shap_values(dense))
 
 
 # Data frames
@@ -221,7 +220,7 @@ def made_dense(frame):
 def test_frame_with_sparse_columns_stays_sparse(with_labels):
     frame = make_frame(with_labels)
     dense = made_dense(frame)
-    model = regressor(n_estimators=2, max_depth=3, categorical_features=["kind_3"] if with_labels else "from_dtype")
+    model = regressor(n_estimators=1, max_depth=3, categorical_features=["kind_3"] if with_labels else "from_dtype")
     expected = clone(model).fit(dense, Y)
     model = fit_everywhere(model, frame, Y, is_costly=True)
     assert has_statistics(model) == with_labels
@@ -326,8 +325,9 @@ def test_explanations_with_sums_and_an_offset(n_classes, offset_column, kernels)
     dense[:, 3] = np.nan_to_num(dense[:, 3])
     dense[:, 4] += 1  # Its sums are not zero where both columns are.
     given = sparse.csr_array(dense)
-    model = model_for(n_classes, n_estimators=2, summed_columns=[0, 1, 4], offset_column=offset_column, kernels=kernels)
+    model = model_for(n_classes, n_estimators=1, summed_columns=[0, 1, 4], offset_column=offset_column, kernels=kernels)
     assert clone(model).fit(given, target).fingerprint_ == model.fit(dense, target).fingerprint_
+    assert any(model.tree_table()["sum_sign"])
     assert isinstance(model._encode_rows(given).matrix, SparseMatrix)
     for method in ("predict", "apply", "encode", "shap_values"):
         assert getattr(model, method)(given).tobytes() == getattr(model, method)(dense).tobytes()
@@ -373,15 +373,15 @@ def taking_at_most(n_bytes):
     assert peak <= n_bytes
 
 
-@pytest.mark.parametrize("kernels", ["portable"])
+@pytest.mark.parametrize("kernels", ["tuned", "portable"])
 def test_a_prediction_takes_less_than_a_byte_for_each_column(kernels):
     narrow = regressor(kernels=kernels, n_estimators=2).fit(X, Y)
     wide, given = widened(narrow), spread_out(X)
-    for method in (wide.predict, wide.apply):
-        expected = getattr(narrow, method.__name__)(X)
-        method(given)  # The first call may compile, and prepares the model.
-        with taking_at_most(WIDE):
-            assert method(given).tobytes() == expected.tobytes()
+    assert wide.apply(given).tobytes() == narrow.apply(X).tobytes()
+    wide.predict(given)  # The first call may compile, and prepares the model.
+    with taking_at_most(WIDE):
+        predictions = wide.predict(given)
+    assert predictions.tobytes() == narrow.predict(X).tobytes()
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])

@@ -1,7 +1,8 @@
 """The forms of `kernels.protocol.Matrix`: an array, a list of columns, a sparse matrix, and some rows of any of these.
 
-Each only refers to the user's data. `read` gives one block of it as a dense [row, feature] array of float32 or float64,
-in the library and on the device that hold the data. So no input is ever copied, converted or made dense whole.
+Each refers to the user's data. `read` gives one block of it as a dense [row, feature] array of float32 or float64,
+in the library and on the device that hold the data. So no dense input is ever copied or converted whole. A sparse
+matrix stays one through everything here, at the price of a copy of its entries where its columns change.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

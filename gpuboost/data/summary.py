@@ -67,6 +67,8 @@ class ColumnSummary:
         positions = align_columns(schema.names, len(schema.kinds), table.names, table.shape[1], "the model")
         declared = declared_columns(table, categorical_features)
         summary = cls(schema.names, list(schema.kinds), labels={}, text_columns=set())
+        if schema.is_numeric:
+            return summary
         for index, position in enumerate(positions):
             if schema.kinds[index] == CATEGORY:
                 summary._read_column(index, table, position, rows, is_declared=True)

@@ -1,7 +1,7 @@
 """Reading whatever users pass as `X`.
 
-`read_table` checks the input's form and returns a `Table`, which holds either one array of numbers, uncopied, or a
-`Column` for each column. It knows nothing of any model: `schema.py` turns a table into the matrix that a model reads.
+`read_table` checks the input's form and returns a `Table`, which holds either one array of numbers, dense or sparse,
+or each column on its own. It knows nothing of any model: `schema.py` turns a table into the matrix that a model reads.
 
 Throughout, `argument` is the name by which an error message calls the input, such as "X" or "X_val".
 """

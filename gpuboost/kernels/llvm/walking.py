@@ -113,12 +113,12 @@ def walk_rows(code: Code, rows: Buffer, scores: Buffer, *packed_trees: Buffer) -
 def narrow_to_tested_columns(trees: PackedTrees) -> tuple[PackedTrees, HostArray, int]:
     """The trees and `place_of_column` for `walk_sparse_rows`, and the number of places. Place 0 is never read."""
     features = trees.branches["feature"]
-    is_tested = np.zeros(features.max() + 2, bool)
-    is_tested[features] = True
-    place_of_column = np.cumsum(is_tested, dtype=np.int32) * is_tested
+    tested = np.unique(features)
+    place_of_column = np.zeros(tested[-1] + 2, np.int32)
+    place_of_column[tested] = np.arange(1, len(tested) + 1)
     branches = trees.branches.copy()
     branches["feature"] = place_of_column[features]
-    return trees._replace(branches=branches), place_of_column, 1 + int(is_tested.sum())
+    return trees._replace(branches=branches), place_of_column, 1 + len(tested)
 
 
 @Kernel
