@@ -19,10 +19,11 @@ from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
-from gpuboost.estimators.rules import integer
+from gpuboost.estimators.rules import FLAG, integer
 from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.task import Task
 from gpuboost.explain import coordinates, dependence, shapley, trees
+from gpuboost.explain.sparse_values import sparse_shap_values
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
 from gpuboost.kernels.interrupts import undisturbed_clean_up
@@ -31,7 +32,6 @@ from gpuboost.model.model import Finish, Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
 ROUTING_HINT = "scikit-learn's searches pass it to `score` only with metadata routing and `set_score_request`."
-EXPLANATION_PASSES = 50  # SHAP, or a partial dependence, costs about as much as this many predictions.
 ENCODING_BLOCK_CELLS = 1 << 22
 
 
@@ -151,12 +151,12 @@ class BaseBoosting(BoostingParameters, ABC):
 
     # Prediction
 
-    def _encode_rows(self, features: Any, n_passes: int = 1, offset: Any = None) -> EncodedRows:
-        """The rows with a kernel set that suits so many passes through the trees."""
+    def _encode_rows(
+        self, features: Any, choose_kernels: devices.ChooseKernels = devices.prediction_kernels, offset: Any = None
+    ) -> EncodedRows:
         model = self.model_
         table = read_table(features, "X")
-        seconds = n_passes * devices.prediction_seconds(table.shape[0], model.forest.n_trees)
-        kernels = devices.prediction_kernels(placement_of(self), table.data_like, seconds, model.forest.n_trees)
+        kernels = choose_kernels(placement_of(self), table.data_like, table.shape[0], model.forest.n_trees)
         return model.encode(table, kernels, type(self).__name__, offset)
 
     def _predict(self, features: Any, finish: Finish, offset: Any = None, n_estimators: int | None = None) -> Array:
@@ -238,7 +238,7 @@ class BaseBoosting(BoostingParameters, ABC):
         PartialDependence
             It has `feature`, `grid` and `values`.
         """
-        rows = None if X is None else self._encode_rows(X, EXPLANATION_PASSES)
+        rows = None if X is None else self._encode_rows(X, devices.dependence_kernels)
         return dependence.partial_dependence(self.model_, feature_or_pair, grid, rows, sample_weight)
 
     def coordinate_functions(self) -> coordinates.CoordinateFunctions:
@@ -261,13 +261,16 @@ class BaseBoosting(BoostingParameters, ABC):
         """
         return trees.tree_table(self.model_)
 
-    def shap_values(self, X: Any) -> Array:
+    def shap_values(self, X: Any, *, sparse_output: bool = False) -> Array:
         """Compute exact path-dependent TreeSHAP values.
 
         Parameters
         ----------
         X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
             The features, with the columns of the fit.
+        sparse_output : bool, default=False
+            Whether to leave out the zeros, as of all columns that no tree tests. The result is then a
+            `scipy.sparse.csr_array` of shape (n_rows, n_columns), or with several outputs a list of one for each.
 
         Returns
         -------
@@ -275,8 +278,12 @@ class BaseBoosting(BoostingParameters, ABC):
             With `expected_value_`, a row's values sum to its raw score. The value of an `offset_column` is the offset
             itself.
         """
-        rows = self._encode_rows(X, EXPLANATION_PASSES)
+        FLAG.check("sparse_output", sparse_output)
+        rows = self._encode_rows(X, devices.shap_kernels)
         with rows.kernels.active():
+            if sparse_output:
+                by_output = sparse_shap_values(self.model_, rows)
+                return by_output if len(by_output) > 1 else by_output[0]
             return rows.deliver(squeeze(shapley.shap_values(self.model_, rows)))
 
     def explain(self, X: Any) -> Any:
@@ -312,7 +319,7 @@ class BaseBoosting(BoostingParameters, ABC):
             Dates are seconds, and missing numbers are NaN. A column of labels may give several. An `offset_column`
             follows the features.
         """
-        encoded = self._encode_rows(X, n_passes=0)
+        encoded = self._encode_rows(X, devices.encoding_kernels)
         matrix = encoded.matrix
         blocks = [flush(to_host(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], ENCODING_BLOCK_CELLS)]
         features = np.concatenate(blocks, dtype=np.float64)

@@ -22,6 +22,7 @@ from gpuboost.kernels.cuda.launch import Kernel, device_shapes, load_kernels
 from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.prediction import describe
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
+from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.portable.ranking import rank_rows
 from gpuboost.kernels.protocol import (
     BinnedTrees,
@@ -35,6 +36,7 @@ from gpuboost.kernels.protocol import (
     Walk,
     Workspace,
 )
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 # An empty slot in a table of distinct values has all its bits set.
@@ -46,7 +48,7 @@ def binning_kernel(name: str, dtype: str | np.dtype[np.floating]) -> Kernel:
     return load_kernels("binning", Feature=np.dtype(dtype))[name]
 
 
-class CudaKernels:
+class CudaKernels(ArrayFormulas):
     name = "cuda"
     limits = Limits(
         block_cells=1 << 23,
@@ -208,8 +210,13 @@ class CudaKernels:
         give_back_cached_memory()  # Binning has left its blocks in CuPy's pool.
         return CudaWorkspace(binned, inputs, self.shapes, self.memory.allocate_bins)
 
+    def read_for_trees(self, matrix: Matrix) -> Iterator[tuple[slice, Array | transfer.SparseBlock]]:
+        if isinstance(matrix, SparseMatrix):
+            return transfer.sparse_blocks(matrix, self.limits.block_cells)
+        return self.read_blocks(matrix)
+
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
-        return prediction.predict(matrix, trees, start, self.read_blocks, self.shapes)
+        return prediction.predict(matrix, trees, start, self.read_for_trees, self.shapes)
 
     def sum_by_leaf(self, binned: BinnedMatrix[Array], trees: BinnedTrees, amounts: HostArray) -> HostArray:
         return prediction.sum_by_leaf(binned.storage, trees, amounts, self.shapes)
@@ -218,7 +225,8 @@ class CudaKernels:
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
         n_columns, n_outputs = shape
-        values = prediction.add_shap_values(matrix, trees, walks, n_columns * n_outputs, self.read_blocks, self.shapes)
+        n_values = n_columns * n_outputs
+        values = prediction.add_shap_values(matrix, trees, walks, n_values, self.read_for_trees, self.shapes)
         return values.reshape(matrix.shape[0], n_columns, n_outputs)
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
