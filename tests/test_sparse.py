@@ -13,7 +13,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 
-from gpuboost import BoostingRegressorCV
+from gpuboost import BoostingRegressor, BoostingRegressorCV, load
 from gpuboost.data.batches import Batch
 from gpuboost.data.columns import NUMBER
 from gpuboost.data.copies import CopyFinder
@@ -27,6 +27,7 @@ from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.sparse import SparseMatrix
 from tests.support import (
+    CPU,
     PLAIN,
     assert_same_outcome,
     fit_everywhere,
@@ -417,3 +418,25 @@ def test_coordinate_functions_of_a_wide_model():
     functions = widened(narrow).coordinate_functions()
     assert len(functions) == WIDE
     assert functions[2 * WIDE // 8].values.tolist() == narrow.coordinate_functions()[2].values.tolist()
+
+
+def test_a_wide_table_from_fit_to_shap(tmp_path):
+    """Its cells alone would be 4,000 bytes for each column, even as bins."""
+    dense, target = make_table(n_rows=4000)
+    entries = sparse.csr_array(dense)
+    n_columns = 40_000
+    given = sparse.csr_array((entries.data, entries.indices * (n_columns // 8), entries.indptr), (4000, n_columns))
+    model = regressor(early_stopping=True, summed_columns=[0, 1]).fit(entries, target)  # This compiles.
+    expected = model.predict(dense), model.shap_values(entries)
+
+    with taking_at_most(2000 * n_columns):
+        model.set_params(summed_columns=[0, n_columns // 8], checkpoint=tmp_path / "state").fit(given, target)
+        model.save(tmp_path / "model")
+        loaded = load(tmp_path / "model")
+        predictions = loaded.predict(given)
+        values = loaded.shap_values(given, sparse_output=True)
+        with mock.patch("gpuboost.estimators.defaults.MOST_CHOSEN_ROUNDS", 3):
+            BoostingRegressor(**CPU).fit(given, target)
+        BoostingRegressorCV(**CPU, n_estimators=2, param_grid={}, cv=2).fit(given, target)
+    assert predictions.tobytes() == expected[0].tobytes()
+    np.testing.assert_array_equal(values[:, :: n_columns // 8].toarray(), expected[1])

@@ -355,29 +355,11 @@ def test_sparse_zeros_are_zeros(to_sparse, kernel_set):
     assert sparse_model.predict(to_sparse(X)).tobytes() == dense_model.predict(X).tobytes()
 
 
-def test_sparse_input_is_never_dense_whole(monkeypatch):
-    uniform = np.random.default_rng(0).random((9000, 60))
-    X = sparse.csr_array(np.where(uniform < 0.05, uniform, 0))
-    to_dense = sparse.csr_array.toarray
-    dense_sizes = []
-
-    def record_and_make_dense(block):
-        dense_sizes.append(np.prod(block.shape))
-        return to_dense(block)
-
-    monkeypatch.setattr(CpuKernels, "limits", CpuKernels.limits._replace(block_cells=30_000))
-    monkeypatch.setattr(sparse.csr_array, "toarray", record_and_make_dense)
-    monkeypatch.setattr(sparse.csc_array, "toarray", record_and_make_dense)
-    model = regressor().fit(X, X.sum(axis=1))
-    model.predict(X)
-    assert 0 < max(dense_sizes) < np.prod(X.shape) / 2
-
-
-def test_sparse_input_too_large_for_its_bins_is_refused():
-    n_rows = 3_000_000
-    X = sparse.csr_array((n_rows, 1_000_000))
-    with pytest.raises(MemoryError, match="GiB"):
-        regressor().fit(X, np.zeros(n_rows))
+def test_bins_that_cannot_fit_in_memory_are_refused(monkeypatch):
+    reserve = CpuKernels.reserve
+    monkeypatch.setattr(CpuKernels, "reserve", lambda kernels, _, n_outputs: reserve(kernels, [2**55], n_outputs))
+    with pytest.raises(MemoryError, match="GiB or more, at 6 bytes a row"):
+        regressor().fit(*make_data())
 
 
 def test_masked_and_structured_arrays():

@@ -28,7 +28,7 @@ from gpuboost.kernels.cpu.team import N_THREADS, next_item
 from gpuboost.kernels.records import N_BINS
 from gpuboost.kernels.tree_builder import current_output
 
-# The room for one pack's cells. Were it a power of two, all packs' low cells would compete for a few lines of the cache.
+# The room for one pack's cells. Were it a power of two, the packs' low cells would compete for a few cache lines.
 PACK_CELLS = N_BINS + 12
 FLUSH_COST = 600  # A flush takes about as long as adding this many rows.
 PIECE_WORK = 1 << 21  # This many rows times packs are worth handing to whichever thread is free.

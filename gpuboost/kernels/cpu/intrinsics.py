@@ -155,6 +155,17 @@ def lowest_bit(_: Context, bits_type: types.Type) -> Definition:
 
 
 @intrinsic
+def count_bits_set(_: Context, bits_type: types.Type) -> Definition:
+    """How many bits of a uint64 are set."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, arguments: Arguments) -> ir.Value:
+        (bits,) = arguments
+        return builder.ctpop(bits)
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
 def add_two_words(
     _: Context, array_type: types.Array, index_type: types.Type, first_type: types.Type, second_type: types.Type
 ) -> Definition:

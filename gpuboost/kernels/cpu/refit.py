@@ -109,7 +109,7 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
     # Threads share the row blocks here, so they cannot use the marks, and look a sparse feature up in each row.
     searches_entries = is_mixed_with_sibling and is_on_sparse_feature(state, split)
     reads_pack = is_mixed_with_sibling and not searches_entries
-    first_cell, stop_cell = cells_of_feature(state, widen(split.feature))
+    first_cell, stop_cell = cells_of_feature(state, widen(split.feature)) if searches_entries else (0, 0)
     sides = sides_of_pack(state, thread, split) if reads_pack else Sides(state.all_codes, state.all_codes, 0)
     order = state.order[nodes[holder].depth % 2]
 

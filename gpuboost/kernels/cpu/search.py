@@ -8,9 +8,10 @@ group's best splits in `State.candidates`. `tree_builder.accept_split` then pick
 from gpuboost.kernels.cells import TOTAL_CELL
 from gpuboost.kernels.cpu.chunks import reset_part_status
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
+from gpuboost.kernels.cpu.intrinsics import count_bits_set
 from gpuboost.kernels.cpu.sampling import find_draw_position
 from gpuboost.kernels.cpu.scans import FeatureBins, add_bin, bins_at, read_rules, scan_feature
-from gpuboost.kernels.cpu.sparse_histogram import has_sparse_sums, list_of, subtract_lists, sums_of
+from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS, has_sparse_sums, list_of, subtract_lists, sums_of
 from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, CellSums, State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.records import BY_SUBTRACTION, MISSING_BIN, RecordArray, Split
@@ -94,6 +95,14 @@ def search_dense_group(state: State, thread: int, node: int, total: Sums, group:
 
 
 @hot_helper
+def find_owner(state: State, cell: int) -> int:
+    """The position in `sparse_features` of a cell's feature. A table by cell would not stay in the cache."""
+    word = unsigned(cell) // unsigned(WORD_BITS)
+    n_later_bits = unsigned(WORD_BITS - 1) - unsigned(cell) % unsigned(WORD_BITS)
+    return state.owners_before[word] + count_bits_set(state.first_cell_bits[word] << n_later_bits) - 1
+
+
+@hot_helper
 def append_bin(state: State, thread: int, place: int, code: int, sums: Sums) -> None:
     state.feature_codes[thread, unsigned(place)] = code
     state.feature_sums[thread, COUNTS, unsigned(place)] = sums.n_rows
@@ -132,8 +141,8 @@ def search_band(state: State, thread: int, node: int, total: Sums, band: int, be
     while stop < len(items):
         start = stop
         rare = sums_of(items[unsigned(start)])
-        first_cell = unsigned(items[unsigned(start)].cell)
-        stop_cell = state.stop_cells[first_cell]
+        position = find_owner(state, items[unsigned(start)].cell)
+        stop_cell = state.sparse_starts[unsigned(position + 1)]
         stop += 1
         while stop < len(items) and items[unsigned(stop)].cell < stop_cell:
             item = items[unsigned(stop)]
@@ -146,7 +155,7 @@ def search_band(state: State, thread: int, node: int, total: Sums, band: int, be
         score_to_reach = max(best.split_score, 0.0)
         if stop - start == 1 and split_score(rare, total, free_rules, score_to_reach, True) <= score_to_reach:
             continue
-        feature = widen(state.cell_features[first_cell])
+        feature = state.sparse_features[position]
         common = Sums(total.n_rows - rare.n_rows, total.gradient - rare.gradient, total.hessian - rare.hessian)
         offer_feature(state, thread, node, sparse_bins(state, thread, feature, items[start:stop], common), total, group)
 

@@ -51,10 +51,9 @@ def sides_of_pack(state: State, thread: int, split: Split) -> Sides:
 
 @helper
 def cells_of_feature(state: State, feature: int) -> tuple[int, int]:
-    n_cells = len(state.cell_features)
-    return count_below(state.cell_features, 0, n_cells, feature), count_below(
-        state.cell_features, 0, n_cells, feature + 1
-    )
+    """The first cell of a sparse feature, and the first after its own."""
+    position = count_below(state.sparse_features, 0, len(state.sparse_features), feature)
+    return state.sparse_starts[position], state.sparse_starts[position + 1]
 
 
 @helper

@@ -100,11 +100,16 @@ def note_touched_cells(state: State, thread: int, n_rows: int) -> None:
             touched[cell // unsigned(WORD_BITS)] |= unsigned(1) << (cell % unsigned(WORD_BITS))
 
 
+@macro
+def list_of(state: State, slot: int, band: int) -> RecordArray[CellSums]:
+    start = state.band_starts[band]
+    return state.sparse_pool[slot][start : start + state.list_lengths[slot, band]]
+
+
 @helper
-def flush_touched_cells(state: State, thread: int, form: CellFormat, slot: int) -> None:
-    """Make a histogram's lists of the cells that the thread has noted, and clear its cells and notes."""
+def list_touched_cells(state: State, thread: int, slot: int) -> None:
+    """Give a histogram's lists an item for each cell that the thread has noted, and clear the notes."""
     touched = state.touched_cells[thread]
-    words = state.sparse_cells[thread]
     items = state.sparse_pool[slot]
     lengths = state.list_lengths[slot]
     for band in range(len(lengths)):
@@ -113,19 +118,30 @@ def flush_touched_cells(state: State, thread: int, form: CellFormat, slot: int) 
     place = 0
     for word in range(len(touched)):
         bits = touched[word]
+        touched[word] = 0
         while bits:
             cell = word * WORD_BITS + lowest_bit(bits)
             bits &= bits - unsigned(1)
-            if cell >= len(items):  # It only fills up a row.
+            is_spare = cell >= len(items)
+            if is_spare:
                 break
             while cell >= state.band_starts[band + 1]:
                 lengths[band] = place - state.band_starts[band]
                 band += 1
                 place = state.band_starts[band]
-            write_item(items[unsigned(place)], cell, take_cell(form, words, cell))
+            items[unsigned(place)].cell = cell
             place += 1
-        touched[word] = 0
     lengths[band] = place - state.band_starts[band]
+
+
+@helper
+def flush_touched_cells(state: State, thread: int, form: CellFormat, slot: int) -> None:
+    """The cells are listed first, because their loads overlap only in a loop without mispredicted jumps."""
+    list_touched_cells(state, thread, slot)
+    words = state.sparse_cells[thread]
+    for band in range(state.list_lengths.shape[1]):
+        for item in list_of(state, slot, band):
+            write_item(item, item.cell, take_cell(form, words, widen(item.cell)))
 
 
 @helper
@@ -205,12 +221,6 @@ def sum_sparse_pieces(state: State, thread: int, first_item: int, item: int) -> 
             sum_entries(state, thread, task, count * piece // n_pieces, count * (piece + 1) // n_pieces)
             item = next_item(state.team)
         first_item += n_pieces
-
-
-@macro
-def list_of(state: State, slot: int, band: int) -> RecordArray[CellSums]:
-    start = state.band_starts[band]
-    return state.sparse_pool[slot][start : start + state.list_lengths[slot, band]]
 
 
 @helper

@@ -105,8 +105,10 @@ class State(HostState):
     row_starts: Annotated[HostArray, np.int64, "row and one more"]  # in `row_cells`
     cell_rows: Annotated[HostArray, np.uint32, "entry"]
     cell_starts: Annotated[HostArray, np.int64, "cell and one more"]  # in `cell_rows`
-    cell_features: Annotated[HostArray, np.int32, "cell"]  # rising, from −1 for TOTAL_CELL
-    stop_cells: Annotated[HostArray, np.int32, "cell"]  # the first cell after those of its feature
+    sparse_features: Annotated[HostArray, np.int64, "feature with cells"]
+    sparse_starts: Annotated[HostArray, np.int64, "feature with cells and one more"]  # its first cell
+    first_cell_bits: Annotated[HostArray, np.uint64, "word"]  # a bit for each cell, which is set for those first ones
+    owners_before: Annotated[HostArray, np.int64, "word and one more"]  # the bits that are set in earlier words
     cell_codes: Annotated[HostArray, np.uint8, "cell"]
 
     # What the loss reads and writes; see `gradients.py`.

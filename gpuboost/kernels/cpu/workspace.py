@@ -15,7 +15,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
-from gpuboost.kernels.cells import TOTAL_CELL, CellLayout
+from gpuboost.kernels.cells import CellLayout
 from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, refit, rows, sampling, search
 from gpuboost.kernels.cpu.binning import MOST_TILE_PACKS, Bins, locate_packs
 from gpuboost.kernels.cpu.buffers import CpuBuffers, read_histogram, write_histogram
@@ -110,9 +110,12 @@ class CpuWorkspace(State):
         self.row_starts = cells_by_row.starts
         self.cell_rows = rows_by_cell.values
         self.cell_starts = rows_by_cell.starts
-        features = np.repeat(cells.sparse_features, np.diff(cells.sparse_starts))
-        self.cell_features = np.insert(features, TOTAL_CELL, -1).astype(np.int32)
-        self.stop_cells = np.repeat(cells.sparse_starts, np.diff(cells.sparse_starts, prepend=0)).astype(np.int32)
+        self.sparse_features = cells.sparse_features
+        self.sparse_starts = cells.sparse_starts
+        is_first_cell = np.zeros(math.ceil(cells.n_sparse_cells / WORD_BITS) * WORD_BITS, bool)
+        is_first_cell[cells.sparse_starts[:-1]] = True
+        self.first_cell_bits = np.packbits(is_first_cell, bitorder="little").view("<u8")
+        self.owners_before = starts_of(np.bitwise_count(self.first_cell_bits))
         self.cell_codes = cells.sparse_codes
         self.common_codes = binned.layout.common_codes
 
