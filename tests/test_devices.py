@@ -58,9 +58,11 @@ def test_import_and_tiny_fit_load_neither_cupy_nor_numba():
         model.predict(X)
         print("tiny fit runs on:", model.kernels_)
         print("tiny fit loads numba:", "numba" in sys.modules)
+        model.set_params(kernels="tuned").predict(X.repeat(1000, axis=0))
+        print("tuned prediction loads numba:", "numba" in sys.modules)
 
         X, y = make_data(n_rows=1000)
-        model.set_params(n_estimators=3000).fit(X, y)
+        model.set_params(n_estimators=3000, kernels="auto").fit(X, y)
         print("long fit runs on:", model.kernels_)
     """)
     assert printed.splitlines() == [
@@ -68,6 +70,7 @@ def test_import_and_tiny_fit_load_neither_cupy_nor_numba():
         "import loads numba: False",
         "tiny fit runs on: portable",
         "tiny fit loads numba: False",
+        "tuned prediction loads numba: False",
         "long fit runs on: numba",
     ]
 

@@ -24,7 +24,7 @@ METHODS = ("predict", "predict_proba", "decision_function", "apply", "shap_value
 def predict_partition(
     features: Any, offset: Any, estimator: AnyEstimator, method: str, empty_result: HostArray
 ) -> HostArray:
-    if has_no_rows(features):  # Estimators refuse these.
+    if has_no_rows(features):  # An empty partition may lack its columns.
         return empty_result
     function = getattr(estimator, method)
     if offset is None:  # Not every method takes one.

@@ -285,5 +285,7 @@ def factorize(series: nw.Series[Any], is_text: bool) -> tuple[HostArray, list[ob
     if is_text:
         series = series.cast(nw.String)  # Arrow cannot filter string views, and this makes plain strings of them.
     levels = series.drop_nulls().unique().to_list()
+    if not levels:  # Arrow cannot tell the type of an empty list.
+        return np.full(len(series), MISSING_CODE), levels
     coded = series.replace_strict(levels, range(len(levels)), default=MISSING_CODE, return_dtype=nw.Int32)
     return coded.to_numpy(), levels

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
@@ -11,9 +12,11 @@ from gpuboost.data.label_features import LabelFeature, as_codes
 from gpuboost.data.matrix import ALL, with_columns
 from gpuboost.data.sparse_input import SparseColumn
 from gpuboost.data.sum_features import SumFeature
-from gpuboost.kernels.arrays import convert_like, device_of, to_host
+from gpuboost.kernels.arrays import convert_like, device_of, flush, to_host
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.sparse import SparseMatrix
+
+FEW_ROWS = 8  # Python derives the features of so many rows faster than array code does.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,6 +53,10 @@ class WithDerivedFeatures:
         own_inputs = range(min(features.start, n_inputs - 1), min(features.stop, n_inputs))
         own_slice = ALL if len(own_inputs) == n_inputs else slice(own_inputs.start, own_inputs.stop)
         input_block = self.inputs.read(rows, own_slice)
+        is_few_on_host = isinstance(input_block, np.ndarray) and 0 < len(input_block) <= FEW_ROWS
+        if is_few_on_host and columns == ALL and not self.known_values:
+            inputs = flush(input_block) if self.sum_features else input_block
+            return np.array([self.derive_row(row) for row in inputs.tolist()], input_block.dtype)
         xp = array_namespace(input_block)
 
         def read_input(position: int) -> Array:
@@ -60,6 +67,17 @@ class WithDerivedFeatures:
         read_feature = self.feature_reader(rows, read_input, like=input_block)
         with device_of(input_block):
             return xp.stack([xp.astype(read_feature(each), input_block.dtype, copy=False) for each in features]).T
+
+    def derive_row(self, inputs: list[float]) -> list[float]:
+        """All features of one row."""
+        features = inputs + [0.0] * (self.n_features - len(inputs))
+        for number, label_feature in self.label_features.items():
+            codes = [inputs[self.input_of_column(column)] for column in label_feature.columns]
+            features[number] = label_feature.look_up_one(codes)
+        for number, sum_feature in self.sum_features.items():
+            first, second = (inputs[self.input_of_column(term.column)] for term in sum_feature.terms)
+            features[number] = sum_feature.compute_one(first, second)
+        return features
 
     def as_sparse(self) -> SparseWithDerivedFeatures:
         """The same features, if the inputs are sparse. Only the columns that others derive from are made dense."""

@@ -1,18 +1,37 @@
 """Matching what is given for a column with what the column held in training."""
 
-from collections.abc import Hashable, Sequence
+import datetime
+import math
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.columns import CATEGORY, DATE, DURATION, EMPTY, NUMBER, OFFSET, TIME, ZONED_DATE, Column, Label
+from gpuboost.data.columns import (
+    CATEGORY,
+    DATE,
+    DURATION,
+    EMPTY,
+    NUMBER,
+    OFFSET,
+    TIME,
+    ZONED_DATE,
+    Column,
+    Label,
+    is_missing,
+    read_scalar,
+)
 from gpuboost.data.spellings import KnownLabels, is_large_float
 from gpuboost.data.text import is_missing_text, looks_like, read_number, read_time
 from gpuboost.kernels.arrays import to_host
 
 FLOAT32_INTEGER_LIMIT = 2**24  # Up to here, every whole number is a float32.
+
+# The types of number that are encoded by a short cut. Their subclasses, which may behave otherwise, are not.
+NUMBER_TYPES = frozenset({float, int, bool, *(np.dtype(letter).type for letter in "?bBhHiIlLqQfd")})
 
 # For each kind of column that text can stand for: the kind that `read_time` gives for that text, and an example.
 KIND_AS_TEXT = {DATE: DATE, ZONED_DATE: ZONED_DATE, TIME: TIME, DURATION: TIME}
@@ -22,6 +41,26 @@ EXAMPLE_TEXT = {
     TIME: "17:30:00",
     DURATION: "2 days 17:30:00",
 }
+
+
+# Gives the number or the code of one Python value, or None if that takes the whole column, or may be an error.
+ValueEncoder = Callable[[Any], float | None]
+
+
+def plain_number(value: Any) -> int | float | None:
+    """The label of a number. None for all else, and for a float that may be a rounded integer."""
+    if type(value) not in NUMBER_TYPES:
+        return None
+    if not isinstance(value, float | np.floating):
+        return int(value)
+    number = float(value)
+    if abs(number) < FLOAT32_INTEGER_LIMIT:
+        return int(number) if number.is_integer() else number
+    return None
+
+
+def encode_as_missing(value: Any) -> float | None:
+    return math.nan if value is None or type(value) is str or type(value) in NUMBER_TYPES else None
 
 
 class FittedColumn:
@@ -54,6 +93,41 @@ class FittedColumn:
         if given.labels:
             message += f" such as {given.labels[0]!r}"
         raise ValueError(f"{message}.")
+
+    @property
+    def value_encoder(self) -> ValueEncoder | None:
+        """A short cut to what `encode` gives for the usual values. A column of numbers needs none."""
+        if self.kind == CATEGORY:
+            return self._encode_label
+        if self.kind in KIND_AS_TEXT:
+            return self._encode_time
+        return encode_as_missing if self.kind == EMPTY else None
+
+    def _encode_label(self, value: Any) -> float | None:
+        label = value if type(value) is str else plain_number(value)
+        if label is None:
+            is_gap = value is None or (type(value) in NUMBER_TYPES and math.isnan(value))
+            return math.nan if is_gap else None
+
+        known = self._known
+        code = known.codes.get(label)
+        if code is not None:
+            return code
+        is_of_known_type = known.texts if isinstance(label, str) else known.has_numbers
+        if not is_of_known_type:  # Whether that is an error depends on the column's other labels.
+            return None
+        (code,) = self.codes_of([label])
+        return math.nan if code is None else code
+
+    def _encode_time(self, value: Any) -> float | None:
+        if value is None:
+            return math.nan
+        if type(value) is str:
+            return self._read_seconds(value)
+        if isinstance(value, datetime.date | datetime.time | datetime.timedelta) and not is_missing(value):
+            kind, seconds = read_scalar(value)
+            return seconds if kind == self.kind else None
+        return None
 
     def _read_seconds(self, label: Label) -> float:
         """The number of a date or a time that is given as text."""

@@ -7,6 +7,7 @@ matrix stays one through everything here, at the price of a copy of its entries 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
@@ -14,7 +15,7 @@ from scipy.sparse import csr_array
 
 from gpuboost.array_types import Array, HostArray, Namespace
 from gpuboost.data.sparse_input import SparseColumn, join_columns
-from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, take_rows
+from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, namespace_of, take_rows
 from gpuboost.kernels.blocks import Matrix, row_blocks
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.sparse import SparseMatrix, keep_entries
@@ -22,6 +23,7 @@ from gpuboost.kernels.sparse import SparseMatrix, keep_entries
 ALL = slice(None)
 
 
+@cache
 def precision_of(xp: Namespace, dtype: object) -> str:
     """Choose "float32" if that holds every value of a real type exactly, and otherwise "float64"."""
     if xp.isdtype(dtype, "real floating"):
@@ -49,14 +51,17 @@ class ArrayMatrix:
     def __init__(self, array: Array, take_rows: Callable[[Array, slice | HostArray], Array] = take_rows) -> None:
         self.array = array
         self.take_rows = take_rows
-        self.xp = array_namespace(array)
+        self.xp = namespace_of(array)
         self.shape = (array.shape[0], array.shape[1])
         self.dtype = precision_of(self.xp, array.dtype)
 
     def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
         block = self.take_rows(self.array[:, columns], rows)
+        dtype = getattr(self.xp, self.dtype)
+        if block.dtype == dtype:
+            return block
         with device_of(block):
-            return self.xp.astype(block, getattr(self.xp, self.dtype), copy=False)
+            return self.xp.astype(block, dtype)
 
 
 class ColumnMatrix:

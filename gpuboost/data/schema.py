@@ -13,26 +13,28 @@ may a pair of columns; see `label_features.py`. With many labels in the columns 
 The sums of numeric columns, in `sum_features.py`, come after those.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import issparse
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.data.columns import EMPTY, MISSING_CODE, NUMBER, OFFSET, Column, Label
+from gpuboost.data.columns import CATEGORY, EMPTY, MISSING_CODE, NUMBER, OFFSET, Column, Label
 from gpuboost.data.derived import WithDerivedFeatures
 from gpuboost.data.label_features import LabelFeature
-from gpuboost.data.matching import FittedColumn
+from gpuboost.data.matching import NUMBER_TYPES, FittedColumn, ValueEncoder
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix, sparse_matrix_of_columns, without_column
 from gpuboost.data.names import align_columns, column_name, find_column
 from gpuboost.data.sparse_input import SparseColumn
 from gpuboost.data.sum_features import SumFeature
-from gpuboost.data.tables import Table, refuse_sparse_labels
+from gpuboost.data.tables import RowTable, Table, refuse_sparse_labels
+from gpuboost.kernels.arrays import SMALLEST_FLOAT32, flush
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.sparse import SparseMatrix
+
+NUMBER_OR_NONE = NUMBER_TYPES | {type(None)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,8 +156,12 @@ class Schema:
         An error message names `owner` as the one who expects other columns.
         """
         positions = align_columns(self.names, len(self.kinds), table.names, table.shape[1], owner)
+        if table.shape[0] == 0:  # Without values, the columns' types mean nothing.
+            return ArrayMatrix(np.empty((0, len(self.feature_columns))))
+        if isinstance(table, RowTable):
+            return ArrayMatrix(kernels.adopt(self._encode_rows(table, positions)), kernels.take_rows)
         if table.array is not None:
-            if issparse(table.array) and self._accepts_sparse:
+            if table.is_sparse and self._accepts_sparse:
                 return without_column(sparse_matrix(table.array), self.offset_column)
             if self.is_numeric:
                 return without_column(ArrayMatrix(kernels.adopt(table.array), kernels.take_rows), self.offset_column)
@@ -169,6 +175,37 @@ class Schema:
             numbers = self.encode(column, table.column(position))
             encoded_columns.append(kernels.adopt(numbers))
         return ColumnMatrix([encoded_columns[column] for column in self.feature_columns])
+
+    def _encode_rows(self, table: RowTable, positions: Sequence[int]) -> HostArray:
+        """Float64 [row, feature]. A column is encoded whole if any of its values has no short cut."""
+        declared_columns = map(positions.index, table.declared)
+        unusual = {column for column in declared_columns if self.kinds[column] != CATEGORY}
+        is_in_order = isinstance(positions, range)
+        numbers = []
+        for row in table.rows:
+            values = list(row) if is_in_order else [row[position] for position in positions]
+            for column, encode_value in self._value_encoders:
+                values[column] = encode_value(values[column])
+                if values[column] is None:
+                    unusual.add(column)
+            if not NUMBER_OR_NONE.issuperset(map(type, values)):
+                unusual.update(column for column, value in enumerate(values) if type(value) not in NUMBER_OR_NONE)
+                values = [None if column in unusual else value for column, value in enumerate(values)]
+            numbers.append(values)
+
+        encoded = np.array(numbers, np.float64)  # None becomes NaN.
+        if table.may_have_float32:  # Its subnormals count as zero, but as Python's floats they would not.
+            is_tiny = (encoded != 0) & (np.abs(encoded) < SMALLEST_FLOAT32)
+            unusual.update(is_tiny.nonzero()[1].tolist())
+        for column in sorted(unusual):
+            encoded[:, column] = flush(self.encode(column, table.column(positions[column])))
+        return encoded if self.offset_column is None else np.delete(encoded, self.offset_column, axis=1)
+
+    @cached_property
+    def _value_encoders(self) -> list[tuple[int, ValueEncoder]]:
+        """The columns that do not hold plain numbers, each with its short cut."""
+        encoders = [self.fitted_column(column).value_encoder for column in range(len(self.kinds))]
+        return [(column, encoder) for column, encoder in enumerate(encoders) if encoder is not None]
 
     @cached_property
     def _accepts_sparse(self) -> bool:

@@ -21,7 +21,7 @@ from gpuboost.data.matrix import row_subset
 from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.schema import Schema
 from gpuboost.data.summary import ColumnSummary
-from gpuboost.data.tables import MAX_ROWS, Table, read_table
+from gpuboost.data.tables import MAX_ROWS, Table, read_table, require_rows
 from gpuboost.data.targets import Targets
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
@@ -68,7 +68,9 @@ class Source:
 
     def read_table(self, batch: Batch, index: int) -> Table:
         with self.naming_the_batch(index):
-            return read_table(batch.features, f"X{self.suffix}")
+            table = read_table(batch.features, f"X{self.suffix}")
+            require_rows(table.shape, f"X{self.suffix}")
+            return table
 
     @contextmanager
     def naming_the_batch(self, index: int) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Sums and differences of two numeric columns. A split on one cuts across both columns, as no split on a column can."""
 
+import ctypes
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array
-from gpuboost.kernels.arrays import flush
+from gpuboost.kernels.arrays import SMALLEST_FLOAT32, flush
 
 
 class Term(NamedTuple):
@@ -41,6 +42,13 @@ class SumFeature:
         with np.errstate(over="ignore", invalid="ignore"):
             total = self.terms[0].scale(first) + self.terms[1].scale(second)
             return flush(xp.astype(total, xp.float32))
+
+    def compute_one(self, first: float, second: float) -> float:
+        """The same for one row, from values that have been flushed."""
+        first_term, second_term = self.terms
+        total = (first - first_term.centre) * first_term.factor + (second - second_term.centre) * second_term.factor
+        narrowed = ctypes.c_float(total).value
+        return 0.0 if abs(narrowed) < SMALLEST_FLOAT32 else narrowed
 
     def defining_bytes(self) -> bytes:
         """What a model's fingerprint takes of it."""

@@ -6,14 +6,14 @@ or each column on its own. It knows nothing of any model: `schema.py` turns a ta
 Throughout, `argument` is the name by which an error message calls the input, such as "X" or "X_val".
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from array_api_compat import array_namespace, is_array_api_obj, is_numpy_array, is_torch_array
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, issparse
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import NUMBER, REAL_DTYPE_KINDS, Column, from_numpy, from_objects, from_series
@@ -36,11 +36,16 @@ class Table:
     columns: Sequence[Column | SparseColumn] = ()
     sparse_like: Array = field(default_factory=lambda: ANY_NUMPY_ARRAY)  # of the device that a sparse `array` came from
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether `array` is."""
+        return type(self.array) is csr_array
+
     def column(self, index: int) -> Column:
         if self.array is None:
             column = self.columns[index]
             return column.to_dense() if isinstance(column, SparseColumn) else column
-        if issparse(self.array):
+        if self.is_sparse:
             return Column(NUMBER, self.array[:, index : index + 1].toarray()[:, 0])
         return Column(NUMBER, self.array[:, index])
 
@@ -59,7 +64,7 @@ class Table:
     @property
     def result_like(self) -> Array:
         """An array of the library and device in which predictions for this table are returned."""
-        if self.array is None or issparse(self.array):
+        if self.array is None or self.is_sparse:
             return self.sparse_like
         return self.array
 
@@ -72,8 +77,21 @@ class Table:
         return self.result_like
 
 
+@dataclass(frozen=True, kw_only=True)
+class RowTable(Table):
+    """A few rows as Python values, in place of `array` or `columns`. A column is read only if it is asked for."""
+
+    rows: Sequence[Sequence[Any]]  # [row][column]
+    read_column: Callable[[int], Column]
+    declared: Collection[int] = ()  # the columns whose type says that they are categorical
+    may_have_float32: bool = False  # Some of the values may come from a column of that type.
+
+    def column(self, index: int) -> Column:
+        return self.read_column(index)
+
+
 def refuse_sparse_labels(table: Table) -> None:
-    if issparse(table.array):
+    if table.is_sparse:
         raise TypeError("A sparse matrix cannot have categorical columns: pass a data frame or a dense array.")
 
 
@@ -282,9 +300,19 @@ def check_shape(shape: tuple[int, ...], argument: str) -> tuple[int, int]:
             "reshape(-1, 1) makes one feature, and reshape(1, -1) one row."
         )
     n_rows, n_columns = shape
+    if n_columns == 0:
+        raise too_small(argument, "feature", shape)
     for length, noun, limit in [(n_rows, "sample", MAX_ROWS), (n_columns, "feature", MAX_COLUMNS)]:
-        if length == 0:
-            raise ValueError(f"{argument} has 0 {noun}(s) (shape={shape}) while a minimum of 1 is required.")
         if length > limit:
             raise ValueError(f"{argument} has {length:,} {noun}s, and the limit is {limit:,}.")
     return n_rows, n_columns
+
+
+def require_rows(shape: tuple[int, ...], argument: str) -> None:
+    """A model can be applied to no rows. But nothing can be learned from them, and they have no mean."""
+    if shape[0] == 0:
+        raise too_small(argument, "sample", shape)
+
+
+def too_small(argument: str, noun: str, shape: tuple[int, ...]) -> ValueError:
+    return ValueError(f"{argument} has 0 {noun}(s) (shape={shape}) while a minimum of 1 is required.")

@@ -11,8 +11,9 @@ from sklearn.exceptions import NotFittedError
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.batches import Batch, has_no_rows, is_validation_given, open_batches
 from gpuboost.data.checks import as_column, check_weights
+from gpuboost.data.requests import read_request
 from gpuboost.data.sources import VALIDATION, Source, StreamedSource
-from gpuboost.data.tables import read_table
+from gpuboost.data.tables import require_rows
 from gpuboost.engine import devices
 from gpuboost.engine.progress import shows_progress
 from gpuboost.engine.result import FitResult, History
@@ -27,6 +28,7 @@ from gpuboost.explain.sparse_values import sparse_shap_values
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
 from gpuboost.kernels.interrupts import undisturbed_clean_up
+from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.kernels.notice import announcing_compilation
 from gpuboost.model.model import Finish, Model
 from gpuboost.model.rows import EncodedRows, squeeze
@@ -82,9 +84,10 @@ class BaseBoosting(BoostingParameters, ABC):
         return hasattr(self, "fit_result_")
 
     def _result(self) -> FitResult:
-        if not self.__sklearn_is_fitted__():
-            raise not_fitted(self)
-        return self.fit_result_
+        try:
+            return self.fit_result_
+        except AttributeError:
+            raise not_fitted(self) from None
 
     @property
     def model_(self) -> Model:
@@ -155,8 +158,12 @@ class BaseBoosting(BoostingParameters, ABC):
         self, features: Any, choose_kernels: devices.ChooseKernels = devices.prediction_kernels, offset: Any = None
     ) -> EncodedRows:
         model = self.model_
-        table = read_table(features, "X")
-        kernels = choose_kernels(placement_of(self), table.data_like, table.shape[0], model.forest.n_trees)
+        table = read_request(features, model.schema)
+        n_rows = table.shape[0]
+        if n_rows == 0:
+            kernels = numpy_kernels()
+        else:
+            kernels = choose_kernels(placement_of(self), table.data_like, n_rows, model.forest.n_trees)
         return model.encode(table, kernels, type(self).__name__, offset)
 
     def _predict(self, features: Any, finish: Finish, offset: Any = None, n_estimators: int | None = None) -> Array:
@@ -176,6 +183,7 @@ class BaseBoosting(BoostingParameters, ABC):
                 f"The model was fitted with an offset, so `score` needs `offset`. {ROUTING_HINT} "
                 "With `offset_column` the offset travels inside X, and nothing can drop it."
             )
+        require_rows(predicted.shape, "X")
         n_rows = predicted.shape[0]
         weight = check_weights(sample_weight, "sample_weight", n_rows)
         target = as_column(y, "y", n_rows, may_be_matrix=True)
@@ -301,7 +309,7 @@ class BaseBoosting(BoostingParameters, ABC):
         """
         from gpuboost.explain.for_shap import explanation
 
-        return explanation(self.model_, read_table(X, "X"), to_host(self.shap_values(X)))
+        return explanation(self.model_, read_request(X, self.model_.schema), to_host(self.shap_values(X)))
 
     # Export
 
@@ -322,7 +330,7 @@ class BaseBoosting(BoostingParameters, ABC):
         encoded = self._encode_rows(X, devices.encoding_kernels)
         matrix = encoded.matrix
         blocks = [flush(to_host(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], ENCODING_BLOCK_CELLS)]
-        features = np.concatenate(blocks, dtype=np.float64)
+        features = np.concatenate([np.empty((0, matrix.shape[1])), *blocks], dtype=np.float64)
         return features if encoded.offset is None else np.column_stack([features, encoded.offset])
 
     def to_onnx(self) -> Any:

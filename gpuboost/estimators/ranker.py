@@ -12,6 +12,7 @@ from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_column, as_float_column
 from gpuboost.data.dataset import Dataset
+from gpuboost.data.tables import require_rows
 from gpuboost.data.targets import Targets
 from gpuboost.engine.metrics import Metric, ndcg_metric
 from gpuboost.engine.training_data import Objective
@@ -188,6 +189,7 @@ class BoostingRanker(BaseBoosting):
         """
         (integer(1) | NONE).check("k", k)
         scores = to_host(self.predict(X))
+        require_rows(scores.shape, "X")
         target = self._make_task().read_target(Batch(X, y, qid=qid), len(scores), "")
         rows = rows_to_score(target, sample_weight)
         require_one_weight_per_query(rows)

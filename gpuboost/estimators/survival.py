@@ -10,6 +10,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_finite_floats, as_float_column, as_host_array
+from gpuboost.data.tables import require_rows
 from gpuboost.engine.metrics import SURVIVAL_METRICS
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import ROUTING_HINT, BaseBoosting
@@ -226,5 +227,6 @@ class BoostingSurvival(BaseBoosting):
         if self.model_.has_censoring and not has_events(time, event):
             raise ValueError(f"The model was fitted to censored rows, so `score` needs `event`. {ROUTING_HINT}")
         scores = to_host(self.predict(X))
+        require_rows(scores.shape, "X")
         target = self._make_task().read_target(Batch(X, time, event=event), len(scores), "")
         return RiskSets(rows_to_score(target, sample_weight), numpy_kernels()).concordance(scores)

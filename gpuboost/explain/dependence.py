@@ -17,7 +17,7 @@ from gpuboost.data.checks import check_weights
 from gpuboost.data.derived import SparseWithDerivedFeatures, WithDerivedFeatures
 from gpuboost.data.integers import exact_array
 from gpuboost.data.schema import Schema
-from gpuboost.data.tables import as_array
+from gpuboost.data.tables import as_array, require_rows
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.explain.grids import Points, default_grid, make_points, read_grid
 from gpuboost.explain.pairs import with_constants
@@ -80,6 +80,7 @@ def partial_dependence(
     if rows is None:
         means = mean_without_rows(model, numbers)
     else:
+        require_rows(rows.matrix.shape, "X")
         means = mean_over_rows(model, numbers, rows, read_weights(sample_weight, rows))
     values = squeeze(means + model.forest.intercept)
 

@@ -21,7 +21,8 @@ def explanation(model: Model, table: Table, values: HostArray) -> shap.Explanati
     all_rows = slice(0, table.shape[0])
     data = to_host(matrix.read(all_rows)).astype(np.float64)
     if schema.offset_column is not None:
-        offset = values[:, schema.offset_column].reshape(len(values), -1)[:, 0]  # It is its own SHAP value.
+        # The offset is its own SHAP value.
+        offset = values[:, schema.offset_column].reshape(len(values), model.n_outputs)[:, 0]
         data = np.insert(data, schema.offset_column, offset, axis=1)
 
     display_data = None

@@ -16,11 +16,20 @@ from gpuboost.kernels.cuda.compiler import load_cupy
 DLPACK_CUDA = (2, 13)  # DLPack's codes for a GPU's own memory and for managed memory
 SMALLEST_FLOAT32 = 2.0**-126  # that is not subnormal
 LARGEST_SUBNORMAL_BITS = 0x007FFFFF
+NUMPY = array_namespace(np.empty(0))
+NO_CONTEXT = nullcontext()
+
+# The functions here test for a plain NumPy array first. Asking array_api_compat takes a microsecond or more each time,
+# which would add up to most of the time that predicting for one row takes.
+
+
+def namespace_of(array: Array) -> Namespace:
+    return NUMPY if type(array) is np.ndarray else array_namespace(array)
 
 
 def cuda_index(array: object) -> int | None:
     """The number of the GPU that holds an array, or None."""
-    if is_numpy_array(array) or not hasattr(array, "__dlpack_device__"):
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
         return None
     kind, index = array.__dlpack_device__()
     return int(index) if kind in DLPACK_CUDA else None
@@ -34,11 +43,11 @@ def is_cupy_sparse(values: object) -> bool:
 
 def device_of(array: Array) -> AbstractContextManager[object]:
     """A context for computing on an array. CuPy computes on the current GPU, whichever holds it."""
-    return array.device if is_cupy_array(array) else nullcontext()
+    return NO_CONTEXT if type(array) is np.ndarray or not is_cupy_array(array) else array.device
 
 
 def to_host(array: Array) -> HostArray:
-    if is_numpy_array(array):
+    if type(array) is np.ndarray or is_numpy_array(array):
         return array
     if is_cupy_array(array):
         with array.device:  # Otherwise CuPy would order the copy with the stream of the current GPU.
@@ -62,6 +71,8 @@ def from_dlpack(exporter: Any) -> Array:
 
 def convert(array: Array, xp: Namespace, target_device: object) -> Array:
     """The array in library `xp` on one of its devices. From another library it travels through the host."""
+    if xp is NUMPY and type(array) is np.ndarray:
+        return array
     if array_namespace(array) is xp:
         if device(array) == target_device:
             return array
@@ -79,6 +90,8 @@ def convert(array: Array, xp: Namespace, target_device: object) -> Array:
 
 def convert_like(array: Array, like: Array) -> Array:
     """The array in the library of `like`, on its device."""
+    if type(array) is type(like) is np.ndarray:
+        return array
     xp = array_namespace(like)
     gpu = cuda_index(array)
     is_on_same_gpu = gpu is not None and gpu == cuda_index(like)
@@ -100,7 +113,7 @@ def take_rows(array: Array, rows: slice | HostArray) -> Array:
 
 def flush(values: Array) -> Array:
     """Turn −0 and float32 subnormals into 0. CuPy's kernels cannot tell the latter from it."""
-    xp = array_namespace(values)
+    xp = namespace_of(values)
     if values.dtype == xp.float32:
         return xp.where(xp.abs(values) < SMALLEST_FLOAT32, 0.0, values)
     return xp.where(values == 0, 0.0, values)

@@ -19,7 +19,7 @@ from gpuboost.data.tables import Table
 from gpuboost.exact.functions import exp
 from gpuboost.exact.reductions import first_largest
 from gpuboost.exact.values import Value
-from gpuboost.kernels.arrays import convert_like, device_of, to_host
+from gpuboost.kernels.arrays import convert_like, device_of, namespace_of, to_host
 from gpuboost.kernels.formulas import Formulas
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.ragged import Ragged
@@ -59,6 +59,7 @@ class Model:
     baseline: HostArray = field(default_factory=lambda: np.empty((2, 0)))
     has_offset: bool = False  # It was fitted with an offset, so a score without one means little.
     has_censoring: bool = False
+    _shortened: dict[int, "Model"] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for array in (*self.arrays().values(), self.classes):
@@ -91,7 +92,13 @@ class Model:
         return digest.hexdigest()
 
     def first_rounds(self, n_rounds: int) -> "Model":
-        return replace(self, forest=self.forest.rounds(0, n_rounds))
+        """The latest result is kept, with its packed trees, since a service asks for the same one again and again."""
+        shortened = self._shortened.get(n_rounds)
+        if shortened is None:
+            shortened = replace(self, forest=self.forest.rounds(0, n_rounds))
+            self._shortened.clear()
+            self._shortened[n_rounds] = shortened
+        return shortened
 
     # Prediction
 
@@ -101,7 +108,9 @@ class Model:
         `owner` names the estimator in errors.
         """
         matrix = self.schema.features(self.schema.matrix(table, kernels, owner))
-        offsets = OffsetReader(self.schema.offset_column, owner, self.schema).read(table, offset)
+        offsets = None
+        if offset is not None or self.schema.offset_column is not None:
+            offsets = OffsetReader(self.schema.offset_column, owner, self.schema).read(table, offset)
         return EncodedRows(kernels, matrix, table.result_like, offsets)
 
     def start_scores(self, offset: HostArray | None) -> HostArray:
@@ -154,8 +163,8 @@ class Model:
     def likeliest_classes(self, scores: Array, formulas: Formulas) -> Array:
         """Each row's class number."""
         if scores.shape[1] > 1:
-            return first_largest(scores)
-        xp = array_namespace(scores)
+            return scores.argmax(axis=1) if isinstance(scores, np.ndarray) else first_largest(scores)
+        xp = namespace_of(scores)
         return xp.astype(scores[:, 0] > 0, xp.int64)
 
     def survival_curves(self, scores: Array, formulas: Formulas, times: HostArray) -> Array:
@@ -171,7 +180,7 @@ class Model:
     def labels_of(self, class_numbers: Array) -> Array:
         """Numeric labels stay in the numbers' library and on their device. Others can only be in NumPy."""
         assert self.classes is not None
-        if self.classes.dtype.kind not in "biuf":
+        if isinstance(class_numbers, np.ndarray) or self.classes.dtype.kind not in "biuf":
             return self.classes[to_host(class_numbers)]
         with device_of(class_numbers):
             return array_namespace(class_numbers).take(convert_like(self.classes, class_numbers), class_numbers)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.kernels.arrays import NUMPY, to_host
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
 from gpuboost.kernels.formulas import Formula, trace_formula
 from gpuboost.kernels.llvm import formulas, scanning, walking
@@ -56,7 +56,7 @@ class LlvmKernels(PortableKernels):
     """The portable kernels on NumPy, but with compiled prediction."""
 
     name = "llvm"
-    xp = array_namespace(np.empty(0))
+    xp = NUMPY
     array_device = "cpu"
     device = "cpu"
     context = None
@@ -67,7 +67,7 @@ class LlvmKernels(PortableKernels):
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         scores = np.empty((matrix.shape[0], start.shape[1]))
-        scores[:] = self.load(start)
+        scores[:] = to_host(start)
         if len(trees.roots) == 0:
             return scores
         if isinstance(matrix, SparseMatrix):
@@ -82,7 +82,7 @@ class LlvmKernels(PortableKernels):
         arrays = walking.arrays_of(trees)
 
         def walk_block(rows: slice) -> None:
-            walking.walk_rows(self.load(matrix.read(rows)), scores[rows], *arrays)
+            walking.walk_rows(to_host(matrix.read(rows)), scores[rows], *arrays)
 
         self.map(walk_block, self.cut_for_prediction(*matrix.shape, len(trees.roots)))
 
@@ -90,7 +90,7 @@ class LlvmKernels(PortableKernels):
         layout = kept_layout(trees, lay_out)
 
         def scan_block(rows: slice) -> None:
-            scanning.scan_rows(self.load(matrix.read(rows)), scores[rows], *layout, *scanning.make_room(layout))
+            scanning.scan_rows(to_host(matrix.read(rows)), scores[rows], *layout, *scanning.make_room(layout))
 
         self.map(scan_block, self.cut_for_prediction(*matrix.shape, len(trees.roots)))
 
@@ -134,11 +134,8 @@ class LlvmKernels(PortableKernels):
 
 
 def entries_of(matrix: SparseMatrix, rows: slice) -> list[HostArray]:
-    """The three arrays of those rows in CSR form. They are the matrix's own, if those will do."""
-    block = matrix.by_row
-    row_starts = block.indptr[rows.start : rows.stop + 1]
-    arrays = [row_starts, block.indices, block.data]
-    if matrix.rows is not None or block.dtype != matrix.dtype or not all(each.flags.c_contiguous for each in arrays):
-        block = matrix.read_sparse(rows)
-        arrays = [np.ascontiguousarray(each) for each in (block.indptr, block.indices, block.data)]
-    return arrays
+    """The three arrays of those rows in CSR form. Only a part of the rows needs SciPy, which takes a while."""
+    is_whole = matrix.rows is None and rows.stop - rows.start == matrix.shape[0]
+    block = matrix.by_row if is_whole else matrix.read_sparse(rows)
+    values = np.ascontiguousarray(block.data, matrix.dtype)
+    return [np.ascontiguousarray(block.indptr), np.ascontiguousarray(block.indices), values]

@@ -127,7 +127,7 @@ class PortableKernels(ArrayFormulas):
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         if len(items) < 2:  # Counting the cores takes longer than a small prediction.
-            return [function(item) for item in items]
+            return list(map(function, items))
         return map_in_threads(function, items, self.n_threads)
 
     def count_distinct(self, block: Array, limit: int) -> HostArray:
@@ -221,7 +221,7 @@ class PortableKernels(ArrayFormulas):
         xp = self.xp
         start = xp.broadcast_to(self.load(start), (matrix.shape[0], start.shape[1]))
         branches = load_branches(trees, like=start)
-        scores = []
+        scores = [start[:0, :]]  # There may be no rows.
         for rows, block in feature_blocks(matrix, self.limits.block_cells, like=start):
             scores.append(add_trees(block, trees, branches, start[rows, :]))
         return xp.concat(scores)
