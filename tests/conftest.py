@@ -2,17 +2,37 @@
 
 import compileall
 import gc
+import importlib
+import pkgutil
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import gpuboost
 from gpuboost.engine import devices
 from tests import backend, standin
 
 backend.choose()
 
-WITHOUT_NUMBA = ("test_formats.py", "test_nvrtc.py", "test_structure.py")
+# A process of pytest-xdist takes a whole file at a time, since tests that follow each other need the same kernels, and
+# would compile them twice if they ran side by side. These long files go first, so that the processes end together.
+# While test_dask.py fills Numba's cache, test_nvrtc.py needs none. While test_agreement.py fills CuPy's, the next three
+# need little of it.
+LONG_FILES = [
+    "test_dask.py",
+    "test_nvrtc.py",
+    "test_agreement.py",
+    "test_docs.py",
+    "test_structure.py",
+    "test_estimators.py",
+    "test_hardware.py",
+    "test_losses.py",
+    "test_training.py",
+    "test_sparse.py",
+    "test_races.py",
+    "test_processes.py",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -23,19 +43,27 @@ settings.load_profile("seeded")
 def pytest_sessionstart(session):
     """Dozens of tests start an interpreter. With PYTHONDONTWRITEBYTECODE each would compile the package anew."""
     if not hasattr(session.config, "workerinput"):  # The processes of pytest-xdist leave it to their parent.
-        for folder in ("gpuboost", "tests/standin"):
+        for folder in ("benchmarks", "gpuboost", "tests/standin"):
             compileall.compile_dir(session.config.rootpath / folder, quiet=2)
 
 
-def pytest_collection_finish():
-    """What has been imported stays to the end, so the garbage collector need not go through it again and again."""
+def import_whole_package():
+    """Hypothesis draws on the constants of imported modules, so its examples would depend on the tests before."""
+    for module in pkgutil.walk_packages(gpuboost.__path__, "gpuboost."):
+        importlib.import_module(module.name)
+
+
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("hypothesis") for item in session.items):
+        import_whole_package()
+    # What has been imported stays to the end, so the garbage collector need not go through it again and again.
     gc.collect()
     gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
-    """Start with tests that need no Numba. Meanwhile the process with Dask's tests fills its cache for all."""
-    items.sort(key=lambda item: item.path.name not in WITHOUT_NUMBA)
+    places = {name: place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -13,9 +13,11 @@ from sklearn.base import clone, is_classifier
 from gpuboost import BoostingClassifier, BoostingRegressor
 from gpuboost.data.label_features import STATISTIC
 from tests import standin
+from tests.forks import run_in_fork
 
 ON_STAND_IN = standin.machine.is_installed
 ROOT = Path(__file__).parents[1]
+PATIENCE_SECONDS = 900  # for any wait. Only a hang lasts so long, even with empty compiler caches on a busy machine.
 KERNEL_SETS = {
     "portable": {"device": "cpu", "kernels": "portable"},
     "numba": {"device": "cpu", "kernels": "tuned"},
@@ -116,11 +118,18 @@ def is_spared(parameters):
     return parameters["random_state"] % 4 != 1
 
 
-def run_python(code, with_gpu=False, **environment):
-    """Run code in a fresh interpreter and return what it printed. With `with_gpu` it has this one's GPU or stand-in."""
+def run_python(code, with_gpu=False, is_fresh=True, **environment):
+    """Run code in another interpreter and return what it printed. With `with_gpu` it has this one's GPU or stand-in.
+
+    Without `is_fresh` it starts seconds sooner, with `forks.PRELOADED` imported and nothing else done. That serves
+    unless the test is of what gets imported, or of variables that Python or those libraries read as they start.
+    """
     preamble = "from tests import backend; backend.choose()\n" if with_gpu else ""
-    command = [sys.executable, "-c", preamble + textwrap.dedent(code)]
-    environment = os.environ | environment
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=ROOT, env=environment, timeout=240)
+    code = preamble + textwrap.dedent(code)
+    options = {"cwd": ROOT, "env": os.environ | environment, "timeout": PATIENCE_SECONDS}
+    if is_fresh:
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, encoding="utf-8", **options)
+    else:
+        done = run_in_fork(code, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout

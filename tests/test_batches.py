@@ -21,6 +21,7 @@ from gpuboost.data.sources import TRAINING, VALIDATION, Source
 from gpuboost.estimators.sharding import fit_shard
 from tests.support import (
     KERNEL_SETS,
+    PATIENCE_SECONDS,
     assert_same_outcome,
     has_statistics,
     make_data,
@@ -178,7 +179,6 @@ def test_bad_sources():
 # Shards
 
 WORKER_KERNEL_SETS = [KERNEL_SETS[name] for name in ("portable", "numba", "cuda")]  # by rank
-BARRIER_SECONDS = 60
 
 
 class ThreadCommunicator(Communicator):
@@ -192,9 +192,9 @@ class ThreadCommunicator(Communicator):
 
     def allgather(self, value):
         self.board[self.rank] = value
-        self.barrier.wait(BARRIER_SECONDS)  # All have written.
+        self.barrier.wait(PATIENCE_SECONDS)  # All have written.
         values = list(self.board)
-        self.barrier.wait(BARRIER_SECONDS)  # All have read, so the board may be written again.
+        self.barrier.wait(PATIENCE_SECONDS)  # All have read, so the board may be written again.
         return values
 
     def allreduce(self, integers):
@@ -325,7 +325,7 @@ def test_checkpoint_resumes_on_any_kernels_and_from_batches(last_round, kernel_s
 
 
 def test_checkpoint_survives_a_kill(tmp_path):
-    printed = run_python(f"""
+    code = f"""
         import multiprocessing, os, signal
         from gpuboost.engine import checkpoint
         from tests.support import make_data, regressor
@@ -344,8 +344,8 @@ def test_checkpoint_survives_a_kill(tmp_path):
         model.set_params(callbacks=[lambda n_done, _: rounds_seen.append(n_done)])
         model.fit(*make_data())
         print(child.exitcode, rounds_seen[0], model.fingerprint_)
-    """)
-    exit_code, first_resumed_round, fingerprint = printed.split()
+    """
+    exit_code, first_resumed_round, fingerprint = run_python(code, is_fresh=False).split()
     assert int(exit_code) == -signal.SIGKILL
     assert 1 < int(first_resumed_round) <= 600
     assert fingerprint == regressor(n_estimators=700, subsample=0.5).fit(*make_data()).fingerprint_

@@ -18,13 +18,11 @@ from sklearn.base import clone
 import gpuboost.dask
 from gpuboost import BoostingRanker, BoostingRegressorCV
 from gpuboost.dask.partitions import row_partitions
-from tests.support import assert_same_outcome, classifier, make_data, outcome, regressor
+from tests.forks import start_fork_server
+from tests.support import PATIENCE_SECONDS, assert_same_outcome, classifier, make_data, outcome, regressor
 from tests.test_batches import as_validation, cut, make_table
 
-pytestmark = pytest.mark.xdist_group("dask")  # One process runs all these tests, so that they share one cluster.
-
 N_WORKERS = 3
-REPLACEMENT_SECONDS = 300  # Only a broken cluster takes so long to replace a worker, however busy the machine is.
 MODEL = classifier(
     n_estimators=25, learning_rate=1.0, n_iter_no_change=2, subsample=0.7, max_features=0.6, max_leaf_nodes=9
 )
@@ -33,22 +31,35 @@ VALIDATION = make_table(n_classes=3, n_rows=90, seed=1)
 FEATURES = TRAINING[0]
 WITHOUT_SHOP = (FEATURES.drop(columns="shop"), *TRAINING[1:])  # Its statistics take most of a short fit's exchanges.
 
+CLUSTER_SETTINGS = {
+    # Some time after a worker is lost, a cluster closes its replacement for good unless that is running just then. A
+    # later test may have killed that one too.
+    "distributed.deploy.lost-worker-timeout": "1 day",
+    # An idle worker would take partitions from a slow one, and a killed worker might then have none, or all.
+    "distributed.scheduler.work-stealing": False,
+    # The others only save time.
+    "distributed.worker.multiprocessing-method": "forkserver",
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "1 day",
+}
+
 
 @pytest.fixture(scope="module")
 def client():
-    cluster = LocalCluster(
-        n_workers=N_WORKERS,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-        silence_logs=logging.CRITICAL,
-    )
-    # Some time after a worker is lost, a cluster closes its replacement for good unless that is running just then. A
-    # later test may have killed that one too.
-    never_gives_up_a_worker = dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"})
-    with never_gives_up_a_worker, cluster, Client(cluster) as client:
-        yield client
+    start_fork_server()
+    with dask.config.set(CLUSTER_SETTINGS):
+        cluster = LocalCluster(
+            n_workers=N_WORKERS,
+            threads_per_worker=1,
+            memory_limit=0,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            silence_logs=logging.CRITICAL,
+        )
+        with cluster, Client(cluster) as client:
+            yield client
 
 
 def worker_addresses(client):
@@ -250,7 +261,7 @@ def test_fit_goes_on_when_a_worker_is_killed(client, victim, tmp_path):
     assert (tmp_path / "killed").exists()
     rounds_seen = (tmp_path / "rounds").read_text(encoding="utf-8").split()
     assert rounds_seen.count("1") == 1  # It did not start again from nothing.
-    client.wait_for_workers(N_WORKERS, timeout=REPLACEMENT_SECONDS)
+    client.wait_for_workers(N_WORKERS, timeout=PATIENCE_SECONDS)
 
 
 def fail_at(round_number, n_done, _):

@@ -266,6 +266,7 @@ def test_metrics_and_watched_rows_do_not_change_the_choice():
 
 
 def test_callbacks_and_history_are_of_the_final_fit_and_one_bar_covers_all(capsys):
+    BoostingRegressor(**QUICK).fit(X, NOISY_Y)  # A fit that compiles would say so in a line of its own.
     seen = []
     model = BoostingRegressor(**QUICK, verbose=True, callbacks=[lambda n_done, _: seen.append(n_done)]).fit(X, NOISY_Y)
     assert seen == list(range(1, model.n_estimators_ + 1))

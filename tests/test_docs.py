@@ -16,7 +16,9 @@ EXAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, 
 def test_examples_run(name, tmp_path):
     folder = os.environ.get("PLOT_FOLDER", str(tmp_path)) if name == "tutorial.md" else str(tmp_path)
     code = f"import os, sys; sys.path[0] = os.getcwd(); os.chdir({folder!r})\n" + "\n".join(EXAMPLES[name])
-    assert run_python(code + "\nprint('finished')", MPLBACKEND="agg", OMP_NUM_THREADS="1").endswith("finished\n")
+    is_fresh = name == "README.md"  # The first example that a user runs does so exactly as for that user.
+    printed = run_python(code + "\nprint('finished')", is_fresh=is_fresh, MPLBACKEND="agg", OMP_NUM_THREADS="1")
+    assert printed.endswith("finished\n")
 
 
 @pytest.mark.parametrize("name", PAGES)

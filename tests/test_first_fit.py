@@ -35,7 +35,7 @@ SELF_CHECK = "binning gather gradients histogram prediction routing sampling sea
 
 
 def compiled_by_each_fit(code):
-    printed = run_python(WATCH_COMPILER + code, with_gpu=True)
+    printed = run_python(WATCH_COMPILER + code, with_gpu=True, is_fresh=False)
     return [json.loads(line) for line in printed.splitlines()]
 
 

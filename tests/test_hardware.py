@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ from benchmarks.hardware.recorder import Recorder, Result
 from benchmarks.hardware.report import STAND_IN_WARNING, Report
 from benchmarks.hardware.steps import DEFAULT_BUDGET, STEPS, Step
 from tests.standin.__main__ import STARTUP
-from tests.support import ON_STAND_IN, ROOT
+from tests.support import ON_STAND_IN, PATIENCE_SECONDS, ROOT
 
 CLEAN_SUMMARY = "========= ERROR SUMMARY: 0 errors"
 CLEAN_RACE_SUMMARY = "========= RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)"
@@ -77,7 +78,8 @@ def test_every_step_at_tiny_scale(tmp_path):
     done = run_command(
         tmp_path,
         "--tiny",
-        "--budget=3000",  # Cold caches on a busy machine must not cut a step short.
+        "--budget=30000",  # Cold caches on a busy machine must not cut a step short.
+        PYTEST_ADDOPTS="--assert=plain",  # Rewriting the plugins' assertions would cost two steps seconds each.
         PATH=prepend("PATH", tmp_path),
         PYTHONPATH=prepend("PYTHONPATH", *module_folders),
     )
@@ -129,11 +131,12 @@ FAULTY_STEPS = """
             os.kill(os.getpid(), signal.SIGKILL)
 
     def hang(recorder):
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(3600)"])
         pathlib.Path(recorder.folder, "child").write_text(str(child.pid), encoding="utf-8")
         succeed(recorder)
         with recorder.attempt("faulty"):
-            time.sleep(600)
+            pathlib.Path(recorder.folder, "hangs").touch()
+            time.sleep(3600)
 
     def wait_to_be_reported(recorder):
         succeed(recorder)
@@ -148,13 +151,13 @@ FAULTY_STEPS = """
 
 @pytest.fixture
 def run_steps(tmp_path, monkeypatch):
-    """A function that runs functions of FAULTY_STEPS as steps, given each one's seconds."""
+    """A function that runs the named functions of FAULTY_STEPS as steps."""
     write(tmp_path / "faulty_steps.py", FAULTY_STEPS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
-    def run(**seconds):
-        steps = [Step(name, name, f"faulty_steps:{name}", share) for name, share in seconds.items()]
-        report = Report(steps, tmp_path, budget=sum(seconds.values()), tiny=False)
+    def run(*names):
+        steps = [Step(name, name, f"faulty_steps:{name}", PATIENCE_SECONDS) for name in names]
+        report = Report(steps, tmp_path, budget=PATIENCE_SECONDS * len(steps), tiny=False)
         runner.run_steps(report)
         return report
 
@@ -163,7 +166,8 @@ def run_steps(tmp_path, monkeypatch):
 
 def wait_for_end(process_id):
     """A killed process takes a moment to end. Nothing may reap it in a container, so a zombie counts as ended."""
-    for _ in range(600):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
         try:
             if psutil.Process(process_id).status() == psutil.STATUS_ZOMBIE:
                 return
@@ -173,8 +177,13 @@ def wait_for_end(process_id):
     pytest.fail("The step's child process is still running.")
 
 
-def test_steps_that_hang_crash_or_fail_are_recorded_and_later_ones_run(run_steps, tmp_path):
-    report = run_steps(hang=4, crash=60, fail=60, succeed=60)
+def test_steps_that_hang_crash_or_fail_are_recorded_and_later_ones_run(run_steps, tmp_path, monkeypatch):
+    def clock():
+        """The first step's time is over as soon as it hangs, however long it took to get there."""
+        return time.monotonic() + PATIENCE_SECONDS * (tmp_path / "hangs").exists()
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=clock, time=time.time, sleep=time.sleep))
+    report = run_steps("hang", "crash", "fail", "succeed")
     document, markdown = read_reports(tmp_path)
     steps = document["steps"]
 
@@ -189,11 +198,11 @@ def test_steps_that_hang_crash_or_fail_are_recorded_and_later_ones_run(run_steps
 
 
 def test_a_result_is_reported_while_its_step_still_runs(run_steps):
-    assert run_steps(wait_to_be_reported=60).exit_status() == 0
+    assert run_steps("wait_to_be_reported").exit_status() == 0
 
 
 def test_work_left_out_for_lack_of_time_is_neither_a_pass_nor_a_failure(run_steps):
-    assert run_steps(run_out_of_time=60).exit_status() == 3
+    assert run_steps("run_out_of_time").exit_status() == 3
 
 
 def test_unused_time_is_passed_on_and_no_step_is_starved():

@@ -19,7 +19,7 @@ from gpuboost.kernels.cpu import team
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.interrupts import holding_signals
 from gpuboost.kernels.threads import map_in_threads
-from tests.support import make_data, regressor, run_python
+from tests.support import PATIENCE_SECONDS, make_data, regressor, run_python
 
 pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
@@ -52,11 +52,13 @@ def pressing_from(first_line, modules):
         return trace
 
     earlier_trace = sys.gettrace()
+    gc.disable()  # The finaliser of another test's garbage could run one of these lines, and swallow the interrupt.
     sys.settrace(trace)
     try:
         yield presses
     finally:
         sys.settrace(earlier_trace)
+        gc.enable()
 
 
 def test_no_thread_is_left_whichever_line_is_interrupted():
@@ -123,7 +125,7 @@ def test_pool_keeps_its_threads_between_calls():
     all_are_working = threading.Barrier(3)
 
     def meet(_):
-        all_are_working.wait(timeout=60)
+        all_are_working.wait(timeout=PATIENCE_SECONDS)
         return threading.current_thread()
 
     with closing(threads.ThreadPool(3)) as pool:

@@ -6,6 +6,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import joblib
+import numpy as np
 import pytest
 
 from gpuboost.kernels.threads import count_threads
@@ -62,7 +63,7 @@ def test_forked_child_fits_and_predicts_on_the_cpu():
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(set(pool.map(work, range(2))))
     """
-    assert run_python(code, with_gpu=True).strip() == "{(True, True, 'cpu')}"
+    assert run_python(code, with_gpu=True, is_fresh=False).strip() == "{(True, True, 'cpu')}"
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "portable"])
@@ -87,7 +88,7 @@ def test_ctrl_c_leaves_the_finished_rounds(kernels):
             print(model.fingerprint_ == unbroken.fingerprint_)
             print(len(model.history_["train"]["loss"]) == model.n_estimators_)
     """
-    assert run_python(code).split() == ["True", "True"]
+    assert run_python(code, is_fresh=False).split() == ["True", "True"]
 
 
 def traced_bytes():
@@ -110,9 +111,10 @@ def test_repeated_fits_leak_nothing(kernel_set):
         bytes_in_use.append(traced_bytes())
     tracemalloc.stop()
 
-    # The first two fits fill caches. If the other three each kept one byte a row, that would be over the limit.
-    growth = bytes_in_use[-1] - bytes_in_use[1]
-    assert growth < 2.5 * N_ROWS
+    # The first two fits fill caches, and any later one may happen to enlarge one of the interpreter's tables. If each
+    # kept one byte a row, that would be over the limit.
+    growth_by_fit = np.diff(bytes_in_use[1:])
+    assert np.median(growth_by_fit) < 0.8 * N_ROWS
 
 
 def test_thread_count_follows_the_environment(monkeypatch):

@@ -1,17 +1,16 @@
 """The stand-in driver is as strict as the other tests need it to be, and the suite says what it ran on."""
 
 import os
-import subprocess
-import sys
 
 import cupy
 import numpy as np
 import pytest
 
 from tests import backend
+from tests.forks import run_in_fork
 from tests.standin.modules import KernelError
 from tests.standin.ptx import translate
-from tests.support import ROOT
+from tests.support import PATIENCE_SECONDS, ROOT
 
 CUDARuntimeError = cupy.cuda.runtime.CUDARuntimeError
 
@@ -97,11 +96,10 @@ def test_card_is_found_without_its_driver(tmp_path, monkeypatch):
 
 
 def run_one_test(preamble):
-    arguments = ["tests/test_standin.py::test_arithmetic_is_the_gpus", "-p", "no:cacheprovider"]
+    arguments = ["tests/test_standin.py::test_arithmetic_is_the_gpus", "-p", "no:cacheprovider", "--assert=plain"]
     code = f"import os, sys, pytest; from tests import backend; {preamble}; sys.exit(pytest.main({arguments}))"
-    command = [sys.executable, "-c", code]
     environment = os.environ | {"PYTEST_ADDOPTS": ""}  # Those of the outer run could add to the report.
-    return subprocess.run(command, capture_output=True, encoding="utf-8", cwd=ROOT, env=environment, timeout=240)
+    return run_in_fork(code, cwd=ROOT, env=environment, timeout=PATIENCE_SECONDS)
 
 
 def test_last_lines_say_what_the_tests_ran_on():

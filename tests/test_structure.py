@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import PATIENCE_SECONDS, ROOT
 
 PACKAGE = ROOT / "gpuboost"
 KERNELS = PACKAGE / "kernels"
@@ -107,7 +107,7 @@ def test_mypy_catches_misspelt_names(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(TYPED_PROGRAM, encoding="utf-8")
     command = [sys.executable, "-m", "mypy", str(program)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=ROOT, timeout=240)
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=ROOT, timeout=PATIENCE_SECONDS)
     found = {int(number) for number in re.findall(r"program\.py:(\d+): error", done.stdout)}
     expected = {number for number, line in enumerate(TYPED_PROGRAM.split("\n"), 1) if line.endswith("# wrong")}
     assert found == expected, done.stdout + done.stderr

@@ -54,7 +54,7 @@ def run_tests(recorder: Recorder, files: list[str], tiny_selection: str) -> None
         arguments += ["-k", tiny_selection]
     else:
         # Even one worker is of use: if a test crashes it, xdist records that and starts another.
-        arguments += ["-n", str(count_workers())]
+        arguments += ["-n", str(count_workers()), "--dist", "load"]
     status = pytest.main(arguments)
     # The plugin has recorded each failed test. Any other status means that pytest itself could not do its work.
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):

@@ -12,6 +12,7 @@ someone waits for it, so that a missing wait gives a wrong result.
     ptx/           PTX as C
     native/        the threads of a block, and the race checker
     libraries.py   Thrust and CUB, which CuPy ships as machine code
+    headers.py     precompiled headers, for speed
 
 It cannot show speed, faults of ptxas, or every rule of the driver.
 """
@@ -20,7 +21,7 @@ import ctypes
 import os
 import sys
 
-from tests.standin import api, libraries, tables
+from tests.standin import api, headers, libraries, tables
 from tests.standin.build import CACHE, build_library
 from tests.standin.state import N_DEVICES, machine
 
@@ -48,5 +49,6 @@ def install():
     tables.divert(runtime, api)
     tables.divert(driver, api)
     libraries.replace_machine_code()
+    headers.precompile_headers()
     load_driver_library()
     machine.is_installed = True

@@ -26,6 +26,7 @@ class Allocation:
         self.buffer = np.empty(size + 2 * ALIGNMENT, np.uint8)
         self.start = -(-self.buffer.ctypes.data // ALIGNMENT) * ALIGNMENT
         self.is_touched = False
+        self.is_freed = False
 
     def touch(self):
         """Fill new memory with garbage. That waits for its first use, since much that is allocated never has one."""
@@ -50,6 +51,7 @@ def allocate(size, owner):
 
 def release(address):
     allocation = _allocations.pop(address)
+    allocation.is_freed = True
     _starts.remove(address)
     bytes_in_use[allocation.owner] -= allocation.size
 

@@ -31,7 +31,7 @@ class Launch(ctypes.Structure):
         ("is_checked", ctypes.c_uint32),
         ("n_ranges", ctypes.c_uint32),
         ("ranges", ctypes.POINTER(ctypes.c_uint64)),
-        ("parameters", ctypes.POINTER(ctypes.c_void_p)),
+        ("parameters", ctypes.POINTER(ctypes.c_char_p)),
     )
 
 
@@ -80,11 +80,13 @@ class Function:
         self.threads_wait = description["threads_wait"]
         self.static_shared_bytes = description["static_shared_bytes"]
         self.max_dynamic_shared_bytes = DEFAULT_SHARED_BYTES - self.static_shared_bytes
+        self.unchecked_launches = {}  # by shape. Describing one takes longer than most kernels run.
 
     def allow_shared_bytes(self, n_bytes):
         if self.static_shared_bytes + n_bytes > machine.shared_bytes:
             raise cuda_error(INVALID_VALUE, f"{self.name} asks for more shared memory than the card has.")
         self.max_dynamic_shared_bytes = n_bytes
+        self.unchecked_launches.clear()
 
     def check_shape(self, shape):
         n_threads = shape.block[0] * shape.block[1] * shape.block[2]
@@ -94,42 +96,49 @@ class Function:
         if shape.shared_bytes > self.max_dynamic_shared_bytes:
             raise cuda_error(INVALID_VALUE, f"{self.name} has not been allowed {shape.shared_bytes} shared bytes.")
 
+    def describe_launch(self, shape, checked_allocations=None):
+        self.check_shape(shape)
+        launch = Launch(shape.grid, shape.block, self.static_shared_bytes, shape.shared_bytes, self.threads_wait)
+        if checked_allocations is not None:
+            ranges = [bound for each in checked_allocations for bound in (each.start, each.start + each.size)]
+            launch.is_checked = True
+            launch.n_ranges = len(checked_allocations)
+            launch.ranges = (ctypes.c_uint64 * len(ranges))(*ranges)
+        return launch
+
     def prepare(self, shape, arguments_address):
         """Copy the arguments now, as the driver does, and return the work of one launch."""
         if self.module.device != machine.current_device:
             raise cuda_error(INVALID_HANDLE, f"{self.name} was loaded on device {self.module.device}.")
-        self.check_shape(shape)
-        addresses = (ctypes.c_size_t * len(self.parameter_sizes)).from_address(arguments_address)
-        values = [ctypes.string_at(*each) for each in zip(addresses, self.parameter_sizes, strict=True)]
+        addresses = (ctypes.c_size_t * len(self.parameter_sizes)).from_address(arguments_address)[:]
+        values = list(map(ctypes.string_at, addresses, self.parameter_sizes))
         allocations = self.find_allocations(values)
 
-        ranges = [bound for each in allocations for bound in (each.start, each.start + each.size)]
-        launch = Launch(
-            grid=shape.grid,
-            block=shape.block,
-            static_shared_bytes=self.static_shared_bytes,
-            dynamic_shared_bytes=shape.shared_bytes,
-            threads_wait=self.threads_wait,
-            is_checked=machine.checks_accesses and self.module.has_line_info,
-            n_ranges=len(allocations),
-            ranges=(ctypes.c_uint64 * len(ranges))(*ranges),
-            parameters=ctypes.cast((ctypes.c_char_p * len(values))(*values), ctypes.POINTER(ctypes.c_void_p)),
-        )
-        return lambda: self.run(launch, allocations)
+        if machine.checks_accesses and self.module.has_line_info:
+            launch = self.describe_launch(shape, allocations)
+        elif (launch := self.unchecked_launches.get(shape)) is None:
+            launch = self.unchecked_launches[shape] = self.describe_launch(shape)
+        return lambda: self.run(launch, values, allocations)
 
     def find_allocations(self, values):
         """Those that the arguments point into. CuPy's own arrays are structs that begin with their pointer."""
-        addresses = [int.from_bytes(value[:POINTER_BYTES], "little") for value in values if len(value) >= POINTER_BYTES]
-        found = [memory.use_on_device(address, self.module.device, self.name) for address in addresses]
-        return [allocation for allocation in dict.fromkeys(found) if allocation is not None]
+        found = []
+        for value in values:
+            if len(value) >= POINTER_BYTES:
+                address = int.from_bytes(value[:POINTER_BYTES], "little")
+                allocation = memory.use_on_device(address, self.module.device, self.name)
+                if allocation is not None and allocation not in found:
+                    found.append(allocation)
+        return found
 
-    def run(self, launch, allocations):
+    def run(self, launch, values, allocations):
         # A graph keeps its pointers, and may be launched after their memory is gone.
-        if any(memory.find(allocation.start) is not allocation for allocation in allocations):
+        if any(allocation.is_freed for allocation in allocations):
             raise KernelError(f"{self.name} is given memory that has been freed.")
         machine.counters["launches"] += 1
         machine.launched[self.name] += 1
         library = self.module.checked_library if launch.is_checked else self.module.library
+        launch.parameters = (ctypes.c_char_p * len(values))(*values)
         fault = load_scheduler().run_grid(getattr(library, self.symbol), launch)
         if fault:
             raise KernelError(f"{self.name}: {fault.decode()}")
