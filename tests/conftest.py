@@ -54,7 +54,7 @@ def import_whole_package():
 
 
 def pytest_collection_finish(session):
-    if any(item.get_closest_marker("hypothesis") for item in session.items):
+    if hasattr(session.config, "workerinput"):  # Which tests a process of pytest-xdist gets is a matter of timing.
         import_whole_package()
     # What has been imported stays to the end, so the garbage collector need not go through it again and again.
     gc.collect()
