@@ -4,19 +4,27 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import cupy
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
 from gpuboost.data import binning, distinct, plain_quantiles, quantiles, row_sample, sampled_edges
 from gpuboost.data.dataset import Dataset
-from gpuboost.data.matrix import ArrayMatrix, sparse_matrix
+from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix
 from gpuboost.data.targets import Targets
-from gpuboost.kernels import loading
+from gpuboost.kernels import loading, value_sets
+from gpuboost.kernels.blocks import HEAD_ROWS
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.sparse import SparseMatrix
 from tests.support import regressor
 from tests.test_batches import ThreadCommunicator
+
+KERNEL_LOADERS = {
+    "portable": loading.numpy_kernels,
+    "numba": lambda: loading.numba_kernels(2),
+    "cuda": lambda: loading.cuda_kernels(0, 2),
+}
 
 
 def edges_of(*columns, max_bins=255, dtype=np.float64, weight=None):
@@ -26,7 +34,8 @@ def edges_of(*columns, max_bins=255, dtype=np.float64, weight=None):
     label_counts = np.zeros(len(columns), int)
 
     results = []
-    for kernels in (loading.numpy_kernels(), loading.numba_kernels(2), loading.cuda_kernels(0, 2)):
+    for load_kernels in KERNEL_LOADERS.values():
+        kernels = load_kernels()
         with kernels.scope():
             results.append(
                 binning.find_edges(dataset, label_counts, kernels, max_bins, seed=0)[0].edges.padded(256, np.inf)
@@ -97,9 +106,7 @@ def test_empty_and_constant_columns_have_no_edges():
     assert len(constant_edges) == 0
 
 
-@pytest.mark.parametrize(
-    "load_kernels", [loading.numpy_kernels, lambda: loading.cuda_kernels(0, 1)], ids=["cpu", "cuda"]
-)
+@pytest.mark.parametrize("load_kernels", KERNEL_LOADERS.values(), ids=KERNEL_LOADERS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("needs_guards", [False, True])
 def test_plain_columns_take_a_short_cut_to_the_same_edges(load_kernels, dtype, needs_guards):
@@ -335,7 +342,7 @@ def awkward_table(n_rows, dtype):
 def test_sparse_rows_give_the_bins_of_dense_ones(dtype, is_weighted, sample_rows, monkeypatch):
     monkeypatch.setattr(row_sample, "SAMPLE_ROWS", sample_rows)
     monkeypatch.setattr(distinct, "ENTRIES_PER_BLOCK", 3000)
-    monkeypatch.setattr(distinct, "FEWEST_PAIRS_TO_MERGE", 100)
+    monkeypatch.setattr(value_sets, "FEWEST_PAIRS_TO_MERGE", 100)
     monkeypatch.setattr(sampled_edges, "ENTRIES_PER_BLOCK", 3000)
     X = awkward_table(2000, dtype)
     weight = np.exp(2 * X[:, 0], dtype=np.float64) if is_weighted else None
@@ -345,6 +352,20 @@ def test_sparse_rows_give_the_bins_of_dense_ones(dtype, is_weighted, sample_rows
     mixed = [with_some_explicit_zeros(X[:900]), ArrayMatrix(X[900:1200]), sparse_matrix(csr_array(X[1200:]))]
     for found in [find_bins(mixed, weight, max_bins=16), *find_bins_on_workers(mixed, weight, max_bins=16)]:
         assert as_bytes(found) == expected
+
+
+def test_sparse_batches_may_share_their_memory():
+    X = np.arange(1.0, 601)[:, None]
+    batch = csr_array(np.ones((200, 1)))
+
+    def read_matrices():
+        for rows in np.split(X, 3):
+            batch.data[:] = rows[:, 0]
+            yield sparse_matrix(batch)
+
+    dataset = Dataset(read_matrices, 1, Targets(np.zeros(600), None), is_streamed=True)
+    found = binning.find_edges(dataset, np.zeros(1, int), loading.numpy_kernels(), 255, seed=0)
+    assert as_bytes(found) == as_bytes(find_bins([ArrayMatrix(X)]))
 
 
 def test_wide_sparse_table_costs_its_entries_and_columns(monkeypatch):
@@ -405,3 +426,93 @@ def test_mostly_absent_column_has_the_bin_of_zero_whatever_the_sample_shows():
     layout, _ = find_bins([sparse_matrix(csr_array(column[:, None]))])
     assert layout.edges[0].tolist() == [-0.5]
     assert layout.common_codes.tolist() == [1]
+
+
+# The kernels
+
+
+def unaligned(X):
+    copy = np.empty(X.nbytes + 1, np.uint8)[1:].view(X.dtype).reshape(X.shape)
+    copy[:] = X
+    return copy
+
+
+FORMS = {
+    "by row": ArrayMatrix,
+    "by column": lambda X: ArrayMatrix(np.asfortranarray(X)),
+    "with gaps": lambda X: ArrayMatrix(np.repeat(X, 2, axis=1)[:, ::2]),
+    "backwards": lambda X: ArrayMatrix(X[::-1].copy()[::-1]),
+    "unaligned": lambda X: ArrayMatrix(unaligned(X)),
+    "columns": lambda X: ColumnMatrix(list(X.T)),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("kernel_name", KERNEL_LOADERS)
+def test_distinct_values_in_any_layout(kernel_name, dtype):
+    """The rows fill several blocks, and some values are only in the last of them."""
+    n_rows = HEAD_ROWS + 300
+    rows = np.arange(n_rows)
+    is_last = rows == n_rows - 1
+    roots = np.sqrt(rows % 255)
+    odd_values = np.array([-0.0, 1e-40, -1e-40, np.nan, np.inf, -np.inf])[rows % 6]
+    columns = [rows, rows % 2, np.where(is_last, -5, rows % 2), roots, np.where(is_last, -5, roots), odd_values]
+    X = np.column_stack([*columns, np.full(n_rows, np.nan), rows % 3, is_last, rows % 4]).astype(dtype)
+    is_wanted = np.arange(10) != 7
+    subnormals = [] if dtype == np.float32 else [-1e-40, 1e-40]
+    expected = {
+        1: [0, 1],
+        2: [-5, 0, 1],
+        3: X[:255, 3].tolist(),
+        5: sorted([-np.inf, 0, np.inf, *subnormals]),
+        6: [],
+        8: [0, 1],
+        9: [0, 1, 2, 3],
+    }
+
+    kernels = KERNEL_LOADERS[kernel_name]()
+    kernels.limits = kernels.limits._replace(block_cells=5000)
+    for to_matrix in FORMS.values():
+        with kernels.scope():
+            found = kernels.distinct_values(to_matrix(X), is_wanted, 255)
+        lists = found.lists()
+        assert {column: lists[column].tolist() for column in np.flatnonzero(found.is_open)} == expected
+        assert not np.signbit(lists.values[lists.values == 0]).any()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_any_layout_gives_the_same_sample(form, monkeypatch):
+    monkeypatch.setattr(row_sample, "SAMPLE_ROWS", 700)
+    X = awkward_table(1500, np.float32)
+    dataset = Dataset.of_matrix(FORMS[form](X), Targets(np.zeros(len(X)), None))
+    found = binning.find_edges(dataset, np.zeros(X.shape[1], int), loading.numba_kernels(2), 16, seed=0)
+    assert as_bytes(found) == as_bytes(find_bins([sparse_matrix(csr_array(X))], max_bins=16))
+
+
+def test_flags_are_read_without_a_copy():
+    X = np.zeros((50_000, 200), np.float32, order="F")
+    X[::7] = 1
+    dataset = Dataset.of_matrix(ArrayMatrix(X), Targets(np.zeros(len(X)), None))
+    kernels = loading.numba_kernels(2)
+    edges_of([0, 1], dtype=np.float32)  # This compiles the kernel.
+
+    tracemalloc.start()
+    layout, _ = binning.find_edges(dataset, np.zeros(200, int), kernels, 255, seed=0)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert layout.edges.values.tolist() == [0.5] * 200
+    assert peak_bytes < X.nbytes // 10
+
+
+def test_more_columns_need_no_more_waits_for_a_gpu(machine):
+    kernels = loading.cuda_kernels(0, 1)
+    columns = [*varied_columns(600), np.arange(600) % 2, np.arange(1, 601)]
+    waits = []
+    for n_copies in (1, 1, 4):  # The first time may load kernels.
+        X = np.column_stack(columns * n_copies)
+        dataset = Dataset.of_matrix(ArrayMatrix(cupy.asarray(X), kernels.take_rows), Targets(np.zeros(len(X)), None))
+        machine.counters.clear()
+        with kernels.scope():
+            binning.find_edges(dataset, np.zeros(X.shape[1], int), kernels, 16, seed=0)
+        waits.append(machine.counters["waits"])
+    assert waits[2] == waits[1] > 0

@@ -90,5 +90,4 @@ def count_dense_rows(matrices: Sequence[Matrix], layout: BinLayout, kernels: Ker
         rows_before_bin[first_bins] = 0
         counts[range_starts[0] : range_starts[-1]] += rows_up_to_bin - rows_before_bin
 
-    for features in spans(layout.n_features, kernels.limits.block_cells // n_rows):
-        count_block(features)
+    kernels.map(count_block, list(spans(layout.n_features, kernels.limits.block_cells // n_rows)))

@@ -41,8 +41,8 @@ def edges_between(lower: HostArray, upper: HostArray) -> HostArray:
 
     The midpoint fails to separate them if it rounds to the upper value, or if that is infinite.
     """
-    lower = lower.astype(np.float64)
-    upper = upper.astype(np.float64)
+    lower = lower.astype(np.float64, copy=False)
+    upper = upper.astype(np.float64, copy=False)
     with np.errstate(all="ignore"):
         midpoint = lower * 0.5 + upper * 0.5  # Their sum could overflow.
     separates = (lower <= midpoint) & (midpoint < upper)
@@ -52,7 +52,8 @@ def edges_between(lower: HostArray, upper: HostArray) -> HostArray:
 def edges_of_rows(sorted_values: HostArray, max_bins: int, needs_guards: bool) -> ColumnEdges:
     """The edges for rows of equal weight, none of them missing. With `needs_guards` they are a sample of more rows."""
     starts = starts_of_runs(sorted_values)
-    return edges_of_values(sorted_values[starts], np.diff(starts, append=len(sorted_values)), max_bins, needs_guards)
+    counts = np.append(starts[1:], len(sorted_values)) - starts
+    return edges_of_values(sorted_values[starts], counts, max_bins, needs_guards)
 
 
 def edges_of_weighted_rows(values: HostArray, weights: HostArray, max_bins: int, needs_guards: bool) -> ColumnEdges:
@@ -67,9 +68,17 @@ def edges_of_weighted_rows(values: HostArray, weights: HostArray, max_bins: int,
 
 def starts_of_runs(sorted_values: HostArray) -> HostArray:
     """The first row of each distinct value."""
-    is_first = np.ones(len(sorted_values), bool)
-    is_first[1:] = sorted_values[1:] > sorted_values[:-1]
-    return np.flatnonzero(is_first)
+    is_first = np.empty(len(sorted_values), bool)
+    is_first[:1] = True
+    np.greater(sorted_values[1:], sorted_values[:-1], out=is_first[1:])
+    return is_first.nonzero()[0]
+
+
+def sorted_union(*arrays: HostArray) -> HostArray:
+    """As `np.unique` of all of them, which for short arrays takes several times as long."""
+    values = np.concatenate(arrays)
+    values.sort()
+    return values[starts_of_runs(values)]
 
 
 def spare_edges(max_bins: int) -> int:
@@ -80,7 +89,7 @@ def spare_edges(max_bins: int) -> int:
 def edges_of_values(values: HostArray, counts: HostArray, max_bins: int, needs_guards: bool) -> ColumnEdges:
     """The edges for distinct rising values."""
     values = values.astype(np.float64, copy=False)
-    wide_gaps = np.flatnonzero(are_wide(values))
+    wide_gaps = are_wide(values).nonzero()[0]
     sentinel_gaps = gaps_around_sentinels(values, counts, wide_gaps)[: spare_edges(max_bins)]
     guards = NO_EDGES
     if needs_guards:
@@ -88,26 +97,27 @@ def edges_of_values(values: HostArray, counts: HostArray, max_bins: int, needs_g
 
     n_bins = max_bins - len(guards)
     gaps = choose_gaps(counts, n_bins)
-    if len(np.union1d(gaps, sentinel_gaps)) >= n_bins:
+    if len(sorted_union(gaps, sentinel_gaps)) >= n_bins:
         gaps = choose_gaps(counts, n_bins - len(sentinel_gaps))
-    quantiles = edges_between(values[gaps], values[gaps + 1])
-    beside_sentinels = edges_between(values[sentinel_gaps], values[sentinel_gaps + 1])
-    return ColumnEdges(np.unique(np.concatenate([quantiles, beside_sentinels, guards])), quantiles)
+    all_gaps = np.concatenate([gaps, sentinel_gaps])
+    edges = edges_between(values[all_gaps], values[all_gaps + 1])
+    return ColumnEdges(sorted_union(edges, guards), quantiles=edges[: len(gaps)])
 
 
-def ends_of_equal_bins(total_count: int, n_bins: int) -> HostArray:
-    """For each bin but the last, the count up to its end, rounded down."""
-    return total_count * np.arange(1, n_bins) // n_bins
+def ends_of_equal_bins(total_count: HostArray, bins_so_far: HostArray, n_bins: HostArray | int) -> HostArray:
+    """The count in the first so many of `n_bins` equal bins, rounded down."""
+    return total_count * bins_so_far // n_bins
 
 
 def choose_gaps(counts: HostArray, max_bins: int) -> HostArray:
     """Fewer than `max_bins` rising gaps, given the count of each distinct value."""
     if len(counts) <= max_bins:
         return np.arange(len(counts) - 1)
-    counts_so_far = np.cumsum(counts)
+    counts_so_far = counts.cumsum()
+    bin_ends = ends_of_equal_bins(counts_so_far[-1], np.arange(1, max_bins), max_bins)
     # A plain quantile is the last gap before which the bins so far are not overfull.
-    n_values_below = np.searchsorted(counts_so_far, ends_of_equal_bins(counts_so_far[-1], max_bins), side="right")
-    quantiles_are_distinct = (np.diff(n_values_below, prepend=1) > 0).all()
+    n_values_below = counts_so_far.searchsorted(bin_ends, side="right")
+    quantiles_are_distinct = (n_values_below[:1] > 1).all() and (n_values_below[1:] > n_values_below[:-1]).all()
     if quantiles_are_distinct:
         return n_values_below - 1
     return gaps_among_ties(counts, max_bins)
@@ -115,22 +125,22 @@ def choose_gaps(counts: HostArray, max_bins: int) -> HostArray:
 
 def gaps_among_ties(counts: HostArray, max_bins: int) -> HostArray:
     """Quantiles in which no value counts for more than one bin, so that a common value wastes none."""
-    commonest_first = np.argsort(-counts, kind="stable")
-    isolating_gaps = gaps_before_common_values(counts, commonest_first, max_bins)
+    isolating_gaps = gaps_before_common_values(counts, max_bins)
     n_bins = max_bins - len(isolating_gaps)
-    largest_counts = counts[commonest_first[:n_bins]]
-    return np.union1d(gaps_between_equal_bins(counts, largest_counts, n_bins), isolating_gaps)
+    largest_counts = np.sort(counts)[::-1][:n_bins]
+    return sorted_union(gaps_between_equal_bins(counts, largest_counts, n_bins), isolating_gaps)
 
 
-def gaps_before_common_values(counts: HostArray, commonest_first: HostArray, max_bins: int) -> HostArray:
+def gaps_before_common_values(counts: HostArray, max_bins: int) -> HostArray:
     """The gaps that give the commonest values a bin of their own.
 
     A value that fills a bin always ends one, but may share it with the rare values before it. These gaps part them.
     """
+    (overfilling,) = (counts * max_bins > counts.sum()).nonzero()
+    commonest_first = overfilling[(-counts[overfilling]).argsort(kind="stable")]
     candidates = commonest_first[: max_bins // BINS_PER_ISOLATED_VALUE]
-    overfills_a_bin = counts[candidates] * max_bins > counts.sum()
     has_a_gap_before = candidates > 0
-    return candidates[overfills_a_bin & has_a_gap_before] - 1
+    return candidates[has_a_gap_before] - 1
 
 
 def gaps_between_equal_bins(counts: HostArray, largest_counts: HostArray, n_bins: int) -> HostArray:
@@ -140,7 +150,7 @@ def gaps_between_equal_bins(counts: HostArray, largest_counts: HostArray, n_bins
     bin_size = shared_rows
     capped_sizes = np.minimum(counts * shared_bins, bin_size)
     bin_ends = np.arange(1, n_bins) * bin_size
-    last_value_of_bin = np.searchsorted(np.cumsum(capped_sizes), bin_ends)
+    last_value_of_bin = capped_sizes.cumsum().searchsorted(bin_ends)
     last_gap = len(counts) - 2  # No gap follows the highest value.
     return np.minimum(last_value_of_bin, last_gap)
 
@@ -151,9 +161,9 @@ def size_of_shared_bins(largest_counts: HostArray, n_rows: int, n_bins: int) -> 
     `largest_counts` are the `n_bins` largest, falling. Taking a value out makes the remaining bins smaller, so that the
     next may overfill one too. Entry j of each array below is the state after the j commonest have been taken out.
     """
-    rows_taken = np.cumsum(largest_counts) - largest_counts
+    rows_taken = largest_counts.cumsum() - largest_counts
     rows_left = n_rows - rows_taken
-    bins_left = n_bins - np.arange(n_bins)
+    bins_left = np.arange(n_bins, 0, -1)
     next_value_fits = largest_counts * bins_left <= rows_left  # With one bin left, it always does.
-    n_taken = np.argmax(next_value_fits)
+    n_taken = next_value_fits.argmax()
     return int(rows_left[n_taken]), int(bins_left[n_taken])

@@ -67,9 +67,10 @@ def copy_to_host(matrix: Matrix) -> Matrix:
 def read_flushed(matrices: Sequence[Matrix], features: slice) -> list[HostArray]:
     """These features of each dense matrix, on the host and ready to be joined.
 
-    Joining blocks may widen float32 ones, whose subnormals would then no longer count as zero.
+    Joining blocks may widen float32 ones, whose subnormals would then no longer count as zero. The rows are taken
+    by number, since to fetch a strided view from a GPU would make CuPy compile a kernel.
     """
-    return [flush(to_host(matrix.read(slice(0, matrix.shape[0]), features))) for matrix in matrices]
+    return [flush(to_host(matrix.read(np.arange(matrix.shape[0]), features))) for matrix in matrices]
 
 
 def draw_evenly(dataset: Dataset, n_wanted: int, seed: int) -> Draw:

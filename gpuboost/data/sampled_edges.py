@@ -12,12 +12,17 @@ from gpuboost.data.plain_quantiles import plain_edges
 from gpuboost.data.quantiles import ColumnEdges, edges_of_rows, edges_of_weighted_rows
 from gpuboost.data.row_sample import Draw, RowSample, read_flushed
 from gpuboost.kernels.arrays import flush, to_host
-from gpuboost.kernels.blocks import Matrix, row_blocks, spans
+from gpuboost.kernels.blocks import Matrix, group_columns, row_blocks, span_of
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, Kernels
 from gpuboost.kernels.ragged import Ragged, cut_lists
 from gpuboost.kernels.sparse import SparseMatrix
 
 ENTRIES_PER_BLOCK = 1 << 20
+
+# Each block of a dense sample costs calls that hold the GIL. So a sample that fills many large blocks is read in such,
+# even by a kernel set that prefers small ones.
+LARGE_BLOCK_CELLS = 1 << 20
+FEWEST_LARGE_BLOCKS = 16
 
 
 class SampledEdges(NamedTuple):
@@ -45,20 +50,19 @@ def edges_from_dense_sample(
 ) -> list[ColumnEdges]:
     """The sample is read and sorted a block of features at a time, to bound memory."""
 
-    def edges_of_block(block: slice) -> list[ColumnEdges]:
-        first, stop = np.searchsorted(features, [block.start, block.stop])
-        if first == stop:
-            return []
-        columns = features[first:stop] - block.start
-        return edges_of_columns(read_dense(sample, block), columns, sample.draw, kernels, max_bins)
+    def edges_of_group(group: HostArray) -> list[ColumnEdges]:
+        block = read_dense(sample, span_of(group))
+        return edges_of_columns(block, group - group[0], sample.draw, kernels, max_bins)
 
     # Reading a block is an exchange between workers. So whatever their kernel sets, they must all take the same blocks,
     # in the same order.
     is_distributed = sample.communicator.size > 1
     limits = DISTRIBUTED_LIMITS if is_distributed else kernels.limits
-    blocks = list(spans(features[-1] + 1, limits.block_cells // sample.draw.total_rows))
-    found_by_block = map(edges_of_block, blocks) if is_distributed else kernels.map(edges_of_block, blocks)
-    return list(chain.from_iterable(found_by_block))
+    n_rows = sample.draw.total_rows
+    block_cells = max(limits.block_cells, min(n_rows * len(features) // FEWEST_LARGE_BLOCKS, LARGE_BLOCK_CELLS))
+    groups = group_columns(features, block_cells // n_rows)
+    found_by_group = map(edges_of_group, groups) if is_distributed else kernels.map(edges_of_group, groups)
+    return list(chain.from_iterable(found_by_group))
 
 
 def read_dense(sample: RowSample, features: slice) -> Array:
@@ -81,9 +85,11 @@ def edges_of_columns(
 
     sorted_columns = kernels.sort_columns(block, columns)
     found = plain_edges(sorted_columns, kernels, max_bins, needs_guards)
-    for column, n_present in enumerate(sorted_columns.n_present.tolist()):
-        if column not in found:
-            found[column] = edges_of_rows(to_host(sorted_columns.values[column, :n_present]), max_bins, needs_guards)
+    others = np.array([column for column in range(len(columns)) if column not in found], np.intp)
+    if len(others):
+        values_of_others = to_host(kernels.take_rows(sorted_columns.values, others))
+        for column, values in zip(others.tolist(), values_of_others, strict=True):
+            found[column] = edges_of_rows(values[: sorted_columns.n_present[column]], max_bins, needs_guards)
     return [found[column] for column in range(len(columns))]
 
 

@@ -22,6 +22,7 @@ HEAVY_FACTOR = 4  # A heavy value has at least this many times the weight of tho
 N_END_VALUES = 4  # So many of the lowest and of the highest values count as being at an end.
 MOST_NEGATIVE_SENTINELS = 4
 LARGEST_NEGATIVE_FLOAT32 = -(2.0**-126)  # Those nearer to zero count as zero.
+GAPS_BESIDE_VALUE = np.array([-1, 0])  # from its position
 
 
 def are_wide(values: HostArray) -> HostArray:
@@ -38,8 +39,8 @@ def are_wide(values: HostArray) -> HostArray:
 
 def find_clusters(n_values: int, wide_gaps: HostArray) -> tuple[HostArray, HostArray]:
     """The first position and the size of each run of values between wide gaps."""
-    starts = np.append(0, wide_gaps + 1)
-    return starts, np.diff(starts, append=n_values)
+    bounds = np.concatenate([[0], wide_gaps + 1, [n_values]])
+    return bounds[:-1], bounds[1:] - bounds[:-1]
 
 
 def gaps_around_sentinels(values: HostArray, weights: HostArray, wide_gaps: HostArray) -> HostArray:
@@ -49,18 +50,16 @@ def gaps_around_sentinels(values: HostArray, weights: HostArray, wide_gaps: Host
     """
     _, sizes = find_clusters(len(values), wide_gaps)
     is_cut_off = (sizes <= N_NEIGHBOURS) & (sizes < len(values))
-    is_sentinel = np.repeat(is_cut_off, sizes) | are_heavy(weights) | (values == 0)
-    negatives = values[: np.searchsorted(values, 0.0)]
+    is_sentinel = is_cut_off.repeat(sizes) | are_heavy(weights) | (values == 0)
+    negatives = values[: values.searchsorted(0.0)]
     if len(negatives) <= MOST_NEGATIVE_SENTINELS and (negatives == np.rint(negatives)).all():
         is_sentinel[: len(negatives)] = True
 
-    sentinels = np.flatnonzero(is_sentinel)
-    heaviest_first = sentinels[np.argsort(-weights[sentinels], kind="stable")]
-    beside_sentinels = np.column_stack([heaviest_first - 1, heaviest_first]).ravel()
-    gaps = np.concatenate([beside_sentinels, wide_gaps])
-    gaps = gaps[(gaps >= 0) & (gaps < len(values) - 1)]
-    _, first_places = np.unique(gaps, return_index=True)
-    return gaps[np.sort(first_places)]
+    (sentinels,) = is_sentinel.nonzero()
+    heaviest_first = sentinels[(-weights[sentinels]).argsort(kind="stable")]
+    beside_sentinels = (heaviest_first[:, None] + GAPS_BESIDE_VALUE).ravel()
+    gaps = dict.fromkeys(beside_sentinels.tolist() + wide_gaps.tolist())  # This keeps the first of any repeats.
+    return np.array([gap for gap in gaps if 0 <= gap < len(values) - 1], np.intp)
 
 
 def are_heavy(weights: HostArray) -> HostArray:
@@ -70,7 +69,8 @@ def are_heavy(weights: HostArray) -> HostArray:
     ordinary_weight = np.sort(weights)[-N_NEIGHBOURS - 1]  # Among many ties, sorting is faster than partitioning.
     is_heavy = weights >= HEAVY_FACTOR * ordinary_weight
     for inwards in (slice(None), slice(None, None, -1)):
-        at_end, neighbours = np.split(weights[inwards][: N_END_VALUES + N_NEIGHBOURS], [N_END_VALUES])
+        at_end = weights[inwards][:N_END_VALUES]
+        neighbours = weights[inwards][N_END_VALUES : N_END_VALUES + N_NEIGHBOURS]
         is_heavy[inwards][:N_END_VALUES] |= at_end >= HEAVY_FACTOR * neighbours.max()
     return is_heavy
 

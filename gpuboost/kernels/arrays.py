@@ -105,10 +105,22 @@ def take_rows(array: Array, rows: slice | HostArray) -> Array:
     """Some rows of an array, on the device that holds it."""
     if isinstance(rows, slice):
         return array[rows, ...]
+    if is_numpy_array(array) and array.ndim == 2 and array.size > 0 and array.dtype.kind in "biuf":
+        return take_host_rows(array, rows)
     if is_numpy_array(array) or is_cupy_array(array):  # Their `take` would first copy a strided array whole.
         with device_of(array):
             return array[convert_like(rows, array)]
     return array_namespace(array).take(array, convert_like(rows, array), axis=0)
+
+
+def take_host_rows(array: HostArray, rows: HostArray) -> HostArray:
+    """`array[rows]`, which for a few columns of a large array is up to five times slower than this."""
+    if array.flags.f_contiguous and array.flags.aligned:
+        return array.T.take(rows, axis=1).T
+    if array.strides[1] == array.itemsize:
+        whole_row = np.dtype((np.void, array.shape[1] * array.itemsize))
+        return array.view(whole_row)[:, 0][rows][:, None].view(array.dtype)
+    return array[rows]
 
 
 def flush(values: Array) -> Array:

@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+import numpy as np
+
 from gpuboost.array_types import Array, HostArray
 
 FEWEST_BLOCK_ROWS = 64  # however wide the matrix is
+HEAD_ROWS = 2048  # So many first rows show of most continuous features that they have more values than bins.
 
 
 class Matrix(Protocol):
@@ -31,6 +34,22 @@ def spans(length: int, size: int) -> Iterator[slice]:
     size = max(size, 1)
     for start in range(0, length, size):
         yield slice(start, min(start + size, length))
+
+
+def group_columns(columns: HostArray, width: int) -> list[HostArray]:
+    """Cut rising columns into groups that each lie within `width` neighbours. A width below 1 counts as 1."""
+    groups = []
+    first = 0
+    while first < len(columns):
+        stop = int(np.searchsorted(columns, columns[first] + max(width, 1)))
+        groups.append(columns[first:stop])
+        first = stop
+    return groups
+
+
+def span_of(columns: HostArray) -> slice:
+    """From the first of these rising columns to the last."""
+    return slice(int(columns[0]), int(columns[-1]) + 1)
 
 
 def row_blocks(matrices: Iterable[Matrix], cells: int) -> Iterator[tuple[Matrix, slice, int]]:

@@ -19,6 +19,7 @@ from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.protocol import BinnedTrees, Kernels, PackedTrees, SortedColumns, Workspace, repeater
 from gpuboost.kernels.snapshots import Snapshot, Snapshots
 from gpuboost.kernels.training_inputs import TrainingInputs
+from gpuboost.kernels.value_sets import ValueSets
 
 
 class DisagreementError(Exception):
@@ -86,18 +87,12 @@ class Lockstep(PortableKernels):
             compare(follower, operation, expected, summarise(followers_result))
         return result
 
-    def count_distinct(self, block: Array, limit: int) -> HostArray:
-        return self.run("count_distinct", lambda counts: {"counts": counts}, block, limit)
+    def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
+        def summarise(found: ValueSets) -> Snapshot:
+            lists = found.lists()
+            return {"is_open": found.is_open, "counts": lists.lengths, "values": lists.values}
 
-    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
-        def summarise(found: list[HostArray | None]) -> Snapshot:
-            snapshot = {}
-            too_many = np.array([np.nan])
-            for column, values in zip(columns, found, strict=True):
-                snapshot[f"values of column {column}"] = too_many if values is None else values
-            return snapshot
-
-        return self.run("distinct_values", summarise, matrix, columns, limit)
+        return self.run("distinct_values", summarise, matrix, is_wanted, limit)
 
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
         def summarise(result: SortedColumns) -> Snapshot:

@@ -16,6 +16,7 @@ from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.formulas import Formulas
 from gpuboost.kernels.training_inputs import TrainingInputs
+from gpuboost.kernels.value_sets import ValueSets
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -237,17 +238,14 @@ class Kernels(Formulas, Protocol):
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Apply array code to each item, on several threads where that helps."""
 
-    def count_distinct(self, block: Array, limit: int) -> HostArray:
-        """Each column's number of distinct values besides NaN, or `limit` + 1 if it is above `limit`."""
-
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
         """Sort those columns of a block, which is [row, column]."""
 
     def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
         """[column]: whether its present values are smooth. Sets may round a gap's width differently."""
 
-    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
-        """Each column's sorted values as float64 without NaN, or None if it has more than `limit`."""
+    def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
+        """The flushed values, besides NaN, of the marked columns of a dense matrix. `limit` is below N_BINS."""
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Any]:
         """Bin the matrices' rows, one after another. A value's bin is the number of edges below it.

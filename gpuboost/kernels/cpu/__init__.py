@@ -3,7 +3,8 @@
 A fit lives in `workspace.py`. Its operations are, in the order of a round, in `sampling.py`, `gradients.py`, `rows.py`,
 `histogram.py`, `search.py`, `bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares, and the
 threads of `team.py` run them. Binning, SHAP and ranking are plain kernels, which this module calls on
-blocks of rows from several threads. `compiler.py`, `cache.py`, `intrinsics.py` and `formula.py` deal with Numba.
+blocks of rows from several threads. `distinct.py` and `sorting.py` serve the search for bin edges. `compiler.py`,
+`cache.py`, `intrinsics.py` and `formula.py` deal with Numba.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,14 +18,24 @@ from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
-from gpuboost.kernels.cpu import covers, ranking, shapley
+from gpuboost.kernels.cpu import covers, distinct, ranking, shapley, sorting
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_block
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.llvm.kernels import LlvmKernels
-from gpuboost.kernels.protocol import BinnedTrees, Limits, PackedTrees, Queries, Walk, Workspace
+from gpuboost.kernels.protocol import (
+    BinnedTrees,
+    Limits,
+    PackedTrees,
+    Queries,
+    Smoothness,
+    SortedColumns,
+    Walk,
+    Workspace,
+)
 from gpuboost.kernels.records import Edge, RecordArray
 from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.training_inputs import TrainingInputs
+from gpuboost.kernels.value_sets import ValueSets
 
 CELLS_PER_THREAD = 1 << 14  # With fewer rows times features, coordination costs more than a thread brings.
 RANKED_ROWS_PER_CALL = 1 << 14
@@ -36,7 +47,7 @@ SUMMED_ROWS_PER_CALL = 1 << 18
 
 
 class CpuKernels(LlvmKernels):
-    """`protocol.Kernels` for a CPU. It inherits prediction, and what needs no compiled code, such as sorting."""
+    """`protocol.Kernels` for a CPU. It inherits prediction, and what needs no compiled code."""
 
     name = "numba"
     limits = Limits(
@@ -60,6 +71,20 @@ class CpuKernels(LlvmKernels):
         n_rows, n_features = matrix.shape
         most_rows = self.limits.block_cells // n_features
         return list(spans(n_rows, min(wanted_rows, most_rows)))
+
+    def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
+        found = ValueSets(is_wanted, limit)
+        regions = distinct.cut_regions(matrix, np.flatnonzero(is_wanted), self)
+        search = partial(distinct.search_region, matrix, limit, self)
+        for region, lists in zip(regions, self.map(search, regions), strict=True):
+            found.add_lists(region.columns, *lists)
+        return found
+
+    def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
+        return sorting.sort_columns(self.load(block), columns)
+
+    def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
+        return sorting.are_smooth(columns, rule)
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Bins]:
         bins = allocate_bins(n_rows, layout.n_features, compact)

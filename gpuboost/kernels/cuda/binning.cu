@@ -75,7 +75,7 @@ extern "C" __global__ void prepare_sort(
   }
 }
 
-// The twin of `is_smooth` in kernels/portable/smoothness.py. A column's count stays 0 if it is smooth.
+// The twin of `is_smooth` in kernels/portable/columns.py. A column's count stays 0 if it is smooth.
 //
 // The grid has any number of blocks. A thread takes one value at a time, with the gaps above it.
 extern "C" __global__ void find_flaws(

@@ -14,7 +14,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
-from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, group_columns, span_of
 from gpuboost.kernels.cuda import prediction, transfer
 from gpuboost.kernels.cuda.context import GpuContext
 from gpuboost.kernels.cuda.declarations import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
@@ -38,6 +38,7 @@ from gpuboost.kernels.protocol import (
 )
 from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.training_inputs import TrainingInputs
+from gpuboost.kernels.value_sets import ValueSets
 
 # An empty slot in a table of distinct values has all its bits set.
 EMPTY_SLOT = -1
@@ -128,20 +129,29 @@ class CudaKernels(ArrayFormulas):
             self.launch_on_cells(kernel, len(block) * len(columns), arguments | describe(block))
         return tables, counts
 
-    def count_distinct(self, block: Array, limit: int) -> HostArray:
-        block = transfer.contiguous(self.load(block))
-        _, counts = self.collect_distinct([block], np.arange(block.shape[1]), limit)
-        return np.minimum(counts.get(), limit + 1)
+    def have_few_values_in_head(self, matrix: Matrix, columns: HostArray, limit: int) -> HostArray:
+        """For each of those columns, whether the matrix's first rows have at most `limit` distinct values."""
+        head = slice(0, min(matrix.shape[0], HEAD_ROWS))
+        verdicts = []
+        for group in group_columns(columns, self.limits.block_cells // HEAD_ROWS):
+            block = transfer.contiguous(self.load(matrix.read(head, span_of(group))))
+            _, counts = self.collect_distinct([block], group - group[0], limit)
+            verdicts.append(counts.get() <= limit)
+        return np.concatenate(verdicts)
 
-    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
+    def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
+        found = ValueSets(is_wanted, limit)
+        found.is_open[is_wanted] = self.have_few_values_in_head(matrix, np.flatnonzero(is_wanted), limit)
+        columns = np.flatnonzero(found.is_open)
+        if len(columns) == 0:
+            return found
         blocks = (block for _, block in self.read_blocks(matrix, columns))
         # The blocks of a host matrix have only the columns that were asked for.
         columns_in_block = columns if transfer.is_on_device(matrix) else np.arange(len(columns))
         tables, _ = self.collect_distinct(blocks, columns_in_block, limit)
-        found = []
-        for table in tables.get():
-            values = table[table != EMPTY_SLOT].view(np.float64)
-            found.append(np.sort(values) if len(values) <= limit else None)
+        slots = tables.get()
+        is_filled = slots != EMPTY_SLOT
+        found.add(np.repeat(columns, is_filled.sum(axis=1)), slots[is_filled].view(np.float64))
         return found
 
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:

@@ -12,12 +12,14 @@ read first. To see how a tree grows, start at `workspace.py`, which has a fit's 
     refit.py         leaves for quantile and Huber losses
 
 `kernels/tree_builder.py` then decides which nodes are split. `prediction.py`, `covers.py` and `shap.py` read fitted
-trees, and this module has the kernel set itself, with binning. `Kernels` describes its methods.
+trees, and this module has the kernel set itself, with binning. `columns.py` serves the search for bin edges. `Kernels`
+describes the methods.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,19 +27,18 @@ from array_api_compat import array_namespace, device, is_cupy_array, is_numpy_ar
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
-from gpuboost.exact.reductions import any_true, count_true
-from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows, to_host
+from gpuboost.kernels.arrays import convert, cuda_index, flush, take_rows
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
-from gpuboost.kernels.blocks import Matrix, row_blocks, spans
+from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, group_columns, row_blocks, span_of
 from gpuboost.kernels.cuda.compiler import load_cupy
 from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.branches import load_branches
+from gpuboost.kernels.portable.columns import head_and_stretches, is_smooth, list_distinct, sort_columns
 from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.feature_blocks import feature_blocks
 from gpuboost.kernels.portable.prediction import add_trees
 from gpuboost.kernels.portable.shap import add_credits
-from gpuboost.kernels.portable.smoothness import is_smooth
 from gpuboost.kernels.portable.workspace import PortableWorkspace
 from gpuboost.kernels.protocol import (
     BinnedTrees,
@@ -51,15 +52,14 @@ from gpuboost.kernels.protocol import (
     Walk,
     Workspace,
 )
+from gpuboost.kernels.ragged import Ragged
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.threads import count_threads, map_in_threads
 from gpuboost.kernels.training_inputs import TrainingInputs
+from gpuboost.kernels.value_sets import ValueSets
 
 if TYPE_CHECKING:
     from gpuboost.kernels.cuda.context import GpuContext
-
-FEWEST_ROWS_TO_SEARCH = 4096  # in a block whose distinct values are sought, since each column costs several calls
-BLOCKS_BETWEEN_MERGES = 16  # A column with too many distinct values is dropped only when the blocks' are merged.
 
 
 def gpu_context(index: int) -> "GpuContext":
@@ -130,25 +130,8 @@ class PortableKernels(ArrayFormulas):
             return list(map(function, items))
         return map_in_threads(function, items, self.n_threads)
 
-    def count_distinct(self, block: Array, limit: int) -> HostArray:
-        n_rows, n_columns = block.shape
-        # A subclass's own `sort_columns` may do more than sort, as that of `Lockstep` does.
-        values, n_present = PortableKernels.sort_columns(self, block, np.arange(n_columns))
-        rises = values[:, 1:] > values[:, :-1]
-        is_present = self.load(np.arange(1, n_rows)) < self.load(n_present[:, None])
-        n_rises = to_host(count_true(rises & is_present, axis=1))
-        n_distinct = np.where(n_present > 0, n_rises + 1, 0)
-        return np.minimum(n_distinct, limit + 1)
-
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
-        xp = self.xp
-        values = flush(xp.take(self.load(block).T, self.load(columns), axis=0))
-        n_present = np.full(len(columns), block.shape[0])
-        is_missing = xp.isnan(values)
-        if any_true(is_missing):
-            values = xp.where(is_missing, xp.inf, values)  # The standard leaves open where NaN sorts.
-            n_present -= to_host(count_true(is_missing, axis=1))
-        return SortedColumns(xp.sort(values, axis=1, stable=False), n_present)
+        return sort_columns(self.load(block), columns)
 
     def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
         verdicts = [
@@ -157,28 +140,21 @@ class PortableKernels(ArrayFormulas):
         ]
         return np.array(verdicts, bool)
 
-    def distinct_values(self, matrix: Matrix, columns: HostArray, limit: int) -> list[HostArray | None]:
-        xp = self.xp
-        found = [np.empty(0) for _ in columns]
+    def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
+        found = ValueSets(is_wanted, limit)
 
-        def search_block(rows: slice) -> dict[int, HostArray]:
-            """By position in `columns`, the distinct values of those that are still within the limit."""
-            block = self.load(matrix.read(rows))
-            found_in_block = {}
-            for index, column in enumerate(columns.tolist()):
-                if len(found[index]) <= limit:
-                    values = block[:, column]
-                    present = flush(values[~xp.isnan(values)])
-                    found_in_block[index] = to_host(xp.unique_values(present))
-            return found_in_block
+        def search_block(rows: slice, columns: HostArray) -> tuple[Ragged, HostArray]:
+            block = self.load(matrix.read(rows, span_of(columns)))
+            return list_distinct(sort_columns(block, columns - columns[0]), limit)
 
         n_rows, n_columns = matrix.shape
-        blocks = list(spans(n_rows, max(self.limits.block_cells // n_columns, FEWEST_ROWS_TO_SEARCH)))
-        for batch in spans(len(blocks), BLOCKS_BETWEEN_MERGES):
-            for found_in_block in self.map(search_block, blocks[batch]):
-                for index, values in found_in_block.items():
-                    found[index] = np.union1d(found[index], values[: limit + 1])
-        return [values if len(values) <= limit else None for values in found]
+        block_rows = max(self.limits.block_cells // n_columns, HEAD_ROWS)
+        for stretch in head_and_stretches(n_rows, block_rows):
+            groups = group_columns(np.flatnonzero(found.is_open), self.limits.block_cells // block_rows)
+            blocks = list(product(stretch, groups))
+            for (_, columns), lists in zip(blocks, self.map(lambda each: search_block(*each), blocks), strict=True):
+                found.add_lists(columns, *lists)
+        return found
 
     def map_blocks(self, function: Callable[[Matrix, slice, int], None], matrices: Iterable[Matrix]) -> None:
         """Call with each block's matrix, rows, and first row among all. One matrix is held at a time."""

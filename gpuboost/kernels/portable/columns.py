@@ -1,0 +1,63 @@
+"""What bin edges need to know of a block's columns: their values in order, their distinct values, and smoothness."""
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gpuboost.array_types import Array, HostArray
+from gpuboost.exact.reductions import any_true, count_true
+from gpuboost.kernels.arrays import convert_like, flush, to_host
+from gpuboost.kernels.blocks import HEAD_ROWS, spans
+from gpuboost.kernels.protocol import Smoothness, SortedColumns
+from gpuboost.kernels.ragged import Ragged, starts_of
+
+BLOCKS_PER_STRETCH = 16
+
+
+def head_and_stretches(n_rows: int, block_rows: int) -> list[list[slice]]:
+    """Blocks of rows: the head alone, and then several at a time. A full column is left out from the next lot on."""
+    head = slice(0, min(n_rows, HEAD_ROWS))
+    rest = [slice(head.stop + rows.start, head.stop + rows.stop) for rows in spans(n_rows - head.stop, block_rows)]
+    return [[head], *(rest[stretch] for stretch in spans(len(rest), BLOCKS_PER_STRETCH))]
+
+
+def sort_columns(block: Array, columns: HostArray) -> SortedColumns:
+    """As `Kernels.sort_columns`, for a block on the device."""
+    xp = array_namespace(block)
+    values = flush(xp.take(block.T, convert_like(columns, block), axis=0))
+    n_present = np.full(len(columns), block.shape[0])
+    is_missing = xp.isnan(values)
+    if any_true(is_missing):
+        values = xp.where(is_missing, xp.inf, values)  # The standard leaves open where NaN sorts.
+        n_present -= to_host(count_true(is_missing, axis=1))
+    return SortedColumns(xp.sort(values, axis=1, stable=False), n_present)
+
+
+def list_distinct(columns: SortedColumns, limit: int) -> tuple[Ragged, HostArray]:
+    """Each column's distinct values on the host, and whether it has more than `limit`. Then none is listed."""
+    values, n_present = columns
+    xp = array_namespace(values)
+    is_first = convert_like(np.arange(values.shape[1]), values) < convert_like(n_present[:, None], values)
+    is_first[:, 1:] &= values[:, 1:] > values[:, :-1]
+    n_distinct = to_host(count_true(is_first, axis=1))
+    are_too_many = n_distinct > limit
+    is_listed = xp.logical_and(is_first, convert_like(~are_too_many[:, None], values))
+    return Ragged(to_host(values[is_listed]), starts_of(np.where(are_too_many, 0, n_distinct))), are_too_many
+
+
+def is_smooth(values: Array, longest_run: int, rule: Smoothness) -> bool:
+    """As `Kernels.are_smooth`, for one column's present values."""
+    if any_true(values == 0):
+        return False
+    n_values = values.shape[0]
+    if n_values > longest_run and any_true(values[longest_run:] == values[:-longest_run]):
+        return False
+    n_neighbours = rule.n_neighbours
+    if n_values <= n_neighbours + 1:  # No gap has enough neighbours to be wide.
+        return True
+
+    with np.errstate(all="ignore"):  # An infinite width compares as it should.
+        widths = values[1:] - values[:-1]
+        limits = (values[n_neighbours:] - values[:-n_neighbours]) * rule.wide_factor
+    is_wide_beside_left = widths[n_neighbours:] >= limits[:-1]
+    is_wide_beside_right = widths[:-n_neighbours] >= limits[1:]
+    return not any_true(is_wide_beside_left | is_wide_beside_right)
