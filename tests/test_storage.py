@@ -195,8 +195,7 @@ def layout_of(n_value_bins, rare_share=1.0):
 
 def test_cells_are_the_bins_with_entries():
     layout = layout_of([2, 3, 2], rare_share=0.0)
-    #                        feature 0, then 1, then 2
-    entry_counts = np.array([0, 5, 0] + [0, 0, 2, 3] + [0, 4, 0])
+    entry_counts = np.concatenate([[0, 5, 0], [0, 0, 2, 3], [0, 4, 0]])
     cells = lay_out_cells(layout, entry_counts, fewest_entries=5)
     assert cells.sparse_features.tolist() == [0, 1]
     assert cells.sparse_starts.tolist() == [1, 2, 4]

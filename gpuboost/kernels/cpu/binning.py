@@ -15,11 +15,10 @@ from gpuboost.kernels.binned import NO_ENTRIES, NOT_DENSE, BinLayout
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, kernel, macro, unsigned, widen
 from gpuboost.kernels.cpu.intrinsics import lowest_bit
-from gpuboost.kernels.cpu.strided import Strided, as_strided_block
+from gpuboost.kernels.cpu.strided import CHUNK_ROWS, flatten
 from gpuboost.kernels.packing import Packing
 from gpuboost.kernels.ragged import Ragged
 
-CHUNK_ROWS = 256  # Their searches in one feature's edges take each step together, so that the loads overlap.
 CACHE_LINE_BYTES = 64
 MOST_TILE_PACKS = 32  # Their cells fit in the second-level cache.
 TILE_WIDTH_STEP = 4  # A tile's width is a multiple of this, so that few rows straddle two cache lines.
@@ -105,6 +104,7 @@ def find_digits(edges: HostArray, values: HostArray, digits: HostArray) -> None:
     n_possible = len(edges) + 1
     half = n_possible >> 1
     first_edge = edges[half - 1] if half else np.inf
+    # Their searches take each step together, so that the loads overlap.
     for index in range(len(values)):
         digits[index] = half * (first_edge < values[index])  # All take this step at one edge, so it runs on vectors.
     n_possible -= half
@@ -119,14 +119,13 @@ def find_digits(edges: HostArray, values: HostArray, digits: HostArray) -> None:
 
 
 @helper
-def copy_column(block: Strided, first_row: int, feature: int, values: HostArray) -> None:
-    cells = block.cells[first_row * block.row_stride + feature * block.column_stride :]
-    if block.row_stride == 1:
+def copy_column(cells: HostArray, row_stride: int, values: HostArray) -> None:
+    if row_stride == 1:
         for index in range(len(values)):
             values[index] = cells[index]
     else:
         for index in range(len(values)):
-            values[index] = cells[unsigned(index * block.row_stride)]
+            values[index] = cells[unsigned(index * row_stride)]
 
 
 @helper
@@ -200,7 +199,7 @@ def find_entries(
 
 @kernel
 def bin_cells(
-    block: Strided,
+    block: tuple[HostArray, int, int],
     coding: Coding,
     first_row: int,
     by_tile: HostArray,
@@ -209,13 +208,15 @@ def bin_cells(
     row_starts: HostArray,
     entries: HostArray,
 ) -> None:
-    """Write a dense block's packs from `first_row` on, and its entries to the last two arrays."""
+    """Write a flattened block's packs from `first_row` on, and its entries to the last two arrays."""
+    cells, row_stride, column_stride = block
+    n_rows = len(row_starts) - 1
     n_found = 0
-    for start in range(0, block.n_rows, CHUNK_ROWS):
-        values = scratch.values[: min(CHUNK_ROWS, block.n_rows - start)]
+    for start in range(0, n_rows, CHUNK_ROWS):
+        values = scratch.values[: min(CHUNK_ROWS, n_rows - start)]
         digits = scratch.digits[: len(values)]
         for feature in range(len(coding.packs)):
-            copy_column(block, start, feature, values)
+            copy_column(cells[start * row_stride + feature * column_stride :], row_stride, values)
             pack = widen(coding.packs[feature])
             if pack == NOT_DENSE:
                 n_found = find_entries(coding, feature, values, start, scratch, n_found)
@@ -234,7 +235,7 @@ def bin_dense_block(block: HostArray, coding: Coding, bins: Bins, first_row: int
     values = np.empty(CHUNK_ROWS, block.dtype)
     scratch = Scratch(values, np.empty(CHUNK_ROWS, np.uint32), flags, flags.view("<u8"), entry_rows, entry_bins)
     row_starts = np.zeros(n_rows + 1, np.int64)
-    bin_cells(as_strided_block(block), coding, first_row, bins.by_tile, bins.by_pack, scratch, row_starts, entries)
+    bin_cells(flatten(block), coding, first_row, bins.by_tile, bins.by_pack, scratch, row_starts, entries)
     return Ragged(entries[: row_starts[-1]].copy(), row_starts) if most_entries else NO_ENTRIES
 
 
