@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 from functools import partial
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -48,7 +49,8 @@ CLUSTER_SETTINGS = {
 @pytest.fixture(scope="module")
 def client():
     start_fork_server()
-    with dask.config.set(CLUSTER_SETTINGS):
+    # A cluster sets OMP_NUM_THREADS and the like in this process, where they would change the later tests.
+    with mock.patch.dict(os.environ), dask.config.set(CLUSTER_SETTINGS):
         cluster = LocalCluster(
             n_workers=N_WORKERS,
             threads_per_worker=1,
