@@ -15,6 +15,7 @@ from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix
 from gpuboost.data.targets import Targets
 from gpuboost.kernels import loading, value_sets
 from gpuboost.kernels.blocks import HEAD_ROWS
+from gpuboost.kernels.cpu.distinct import collect_values
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.sparse import SparseMatrix
 from tests.support import regressor
@@ -489,12 +490,13 @@ def test_any_layout_gives_the_same_sample(form, monkeypatch):
     assert as_bytes(found) == as_bytes(find_bins([sparse_matrix(csr_array(X))], max_bins=16))
 
 
-def test_flags_are_read_without_a_copy():
+def test_flags_by_column_need_no_copy_and_no_kernel_of_their_own():
     X = np.zeros((50_000, 200), np.float32, order="F")
     X[::7] = 1
     dataset = Dataset.of_matrix(ArrayMatrix(X), Targets(np.zeros(len(X)), None))
     kernels = loading.numba_kernels(2)
-    edges_of([0, 1], dtype=np.float32)  # This compiles the kernel.
+    kernels.distinct_values(ArrayMatrix(np.eye(2, dtype=np.float32)), np.ones(2, bool), 255)
+    n_versions = len(collect_values.signatures)
 
     tracemalloc.start()
     layout, _ = binning.find_edges(dataset, np.zeros(200, int), kernels, 255, seed=0)
@@ -502,6 +504,7 @@ def test_flags_are_read_without_a_copy():
     tracemalloc.stop()
     assert layout.edges.values.tolist() == [0.5] * 200
     assert peak_bytes < X.nbytes // 10
+    assert len(collect_values.signatures) == n_versions
 
 
 def test_more_columns_need_no_more_waits_for_a_gpu(machine):

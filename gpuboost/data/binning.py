@@ -8,7 +8,8 @@ sorts of feature:
 - Any other gets weighted quantiles of a sample of the rows, from `sampled_edges.py`.
 
 One pass over the data finds the distinct values and draws the samples. Neither depends on how the rows are divided into
-matrices or among workers, or on whether they are sparse, so the edges do not.
+matrices or among workers, or on whether they are sparse, so the edges do not. `common_bins.py` then finds the bin that
+has most of each feature's rows.
 """
 
 import numpy as np

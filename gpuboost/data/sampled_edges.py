@@ -19,8 +19,8 @@ from gpuboost.kernels.sparse import SparseMatrix
 
 ENTRIES_PER_BLOCK = 1 << 20
 
-# Each block of a dense sample costs calls that hold the GIL. So a sample that fills many large blocks is read in such,
-# even by a kernel set that prefers small ones.
+# Each block of a dense sample costs calls that hold the GIL. So a kernel set's blocks are enlarged, up to this size,
+# as long as the sample still fills so many of them.
 LARGE_BLOCK_CELLS = 1 << 20
 FEWEST_LARGE_BLOCKS = 16
 

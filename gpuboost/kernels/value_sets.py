@@ -3,7 +3,6 @@
 So time and memory follow the values, and no feature costs a call of its own.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +20,16 @@ class Pairs(NamedTuple):
     values: HostArray  # flushed, and never NaN
 
 
+NO_PAIRS = Pairs(np.empty(0, np.int32), np.empty(0, np.float32))
+
+
 class ValueSets:
     """A growing set of values for each feature that is open. A feature is closed once it has more than `limit`."""
 
     def __init__(self, is_open: HostArray, limit: int) -> None:
         self.is_open = is_open.copy()  # [feature]. Until `merge` is called, one may be open with too many values.
         self.limit = limit
-        self.merged = Pairs(np.empty(0, np.int32), np.empty(0, np.float32))
+        self.merged = NO_PAIRS
         self.unmerged: list[Pairs] = []
         self.n_unmerged = 0
 
@@ -54,13 +56,19 @@ class ValueSets:
 
     def merge(self) -> None:
         """Drop repeated pairs, and close the features that have too many."""
-        features, values = unique_pairs([self.merged, *self.unmerged])
+        features, values = unique_pairs(self.take_all_pairs())
         is_beyond_limit = features[self.limit :] == features[: -self.limit]
         self.is_open[features[self.limit :][is_beyond_limit]] = False
         is_kept = self.is_open[features]
         self.merged = Pairs(features[is_kept], values[is_kept])
+
+    def take_all_pairs(self) -> Pairs:
+        """Join the pairs, and let go of the parts, so that they take no room during the sort."""
+        parts = [self.merged, *self.unmerged]
+        self.merged = NO_PAIRS
         self.unmerged = []
         self.n_unmerged = 0
+        return Pairs(np.concatenate([part.features for part in parts]), np.concatenate([part.values for part in parts]))
 
     def lists(self) -> Ragged:
         """[feature]: its values as rising float64, or none if it is closed. This merges first."""
@@ -69,10 +77,9 @@ class ValueSets:
         return Ragged(self.merged.values.astype(np.float64), starts_of(lengths))
 
 
-def unique_pairs(parts: Sequence[Pairs]) -> Pairs:
+def unique_pairs(pairs: Pairs) -> Pairs:
     """Each pair once, ordered by feature and then by value. This is several times faster than `np.lexsort`."""
-    features = np.concatenate([part.features for part in parts])
-    values = np.concatenate([part.values for part in parts])
+    features, values = pairs
     if values.dtype == np.float32:
         features, codes = unique_coded_pairs(features, flip_negatives(values.view(np.int32)))
         return Pairs(features, flip_negatives(codes).view(np.float32))

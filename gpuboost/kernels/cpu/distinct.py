@@ -35,11 +35,11 @@ class Region(NamedTuple):
 def cut_regions(matrix: Matrix, columns: HostArray, kernels: PortableKernels) -> list[Region]:
     """Regions whose blocks are long in the direction in which the cells follow each other."""
     n_rows, n_columns = matrix.shape
-    corner, corner_again = (
-        kernels.load(matrix.read(slice(0, min(n_rows, 2)), slice(0, min(n_columns, 2)))) for _ in range(2)
-    )
-    is_read_in_place = np.may_share_memory(corner, corner_again) and can_flatten(corner)
-    block_cells = VIEW_CELLS if is_read_in_place else kernels.limits.block_cells
+    corner_cells = slice(0, min(n_rows, 2)), slice(0, min(n_columns, 2))
+    corner = kernels.load(matrix.read(*corner_cells))
+    is_view = np.may_share_memory(corner, kernels.load(matrix.read(*corner_cells)))  # Two copies would share none.
+    block_cells = VIEW_CELLS if is_view and can_flatten(corner) else kernels.limits.block_cells
+
     row_stride, column_stride = map(abs, corner.strides)
     width = MOST_REGION_COLUMNS
     if row_stride < column_stride:
@@ -100,6 +100,7 @@ class ValueTables:
         )
 
     def lists(self, columns: HostArray) -> tuple[Ragged, HostArray]:
+        """Those columns' values, and whether each has too many."""
         counts = self.counts[columns]
         are_too_many = counts > self.limit
         lengths = np.where(are_too_many, 0, counts)
@@ -115,6 +116,7 @@ def is_other(value: float, first: float, second: float) -> bool:
 
 @helper
 def count_others_in_column(column: HostArray, first: float, second: float) -> int:
+    """The count is kept to 32 bits, so that a vector holds as many counts as float32 values."""
     n_others = np.uint32(0)
     for row in range(len(column)):
         n_others = np.uint32(n_others + is_other(column[row], first, second))
@@ -125,6 +127,7 @@ def count_others_in_column(column: HostArray, first: float, second: float) -> in
 def count_others_by_rows(
     cells: HostArray, row_stride: int, n_rows: int, firsts: HostArray, seconds: HostArray, n_others: HostArray
 ) -> None:
+    """As `count_others_in_column` for all columns at once, if each row's cells follow each other."""
     for column in range(len(n_others)):
         n_others[column] = 0
     for row in range(n_rows):

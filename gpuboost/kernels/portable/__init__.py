@@ -34,7 +34,7 @@ from gpuboost.kernels.cuda.compiler import load_cupy
 from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.branches import load_branches
-from gpuboost.kernels.portable.columns import head_and_stretches, is_smooth, list_distinct, sort_columns
+from gpuboost.kernels.portable.columns import is_smooth, list_distinct, lots_of_blocks, sort_columns
 from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.feature_blocks import feature_blocks
 from gpuboost.kernels.portable.prediction import add_trees
@@ -149,10 +149,11 @@ class PortableKernels(ArrayFormulas):
 
         n_rows, n_columns = matrix.shape
         block_rows = max(self.limits.block_cells // n_columns, HEAD_ROWS)
-        for stretch in head_and_stretches(n_rows, block_rows):
+        for lot in lots_of_blocks(n_rows, block_rows):
             groups = group_columns(np.flatnonzero(found.is_open), self.limits.block_cells // block_rows)
-            blocks = list(product(stretch, groups))
-            for (_, columns), lists in zip(blocks, self.map(lambda each: search_block(*each), blocks), strict=True):
+            blocks = list(product(lot, groups))
+            lists_by_block = self.map(lambda block: search_block(*block), blocks)
+            for (_, columns), lists in zip(blocks, lists_by_block, strict=True):
                 found.add_lists(columns, *lists)
         return found
 

@@ -10,14 +10,14 @@ from gpuboost.kernels.blocks import HEAD_ROWS, spans
 from gpuboost.kernels.protocol import Smoothness, SortedColumns
 from gpuboost.kernels.ragged import Ragged, starts_of
 
-BLOCKS_PER_STRETCH = 16
+BLOCKS_PER_LOT = 16
 
 
-def head_and_stretches(n_rows: int, block_rows: int) -> list[list[slice]]:
-    """Blocks of rows: the head alone, and then several at a time. A full column is left out from the next lot on."""
+def lots_of_blocks(n_rows: int, block_rows: int) -> list[list[slice]]:
+    """Blocks of rows in lots: the head alone, then several at a time. Between lots, closed columns drop out."""
     head = slice(0, min(n_rows, HEAD_ROWS))
     rest = [slice(head.stop + rows.start, head.stop + rows.stop) for rows in spans(n_rows - head.stop, block_rows)]
-    return [[head], *(rest[stretch] for stretch in spans(len(rest), BLOCKS_PER_STRETCH))]
+    return [[head], *(rest[lot] for lot in spans(len(rest), BLOCKS_PER_LOT))]
 
 
 def sort_columns(block: Array, columns: HostArray) -> SortedColumns:
