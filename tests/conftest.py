@@ -5,6 +5,7 @@ import gc
 import importlib
 import pkgutil
 import signal
+from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -50,7 +51,8 @@ def pytest_sessionstart(session):
 def import_whole_package():
     """Hypothesis draws on the constants of imported modules, so its examples would depend on the tests before."""
     for module in pkgutil.walk_packages(gpuboost.__path__, "gpuboost."):
-        importlib.import_module(module.name)
+        with suppress(ModuleNotFoundError):  # Some modules need an extra.
+            importlib.import_module(module.name)
 
 
 def pytest_collection_finish(session):
