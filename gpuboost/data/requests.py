@@ -21,7 +21,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.data.tables import RowTable, Table, as_record, holds_many_values, read_table, stack_rows
 
 FEW_ROWS = 256  # With more, reading by columns is faster.
-MOST_COPIED_CELLS = 1 << 21  # of a data frame that is read as one array
+MOST_COPIED_CELLS = 1 << 21  # of a table that is read whole, as Python values or as one array
 COMMON_SCALAR_TYPES = NUMBER_TYPES | {str, type(None)}
 SPARSE_VALUE_TYPES = (np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.int64))
 SPARSE_INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -55,7 +55,9 @@ def no_rows(schema: Schema) -> Table:
 
 def is_few_rows(shape: tuple[int, ...], schema: Schema) -> bool:
     """Whether there are a few rows, with as many columns as the model has."""
-    return len(shape) == 2 and 0 < shape[0] <= FEW_ROWS and shape[1] == len(schema.kinds)
+    if len(shape) != 2 or shape[1] != len(schema.kinds):
+        return False
+    return 0 < shape[0] <= FEW_ROWS and shape[0] * shape[1] <= MOST_COPIED_CELLS
 
 
 def read_numpy(array: HostArray, schema: Schema) -> Table | None:

@@ -137,7 +137,7 @@ PARAMETER_TEXT = {
     ),
     "kernels": Text(
         '"auto", "tuned" or "portable"',
-        '`"tuned"` is always Numba or CUDA. `"portable"` is standard array calls, in the input\'s library. The model '
+        '`"tuned"` is always compiled code. `"portable"` is standard array calls, in the input\'s library. The model '
         "is the same.",
     ),
     "n_jobs": Text(

@@ -68,7 +68,7 @@ class LlvmKernels(PortableKernels):
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         scores = np.empty((matrix.shape[0], start.shape[1]))
         scores[:] = to_host(start)
-        if len(trees.roots) == 0:
+        if len(trees.roots) == 0 or len(scores) == 0:
             return scores
         if isinstance(matrix, SparseMatrix):
             self.walk_sparse(matrix, trees, scores)
