@@ -32,9 +32,10 @@ REFERENCE = Workload(rows=30_000, features=57, classes=0, trees=300, depth=6)
 LARGE = replace(REFERENCE, rows=5000, trees=2000, depth=8)
 DEEP = Workload(rows=100_000, features=28, classes=0, trees=50, depth=10)
 MANY_LEAVES = replace(DEEP, trees=30, depth=0, leaves=1023)
+TEXT = replace(WORKLOADS["cpu-text"], rows=5000)
 MOST_TRAINING_ROWS = 20_000  # of a standard workload. That is enough to fill its trees.
 BATCH_ROWS = 230_000
-MOST_BATCH_CELLS = 40_000_000
+MOST_BATCH_CELLS = 25_000_000
 MISSING_SHARE = 0.1
 N_REQUESTS = 200  # different rows, which one run asks for in turn
 REPEATS = 7
@@ -86,7 +87,7 @@ def array_row_cases() -> Iterator[Case]:
         "2,000 trees of depth 8": LARGE,
         "Two classes, `predict_proba`": replace(REFERENCE, classes=2),
         "Seven classes, `predict_proba`": replace(REFERENCE, classes=7, trees=30),
-        "Sparse text, 50,000 columns": replace(WORKLOADS["cpu-text"], rows=5000),
+        "Sparse text, 50,000 columns": TEXT,
     }
     for name, workload in workloads.items():
         X, y = generate(workload)
@@ -142,7 +143,8 @@ def batch_cases() -> Iterator[Case]:
     yield batch_case("The same with missing values", REFERENCE, with_gaps)
     yield batch_case("50 trees of depth 10", DEEP)
     yield batch_case("30 trees of 1,023 leaves", MANY_LEAVES)
-    for name in [*CPU_DENSE, "cpu-labels", "cpu-one-hot"]:
+    yield batch_case("Sparse text, 50,000 columns", TEXT)
+    for name in [*CPU_DENSE, "cpu-labels"]:
         workload = WORKLOADS[name]
         yield batch_case(f"`{name}`", replace(workload, rows=min(workload.rows, MOST_TRAINING_ROWS)))
 

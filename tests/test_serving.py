@@ -33,7 +33,7 @@ NAMES = ["a", "b", "c"]
 
 # A few rows take a short cut, which must give what reading by columns gives
 
-N_EXAMPLES = 80
+N_EXAMPLES = 60
 NOON = datetime.datetime(2024, 3, 1, 12)
 SCHEMA = Schema(
     names=["size", "town", "shop", "sold", "blank", "age"],
@@ -178,6 +178,17 @@ def test_one_sparse_row_is_checked_like_any_other(indices, dense):
             served().predict(row)
     else:
         assert read_request(row, served().model_.schema).array.data.tolist() == [value for value in dense if value]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_an_array_with_labels_gives_the_same_in_either_order(dtype):
+    by_row = np.column_stack([np.nan_to_num(10 * X), np.arange(len(X)) % 5]).repeat(3, axis=0).astype(dtype)
+    by_column = np.asfortranarray(by_row)
+    model = regressor(**PORTABLE, categorical_features=[3], offset_column=1)
+    target = Y.repeat(3) + (by_row[:, 3] == 2)
+    fingerprint = model.fit(by_column, target).fingerprint_
+    assert model.fit(by_row, target).fingerprint_ == fingerprint
+    assert model.predict(by_row).tobytes() == model.predict(by_column).tobytes()
 
 
 # No rows

@@ -38,6 +38,7 @@ MISSING_CODE = -1  # As an index it picks the last entry, so a table that is loo
 REAL_DTYPE_KINDS = "biuf"  # NumPy's letters for booleans, signed and unsigned integers, and floats
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 WIDE_INTEGERS = (nw.Int128, nw.UInt128)
+FIRST_LOOK_ROWS = 64  # Mostly one of a column's first rows has a value, which saves looking through the others.
 
 Label = str | int | float
 
@@ -60,6 +61,8 @@ class Column(NamedTuple):
         """Whether any row is not missing."""
         if self.kind == CATEGORY:
             return bool((self.values >= 0).any())
+        if isinstance(self.values, np.ndarray) and not np.isnan(self.values[:FIRST_LOOK_ROWS]).all():
+            return True
         with device_of(self.values):
             is_not_nan = self.values == self.values
             return any_true(is_not_nan)
@@ -274,7 +277,7 @@ def factorize(series: nw.Series[Any], is_text: bool) -> tuple[HostArray, list[ob
         codes, index = series.to_native().factorize()
         if series.implementation.is_cudf():
             return codes.get(), list(index.to_pandas())
-        return codes, list(index)
+        return codes, index.tolist()
 
     if series.implementation.is_pyarrow() and not is_text:
         # Arrow would guess the type of the levels below, and its guess cannot hold all unsigned integers.

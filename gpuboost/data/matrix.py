@@ -84,6 +84,24 @@ class ColumnMatrix:
             return by_feature.T
 
 
+class WithOtherColumns:
+    """A NumPy array in which some columns are replaced. Its rows are read whole, which is faster than by columns."""
+
+    def __init__(self, array: HostArray, replacements: Mapping[int, HostArray]) -> None:
+        self.matrix = ArrayMatrix(array)
+        self.replacements = replacements  # by position, as float32
+        self.shape = self.matrix.shape
+        self.dtype = self.matrix.dtype
+
+    def read(self, rows: slice | HostArray, columns: slice = ALL) -> Array:
+        block = np.array(self.matrix.read(rows, columns))
+        positions = range(self.shape[1])[columns]
+        for position, values in self.replacements.items():
+            if position in positions:
+                block[:, positions.index(position)] = values[rows]
+        return block
+
+
 def in_one_library(columns: Sequence[Array]) -> Sequence[Array]:
     """Move all columns to the library and device of the first that is not a NumPy array, if there is one."""
     for candidate in columns:

@@ -24,7 +24,14 @@ from gpuboost.data.columns import CATEGORY, EMPTY, MISSING_CODE, NUMBER, OFFSET,
 from gpuboost.data.derived import WithDerivedFeatures
 from gpuboost.data.label_features import LabelFeature
 from gpuboost.data.matching import NUMBER_TYPES, FittedColumn, ValueEncoder
-from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix, sparse_matrix_of_columns, without_column
+from gpuboost.data.matrix import (
+    ArrayMatrix,
+    ColumnMatrix,
+    WithOtherColumns,
+    sparse_matrix,
+    sparse_matrix_of_columns,
+    without_column,
+)
 from gpuboost.data.names import align_columns, column_name, find_column
 from gpuboost.data.sparse_input import SparseColumn
 from gpuboost.data.sum_features import SumFeature
@@ -169,11 +176,18 @@ class Schema:
         if table.has_mostly_absent_cells:
             entries = [self._encode_sparse(column, table, positions[column]) for column in self.feature_columns]
             return sparse_matrix_of_columns(entries)
+        return self._encode_columns(table, positions, kernels)
 
+    def _encode_columns(self, table: Table, positions: Sequence[int], kernels: Kernels) -> Matrix:
         encoded_columns = []
         for column, position in enumerate(positions):
             numbers = self.encode(column, table.column(position))
             encoded_columns.append(kernels.adopt(numbers))
+        if isinstance(table.array, np.ndarray) and table.array.flags.c_contiguous and NUMBER in self.kinds:
+            kinds = enumerate(self.kinds)
+            replacements = {column: encoded_columns[column] for column, kind in kinds if kind not in (NUMBER, OFFSET)}
+            if all(isinstance(each, np.ndarray) and each.dtype == np.float32 for each in replacements.values()):
+                return without_column(WithOtherColumns(table.array, replacements), self.offset_column)
         return ColumnMatrix([encoded_columns[column] for column in self.feature_columns])
 
     def _encode_rows(self, table: RowTable, positions: Sequence[int]) -> HostArray:
