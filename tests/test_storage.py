@@ -12,7 +12,7 @@ from gpuboost.engine import booster, devices, training_data
 from gpuboost.kernels import binned, cpu, loading
 from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.cells import NO_CELL, lay_out_cells
-from gpuboost.kernels.cpu import workspace
+from gpuboost.kernels.cpu import binning, cell_index
 from gpuboost.kernels.lockstep import Lockstep
 from gpuboost.kernels.packing import pack_features
 from gpuboost.kernels.ragged import Ragged
@@ -52,7 +52,10 @@ def force_layout(patch, seed, sparse_share):
     patch.setattr(binned, "ROW_COST", 0)
     patch.setattr(cpu, "LARGEST_FREE_PACK", N_BINS)
     patch.setattr(cpu, "CELLS_PER_THREAD", 100)
-    patch.setattr(workspace, "FEWEST_BAND_CELLS", 50)
+    patch.setattr(cell_index, "FEWEST_BAND_CELLS", 50)
+    patch.setattr(cell_index, "STRIPE_CELLS", 120 if seed % 2 else 10_000)
+    patch.setattr(cell_index, "FEWEST_ENTRIES_IN_STRIPE", 1)
+    patch.setattr(binning, "CACHED_BYTES", 0 if seed % 3 else 10_000)
 
 
 OPTIONS = {

@@ -37,7 +37,7 @@ class Ragged:
     """List i is `values[starts[i] : starts[i + 1]]`."""
 
     values: HostArray
-    starts: HostArray  # int64, from 0
+    starts: HostArray  # from 0. They are int64, unless the lists are only a part that is still to be joined.
 
     @classmethod
     def of_lists(cls, lists: Sequence[HostArray]) -> "Ragged":
@@ -47,8 +47,12 @@ class Ragged:
     @classmethod
     def join(cls, parts: Sequence["Ragged"]) -> "Ragged":
         """The lists of all parts, in order."""
-        lengths = np.concatenate([part.lengths for part in parts])
-        return cls(np.concatenate([part.values for part in parts]), starts_of(lengths))
+        starts = np.zeros(1 + sum(map(len, parts)), np.int64)
+        n_joined = 0
+        for part in parts:
+            starts[n_joined : n_joined + len(part) + 1] = starts[n_joined] + part.starts
+            n_joined += len(part)
+        return cls(np.concatenate([part.values for part in parts]), starts)
 
     def __len__(self) -> int:
         return len(self.starts) - 1

@@ -63,7 +63,7 @@ class CpuKernels(LlvmKernels):
         pool_bytes=1 << 29,
         rows_per_histogram_slot=4096,
         pool_cells_per_entry=8,
-        log_bytes=1 << 22,
+        log_bytes=1 << 20,
         tree_slots=1,
         wave_width=1024,
         speculation=1,

@@ -21,6 +21,8 @@ from gpuboost.kernels.ragged import Ragged
 
 CACHE_LINE_BYTES = 64
 MOST_TILE_PACKS = 32  # Their cells fit in the second-level cache.
+NARROW_TILE_PACKS = 8  # A copy by pack would not speed up routing if the tile is as narrow as this,
+CACHED_BYTES = 1 << 22  # and as small.
 TILE_WIDTH_STEP = 4  # A tile's width is a multiple of this, so that few rows straddle two cache lines.
 
 
@@ -51,7 +53,8 @@ def allocate_bins(n_rows: int, packing: Packing, compact: bool) -> Bins:
     memory = np.zeros(CACHE_LINE_BYTES + n_bytes, np.uint8)  # The tiles begin on a cache line.
     start = -memory.ctypes.data % CACHE_LINE_BYTES
     by_tile = memory[start : start + n_bytes].reshape(n_tiles, n_rows, tile_width)
-    n_copied_packs = 0 if compact else packing.n_packs
+    is_cheap_to_route = n_tiles == 1 and tile_width <= NARROW_TILE_PACKS and n_bytes <= CACHED_BYTES
+    n_copied_packs = 0 if compact or is_cheap_to_route else packing.n_packs
     return Bins(packing, by_tile, np.zeros((n_copied_packs, n_rows), np.uint8), NO_ENTRIES)
 
 
@@ -234,7 +237,7 @@ def bin_dense_block(block: HostArray, coding: Coding, bins: Bins, first_row: int
     flags = np.zeros(CHUNK_ROWS, np.uint8)
     values = np.empty(CHUNK_ROWS, block.dtype)
     scratch = Scratch(values, np.empty(CHUNK_ROWS, np.uint32), flags, flags.view("<u8"), entry_rows, entry_bins)
-    row_starts = np.zeros(n_rows + 1, np.int64)
+    row_starts = np.zeros(n_rows + 1, np.int32)
     bin_cells(flatten(block), coding, first_row, bins.by_tile, bins.by_pack, scratch, row_starts, entries)
     return Ragged(entries[: row_starts[-1]].copy(), row_starts) if most_entries else NO_ENTRIES
 
@@ -269,7 +272,7 @@ def bin_sparse_block(block: csr_array, coding: Coding, bins: Bins, first_row: in
     """The same for a block that `BinLayout.read_sparse` gave. `zero_bytes` has the packs of a row of zeros."""
     n_rows = block.shape[0]
     pack_bytes = np.tile(zero_bytes, (n_rows, 1))
-    row_starts = np.zeros(n_rows + 1, np.int64)
+    row_starts = np.zeros(n_rows + 1, np.int32)
     entries = np.empty(block.nnz, np.int32)
     # These are copies, so that Numba compiles for one type of index, and not again for read-only arrays.
     stored = block.indptr.astype(np.int64), block.indices.astype(np.int32), block.data.copy()

@@ -58,10 +58,16 @@ class CpuBuffers(HostRecords):
         return np.take_along_axis(state.byte_codes, by_pack[state.packs], axis=1)
 
     def entries(self) -> Ragged:
-        has_sparse_features = len(self.state.row_starts) > 1
-        starts = self.state.row_starts if has_sparse_features else np.zeros(self.settings.n_rows + 1, np.int64)
-        is_real = self.state.row_cells < self.cells.n_sparse_cells
-        return Ragged(self.state.row_cells[is_real], starts_of(is_real)[starts])
+        state = self.state
+        n_rows = self.settings.n_rows
+        if state.row_length[0]:
+            rows = np.repeat(np.arange(n_rows), state.row_length[0])
+        else:
+            lengths = np.diff(state.row_starts)  # [stripe, row]
+            rows = np.repeat(np.tile(np.arange(n_rows), len(lengths)), lengths.ravel())
+        is_real = state.row_cells < self.cells.n_sparse_cells
+        by_row = np.argsort(rows[is_real], kind="stable")
+        return Ragged(state.row_cells[is_real][by_row], starts_of(np.bincount(rows[is_real], minlength=n_rows)))
 
     def features(self) -> HostArray:
         state = self.state

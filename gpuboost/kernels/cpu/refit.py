@@ -9,6 +9,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, widen
 from gpuboost.kernels.cpu.sides import (
+    FeatureCells,
     Sides,
     cells_of_feature,
     entry_goes_left,
@@ -109,7 +110,7 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
     # Threads share the row blocks here, so they cannot use the marks, and look a sparse feature up in each row.
     searches_entries = is_mixed_with_sibling and is_on_sparse_feature(state, split)
     reads_pack = is_mixed_with_sibling and not searches_entries
-    first_cell, stop_cell = cells_of_feature(state, widen(split.feature)) if searches_entries else (0, 0)
+    cells = cells_of_feature(state, widen(split.feature)) if searches_entries else FeatureCells(0, 0, 0)
     sides = sides_of_pack(state, thread, split) if reads_pack else Sides(state.all_codes, state.all_codes, 0)
     order = state.order[nodes[holder].depth % 2]
 
@@ -121,7 +122,7 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
             row = rows[index]
             if reads_pack and goes_left(sides, row) != is_left_child:
                 continue
-            if searches_entries and entry_goes_left(state, split, first_cell, stop_cell, widen(row)) != is_left_child:
+            if searches_entries and entry_goes_left(state, split, cells, widen(row)) != is_left_child:
                 continue
             residuals[n_gathered] = target[row] - scores[row]
             weights[n_gathered] = state.integer_weights[row]

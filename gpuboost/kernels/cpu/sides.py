@@ -11,6 +11,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.kernels.binned import NOT_DENSE
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.entries import count_below
+from gpuboost.kernels.cpu.sparse_histogram import entries_of_row
 from gpuboost.kernels.cpu.state import N_LISTS, START, STOP, State
 from gpuboost.kernels.records import MISSING_BIN, Split
 from gpuboost.kernels.split_rules import bin_goes_left
@@ -23,6 +24,14 @@ class Sides(NamedTuple):
     left_table: HostArray  # [byte]: 1 if it goes left, and else 0
     bytes: HostArray
     stride: int
+
+
+class FeatureCells(NamedTuple):
+    """Where a sparse feature's cells are."""
+
+    stripe: int
+    first: int
+    stop: int
 
 
 @hot_helper
@@ -50,18 +59,20 @@ def sides_of_pack(state: State, thread: int, split: Split) -> Sides:
 
 
 @helper
-def cells_of_feature(state: State, feature: int) -> tuple[int, int]:
-    """The first cell of a sparse feature, and the first after its own."""
+def cells_of_feature(state: State, feature: int) -> FeatureCells:
     position = count_below(state.sparse_features, 0, len(state.sparse_features), feature)
-    return state.sparse_starts[position], state.sparse_starts[position + 1]
+    first = state.sparse_starts[position]
+    band = count_below(state.band_starts, 0, len(state.band_starts), first + 1) - 1
+    stripe = count_below(state.stripe_bands, 0, len(state.stripe_bands), band + 1) - 1
+    return FeatureCells(stripe, first, state.sparse_starts[position + 1])
 
 
 @helper
-def entry_goes_left(state: State, split: Split, first_cell: int, stop_cell: int, row: int) -> bool:
+def entry_goes_left(state: State, split: Split, cells: FeatureCells, row: int) -> bool:
     """For a split on the sparse feature that has these cells, by a search in the row's entries."""
-    stop = state.row_starts[row + 1]
-    entry = count_below(state.row_cells, state.row_starts[row], stop, first_cell)
-    has_entry = entry < stop and state.row_cells[entry] < stop_cell
+    start, stop = entries_of_row(state, cells.stripe, row)
+    entry = count_below(state.row_cells, start, stop, cells.first)
+    has_entry = entry < stop and state.row_cells[entry] < cells.stop
     code = state.cell_codes[state.row_cells[entry]] if has_entry else state.common_codes[split.feature]
     return bin_goes_left(split, code)
 
@@ -71,25 +82,23 @@ def set_marks(state: State, row_block: int, node: int, mark: int) -> None:
     """Give a mark to the rows that a node's split parts from the common bin, within a block. Other rows may get it."""
     split = state.splits[log_row(state), node]
     common_goes_left = bin_goes_left(split, state.common_codes[split.feature])
-    first_cell, stop_cell = cells_of_feature(state, widen(split.feature))
+    cells = cells_of_feature(state, widen(split.feature))
     ranges = state.node_ranges[row_block]
     n_rows = 0
     for row_list in range(N_LISTS):
         n_rows += widen(ranges[row_list, node, STOP]) - widen(ranges[row_list, node, START])
-    entries_per_block = (state.cell_starts[stop_cell] - state.cell_starts[first_cell]) // len(state.node_ranges)
+    entries_per_block = (state.cell_starts[cells.stop] - state.cell_starts[cells.first]) // len(state.node_ranges)
 
-    if n_rows * SEARCH_COST < entries_per_block + (stop_cell - first_cell) * SEARCH_COST:
+    if n_rows * SEARCH_COST < entries_per_block + (cells.stop - cells.first) * SEARCH_COST:
         order = state.order[state.nodes[log_row(state), node].depth % 2]
         for row_list in range(N_LISTS):
             for row in order[ranges[row_list, node, START] : ranges[row_list, node, STOP]]:
-                is_parted = (
-                    mark and entry_goes_left(state, split, first_cell, stop_cell, widen(row)) != common_goes_left
-                )
+                is_parted = mark and entry_goes_left(state, split, cells, widen(row)) != common_goes_left
                 state.marks[row] = is_parted
         return
 
     stop_row = state.block_first_rows[row_block + 1]
-    for cell in range(first_cell, stop_cell):
+    for cell in range(cells.first, cells.stop):
         if bin_goes_left(split, state.cell_codes[cell]) != common_goes_left:
             stop = state.cell_starts[cell + 1]
             entry = count_below(state.cell_rows, state.cell_starts[cell], stop, state.block_first_rows[row_block])

@@ -1,11 +1,13 @@
 """The tasks' histograms of the sparse features, which cost what a node's entries do, however many cells there are.
 
-Such a histogram is a list of `CellSums` in rising order of their cells. It is cut into bands of whole features, so that
-threads can work on one node together, and each band's list begins at the place of its first cell.
+Such a histogram has a list of `CellSums` for each band, in rising order of their cells. A list begins at the place of
+its band's first cell. `cell_index.py` describes bands and stripes, and a thread sums one stripe at a time.
 
 A large node's rows are shared among the threads, and its lists have every cell, so that each thread can add to them in
-place. A small node is summed by one thread, which notes the cells that it touches and lists only those.
+place. A small node's stripe is summed by one thread, which notes the cells that it touches and lists only those.
 """
+
+from typing import NamedTuple
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cells import TOTAL_CELL
@@ -38,6 +40,33 @@ CELLS_PER_CACHE_LINE = 16
 WORD_BITS = 64
 
 
+class Stripe(NamedTuple):
+    """A thread's own cells are counted from `first_cell`."""
+
+    number: int
+    first_band: int
+    stop_band: int
+    first_cell: int
+    stop_cell: int
+
+
+@helper
+def read_stripe(state: State, number: int) -> Stripe:
+    first_band = state.stripe_bands[number]
+    stop_band = state.stripe_bands[number + 1]
+    return Stripe(number, first_band, stop_band, state.band_starts[first_band], state.band_starts[stop_band])
+
+
+@hot_helper
+def entries_of_row(state: State, stripe: int, row: int) -> tuple[int, int]:
+    """Where a row's entries of a stripe begin and end in `row_cells`."""
+    length = state.row_length[0]
+    if length:
+        return row * length, (row + 1) * length
+    starts = state.row_starts[stripe]
+    return starts[unsigned(row)], starts[unsigned(row + 1)]
+
+
 @helper
 def has_sparse_sums(state: State) -> bool:
     """Whether this round's histograms have a sparse part. Without a dense feature, that alone can give the totals."""
@@ -67,7 +96,7 @@ def take_cell(form: CellFormat, words: HostArray, cell: int) -> Sums:
 
 
 @hot_helper
-def add_entries(state: State, thread: int, form: CellFormat, n_rows: int) -> None:
+def add_entries(state: State, thread: int, form: CellFormat, stripe: Stripe, n_rows: int) -> None:
     """Add the rows in `chunk_rows` to the thread's cells."""
     rows = state.chunk_rows[thread]
     words = state.sparse_cells[thread]
@@ -76,27 +105,32 @@ def add_entries(state: State, thread: int, form: CellFormat, n_rows: int) -> Non
     for index in range(n_rows):
         # A row's start is fetched first, and its entries when that has arrived.
         later_row = widen(rows[index + PREFETCH_ROWS])
-        prefetch(state.row_starts, later_row)
         prefetch(derivatives, 2 * later_row)
-        later_entry = state.row_starts[rows[index + PREFETCH_ROWS // 2]]
+        if not state.row_length[0]:
+            prefetch(state.row_starts[stripe.number], later_row)
+        later_entry, _ = entries_of_row(state, stripe.number, widen(rows[index + PREFETCH_ROWS // 2]))
         prefetch(state.row_cells, later_entry)
         prefetch(state.row_cells, later_entry + CELLS_PER_CACHE_LINE)
 
         row = widen(rows[index])
         addend = pack_addend(form, derivatives, row)
         total = (total[0] + addend[0], total[1] + addend[1])
-        for entry in range(unsigned(state.row_starts[unsigned(row)]), unsigned(state.row_starts[unsigned(row + 1)])):
-            add_to_cell(form, words, widen(state.row_cells[entry]), addend)
-    add_to_cell(form, words, TOTAL_CELL, total)
+        start, stop = entries_of_row(state, stripe.number, row)
+        for entry in range(unsigned(start), unsigned(stop)):
+            add_to_cell(form, words, state.row_cells[entry] - stripe.first_cell, addend)
+    if stripe.first_cell == TOTAL_CELL:
+        add_to_cell(form, words, TOTAL_CELL, total)
 
 
 @helper
-def note_touched_cells(state: State, thread: int, n_rows: int) -> None:
+def note_touched_cells(state: State, thread: int, stripe: Stripe, n_rows: int) -> None:
     touched = state.touched_cells[thread]
-    touched[0] |= unsigned(1 << TOTAL_CELL)
+    if stripe.first_cell == TOTAL_CELL:
+        touched[0] |= unsigned(1 << TOTAL_CELL)
     for row in state.chunk_rows[thread, :n_rows]:
-        for entry in range(unsigned(state.row_starts[row]), unsigned(state.row_starts[row + 1])):
-            cell = unsigned(state.row_cells[entry])
+        start, stop = entries_of_row(state, stripe.number, widen(row))
+        for entry in range(unsigned(start), unsigned(stop)):
+            cell = unsigned(state.row_cells[entry] - stripe.first_cell)
             touched[cell // unsigned(WORD_BITS)] |= unsigned(1) << (cell % unsigned(WORD_BITS))
 
 
@@ -107,22 +141,22 @@ def list_of(state: State, slot: int, band: int) -> RecordArray[CellSums]:
 
 
 @helper
-def list_touched_cells(state: State, thread: int, slot: int) -> None:
+def list_touched_cells(state: State, thread: int, stripe: Stripe, slot: int) -> None:
     """Give a histogram's lists an item for each cell that the thread has noted, and clear the notes."""
     touched = state.touched_cells[thread]
     items = state.sparse_pool[slot]
     lengths = state.list_lengths[slot]
-    for band in range(len(lengths)):
+    for band in range(stripe.first_band, stripe.stop_band):
         lengths[band] = 0
-    band = 0
-    place = 0
+    band = stripe.first_band
+    place = stripe.first_cell
     for word in range(len(touched)):
         bits = touched[word]
         touched[word] = 0
         while bits:
-            cell = word * WORD_BITS + lowest_bit(bits)
+            cell = stripe.first_cell + word * WORD_BITS + lowest_bit(bits)
             bits &= bits - unsigned(1)
-            is_spare = cell >= len(items)
+            is_spare = cell >= stripe.stop_cell
             if is_spare:
                 break
             while cell >= state.band_starts[band + 1]:
@@ -135,92 +169,95 @@ def list_touched_cells(state: State, thread: int, slot: int) -> None:
 
 
 @helper
-def flush_touched_cells(state: State, thread: int, form: CellFormat, slot: int) -> None:
+def flush_touched_cells(state: State, thread: int, form: CellFormat, stripe: Stripe, slot: int) -> None:
     """The cells are listed first, because their loads overlap only in a loop without mispredicted jumps."""
-    list_touched_cells(state, thread, slot)
+    list_touched_cells(state, thread, stripe, slot)
     words = state.sparse_cells[thread]
-    for band in range(state.list_lengths.shape[1]):
+    for band in range(stripe.first_band, stripe.stop_band):
         for item in list_of(state, slot, band):
-            write_item(item, item.cell, take_cell(form, words, widen(item.cell)))
+            write_item(item, item.cell, take_cell(form, words, item.cell - stripe.first_cell))
 
 
 @helper
-def flush_all_cells(state: State, thread: int, form: CellFormat, task: int, slot: int) -> None:
+def flush_all_cells(state: State, thread: int, form: CellFormat, stripe: Stripe, task: int, slot: int) -> None:
     """Move the thread's cells into lists that have every cell. The first to come overwrites what was in the pool."""
     words = state.sparse_cells[thread]
     items = state.sparse_pool[slot]
-    n_bands = state.list_lengths.shape[1]
-    first_band = thread * n_bands // state.team[N_THREADS]  # Threads that flush at once should not queue.
-    for turn in range(n_bands):
-        band = (first_band + turn) % n_bands
+    n_bands = stripe.stop_band - stripe.first_band
+    first_turn = thread * n_bands // state.team[N_THREADS]  # Threads that flush at once should not queue.
+    for turn in range(first_turn, first_turn + n_bands):
+        band = stripe.first_band + turn % n_bands
         part = len(state.by_tile) + band
         start = state.band_starts[band]
         stop = state.band_starts[band + 1]
         if lock_part(state, task, part):
             for cell in range(start, stop):
-                sums = take_cell(form, words, cell)
+                sums = take_cell(form, words, cell - stripe.first_cell)
                 item = items[unsigned(cell)]
                 item.count += sums.n_rows
                 item.gradient += sums.gradient
                 item.hessian += sums.hessian
         else:
             for cell in range(start, stop):
-                write_item(items[unsigned(cell)], cell, take_cell(form, words, cell))
+                write_item(items[unsigned(cell)], cell, take_cell(form, words, cell - stripe.first_cell))
             state.list_lengths[slot, band] = stop - start
         unlock_part(state, task, part)
 
 
 @helper
-def estimate_work(state: State, n_rows: int) -> int:
+def estimate_work(state: State, stripe: Stripe, n_rows: int) -> int:
     """For so many rows, in entries."""
-    entries_per_row = len(state.row_cells) / state.settings[0].n_rows
-    return int(n_rows * (entries_per_row + ROW_WORK))
+    n_entries = state.cell_starts[stripe.stop_cell] - state.cell_starts[stripe.first_cell]
+    return int(n_rows * (n_entries / state.settings[0].n_rows + ROW_WORK))
 
 
 @helper
-def sum_entries(state: State, thread: int, task: int, start: int, stop: int) -> None:
-    """Add a task's rows from `start` up to `stop` to the sparse part of its histogram."""
+def sum_entries(state: State, thread: int, task: int, stripe: Stripe, start: int, stop: int) -> None:
+    """Add a task's rows from `start` up to `stop` to one stripe of its histogram."""
     form = read_cell_format(state)
     node = widen(state.tasks[task].node)
     count = widen(state.tasks[task].count)
     slot = node % len(state.pool)
-    is_small = estimate_work(state, count) < len(state.cell_codes) and not could_overflow(form, count)
+    has_little_work = estimate_work(state, stripe, count) < stripe.stop_cell - stripe.first_cell
+    is_small = has_little_work and not could_overflow(form, count)
     place = Place(0, start)
     n_in_cells = 0
     for first in range(start, stop, CHUNK_ROWS):
         n_rows = min(stop - first, CHUNK_ROWS)
         place = list_chunk(state, thread, node, place, n_rows)
         if form.n_words == 1:
-            add_entries(state, thread, with_words(form, 1), n_rows)
+            add_entries(state, thread, with_words(form, 1), stripe, n_rows)
         else:
-            add_entries(state, thread, with_words(form, 2), n_rows)
+            add_entries(state, thread, with_words(form, 2), stripe, n_rows)
         n_in_cells += n_rows
         if is_small:
-            note_touched_cells(state, thread, n_rows)
+            note_touched_cells(state, thread, stripe, n_rows)
         elif first + n_rows == stop or could_overflow(form, n_in_cells + CHUNK_ROWS):
-            flush_all_cells(state, thread, form, task, slot)
+            flush_all_cells(state, thread, form, stripe, task, slot)
             n_in_cells = 0
     if is_small:
-        flush_touched_cells(state, thread, form, slot)
+        flush_touched_cells(state, thread, form, stripe, slot)
 
 
 @helper
 def sum_sparse_pieces(state: State, thread: int, first_item: int, item: int) -> None:
     """Take pieces of the tasks' rows, beginning with the claimed `item`. They are numbered from `first_item` on.
 
-    A piece of a large node ends with a flush of all cells, so it should have more entries than there are cells.
+    A piece of a large node ends with a flush of all its stripe's cells, so it should have more entries than those.
     """
     if not has_sparse_sums(state):
         return
-    for task in range(state.tree_state[0].n_tasks):
-        count = widen(state.tasks[task].count)
-        worthwhile_pieces = estimate_work(state, count) // (len(state.cell_codes) + LEAST_PIECE_WORK)
-        n_pieces = min(max(worthwhile_pieces, 1), state.team[N_THREADS], count)
-        while item < first_item + n_pieces:
-            piece = item - first_item
-            sum_entries(state, thread, task, count * piece // n_pieces, count * (piece + 1) // n_pieces)
-            item = next_item(state.team)
-        first_item += n_pieces
+    for number in range(len(state.stripe_bands) - 1):
+        stripe = read_stripe(state, number)
+        least_work = stripe.stop_cell - stripe.first_cell + LEAST_PIECE_WORK
+        for task in range(state.tree_state[0].n_tasks):
+            count = widen(state.tasks[task].count)
+            n_pieces = min(max(estimate_work(state, stripe, count) // least_work, 1), state.team[N_THREADS], count)
+            while item < first_item + n_pieces:
+                piece = item - first_item
+                sum_entries(state, thread, task, stripe, count * piece // n_pieces, count * (piece + 1) // n_pieces)
+                item = next_item(state.team)
+            first_item += n_pieces
 
 
 @helper

@@ -100,15 +100,18 @@ class State(HostState):
     pack_offsets: Annotated[HostArray, np.int64, "pack"]
     row_stride: Annotated[HostArray, np.int64, "one"]
 
-    # The sparse features; see `entries.py` and `kernels/cells.py`.
-    row_cells: Annotated[HostArray, np.uint32, "entry"]
-    row_starts: Annotated[HostArray, np.int64, "row and one more"]  # in `row_cells`
-    cell_rows: Annotated[HostArray, np.uint32, "entry"]
+    # The sparse features; see `cell_index.py` and `kernels/cells.py`.
+    row_cells: Annotated[HostArray, np.uint32, "entry"]  # by stripe and then by row, rising within a row
+    row_starts: Annotated[HostArray, np.int64, "stripe, row and one more"]  # in `row_cells`, unless there is a length
+    row_length: Annotated[HostArray, np.int64, "one"]  # of every row, or 0 if they differ
+    cell_rows: Annotated[HostArray, np.uint32, "entry"]  # by cell, rising within a cell
     cell_starts: Annotated[HostArray, np.int64, "cell and one more"]  # in `cell_rows`
     sparse_features: Annotated[HostArray, np.int64, "feature with cells"]
     sparse_starts: Annotated[HostArray, np.int64, "feature with cells and one more"]  # its first cell
     first_cell_bits: Annotated[HostArray, np.uint64, "word"]  # a bit for each cell, which is set for those first ones
     owners_before: Annotated[HostArray, np.int64, "word and one more"]  # the bits that are set in earlier words
+    band_starts: Annotated[HostArray, np.int64, "band and one more"]  # its first cell
+    stripe_bands: Annotated[HostArray, np.int64, "stripe and one more"]  # its first band
     cell_codes: Annotated[HostArray, np.uint8, "cell"]
 
     # What the loss reads and writes; see `gradients.py`.
@@ -142,7 +145,6 @@ class State(HostState):
     pool: Annotated[HostArray, np.int64, "histogram slot, channel, cell of a dense feature"]
     sparse_pool: Annotated[RecordTable[CellSums], CellSums.struct, "histogram slot, item"]
     list_lengths: Annotated[HostArray, np.int64, "histogram slot, band"]
-    band_starts: Annotated[HostArray, np.int64, "band and one more"]  # its first cell
     part_status: Annotated[HostArray, np.int64, "task, each tile and then each band"]  # UNWRITTEN, LOCKED or WRITTEN
     count_bits: Annotated[HostArray, np.int64, "one"]  # the low bits of a cell that count its rows
 
@@ -165,7 +167,7 @@ class State(HostState):
     # Each thread's scratch for histograms.
     chunk_rows: Annotated[HostArray, np.uint32, "thread, row of the chunk"]
     cells: Annotated[HostArray, np.int64, "thread, drawn pack of the tile and byte and word"]
-    sparse_cells: Annotated[HostArray, np.int64, "thread, cell and word"]
+    sparse_cells: Annotated[HostArray, np.int64, "thread, cell of a stripe and word"]
     touched_cells: Annotated[HostArray, np.uint64, "thread, word"]  # a bit for each of `sparse_cells`
     band_sums: Annotated[RecordTable[CellSums], CellSums.struct, "thread, cell of a band"]
 

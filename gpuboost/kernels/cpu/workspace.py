@@ -15,11 +15,10 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
-from gpuboost.kernels.cells import CellLayout
 from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, refit, rows, sampling, search
 from gpuboost.kernels.cpu.binning import MOST_TILE_PACKS, Bins, locate_packs
 from gpuboost.kernels.cpu.buffers import CpuBuffers, read_histogram, write_histogram
-from gpuboost.kernels.cpu.entries import MOST_SPARE_CELLS, index_entries
+from gpuboost.kernels.cpu.cell_index import MOST_SPARE_CELLS, cut_bands, index_entries
 from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS
 from gpuboost.kernels.cpu.state import (
     DRAWN,
@@ -42,17 +41,6 @@ from gpuboost.kernels.tree_builder import current_output, may_plant
 ROWS_PER_BLOCK = 1 << 15  # The scores and row lists of this many rows fit in the second-level cache.
 MOST_BLOCKS_PER_THREAD = 16
 MOST_CELL_WORDS = 2
-FEWEST_BAND_CELLS = 1024
-MOST_BANDS = 256  # Each gives a node a candidate, which one thread then goes through.
-
-
-def cut_bands(cells: CellLayout) -> HostArray:
-    """The first cell of each band of whole sparse features, and then the number of cells."""
-    if not cells.bins.is_sparse.any():
-        return np.zeros(1, np.int64)
-    band_cells = max(cells.n_sparse_cells // MOST_BANDS, FEWEST_BAND_CELLS)
-    first_features = np.searchsorted(cells.sparse_starts, np.arange(band_cells, cells.n_sparse_cells, band_cells))
-    return np.unique([0, *cells.sparse_starts[first_features], cells.n_sparse_cells])
 
 
 def aligned_zeros(n_threads: int, n_words: int) -> HostArray:
@@ -105,11 +93,13 @@ class CpuWorkspace(State):
 
     def adopt_entries(self, binned: BinnedMatrix[Bins]) -> None:
         cells = self.inputs.cells
-        cells_by_row, rows_by_cell = index_entries(binned.storage.entries, cells)
-        self.row_cells = cells_by_row.values
-        self.row_starts = cells_by_row.starts
-        self.cell_rows = rows_by_cell.values
-        self.cell_starts = rows_by_cell.starts
+        index = index_entries(binned.storage.entries, cells, self.band_starts)
+        self.row_cells = index.row_cells
+        self.row_starts = index.row_starts
+        self.row_length = index.row_length
+        self.cell_rows = index.cell_rows
+        self.cell_starts = index.cell_starts
+        self.stripe_bands = index.stripe_bands
         self.sparse_features = cells.sparse_features
         self.sparse_starts = cells.sparse_starts
         is_first_cell = np.zeros(math.ceil(cells.n_sparse_cells / WORD_BITS) * WORD_BITS, bool)
@@ -183,13 +173,12 @@ class CpuWorkspace(State):
         settings = self.inputs.settings
         n_cells = self.inputs.cells.n_sparse_cells
         band_lengths = np.diff(self.band_starts)
+        stripe_room = np.diff(self.band_starts[self.stripe_bands]).max(initial=0) + MOST_SPARE_CELLS
         n_words = count_summed_channels(settings) - 1
         self.sparse_pool = zero_records((settings.n_histogram_slots, n_cells), CellSums)
         self.list_lengths = np.zeros((settings.n_histogram_slots, len(band_lengths)), np.int64)
-        self.sparse_cells = aligned_zeros(n_threads, (n_cells + MOST_SPARE_CELLS) * n_words)
-        self.touched_cells = aligned_zeros(n_threads, math.ceil((n_cells + MOST_SPARE_CELLS) / WORD_BITS)).view(
-            np.uint64
-        )
+        self.sparse_cells = aligned_zeros(n_threads, stripe_room * n_words)
+        self.touched_cells = aligned_zeros(n_threads, math.ceil(stripe_room / WORD_BITS)).view(np.uint64)
         self.band_sums = zero_records((n_threads, band_lengths.max(initial=0) + LINE_WORDS), CellSums)
 
     def allocate_search(self, n_threads: int) -> None:
