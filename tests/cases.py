@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 
 from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
 from gpuboost.estimators import defaults
@@ -21,6 +22,7 @@ SMALL_MODEL = PLAIN | {"n_estimators": 2, "max_depth": 3}
 OUTLIER_SPACING = 400
 N_VALIDATION_ROWS = 133
 ROWS_PER_QUERY = 40
+RARE_SHARE = 1 / 16
 
 
 @dataclass(kw_only=True)
@@ -33,6 +35,9 @@ class Case:
     n_features: int = 5
     n_classes: int = 0  # 0 gives a continuous target.
     dtype: type = np.float32
+    n_rare_columns: int = 0  # These last columns are mostly one value, so they become sparse features.
+    n_flags: int = 0  # So many columns from the sixth on have two or three bins, and share packs.
+    is_sparse_input: bool = False
     has_outliers: bool = False
     has_weights_and_validation: bool = False
     shapes: dict = field(default_factory=dict)  # changes to the launch shapes
@@ -44,6 +49,11 @@ class Case:
         # These two columns have few values, so that a case can declare them categorical.
         X[:, 3] = np.rint(2 * X[:, 0])
         X[:, 4] = X[:, 4] > 1
+        X[:, 5 : 5 + self.n_flags] = np.sign(X[:, 5 : 5 + self.n_flags])
+        if self.n_rare_columns:
+            y = self.make_rare(X[:, -self.n_rare_columns :], y)
+        if self.is_sparse_input:
+            X = csr_array(X)
         if self.has_outliers:
             y[::OUTLIER_SPACING] *= 1e6
 
@@ -59,6 +69,18 @@ class Case:
             fit_arguments["X_val"] = X[:N_VALIDATION_ROWS]
             fit_arguments["y_val"] = y[:N_VALIDATION_ROWS]
         return X, y, fit_arguments
+
+    def make_rare(self, columns, y):
+        """Change the columns in place, and return a target that depends on them."""
+        is_rare = make_data(*columns.shape, seed=1)[0] > 2 - 4 * RARE_SHARE
+        columns[~is_rare] = 0
+        columns[:, 0] += 1  # Its common value is not zero.
+        columns[~is_rare[:, 1], 1] = np.nan
+        columns[:, 2] = columns[:, 2] > 0
+        columns[:, 3] = np.rint(3 * columns[:, 3])
+        if self.n_classes:
+            return np.where(is_rare[:, :5].any(axis=1), 0, y)
+        return y + is_rare[:, :5] @ np.arange(4.0, 9.0)
 
     def fit(self, **kernel_set):
         X, y, fit_arguments = self.data()
@@ -76,10 +98,10 @@ class Case:
 
 BEST_FIRST = {"max_depth": None, "max_leaf_nodes": 12, "n_estimators": 1}
 
-# A tile has 32 features of 256 bins, and a bin has at most three 8-byte sums.
-TILE_HISTOGRAM_BYTES = 32 * 256 * 3 * 8
+# Of five features, three have 256 bins and two have a few. A bin has at most three 8-byte sums.
+HISTOGRAM_BYTES = 800 * 3 * 8
 # So few histograms fit that some parents lose theirs, and have both children built from rows.
-SHORT_POOL_BYTES = 8 * TILE_HISTOGRAM_BYTES
+SHORT_POOL_BYTES = 8 * HISTOGRAM_BYTES
 
 CASES = {
     "outliers, in several blocks": Case(n_rows=5001, has_outliers=True, limits={"block_cells": 9000}),
@@ -141,6 +163,38 @@ CASES = {
         parameters=BEST_FIRST | {"max_leaf_nodes": 100, "min_samples_leaf": 1},
         n_rows=200,
         shapes={"choose_threads": 32},
+    ),
+    "packs with outliers": Case(
+        parameters={"max_features_per_tree": 0.7}, n_features=45, n_flags=39, has_outliers=True
+    ),
+    "sparse features": Case(
+        parameters={
+            "loss": "huber",
+            "max_depth": 5,
+            "n_estimators": 1,
+            "random_splits": 0.5,
+            "categorical_features": [10],
+        },
+        n_rows=400,
+        n_features=19,
+        n_rare_columns=12,
+        has_weights_and_validation=True,
+        shapes={"hot_cells": 40},
+        limits={"block_cells": 3000},
+    ),
+    "sparse features alone, with outliers": Case(
+        parameters={"bootstrap": True, "max_features": 0.6, "max_features_per_tree": 0.8},
+        n_features=12,
+        n_rare_columns=12,
+        has_outliers=True,
+        shapes={"search_blocks": 1, "min_share": 128},
+    ),
+    "sparse input, in folds": Case(
+        parameters={"n_estimators": "auto", "max_depth": 2},
+        n_rows=300,
+        n_features=19,
+        n_rare_columns=12,
+        is_sparse_input=True,
     ),
     "many processors": Case(
         estimator=BoostingClassifier,

@@ -31,7 +31,7 @@ def report(model, X, y):
     model.fit(X, y)
     print(json.dumps(sorted(modules)))
 """
-SELF_CHECK = "binning gather gradients histogram prediction routing sampling search subsets tree_builder"
+SELF_CHECK = "binning gather gradients histogram packs prediction routing sampling search subsets tree_builder"
 
 
 def compiled_by_each_fit(code):

@@ -11,9 +11,9 @@ from tests.support import classifier, make_data, regressor
 
 
 def test_launcher_checks_what_cupy_does_not():
-    kernel = launch.load_kernels("binning", Feature=np.dtype("float32"))["bin_block"]
+    kernel = launch.load_kernels("packs", Feature=np.dtype("float32"))["pack_block"]
     block = cupy.zeros((4, 4), np.float32)
-    good = {"block": block, "n_rows": 4, "n_features": 4, "edges": block, "first_row": 0, "column_length": 4}
+    good = {"block": block, "n_rows": 4, "n_features": 4}
     for bad in (cupy.zeros((4, 4), np.float64), block[:, :2], np.zeros((4, 4), np.float32)):
         with pytest.raises(TypeError, match="`block` as a contiguous array of float32"):
             kernel.launch((1,), 32, good | {"block": bad})

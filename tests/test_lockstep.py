@@ -24,7 +24,7 @@ def test_every_operation_writes_the_same(case, monkeypatch):
 
 
 MISTAKES = {
-    "bin": ("binning", "step - 1] < value", "step] < value", "bins"),
+    "bin": ("bin_search", "/ 2] < value", "/ 2] < -value", "bins"),
     "draw_samples": ("sampling", "hash >= draw_limits[count]", "hash >= draw_limits[count] / 2", "draws"),
     "compute_gradients": ("gradients", "make_float2(gradient,", "make_float2(-gradient,", "gradients"),
     "build_histograms": (

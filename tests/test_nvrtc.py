@@ -52,9 +52,18 @@ BRANCHES = [
 ]
 REGRESSIONS = [loss_variant(loss(), REGRESSION_METRICS) for loss in (*NAMED_LOSSES.values(), EveryOperation)]
 CLASSIFICATIONS = [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logistic(), Exponential(), Softmax(5))]
+PRECISIONS = [{"Feature": np.dtype(precision)} for precision in BRANCH]
+DESCENTS = [
+    {"NodeId": np.dtype(node_id), "HAS_ENTRIES": has_entries}
+    for node_id in (np.uint16, np.uint32)
+    for has_entries in (False, True)
+]
 # For each file of kernels, the variants to compile.
 VARIANTS = {
-    "binning": [{"Feature": np.dtype(precision)} for precision in BRANCH],
+    "binning": PRECISIONS,
+    "packs": PRECISIONS,
+    "sparse_binning": PRECISIONS,
+    "entries": [{}],
     "gather": [{}],
     "covers": [{}],
     "prediction": BRANCHES,
@@ -62,11 +71,12 @@ VARIANTS = {
     "sampling": [{}],
     "node_features": [{}],
     "tree_builder": [{}],
-    "routing": [{"NodeId": np.dtype(np.uint16)}, {"NodeId": np.dtype(np.uint32)}],
+    "routing": DESCENTS,
     "histogram": [{"CHANNELS": channels, "SPAN": span} for channels in (2, 3) for span in (16, 32)],
+    "entry_histogram": [{"CHANNELS": channels} for channels in (2, 3)],
     "search": SEARCHES,
     "subsets": SEARCHES,
-    "refit": [{"NodeId": np.dtype(np.uint16)}],
+    "refit": DESCENTS[:2],
     "pairs": [{"evaluate": PAIR_PROGRAM}],
     "gradients": REGRESSIONS + CLASSIFICATIONS,
 }

@@ -29,6 +29,8 @@ def run_case(case, monkeypatch):
     model = case.fit(**KERNEL_SETS["cuda"])
     assert model.fingerprint_ == case.fit().fingerprint_
     rows = case.data()[0][:200]
+    if case.is_sparse_input:
+        rows = rows.toarray()
     on_gpu = cupy.asarray(rows.T.copy()).T
     assert model.apply(on_gpu).get().tobytes() == model.apply(rows).tobytes()
     assert model.shap_values(on_gpu).get().tobytes() == model.shap_values(rows).tobytes()
@@ -37,7 +39,7 @@ def run_case(case, monkeypatch):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_kernels_keep_the_rules(case, checker, monkeypatch):
     run_case(case, monkeypatch)
-    assert checker.launched["build_histograms"] > 0
+    assert checker.launched["build_histograms"] + checker.launched["build_entry_histograms"] > 0
 
 
 def test_sparse_rows_keep_the_rules(checker):
@@ -51,7 +53,7 @@ def test_sparse_rows_keep_the_rules(checker):
 
 
 def test_the_cases_reach_every_kernel(machine, no_self_check):
-    for name in ("refitted and constrained", "classes in two turns", "ranking", "folds of a trial"):
+    for name in ("refitted and constrained", "classes in two turns", "ranking", "sparse input, in folds"):
         with pytest.MonkeyPatch.context() as patch:
             run_case(CASES[name], patch)
     paths = [path for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")]
@@ -62,9 +64,9 @@ def test_the_cases_reach_every_kernel(machine, no_self_check):
 MISTAKES = {
     "removed barrier": (
         "histogram",
-        "__syncthreads();\n    add_rows(",
-        "add_rows(",
-        r"build_histograms: .* at histogram\.cu:\d+ races with .* at histogram\.cu:\d+ by another thread",
+        "__syncthreads();\n    flush_lone_features(",
+        "flush_lone_features(",
+        r"build_histograms: .* at \w+\.cu:\d+ races with .* at \w+\.cu:\d+ by another thread",
     ),
     "plain cursor": (
         "routing",

@@ -12,7 +12,7 @@ from gpuboost.engine import devices
 from gpuboost.engine.self_check import Variant, installation_advice
 from gpuboost.kernels import cuda
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
-from tests.cases import changed_kernel
+from tests.cases import CASES, changed_kernel
 from tests.standin import memory
 from tests.support import classifier, make_data, regressor
 
@@ -38,6 +38,23 @@ def test_wrong_kernel_is_named_by_its_operation():
     assert "install" not in warning
 
 
+@pytest.mark.parametrize(
+    ("file", "old", "new", "operation"),
+    [
+        ("sparse_binning", "is_stored ? block[found] : 0", "is_stored ? block[found] : 1", "bin"),
+        ("codes", "? bin : locator.common_bin;", "? bin : locator.n_value_bins - 1;", "update_scores"),
+    ],
+)
+def test_sparse_kernels_are_checked_once_a_fit_needs_them(file, old, new, operation):
+    case = CASES["sparse features"]
+    with changed_kernel(file, old, new):
+        assert regressor(device="auto").fit(X, y).device_ == "cuda:0"
+        with pytest.raises(RuntimeError, match=f"cannot train on sparse features.* after `{operation}`.*device='cpu'"):
+            case.fit(device="auto")
+        with pytest.warns(RuntimeWarning, match="failed the self-check"):
+            assert case.fit(device="auto").device_ == "cpu"
+
+
 def test_fault_of_the_graph_alone_is_told_apart(monkeypatch):
     record = CudaWorkspace.record
 
@@ -49,7 +66,7 @@ def test_fault_of_the_graph_alone_is_told_apart(monkeypatch):
 
 
 def test_exception_comes_with_its_traceback_and_no_advice():
-    with changed_kernel("search", "constexpr int RUN_BINS = 16;", "constexpr int RUN_BINS = sixteen;"):
+    with changed_kernel("search", "constexpr int EVERY_BIN = -1;", "constexpr int EVERY_BIN = sixteen;"):
         warning, error = fail_both_ways('identifier "sixteen" is undefined')
     assert "Traceback (most recent call last)" in warning
     assert "in load_kernels" in warning

@@ -115,10 +115,12 @@ def test_entries_on_every_kernel_set_and_in_the_standard(monkeypatch):
     X, y = make_table(150)
     weight = 1.0 + np.arange(len(y)) % 3
     model = classifier(n_estimators=1, max_depth=3)
-    expected = outcome(model.fit(X, y > 0, weight), X)
+    expected = outcome(model.fit(X, y > np.median(y), weight), X)
     force_layout(monkeypatch, 0, 0.5)
-    assert_same_outcome(expected, outcome(fit_everywhere(model, sparse.csr_array(X), y > 0, sample_weight=weight), X))
-    model.set_params(kernels="portable", device="auto").fit(strict.asarray(X), y > 0, weight)
+    assert_same_outcome(
+        expected, outcome(fit_everywhere(model, sparse.csr_array(X), y > np.median(y), sample_weight=weight), X)
+    )
+    model.set_params(kernels="portable", device="auto").fit(strict.asarray(X), y > np.median(y), weight)
     assert_same_outcome(expected, outcome(model, X))
 
 

@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gpuboost.array_types import Array
@@ -128,6 +129,15 @@ def require_gpu(device: str, data_like: Array, variants: Sequence[Variant]) -> i
     return index
 
 
+def require_sparse_kernels(index: int, variants: Sequence[Variant]) -> None:
+    """Only binning shows that a fit needs these, and by then its rows may be on the GPU. So a fault ends the fit."""
+    _, fault = find_gpu(index, [variant._replace(has_entries=True) for variant in variants])
+    if fault is not None:
+        raise RuntimeError(
+            f"cuda:{index} cannot train on sparse features: {fault.reason}. Set device='cpu' for the same model."
+        ) from fault.cause
+
+
 def portable_training_kernels(placement: Placement, data_like: Array) -> Kernels:
     """They work in the data's own library if that is on the device asked for, and else in NumPy or CuPy."""
     index = require_gpu(placement.device, data_like, ()) if placement.device.startswith("cuda") else None
@@ -151,7 +161,7 @@ def training_kernels(
         index = require_gpu(placement.device, data_like, variants)
     if index is None:
         return cpu_kernels(placement, is_worth_numba=portable_seconds >= NUMBA_START_SECONDS)
-    return loading.cuda_kernels(index, placement.n_jobs)
+    return loading.cuda_kernels(index, placement.n_jobs, partial(require_sparse_kernels, index, variants))
 
 
 def predicting_gpu(placement: Placement, data_like: Array, portable_seconds: float) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import CATEGORY, NUMBER
@@ -22,10 +23,13 @@ from gpuboost.kernels import cuda, loading
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.lockstep import DisagreementError, Lockstep
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.losses.classification import Logistic
 from gpuboost.losses.regression import SquaredError
 
 N_ROWS = 600
+N_RARE_COLUMNS = 12
+RARE_SHARE = 0.16  # of the rows in which such a column is not zero
 PARAMETERS = Parameters(
     n_estimators=2,
     learning_rate=0.1,
@@ -60,6 +64,7 @@ class Variant(NamedTuple):
     constant_hessian: bool = False
     constrained: bool = False
     has_large_trees: bool = False
+    has_entries: bool = False  # Some features are sparse, or the input is.
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Fault:
         return f"{self.reason}.\n\n{''.join(traceback.format_exception(self.cause))}"
 
 
-def tiny_data() -> tuple[HostArray, HostArray, Schema]:
+def tiny_data(has_entries: bool) -> tuple[HostArray, HostArray, Schema]:
     """Features with missing values, subnormals, ties and categories, a target of 0 and 1, and their schema."""
     noise = combine(np.arange(N_ROWS)[:, None], np.arange(6)) / 2.0**32
     with_gaps = np.where(noise > 0.95, np.nan, noise)
@@ -89,15 +94,23 @@ def tiny_data() -> tuple[HostArray, HostArray, Schema]:
         0 * with_gaps[:, 5],
     ]
     target = noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7
-    schema = Schema(None, [NUMBER, CATEGORY, NUMBER, NUMBER, NUMBER, NUMBER], {1: [0, 1, 2, 3, 4]})
+    if has_entries:
+        rare_noise = combine(np.arange(N_ROWS)[:, None], len(columns) + np.arange(N_RARE_COLUMNS)) / 2.0**32
+        is_rare = rare_noise < RARE_SHARE
+        columns += list(np.where(is_rare, rare_noise - RARE_SHARE / 8, 0).T)
+        target ^= is_rare[:, 0] | is_rare[:, -1]
+    schema = Schema(None, [NUMBER, CATEGORY] + [NUMBER] * (len(columns) - 2), {1: [0, 1, 2, 3, 4]})
     return np.column_stack(columns).astype(np.float32), target.astype(np.float64), schema
 
 
 def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
     """What a sampled fit and a prediction give."""
-    features, target, schema = tiny_data()
+    features, target, schema = tiny_data(variant.has_entries)
     matrix = ArrayMatrix(features)
-    dataset = Dataset.of_matrix(matrix, Targets(target, weight=None))
+    targets = Targets(target, weight=None)
+    parts = [Dataset.of_matrix(matrix, targets)]
+    if variant.has_entries:  # Sparse input is binned by kernels of its own.
+        parts.append(Dataset.of_matrix(SparseMatrix(csr_array(features), matrix.dtype), targets))
     objective = Objective("regression", SquaredError() if variant.constant_hessian else Logistic())
     parameters = PARAMETERS
     if variant.constrained:
@@ -107,13 +120,14 @@ def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
             parameters, max_depth=None, depth_spread=0, max_leaf_nodes=None, min_samples_leaf=N_ROWS // 10
         )
     with kernels.scope():
-        booster = Booster(TrainingData(kernels, objective, schema, [dataset], parameters.binning), parameters, [LOSS])
+        booster = Booster(TrainingData(kernels, objective, schema, parts, parameters.binning), parameters, [LOSS])
         run_burst([booster], parameters.n_estimators)
         forest, metrics = booster.result()
         scores = to_host(kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
+        codes = booster.grower.workspace.buffers().bins()
         del booster  # The scope can then give its memory back.
     trees = forest.nodes.tobytes() + forest.sets.tobytes()
-    return {"trees": trees, "metrics": metrics.tobytes(), "predictions": scores.tobytes()}
+    return {"bins": codes.tobytes(), "trees": trees, "metrics": metrics.tobytes(), "predictions": scores.tobytes()}
 
 
 def find_difference(index: int, variant: Variant) -> str | None:

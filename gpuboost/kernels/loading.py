@@ -72,15 +72,15 @@ def numpy_kernels(n_jobs: int | None = 1) -> Kernels:
 
 
 @cache
-def load_cuda_kernels() -> Callable[[int, int | None], Kernels]:
+def load_cuda_kernels() -> Callable[[int, int | None, Callable[[], object]], Kernels]:
     load_cupy()
     with holding_signals():
         from gpuboost.kernels.cuda.kernels import CudaKernels
     return CudaKernels
 
 
-def cuda_kernels(index: int, n_jobs: int | None) -> Kernels:
-    return load_cuda_kernels()(index, n_jobs)
+def cuda_kernels(index: int, n_jobs: int | None, check_sparse_kernels: Callable[[], object] = lambda: None) -> Kernels:
+    return load_cuda_kernels()(index, n_jobs, check_sparse_kernels)
 
 
 def cupy_kernels(index: int) -> Kernels:

@@ -17,11 +17,12 @@ Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its
 
 ROOT_FIELDS = ("count", "path_hash", "lower", "upper", "parent", "depth", "histogram_source", "needs_search")
 TREE_COUNTS = ("status", "n_nodes", "first_new", "n_queued", "n_tasks", "n_listed")
+OWN_COUNTS = ("n_waiting", "n_settled")  # Only some kernel sets keep these.
 
 
-def field_names(dtype: np.dtype[np.void], without: str | None = None) -> list[str]:
+def field_names(dtype: np.dtype[np.void], without: Sequence[str] = ()) -> list[str]:
     assert dtype.names is not None
-    return [name for name in dtype.names if name != without]
+    return [name for name in dtype.names if name not in without]
 
 
 def fields_of(title: str, records: HostArray, names: Sequence[str] | None = None) -> Snapshot:
@@ -87,8 +88,8 @@ class Snapshots:
         if self.tree_state.status != GROWING:
             return fields_of("tree_state", tree_state, ["status"])
         # Only categorical splits read the noise, so the host does not compute it for others.
-        unused_field = None if self.settings.n_categorical else "noise"
-        snapshot = fields_of("tree_state", tree_state, field_names(tree_state.dtype, without=unused_field))
+        unused_fields = OWN_COUNTS if self.settings.n_categorical else (*OWN_COUNTS, "noise")
+        snapshot = fields_of("tree_state", tree_state, field_names(tree_state.dtype, without=unused_fields))
         root = self.of_tree("nodes")[:1]
         return snapshot | fields_of("nodes", root, ROOT_FIELDS)
 

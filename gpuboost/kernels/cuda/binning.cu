@@ -1,4 +1,4 @@
-// From features to bins: finding a feature's distinct values, readying it for sorting, and binning it.
+// What finding the edges needs: a feature's distinct values, and readying it for sorting.
 //
 // The variant sets `Feature`, which is float or double. A parameter called `block` is a part of the matrix of features.
 
@@ -105,53 +105,5 @@ extern "C" __global__ void find_flaws(
       is_flaw |= highest - inner_high >= wide_factor * (inner_high - lowest);
     }
     if (is_flaw) atomicAdd(n_flaws + column, 1);
-  }
-}
-
-// A value's bin is the number of its feature's N_BINS rising `edges` that are below it, found by binary search.
-__device__ __forceinline__ int find_bin(const Feature* edges, Feature value) {
-  int n_below = 0;
-  for (int step = N_BINS / 2; step > 0; step /= 2) {
-    n_below += edges[n_below + step - 1] < value ? step : 0;
-  }
-  return is_nan(value) ? MISSING_BIN : n_below;
-}
-
-// Bins a block of rows.
-//
-// The grid has any number of blocks, and each takes one patch of TILE rows by TILE features at a time. A warp reads a
-// row of the patch into shared memory, and then bins and writes a feature of it. So reads and writes are both
-// contiguous, and a warp searches one feature's edges. Patches are numbered down the rows first, so that a block keeps
-// to the same edges while it can.
-extern "C" __global__ void bin_block(
-    const Feature* __restrict__ block,  // [row][feature]
-    int n_rows,
-    int n_features,
-    const Feature* __restrict__ edges,  // [feature][N_BINS]
-    i64 first_row,                      // where these rows begin in `by_column`
-    i64 column_length,
-    u8* __restrict__ by_column          // [feature][column_length]
-) {
-  __shared__ Feature patch[TILE][TILE + 1];  // [row][feature]. The padding spreads a feature over all banks.
-  const int lane = lane_in_warp();
-  const int warp = warp_in_block();
-  const int n_warps = warps_in_block();
-  const i64 patches_down = divide_rounding_up(n_rows, TILE);
-  const i64 n_patches = patches_down * divide_rounding_up(n_features, TILE);
-  for (i64 index = blockIdx.x; index < n_patches; index += gridDim.x) {
-    const int top = index % patches_down * TILE;
-    const int left = index / patches_down * TILE;
-    __syncthreads();  // The previous patch may still be in use.
-#pragma unroll 1
-    for (int down = warp; down < TILE && top + down < n_rows; down += n_warps) {
-      if (left + lane < n_features) patch[down][lane] = block[(i64)(top + down) * n_features + left + lane];
-    }
-    __syncthreads();
-    if (top + lane >= n_rows) continue;
-    for (int across = warp; across < TILE && left + across < n_features; across += n_warps) {
-      const int feature = left + across;
-      const int bin = find_bin(edges + (i64)feature * N_BINS, patch[lane][across]);
-      by_column[feature * column_length + first_row + top + lane] = bin;
-    }
   }
 }

@@ -9,51 +9,53 @@ from typing import Any
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.blocks import divide_rounding_up
-from gpuboost.kernels.cuda.declarations import TILE
+from gpuboost.kernels.cells import NO_CELL
+from gpuboost.kernels.packing import Packing
+from gpuboost.kernels.ragged import Ragged, starts_of
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 
-def untile(tiles: HostArray) -> HostArray:
-    """From the pool's [histogram, tile, channel, bin, position in the tile] to [histogram, position, channel, bin]."""
-    n_histograms, _, n_channels, n_bins, _ = tiles.shape
-    return tiles.transpose(0, 1, 4, 2, 3).reshape(n_histograms, -1, n_channels, n_bins)
-
-
-def tile(histograms: HostArray) -> HostArray:
-    """The inverse of `untile`. The last tile is filled up with zeros."""
-    n_histograms, n_positions, n_channels, n_bins = histograms.shape
-    n_tiles = divide_rounding_up(n_positions, TILE)
-    padded = np.zeros((n_histograms, n_tiles * TILE, n_channels, n_bins), np.int64)
-    padded[:, :n_positions] = histograms
-    by_tile = padded.reshape(n_histograms, n_tiles, TILE, n_channels, n_bins)
-    return np.ascontiguousarray(by_tile.transpose(0, 1, 3, 4, 2))
-
-
 class CudaBuffers:
-    def __init__(self, values: Mapping[str, Any], inputs: TrainingInputs) -> None:
+    def __init__(self, values: Mapping[str, Any], inputs: TrainingInputs, packing: Packing) -> None:
         """`values` has the kernels' arguments by name."""
         self.values = values
         self.inputs = inputs
         self.settings = inputs.settings
+        self.packing = packing
 
     def records(self, name: str) -> HostArray:
         # Unlike the other kernel sets, this one has the state of several trees.
-        records = self.values["tree_states" if name == "tree_state" else name]
-        return records.memory.get().view(records.dtype)
+        on_device = self.values["tree_states" if name == "tree_state" else name]
+        records = on_device.memory.get().view(on_device.dtype)
+        if name != "candidates":
+            return records
+        # A wave with few nodes gives each more candidates than there would be room for in the widest wave.
+        per_node = int(self.values["candidates_per_node"].get()[0])
+        return np.resize(records, 2 * self.settings.wave_width * per_node)
 
     def buckets(self) -> HostArray:
         return self.values["buckets"].get()
 
     def bins(self) -> HostArray:
-        return self.values["by_column"].get()
+        return self.packing.unpack(self.values["by_column"].get())
 
-    def drawn_features(self) -> HostArray:
-        """The round's features by position, which is not in rising order."""
-        return self.values["drawn_features"].get()[: self.settings.tree_features]
+    def entries(self) -> Ragged:
+        if "entry_targets" not in self.values:
+            return Ragged(np.empty(0, np.int32), np.zeros(self.settings.n_rows + 1, np.int64))
+        targets = self.values["entry_targets"].get()
+        has_cell = targets != NO_CELL
+        cell_of_target = np.append(self.values["hot_cells"].get(), np.arange(self.inputs.cells.n_sparse_cells))
+        return Ragged(cell_of_target[targets[has_cell]], starts_of(has_cell)[self.values["entry_starts"].get()])
 
     def features(self) -> HostArray:
-        return np.sort(self.drawn_features())
+        searched = self.records("searched")
+        return np.sort(searched["feature"][searched["draw_position"] < self.settings.tree_features])
+
+    def count_cells(self) -> int:
+        """Those of the round's histograms."""
+        cells = self.inputs.cells
+        features = self.features() if self.inputs.draws_features else cells.bins.dense_features
+        return int(cells.dense_starts(features[~cells.bins.is_sparse[features]])[-1])
 
     def draws(self) -> HostArray:
         if self.inputs.draws_rows:
@@ -74,8 +76,7 @@ class CudaBuffers:
 
     def histogram(self, node: int) -> HostArray:
         slot = node % self.settings.n_histogram_slots
-        (by_position,) = untile(self.values["pool"][0, slot : slot + 1].get())
-        return by_position[np.argsort(self.drawn_features())]
+        return self.values["pool"][0, slot].get()[:, : self.count_cells()]
 
     def scores(self) -> HostArray:
         return self.values["scores"].get()

@@ -16,10 +16,14 @@ __device__ inline int warp_in_block() { return threadIdx.x / WARP_SIZE; }
 
 __device__ inline int warps_in_block() { return blockDim.x / WARP_SIZE; }
 
-// These two count along the grid's first axis only.
+// These four count along the grid's first axis only.
 __device__ inline i64 thread_in_grid() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 
 __device__ inline i64 threads_in_grid() { return (i64)gridDim.x * blockDim.x; }
+
+__device__ inline i64 warp_in_grid() { return thread_in_grid() / WARP_SIZE; }
+
+__device__ inline i64 warps_in_grid() { return threads_in_grid() / WARP_SIZE; }
 
 template <class Dividend, class Divisor>
 __device__ inline auto divide_rounding_up(Dividend dividend, Divisor divisor) {
@@ -28,9 +32,6 @@ __device__ inline auto divide_rounding_up(Dividend dividend, Divisor divisor) {
 
 // A set of bins has a bit for each bin, in SET_WORDS words.
 __device__ inline bool has_member(const u32* set, int member) { return (set[member / 32] >> (member % 32)) & 1; }
-
-// Several threads may add to a set at once, as long as each adds another member.
-__device__ inline void add_member(u32* set, int member) { atomicAdd(&set[member / 32], 1u << (member % 32)); }
 
 // The layout of IEEE 754 floats.
 constexpr int FLOAT_FRACTION_BITS = 23;
@@ -56,6 +57,25 @@ __device__ inline double power_of_two(int exponent) {
   return __longlong_as_double((i64)(DOUBLE_BIAS + exponent) << DOUBLE_FRACTION_BITS);
 }
 
+// The sum of the values of this lane and all lower ones. Every lane of the warp must call it.
+template <class Number>
+__device__ inline Number sum_up_to_lane(Number value) {
+  for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+    const Number from_below = __shfl_up_sync(ALL_LANES, value, distance);
+    if (lane_in_warp() >= distance) value += from_below;
+  }
+  return value;
+}
+
+// Every lane of the warp must call it, and each gets the result.
+template <class Number>
+__device__ inline Number max_of_warp(Number value) {
+  for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+    value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  }
+  return value;
+}
+
 struct Scan {
   int before;  // the sum over the block's lower threads
   int total;   // the sum over all of its threads
@@ -67,11 +87,7 @@ __device__ inline Scan scan_block(int value) {
   __shared__ int warp_totals[WARP_SIZE];
   const int lane = lane_in_warp();
   const int warp = warp_in_block();
-  int running = value;
-  for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
-    const int from_below = __shfl_up_sync(ALL_LANES, running, distance);
-    if (lane >= distance) running += from_below;
-  }
+  int running = sum_up_to_lane(value);
   __syncthreads();  // The previous call may still be reading `warp_totals`.
   if (lane == WARP_SIZE - 1) warp_totals[warp] = running;
   __syncthreads();

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from gpuboost.exact import hashing, sums
-from gpuboost.kernels import records
+from gpuboost.kernels import cells, records
 from gpuboost.kernels.program_inputs import PAIR_INPUTS, ROW_INPUTS
 from gpuboost.kernels.records import layout
 
-TILE = 32  # the features of a tile of a histogram: one for each bank of shared memory
+WARP_SIZE = 32
+TILE = 32  # the packs of a tile of a histogram: one for each bank of shared memory
 MAX_WAVE_WIDTH = 1024
-SEARCH_THREADS = 512  # in a block of `search_splits`
+SECTOR_CELLS = 4  # the cells of the pool that memory moves as one
+CLEARED_WORDS = 4096  # of a histogram, that a block clears at a time
 ROWS_PER_THREAD = 8  # the rows that a thread of routing or sampling takes at a time
 DISTINCT_SLOTS = 1024  # in the hash table of one feature's distinct values
 N_EXPONENTS = 256  # the values of a float32's exponent field
@@ -50,9 +52,12 @@ CONSTANTS = {
     "HIGHEST_SHIFT": sums.HIGHEST_SHIFT,
     "NON_FINITE": sums.NON_FINITE,
     "N_BUCKETS": sums.N_BUCKETS,
+    "TOTAL_CELL": cells.TOTAL_CELL,
+    "NO_CELL": cells.NO_CELL,
     "TILE": TILE,
     "MAX_WAVE_WIDTH": MAX_WAVE_WIDTH,
-    "SEARCH_THREADS": SEARCH_THREADS,
+    "SECTOR_CELLS": SECTOR_CELLS,
+    "CLEARED_WORDS": CLEARED_WORDS,
     "ROWS_PER_THREAD": ROWS_PER_THREAD,
     "DISTINCT_SLOTS": DISTINCT_SLOTS,
     "N_EXPONENTS": N_EXPONENTS,
@@ -61,11 +66,57 @@ CONSTANTS = {
     "HUBER_PASS": HUBER_PASS,
 }
 
+# Where the binned rows keep a feature. codes.cu reads it.
+LOCATOR = layout(
+    start="i4",  # a dense feature's pack, or a sparse feature's first bin among those of all features
+    reciprocal="u2",  # for `digit_of`, or 0 for a sparse feature
+    n_value_bins="u1",
+    common_bin="u1",  # within the feature
+)
+# A dense feature within its pack.
+PACK_MEMBER = layout(
+    feature="i4",
+    first_cell="i4",  # in the round's histograms, or NO_CELL. Only a workspace's own copy has it.
+    stride="u2",
+    radix="u2",
+    reciprocal="u2",
+    pack_size="u2",
+)
+# A pack that has a feature of the round.
+ROUND_PACK = layout(
+    pack="i4",
+    first_member="i4",
+    stop_member="i4",
+    first_cell="i4",  # of its only feature, or NO_CELL if it has several
+)
+# A feature that has cells. searching.cu explains its listed bins.
+SEARCHED_FEATURE = layout(
+    feature="i4",
+    first_cell="i4",
+    draw_position="i4",  # in the round's shuffle of all features
+    last_bin="u1",  # the index of the last listed one
+    is_sparse="u1",
+    common_index="u1",
+    common_code="u1",
+)
+# What only the CUDA kernels need to know of a fit, beside its `Settings`.
+SIZES = layout(
+    channel_length="i4",  # the room for a histogram's cells
+    n_sparse_cells="i4",
+    n_dense="i4",
+    n_packs="i4",
+    n_tiles="i4",  # for the most packs that a round can need
+    n_narrow="i4",  # These three count the searched features by kind.
+    n_wide="i4",
+    n_categorical="i4",
+    most_narrow_groups="i4",
+    wave_groups="i4",  # the groups of one kind that fill the card, in all new nodes of one tree together
+    slot_candidates="i4",  # the room for one tree's candidates
+)
 # What the row kernels need of a node and its split, in one load.
 ROUTE = layout(
-    feature="i4",
+    locator=LOCATOR,
     left="i4",  # 0 until the node is expanded
-    task="i4",  # −1 unless the node's histogram is summed from its rows
     bin="u1",
     missing_left="u1",
     categorical="u1",
@@ -88,6 +139,11 @@ STRUCTS = {
     "Split": records.Split.struct,
     "HistogramTask": records.HistogramTask.struct,
     "Edge": records.Edge.struct,
+    "Locator": LOCATOR,
+    "PackMember": PACK_MEMBER,
+    "RoundPack": ROUND_PACK,
+    "SearchedFeature": SEARCHED_FEATURE,
+    "Sizes": SIZES,
     "Route": ROUTE,
     "Selection": SELECTION,
     "Coupling": COUPLING,
@@ -116,11 +172,15 @@ typedef unsigned long long u64;"""
 # CUDA declares these itself.
 VECTORS = {"float2": layout(x="f4", y="f4"), "uint4": layout(x="u4", y="u4", z="u4", w="u4")}
 
-WIDEST_LOAD_BYTES = 16
+WIDE_LOAD_BYTES = (8, 16)
 
 
 def scalar_name(dtype: np.dtype[Any] | str) -> str:
     return next(name for name, scalar in SCALARS.items() if scalar == dtype)
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return next(name for name, known in (SCALARS | STRUCTS).items() if known == dtype)
 
 
 def declare_constant(name: str, value: int) -> str:
@@ -130,7 +190,7 @@ def declare_constant(name: str, value: int) -> str:
 
 def declare_field(name: str, dtype: np.dtype[Any]) -> str:
     extents = "".join(f"[{length}]" for length in dtype.shape)
-    return f"  {scalar_name(dtype.base)} {name}{extents};"
+    return f"  {type_name(dtype.base)} {name}{extents};"
 
 
 def declare_type(name: str, dtype: np.dtype[Any]) -> str:
@@ -138,7 +198,7 @@ def declare_type(name: str, dtype: np.dtype[Any]) -> str:
     if dtype.names is None:
         return f"typedef {scalar_name(dtype)} {name};"
     # With this alignment, a thread gets the whole struct in one load.
-    alignment = f"alignas({WIDEST_LOAD_BYTES}) " if dtype.itemsize == WIDEST_LOAD_BYTES else ""
+    alignment = f"alignas({dtype.itemsize}) " if dtype.itemsize in WIDE_LOAD_BYTES else ""
     lines = [f"struct {alignment}{name} {{"]
     lines += [declare_field(field, dtype[field]) for field in dtype.names]
     lines.append("};")

@@ -1,25 +1,29 @@
 // Steps down a growing tree, for the kernels that visit rows.
 //
-// The variant sets `NodeId`, the type of 16 or 32 bits in which each row holds the number of its node.
+// The variant sets `NodeId`, the type of 16 or 32 bits in which each row holds the number of its node, and
+// HAS_ENTRIES, which says whether a split may be on a sparse feature.
+
+// Left to itself, the compiler would load each field on its own.
+__device__ inline Route load_route(const Route* routes, int node) {
+  const uint4 words = *(const uint4*)(routes + node);
+  Route route;
+  memcpy(&route, &words, sizeof(route));
+  return route;
+}
 
 __device__ inline int child_of(const Route& route, const Split& split, int bin) {
   const int side = bin_goes_left(route, split, bin) ? 0 : 1;
   return route.left + side;
 }
 
-// `by_column` is [feature][row].
-__device__ inline int bin_of(const Settings& settings, const u8* by_column, int feature, i64 row) {
-  return by_column[(i64)feature * settings.n_rows + row];
-}
-
 // A row's node in a finished tree. Routing moves rows only as far as histograms need them, which may leave one step.
 // `routes`, `splits` and `node_of_row` are the tree's own.
-__device__ inline int last_node(const Settings& settings, const Route* routes, const Split* splits, const u8* by_column,
+__device__ inline int last_node(const Route* routes, const Split* splits, const BinnedRows& binned,
                                 const NodeId* node_of_row, i64 row) {
   // Until rows leave the root, `node_of_row` still holds the nodes of an earlier tree.
   const int node = routes[ROOT].moves_rows ? node_of_row[row] : ROOT;
-  const Route route = routes[node];
+  const Route route = load_route(routes, node);
   const bool is_expanded = route.left != 0;
   if (!is_expanded) return node;
-  return child_of(route, splits[node], bin_of(settings, by_column, route.feature, row));
+  return child_of(route, splits[node], read_code<HAS_ENTRIES>(binned, route.locator, row));
 }

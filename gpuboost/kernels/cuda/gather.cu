@@ -26,19 +26,19 @@ extern "C" __global__ void gather_rows(
   }
 }
 
-// Copies some rows of a binned matrix.
+// Copies some rows of a binned matrix's packs.
 //
 // The grid has any number of blocks. A thread takes one cell of the target at a time.
 extern "C" __global__ void gather_bins(
-    const u8* __restrict__ source,  // [feature][n_source_rows]
+    const u8* __restrict__ source,  // [pack][n_source_rows]
     i64 n_source_rows,
     const i64* __restrict__ rows,   // [n_rows]: the source's rows to copy
     i64 n_rows,
-    i64 n_features,
-    u8* __restrict__ target         // [feature][n_rows]
+    i64 n_packs,
+    u8* __restrict__ target         // [pack][n_rows]
 ) {
-  for (i64 cell = thread_in_grid(); cell < n_features * n_rows; cell += threads_in_grid()) {
-    const i64 feature = cell / n_rows;
-    target[cell] = source[feature * n_source_rows + rows[cell % n_rows]];
+  for (i64 cell = thread_in_grid(); cell < n_packs * n_rows; cell += threads_in_grid()) {
+    const i64 pack = cell / n_rows;
+    target[cell] = source[pack * n_source_rows + rows[cell % n_rows]];
   }
 }

@@ -1,31 +1,39 @@
-// The histograms of all tasks of all tree slots, in one launch.
+// The dense features' part of the histograms of all tasks of all tree slots, in one launch.
 //
-// A block sums a span of features into 32-bit cells in shared memory, laid out [channel][bin][feature of the span], and
-// flushes those to the 64-bit histogram in the pool. What a cell cannot hold goes straight to the pool, which the
-// choice of scales makes rare.
+// A block sums a span of packs into 32-bit cells in shared memory, laid out [channel][byte][pack of the span], and
+// flushes those to their features' bins in the 64-bit histogram in the pool. What a cell cannot hold goes straight to
+// the pool, which the choice of scales makes rare.
 //
 // The variant sets CHANNELS, which is 2 when the count serves as the hessian and otherwise 3, and SPAN, which is a
 // tile, or half of one on a card with little shared memory. The cells may take all the shared memory that a block can
 // have, so nothing in this file may declare any more.
 
-constexpr int SHARED_PLANE_CELLS = N_BINS * SPAN;
+constexpr int SHARED_PLANE_CELLS = N_BINS * SPAN;  // A plane is one channel.
 constexpr int THREADS_PER_ROW = SPAN / BINS_PER_LOAD;
 
-// Cells are unsigned, so those of gradients start in the middle of their range, where sums of either sign seldom wrap.
-__device__ inline u32 empty_cell(int channel) { return channel == GRADIENT_CHANNEL ? 0x80000000u : 0; }
+// Where a block's shared cells belong in the pool.
+struct Sink {
+  Histogram<u64> histogram;
+  const RoundPack* round_packs;  // [position]
+  const PackMember* members;     // [dense feature], by pack
+  int first_position;            // of the span
+};
 
-// From a cell's index in a shared plane, its index in a plane of the pool, counted from the span's first feature.
-__device__ inline u32 pool_cell(u32 cell) {
-  const u32 bin = cell / SPAN;
-  return bin * TILE + cell % SPAN;
-}
-
-// Adds to the pool what a cell that held `old` could not take of `value`. It is out of line to spare registers.
-__device__ __noinline__ void add_overflow(u64* histogram, int plane_start, u32 cell, u32 old, float value) {
+// Adds to the pool what a cell that held `old` could not take of `value`.
+__device__ __forceinline__ void add_overflow(const Sink& sink, int channel, u32 cell, u32 old, float value) {
   const i64 true_sum = old + __float2ll_rn(value);
   const u32 stored_sum = old + __float2int_rn(value);
   const i64 lost = true_sum - stored_sum;
-  if (lost != 0) atomicAdd(histogram + plane_start + pool_cell(cell), (u64)lost);
+  if (lost == 0) return;
+  const int position = sink.first_position + cell % SPAN;
+  if (position == 0) atomicAdd(sink.histogram.at(channel, TOTAL_CELL), (u64)lost);
+  const RoundPack& pack = sink.round_packs[position];
+#pragma unroll 1
+  for (int index = pack.first_member; index < pack.stop_member; ++index) {
+    const PackMember& member = sink.members[index];
+    const int bin = digit_of(cell / SPAN, member.reciprocal, member.radix);
+    if (member.first_cell != NO_CELL) atomicAdd(sink.histogram.at(channel, member.first_cell + bin), (u64)lost);
+  }
 }
 
 // Whether a sum wrapped around: it must fall exactly if the addend is negative.
@@ -38,6 +46,14 @@ __device__ __forceinline__ uint4 flip_words(uint4 words, int flip) {
   if (flip & 1) words = make_uint4(words.y, words.x, words.w, words.z);
   if (flip & 2) words = make_uint4(words.z, words.w, words.x, words.y);
   return words;
+}
+
+// Moves each of four words one place down. A loop can so go through them without indexing, which would leave registers.
+__device__ __forceinline__ void drop_first(u32* words) {
+#pragma unroll
+  for (int index = 0; index < 3; ++index) {
+    words[index] = words[index + 1];
+  }
 }
 
 // Byte i of the result is byte i ^ flip of `word`. Each hexadecimal digit of the selector names one byte's source.
@@ -62,9 +78,9 @@ __device__ __forceinline__ Addends make_addends(float gradient, float hessian) {
   return {gradient, hessian, narrow_gradient, narrow_hessian, is_too_large};
 }
 
-// Adds a row to one cell of each of four features. One test for overflow serves all four, so that no atomic waits for
+// Adds a row to one cell of each of four packs. One test for overflow serves all four, so that no atomic waits for
 // the one before.
-__device__ __forceinline__ void add_to_four_cells(u32* cells, u64* histogram, const u32* targets, const Addends& row) {
+__device__ __forceinline__ void add_to_four_cells(u32* cells, const Sink& sink, u32* targets, const Addends& row) {
   u32* gradient_cells = cells + GRADIENT_CHANNEL * SHARED_PLANE_CELLS;
   u32* hessian_cells = cells + HESSIAN_CHANNEL * SHARED_PLANE_CELLS;
   u32 old_gradients[4];
@@ -82,26 +98,27 @@ __device__ __forceinline__ void add_to_four_cells(u32* cells, u64* histogram, co
     may_overflow |= unsigned_sum_wraps(old_hessians[index], row.narrow_hessian);
   }
   if (!may_overflow) return;
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    add_overflow(histogram, GRADIENT_CHANNEL * PLANE_CELLS, targets[index], old_gradients[index], row.gradient);
-    if (CHANNELS == 3) {
-      add_overflow(histogram, HESSIAN_CHANNEL * PLANE_CELLS, targets[index], old_hessians[index], row.hessian);
-    }
+#pragma unroll 1
+  for (int turn = 0; turn < 4; ++turn) {
+    add_overflow(sink, GRADIENT_CHANNEL, targets[0], old_gradients[0], row.gradient);
+    if (CHANNELS == 3) add_overflow(sink, HESSIAN_CHANNEL, targets[0], old_hessians[0], row.hessian);
+    drop_first(targets);
+    drop_first(old_gradients);
+    drop_first(old_hessians);
   }
 }
 
-// Adds a row to the 16 features whose bins are the bytes of `bins`.
+// Adds a row to the 16 packs whose bytes are in `bins`.
 //
-// With a whole tile, a feature's cells all lie in one bank of shared memory, and a warp has 16 rows. If all took their
-// features in the same order, they would queue at the same banks. So at step s a thread takes feature s ^ flip, with
+// With a whole tile, a pack's cells all lie in one bank of shared memory, and a warp has 16 rows. If all took their
+// packs in the same order, they would queue at the same banks. So at step s a thread takes pack s ^ flip, with
 // another flip for each of the rows, and the warp's 32 atomics fall in 32 banks whatever the data.
-__device__ __forceinline__ void add_row(u32* cells, u64* histogram, uint4 bins, float gradient, float hessian) {
+__device__ __forceinline__ void add_row(u32* cells, const Sink& sink, uint4 bins, float gradient, float hessian) {
   const int part_of_row = threadIdx.x % THREADS_PER_ROW;
   const u32 row_in_block = threadIdx.x / THREADS_PER_ROW;
   const int word_flip = row_in_block % 4;
   const int byte_flip = row_in_block / 4 % 4;
-  const int first_feature = part_of_row * BINS_PER_LOAD + word_flip * 4 + byte_flip;  // the one of step 0
+  const int first_pack = part_of_row * BINS_PER_LOAD + word_flip * 4 + byte_flip;  // the one of step 0
   const uint4 flipped = flip_words(bins, word_flip);
   const u32 words[4] = {flipped.x, flipped.y, flipped.z, flipped.w};
   const Addends addends = make_addends(gradient, hessian);
@@ -112,10 +129,10 @@ __device__ __forceinline__ void add_row(u32* cells, u64* histogram, uint4 bins, 
 #pragma unroll
     for (int byte = 0; byte < 4; ++byte) {
       const int step = word * 4 + byte;
-      // The step is below SPAN, so it changes the cell's feature and leaves its bin.
-      targets[byte] = (byte_of(four_bins, byte) * SPAN + first_feature) ^ step;
+      // The step is below SPAN, so it changes the cell's pack and leaves its byte.
+      targets[byte] = (byte_of(four_bins, byte) * SPAN + first_pack) ^ step;
     }
-    add_to_four_cells(cells, histogram, targets, addends);
+    add_to_four_cells(cells, sink, targets, addends);
   }
 }
 
@@ -123,8 +140,8 @@ __device__ __forceinline__ void add_row(u32* cells, u64* histogram, uint4 bins, 
 // of a row are at `bins[row * row_pitch]`.
 //
 // To hide the wait for memory, a row's number is fetched two turns ahead, and its bins and derivatives one turn ahead.
-__device__ __forceinline__ void add_rows(u32* cells, u64* histogram, const int* __restrict__ list, int start, int stop,
-                                         const uint4* __restrict__ bins, int row_pitch,
+__device__ __forceinline__ void add_rows(u32* cells, const Sink& sink, const int* __restrict__ list, int start,
+                                         int stop, const uint4* __restrict__ bins, int row_pitch,
                                          const float2* __restrict__ derivatives, float2 scales) {
   const u32 rows_per_turn = blockDim.x / THREADS_PER_ROW;
   auto row_at = [&](u32 index) {
@@ -144,116 +161,118 @@ __device__ __forceinline__ void add_rows(u32* cells, u64* histogram, const int* 
     next_row = row_at(index + 2 * rows_per_turn);
     const float gradient = row_derivatives.x * scales.x;
     const float hessian = CHANNELS == 3 ? row_derivatives.y * scales.y : 0.f;
-    add_row(cells, histogram, row_bins, gradient, hessian);
+    add_row(cells, sink, row_bins, gradient, hessian);
   }
 }
 
-__device__ __forceinline__ void clear_cells(u32* cells) {
+__device__ __forceinline__ Sums read_byte(const u32* cells, int byte, int pack_in_span) {
+  return read_shared_cell(cells + byte * SPAN + pack_in_span, SHARED_PLANE_CELLS);
+}
+
+// Flushes the packs that have one feature, whose bins are their bytes.
+//
+// A pack's cells share one bank of shared memory, but lie side by side in the pool. So a few neighbouring threads take
+// one pack, just enough that their atomics fill a sector.
+__device__ __forceinline__ void flush_lone_features(const u32* cells, const Sink& sink) {
 #pragma unroll 1
-  for (int cell = threadIdx.x; cell < CHANNELS * SHARED_PLANE_CELLS; cell += blockDim.x) {
-    cells[cell] = empty_cell(cell / SHARED_PLANE_CELLS);
+  for (int index = threadIdx.x; index < SHARED_PLANE_CELLS; index += blockDim.x) {
+    const int pack_in_span = index / SECTOR_CELLS % SPAN;
+    const int first_cell = sink.round_packs[sink.first_position + pack_in_span].first_cell;
+    if (first_cell == NO_CELL) continue;
+    const int unaligned_byte = index / (SECTOR_CELLS * SPAN) * SECTOR_CELLS + index % SECTOR_CELLS;
+    const int byte = (u32)(unaligned_byte - first_cell % SECTOR_CELLS) % N_BINS;
+    const bool has_rows = cells[COUNT_CHANNEL * SHARED_PLANE_CELLS + byte * SPAN + pack_in_span] != 0;
+    if (has_rows) add_to_pool(sink.histogram, first_cell + byte, read_byte(cells, byte, pack_in_span));
   }
 }
 
-// Adds the cells to the pool, and leaves them empty for the next task.
-__device__ __forceinline__ void flush_cells(u32* cells, u64* histogram) {
-  for (int cell = threadIdx.x; cell < SHARED_PLANE_CELLS; cell += blockDim.x) {
-    const bool has_rows = cells[COUNT_CHANNEL * SHARED_PLANE_CELLS + cell] != 0;
-    if (!has_rows) continue;
-#pragma unroll
-    for (int channel = 0; channel < CHANNELS; ++channel) {
-      u32& stored = cells[channel * SHARED_PLANE_CELLS + cell];
-      const i64 sum = (i64)stored - empty_cell(channel);
-      atomicAdd(histogram + channel * PLANE_CELLS + pool_cell(cell), (u64)sum);
-      stored = empty_cell(channel);
+// The sums of the bytes in which a feature has that digit. They come in runs of `stride`.
+__device__ __forceinline__ Sums sum_digit(const u32* cells, int pack_in_span, const PackMember& member, int digit) {
+  Sums sums = {0, 0, 0};
+  int left_in_run = member.stride;
+#pragma unroll 1
+  for (int byte = digit * member.stride; byte < member.pack_size; ++byte) {
+    sums = sums + read_byte(cells, byte, pack_in_span);
+    if (--left_in_run != 0) continue;
+    left_in_run = member.stride;
+    byte += member.stride * (member.radix - 1);
+  }
+  return sums;
+}
+
+// Flushes the packs that have several features. A thread sums one bin of one of them at a time, so that the pool gets
+// one atomic for each bin and not for each byte. Neighbouring threads take neighbouring packs, and so share no bank.
+__device__ __forceinline__ void flush_shared_packs(const u32* cells, const Sink& sink) {
+  const int pack_in_span = threadIdx.x % SPAN;
+  const RoundPack pack = sink.round_packs[sink.first_position + pack_in_span];
+  if (pack.first_cell != NO_CELL) return;
+  int index = pack.first_member;
+#pragma unroll 1
+  for (int digit = threadIdx.x / SPAN;; digit += blockDim.x / SPAN) {
+    for (; index < pack.stop_member && digit >= sink.members[index].radix; ++index) {
+      digit -= sink.members[index].radix;  // The count goes on through the next feature's bins.
     }
+    if (index == pack.stop_member) return;
+    const PackMember member = sink.members[index];
+    if (member.first_cell == NO_CELL) continue;
+    const Sums sums = sum_digit(cells, pack_in_span, member, digit);
+    if (sums.n_rows != 0) add_to_pool(sink.histogram, member.first_cell + digit, sums);
   }
 }
 
-// The rows that one block sums: a part of one tree slot's list.
-struct Share {
-  u32 tree_slot;  // n_tree_slots if no rows are left for the block
-  u32 part;
-  u32 part_length;
-};
-
-// Cuts all slots' lists into at most `n_parts` parts of one length, at least `min_share`, and finds the given one.
-__device__ __forceinline__ Share find_share(const Settings& settings, const TreeState* tree_states, u32 part,
-                                            u32 n_parts, int min_share) {
-  constexpr i64 LONGEST_LIST = 0x7fffffff;
-  const int n_full_parts = n_parts - settings.n_tree_slots + 1;  // Each list's last part may be nearly empty.
-  i64 n_listed = 0;
+// Any pack's bytes add up to the totals, so the last warp sums those of the first pack.
+__device__ __forceinline__ void flush_totals(const u32* cells, const Sink& sink) {
+  if (sink.first_position != 0 || warp_in_block() != warps_in_block() - 1) return;
+  Sums totals = {0, 0, 0};
 #pragma unroll 1
-  for (int tree_slot = 0; tree_slot < settings.n_tree_slots; ++tree_slot) {
-    n_listed += tree_states[tree_slot].n_listed;
+  for (int byte = lane_in_warp(); byte < N_BINS; byte += WARP_SIZE) {
+    totals = totals + read_byte(cells, byte, /* pack_in_span */ 0);
   }
-  const u32 part_length = min(max(divide_rounding_up(n_listed, n_full_parts), (i64)min_share), LONGEST_LIST);
-  u32 tree_slot = 0;
-  for (; tree_slot < settings.n_tree_slots; ++tree_slot) {
-    const u32 n_parts_of_slot = divide_rounding_up(tree_states[tree_slot].n_listed, part_length);
-    if (part < n_parts_of_slot) break;
-    part -= n_parts_of_slot;
-  }
-  return {tree_slot, part, part_length};
-}
-
-// The last task whose rows begin at or before that place in the list, by binary search.
-__device__ __forceinline__ int find_task(const HistogramTask* tasks, int n_tasks, int place) {
-  int task = 0;
-  for (int step = MAX_WAVE_WIDTH; step > 0; step /= 2) {
-    if (task + step < n_tasks && tasks[task + step].start <= place) task += step;
-  }
-  return task;
+  add_totals_of_warp(sink.histogram, totals);
 }
 
 // Adds each task's rows to its histogram, which `route_rows` has cleared.
 //
 // The grid has one axis, which is [part][span], with at least one part for each tree slot. A block sums one span of
-// features for one part of a slot's list of rows, which may reach over several tasks. THREADS_PER_ROW neighbouring
+// packs for one part of a slot's list of rows, which may reach over several tasks. THREADS_PER_ROW neighbouring
 // threads share a row. The launch gives the block shared memory for its cells.
 extern "C" __global__ void __launch_bounds__(1024, 1) build_histograms(
     const Settings settings,
+    const Sizes sizes,
     const LoopState* loop_state,
-    const TreeState* tree_states,            // [tree slot]
-    const HistogramTask* tasks,                       // [tree slot][task]
-    const uint4* __restrict__ by_row,        // [training row][position], with BINS_PER_LOAD bins in each element
-    const float2* __restrict__ derivatives,  // [output][training row]: the gradient and the hessian
-    const int* __restrict__ root_rows,       // the drawn rows, or null without row sampling
-    const int* __restrict__ row_lists,       // [tree slot][list_length]: the rows of each task in turn
+    const TreeState* tree_states,               // [tree slot]
+    const HistogramTask* tasks,                 // [tree slot][task]
+    const RoundPack* __restrict__ round_packs,  // [position]
+    const int* n_round_packs,
+    const PackMember* __restrict__ members,     // [dense feature], by pack
+    const uint4* __restrict__ by_row,           // [training row][position], with BINS_PER_LOAD bytes in each element
+    const float2* __restrict__ derivatives,     // [output][training row]: the gradient and the hessian
+    const int* __restrict__ root_rows,          // the drawn rows, or null without row sampling
+    const int* __restrict__ row_lists,          // [tree slot][list_length]: the rows of each task in turn
     i64 list_length,
-    int min_share,                           // the fewest rows that are worth a block
-    u64* pool                                // the histograms, as in layout.cu
+    int min_share,                              // the fewest rows that are worth a block
+    u64* pool                                   // the histograms, as in layout.cu
 ) {
-  extern __shared__ u64 shared_memory[];
   u32* cells = (u32*)shared_memory;
-  const int n_spans = divide_rounding_up(settings.tree_features, SPAN);
+  const int n_spans = divide_rounding_up(*n_round_packs, SPAN);
   const int first_position = blockIdx.x % n_spans * SPAN;
   const Share share = find_share(settings, tree_states, blockIdx.x / n_spans, gridDim.x / n_spans, min_share);
   if (share.tree_slot == settings.n_tree_slots) return;
 
   const TreeState& tree_state = tree_states[share.tree_slot];
-  const int* root_list = draws_rows(settings) ? root_rows : nullptr;
-  const int* list = tree_state.first_new == ROOT ? root_list : row_lists + share.tree_slot * list_length;
+  const int* list = find_list(settings, tree_state, root_rows, row_lists + share.tree_slot * list_length);
   const float2 scales = make_float2(tree_state.gradient_scale, tree_state.hessian_scale);
-  const int row_pitch = LOADS_PER_TILE * count_tiles(settings);
   derivatives += (i64)output_of(settings, loop_state, share.tree_slot) * settings.n_train;
   by_row += first_position / BINS_PER_LOAD + threadIdx.x % THREADS_PER_ROW;
-  tasks += wave_offset(settings, share.tree_slot);
 
-  int start = share.part * share.part_length;
-  const int share_stop = min((share.part + 1) * share.part_length, (u32)tree_state.n_listed);
-  int task = find_task(tasks, tree_state.n_tasks, start);
-  clear_cells(cells);
-  for (; start < share_stop; ++task) {
-    const bool is_last_task = task + 1 >= tree_state.n_tasks;
-    const int stop = is_last_task ? share_stop : min(share_stop, tasks[task + 1].start);
-    if (stop == start) continue;  // In a distributed fit, a worker may have none of a node's rows.
-    u64* histogram = pool + histogram_offset(settings, share.tree_slot, tasks[task].node, first_position / TILE);
-    histogram += first_position % TILE;
+  for_each_task(settings, share, tree_state, tasks, [&](int node, int start, int stop) {
+    const Histogram<u64> histogram = find_histogram(settings, sizes, pool, share.tree_slot, node);
+    const Sink sink = {histogram, round_packs, members, first_position};
+    clear_shared_cells(cells, SHARED_PLANE_CELLS);
+    add_rows(cells, sink, list, start, stop, by_row, LOADS_PER_TILE * sizes.n_tiles, derivatives, scales);
     __syncthreads();
-    add_rows(cells, histogram, list, start, stop, by_row, row_pitch, derivatives, scales);
-    __syncthreads();
-    flush_cells(cells, histogram);
-    start = stop;
-  }
+    flush_lone_features(cells, sink);
+    flush_shared_packs(cells, sink);
+    flush_totals(cells, sink);
+  });
 }

@@ -1,7 +1,7 @@
 """The CUDA kernel set. Importing this module imports CuPy.
 
-`Kernels` describes the methods. Binning is launched from here, training from `workspace.py`, and prediction and SHAP
-from `prediction.py`. A launch takes the kernel's arguments as a dict, by the names that they have in the CUDA source.
+`Kernels` describes the methods. Binning is launched from `binner.py`, training from `workspace.py`, and prediction and
+SHAP from `prediction.py`. A launch takes the kernel's arguments as a dict, by their names in the CUDA source.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,17 +12,20 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
-from gpuboost.kernels.arrays import cuda_index, from_dlpack, narrow_thresholds, take_rows, to_host
+from gpuboost.kernels.arrays import cuda_index, from_dlpack, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, group_columns, span_of
 from gpuboost.kernels.cuda import prediction, transfer
+from gpuboost.kernels.cuda.binner import Binner
+from gpuboost.kernels.cuda.bins import CudaBins
 from gpuboost.kernels.cuda.context import GpuContext
-from gpuboost.kernels.cuda.declarations import DISTINCT_SLOTS, MAX_WAVE_WIDTH, TILE
-from gpuboost.kernels.cuda.launch import Kernel, device_shapes, load_kernels
+from gpuboost.kernels.cuda.declarations import DISTINCT_SLOTS, MAX_WAVE_WIDTH
+from gpuboost.kernels.cuda.launch import Kernel, device_shapes, launch_on_items, load_kernels
 from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.prediction import describe
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.formulas import ArrayFormulas
+from gpuboost.kernels.packing import pack_features
 from gpuboost.kernels.portable.ranking import rank_rows
 from gpuboost.kernels.protocol import (
     BinnedTrees,
@@ -62,7 +65,11 @@ class CudaKernels(ArrayFormulas):
         speculation=MAX_WAVE_WIDTH,
     )
 
-    def __init__(self, index: int, n_jobs: int | None) -> None:
+    def __init__(
+        self, index: int, n_jobs: int | None, check_sparse_kernels: Callable[[], object] = lambda: None
+    ) -> None:
+        """`check_sparse_kernels` is called before a fit uses those, and raises if they do not work."""
+        self.check_sparse_kernels = check_sparse_kernels
         self.device = f"cuda:{index}"
         self.n_jobs = n_jobs
         self.shapes = device_shapes(index)
@@ -80,8 +87,8 @@ class CudaKernels(ArrayFormulas):
         with self.active(), self.memory.managed():
             yield
 
-    def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int) -> None:
-        self.memory.reserve(row_counts, n_features, n_outputs, self.limits)
+    def reserve(self, row_counts: Sequence[int], n_outputs: int) -> None:
+        self.memory.reserve(row_counts, n_outputs)
 
     def adopt(self, array: Array) -> Array:
         if isinstance(array, cupy.ndarray):
@@ -105,9 +112,7 @@ class CudaKernels(ArrayFormulas):
         return transfer.device_blocks(matrix, self.limits.block_cells, self.n_jobs, columns)
 
     def launch_on_cells(self, kernel: Kernel, n_cells: int, arguments: dict[str, Array]) -> None:
-        threads = self.shapes.row_threads
-        n_blocks = self.shapes.blocks(n_cells, threads)
-        kernel.launch((n_blocks,), threads, arguments)
+        launch_on_items(kernel, n_cells, arguments, self.shapes)
 
     def collect_distinct(self, blocks: Iterable[Array], columns: HostArray, limit: int) -> tuple[Array, Array]:
         """For those columns of the blocks: hash tables of their values, as [column, slot], and the tables' counts.
@@ -182,41 +187,37 @@ class CudaKernels(ArrayFormulas):
         self.launch_on_cells(binning_kernel("find_flaws", values.dtype), values.size, arguments)
         return n_flaws.get() == 0
 
-    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[Array]:
-        """The codes are stored as [feature, row]."""
-        codes = self.memory.allocate_bins(layout.n_features * n_rows).reshape(layout.n_features, n_rows)
-        arguments = {"by_column": codes, "column_length": n_rows}
-        rows_before = 0
+    def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[CudaBins]:
+        if layout.is_sparse.any():
+            self.check_sparse_kernels()
+        packing = pack_features(layout)
+        self.memory.place_bins(layout, packing.n_packs, self.limits)
+        binner = Binner(layout, packing, n_rows, self.memory.allocate_bins, self.shapes)
         for matrix in matrices:
-            kernel = binning_kernel("bin_block", matrix.dtype)
-            arguments["edges"] = cupy.asarray(
-                narrow_thresholds(layout.padded_edges(np.arange(layout.n_features)), matrix.dtype)
-            )
-            for rows, block in self.read_blocks(matrix):
-                arguments["first_row"] = rows_before + rows.start
-                n_blocks = self.shapes.blocks(block.size, TILE * TILE)  # A block of threads bins a square at a time.
-                kernel.launch((n_blocks,), self.shapes.row_threads, arguments | describe(block))
-            rows_before += matrix.shape[0]
-        return BinnedMatrix(layout, n_rows, codes)
+            for block in self.read_for_bins(matrix, layout):
+                binner.add(block)
+        return BinnedMatrix(layout, n_rows, binner.finish())
 
-    def take_bins(self, binned: BinnedMatrix[Array], rows: HostArray) -> BinnedMatrix[Array]:
-        n_features = binned.layout.n_features
-        codes = self.memory.allocate_bins(n_features * len(rows)).reshape(n_features, len(rows))
-        arguments = {
-            "source": binned.storage,
-            "n_source_rows": binned.n_rows,
-            "rows": cupy.asarray(rows.astype(np.int64, copy=False)),
-            "n_rows": len(rows),
-            "n_features": n_features,
-            "target": codes,
-        }
-        self.launch_on_cells(load_kernels("gather")["gather_bins"], codes.size, arguments)
-        return BinnedMatrix(binned.layout, len(rows), codes)
+    def read_for_bins(self, matrix: Matrix, layout: BinLayout) -> Iterator[Array | transfer.SparseBlock]:
+        if not isinstance(matrix, SparseMatrix):
+            yield from (block for _, block in self.read_blocks(matrix))
+            return
+        self.check_sparse_kernels()
+        for rows in matrix.blocks(self.limits.block_cells):
+            yield transfer.load_sparse(layout.read_sparse(matrix, rows))
+
+    def take_bins(self, binned: BinnedMatrix[CudaBins], rows: HostArray) -> BinnedMatrix[CudaBins]:
+        return BinnedMatrix(binned.layout, len(rows), binned.storage.take(rows, self.memory.allocate_bins, self.shapes))
+
+    def count_entries(self, binned: BinnedMatrix[CudaBins]) -> HostArray:
+        n_bins = int(binned.layout.range_starts[-1])
+        entries = binned.storage.entries
+        return np.zeros(n_bins, np.int64) if entries is None else entries.count_by_bin(n_bins, self.shapes)
 
     def side_by_side(self, replays: Sequence[Callable[[], None]]) -> None:
         self.context.side_by_side(replays)
 
-    def workspace(self, binned: BinnedMatrix[Array], inputs: TrainingInputs) -> Workspace:
+    def workspace(self, binned: BinnedMatrix[CudaBins], inputs: TrainingInputs) -> Workspace:
         give_back_cached_memory()  # Binning has left its blocks in CuPy's pool.
         return CudaWorkspace(binned, inputs, self.shapes, self.memory.allocate_bins)
 
@@ -228,8 +229,8 @@ class CudaKernels(ArrayFormulas):
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         return prediction.predict(matrix, trees, start, self.read_for_trees, self.shapes)
 
-    def sum_by_leaf(self, binned: BinnedMatrix[Array], trees: BinnedTrees, amounts: HostArray) -> HostArray:
-        return prediction.sum_by_leaf(binned.storage, trees, amounts, self.shapes)
+    def sum_by_leaf(self, binned: BinnedMatrix[CudaBins], trees: BinnedTrees, amounts: HostArray) -> HostArray:
+        return prediction.sum_by_leaf(binned, trees, amounts, self.shapes)
 
     def add_shap_values(
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]

@@ -142,6 +142,8 @@ class Shapes(NamedTuple):
     histogram_threads: int = 1024
     choose_threads: int = 256
     min_share: int = 512  # the fewest rows that make a histogram block's flush worthwhile
+    hot_cells: int = 8192  # the most sparse cells that a histogram block sums in shared memory
+    search_blocks: int = 16  # of one warp each, that keep a processor busy
     # A GPU that drives a display kills a kernel after two seconds. These bound one launch of prediction or SHAP, in
     # steps from node to node, so that it should take a small part of that even where float64 is slow.
     steps_per_processor: int = 1 << 24
@@ -155,6 +157,11 @@ class Shapes(NamedTuple):
         needed = divide_rounding_up(n_items, per_block)
         filling = divide_rounding_up(BLOCKS_PER_PROCESSOR * self.processors, grid_height)
         return max(min(needed, filling), 1)
+
+
+def launch_on_items(kernel: Kernel, n_items: int, values: Mapping[str, Any], shapes: Shapes) -> None:
+    """Launch a kernel whose threads take one item at a time, until all are done."""
+    kernel.launch((shapes.blocks(n_items, shapes.row_threads),), shapes.row_threads, values)
 
 
 @cache

@@ -4,12 +4,13 @@
 //   logged tree  One of the trees since the host last read the log. A tree grows in its place in that log.
 //   new node     A node that the last wave made, counted from TreeState.first_new.
 //   task         A new node whose histogram is summed from its rows.
-//   position     A feature's place among those that the round has drawn.
+//   position     A pack's place among those that have a feature of the round.
 //   tile         TILE consecutive positions.
+//   place        Where a feature that may split stands among the searched ones: narrow, wide, and then categorical.
 //   channel      What a histogram sums: the count, the gradient, and the hessian unless that is constant.
-//   candidate    A node's best threshold in one tile, or its best subset of one categorical feature.
+//   candidate    A node's best split within one group of features.
 //
-// The pool of histograms is [tree slot][histogram slot][tile][channel][bin][position in the tile].
+// The pool of histograms is [tree slot][histogram slot][channel][cell], with the cells of kernels/cells.py.
 
 constexpr int ROOT = 0;
 constexpr int NO_PARENT = -1;
@@ -18,7 +19,6 @@ constexpr int NO_TASK = -1;
 constexpr int COUNT_CHANNEL = 0;
 constexpr int GRADIENT_CHANNEL = 1;
 constexpr int HESSIAN_CHANNEL = 2;
-constexpr int PLANE_CELLS = N_BINS * TILE;  // A plane is one channel of one tile.
 
 // All channels of a bin, or of several bins together. The gradient and the hessian are scaled and rounded.
 struct Sums {
@@ -33,6 +33,10 @@ __device__ inline Sums operator+(const Sums& first, const Sums& second) {
 
 __device__ inline Sums operator-(const Sums& first, const Sums& second) {
   return {first.n_rows - second.n_rows, first.gradient - second.gradient, first.hessian - second.hessian};
+}
+
+__device__ inline Sums sum_up_to_lane(const Sums& own) {
+  return {sum_up_to_lane(own.n_rows), sum_up_to_lane(own.gradient), sum_up_to_lane(own.hessian)};
 }
 
 // Children are made in pairs after the root, so left ones have odd numbers. Counted from node 1, two siblings differ
@@ -52,17 +56,10 @@ __device__ inline int surviving_node(const Node* nodes, int node) {
   return node;
 }
 
-__device__ inline int count_tiles(const Settings& settings) { return divide_rounding_up(settings.tree_features, TILE); }
-
 __device__ inline int count_channels(const Settings& settings) { return settings.constant_hessian ? 2 : 3; }
 
-// The most categorical features that a round can draw.
-__device__ inline int count_subset_candidates(const Settings& settings) {
-  return min(settings.n_categorical, settings.tree_features);
-}
-
-__device__ inline int count_candidates(const Settings& settings) {
-  return count_tiles(settings) + count_subset_candidates(settings);
+__device__ inline bool is_drawn(const Settings& settings, const SearchedFeature& feature) {
+  return feature.draw_position < settings.tree_features;
 }
 
 __device__ inline bool draws_rows(const Settings& settings) { return settings.n_draw_limits != 0; }
@@ -102,17 +99,28 @@ __device__ inline int wave_offset(const Settings& settings, int tree_slot) {
   return tree_slot * 2 * settings.wave_width;
 }
 
-// Where a slot begins in `candidates`, which is [tree slot][new node][candidate].
-__device__ inline i64 candidate_offset(const Settings& settings, int tree_slot) {
-  return (i64)wave_offset(settings, tree_slot) * count_candidates(settings);
+// Where a slot begins in `candidates`.
+__device__ inline i64 candidate_offset(const Sizes& sizes, int tree_slot) {
+  return (i64)tree_slot * sizes.slot_candidates;
 }
 
-// Where one tile of a node's histogram begins in the pool. A tree's histogram slots are a ring.
-__device__ inline i64 histogram_offset(const Settings& settings, int tree_slot, int node, int tile) {
-  const i64 histogram = (i64)tree_slot * settings.n_histogram_slots + node % settings.n_histogram_slots;
-  return (histogram * count_tiles(settings) + tile) * count_channels(settings) * PLANE_CELLS;
+// One histogram of the pool. Kernels that add to it see its words as unsigned, because atomics take only those.
+template <class Word>
+struct Histogram {
+  Word* cells;  // [channel][cell]
+  int channel_length;
+
+  __device__ Word* at(int channel, int cell) const { return cells + (i64)channel * channel_length + cell; }
+};
+
+// A tree's histogram slots are a ring.
+template <class Word>
+__device__ inline Histogram<Word> find_histogram(const Settings& settings, const Sizes& sizes, Word* pool,
+                                                 int tree_slot, int node) {
+  const u32 histogram = tree_slot * settings.n_histogram_slots + (u32)node % settings.n_histogram_slots;
+  return {pool + (u64)(histogram * count_channels(settings)) * (u32)sizes.channel_length, sizes.channel_length};
 }
 
-// `by_row` is read and written as uint4, which holds a byte for each of 16 features.
+// `by_row` is read and written as uint4, which holds a byte for each of 16 packs.
 constexpr int BINS_PER_LOAD = 16;
 constexpr int LOADS_PER_TILE = TILE / BINS_PER_LOAD;

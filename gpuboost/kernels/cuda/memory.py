@@ -1,5 +1,6 @@
 """Whether a fit has room on its GPU, where its bins go if it has not, and what to say when memory runs out."""
 
+import math
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,24 +10,33 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cuda import is_out_of_memory
 from gpuboost.kernels.cuda.declarations import TILE
 from gpuboost.kernels.protocol import FEWEST_SLOTS, Limits
-from gpuboost.kernels.records import N_BINS
 
 MEBIBYTE = 2**20
 # Rough sizes of a workspace's buffers.
 BYTES_PER_ROW = 12  # the target and the weight
 BYTES_PER_ROW_AND_OUTPUT = 16  # the score, the gradient and the hessian
 BYTES_PER_ROW_AND_TREE_SLOT = 6  # the node's number, and the row's place in a list
-HISTOGRAM_BYTES_PER_FEATURE = N_BINS * 3 * 8
+BYTES_PER_ENTRY = 8  # its bin, and its target in a histogram
+BYTES_PER_ROW_WITH_ENTRIES = 8  # where those begin
+BYTES_PER_CELL = 3 * 8
 HISTOGRAMS_PER_TREE_SLOT = 64
 
 
-def estimate_pool_bytes(n_folds: int, n_tree_slots: int, padded_features: int, limits: Limits) -> int:
+def estimate_bin_bytes(layout: BinLayout, n_packs: int) -> float:
+    """For one row. Its packs are kept once by column, and once by row in whole tiles."""
+    n_entries = math.fsum(layout.rare_shares[layout.is_sparse])
+    return n_packs + divide_rounding_up(n_packs, TILE) * TILE + BYTES_PER_ENTRY * n_entries
+
+
+def estimate_pool_bytes(n_folds: int, n_tree_slots: int, layout: BinLayout, limits: Limits) -> int:
     """The histograms of all folds. They share the pool's bytes, but each keeps a few histograms in any case."""
-    histogram_bytes = padded_features * HISTOGRAM_BYTES_PER_FEATURE
+    n_cells = np.where(layout.is_sparse, layout.n_value_bins - 1, layout.n_value_bins + 1).sum()
+    histogram_bytes = int(n_cells) * BYTES_PER_CELL
     share_of_fold = max(limits.pool_bytes // n_folds, FEWEST_SLOTS * histogram_bytes)
     useful_bytes = HISTOGRAMS_PER_TREE_SLOT * n_tree_slots * histogram_bytes
     return n_folds * min(useful_bytes, share_of_fold, limits.pool_bytes)
@@ -85,15 +95,25 @@ class FitMemory:
         self.device = device
         self.needed_bytes = 0
         self.bins_on_host = False
+        self.unplaced: tuple[Sequence[int], int] | None = None  # the arguments of `reserve`, until `place_bins`
 
-    def reserve(self, row_counts: Sequence[int], n_features: int, n_outputs: int, limits: Limits) -> None:
-        """Decide where the bins go, for problems with these numbers of rows that are held at the same time."""
+    def reserve(self, row_counts: Sequence[int], n_outputs: int) -> None:
+        """Announce problems with these numbers of rows, which are held at the same time."""
+        self.unplaced = (row_counts, n_outputs)
+
+    def place_bins(self, layout: BinLayout, n_packs: int, limits: Limits) -> None:
+        """Decide where the bins of all announced problems go. The first one's layout stands for the others'."""
+        if self.unplaced is None:
+            return
+        row_counts, n_outputs = self.unplaced
+        self.unplaced = None
         n_rows = sum(row_counts)
         n_tree_slots = min(n_outputs, limits.tree_slots)
-        padded_features = divide_rounding_up(n_features, TILE) * TILE
-        bin_bytes = n_rows * (n_features + padded_features)  # once by column, and once by row
+        bin_bytes = math.ceil(n_rows * estimate_bin_bytes(layout, n_packs))
         row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_TREE_SLOT * n_tree_slots
-        other_bytes = n_rows * row_bytes + estimate_pool_bytes(len(row_counts), n_tree_slots, padded_features, limits)
+        if layout.is_sparse.any():
+            row_bytes += BYTES_PER_ROW_WITH_ENTRIES
+        other_bytes = n_rows * row_bytes + estimate_pool_bytes(len(row_counts), n_tree_slots, layout, limits)
 
         self.bins_on_host = not can_allocate(bin_bytes + other_bytes) and can_allocate(other_bytes)
         self.needed_bytes = other_bytes if self.bins_on_host else bin_bytes + other_bytes
@@ -106,10 +126,12 @@ class FitMemory:
             )
         else:
             # The estimate may be too high, so only this certain part is allowed to end the fit before it begins.
-            cupy.cuda.alloc(n_rows * n_features)
+            cupy.cuda.alloc(n_rows * n_packs)
 
-    def allocate_bins(self, n_bytes: int) -> Array:
-        return host_memory(n_bytes) if self.bins_on_host else cupy.empty(n_bytes, np.uint8)
+    def allocate_bins(self, length: int, dtype: type) -> Array:
+        if self.bins_on_host and length > 0:
+            return host_memory(length * np.dtype(dtype).itemsize).view(dtype)
+        return cupy.empty(length, dtype)
 
     @contextmanager
     def managed(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 // Goes through a node's shuffle of the round's features until it has met enough that the node may use, and counts the
 // others. Every thread of the block must call it.
 __device__ inline int count_passed_over(const Settings& settings, const Node* nodes, const Split* splits,
-                                        const u32* interaction_sets, const int* drawn_features, int node) {
+                                        const u32* interaction_sets, u32 round_key, int node) {
   int n_allowed = 0;
   int n_passed_over = 0;
   for (int first = 0; first < settings.tree_features && n_allowed < settings.node_features; first += blockDim.x) {
@@ -11,7 +11,8 @@ __device__ inline int count_passed_over(const Settings& settings, const Node* no
     const bool exists = place < settings.tree_features;
     bool is_allowed = false;
     if (exists) {
-      const int feature = drawn_features[unshuffle(nodes[node].path_hash, place, settings.tree_features)];
+      const int draw_position = unshuffle(nodes[node].path_hash, place, settings.tree_features);
+      const int feature = find_drawn_feature(settings, round_key, draw_position);
       is_allowed = may_interact(settings, nodes, splits, interaction_sets, node, feature);
     }
     const Scan scan = scan_block(is_allowed);
@@ -29,7 +30,6 @@ extern "C" __global__ void draw_node_features(
     const Settings settings,
     const LoopState* loop_state,
     const TreeState* tree_states,  // [tree slot]
-    const int* drawn_features,     // [position]
     const u32* interaction_sets,   // [feature][word]
     const Split* splits,           // [logged tree][node]
     Node* nodes                    // [logged tree][node]
@@ -39,10 +39,11 @@ extern "C" __global__ void draw_node_features(
   if (tree_state.n_tasks == 0) return;
   nodes += log_offset(settings, loop_state, tree_slot);
   splits += log_offset(settings, loop_state, tree_slot);
+  const u32 round_key = feature_key(settings, loop_state);
 
   for (int node = tree_state.first_new + blockIdx.x; node < tree_state.n_nodes; node += gridDim.x) {
     if (!nodes[node].needs_search) continue;
-    const int n_passed_over = count_passed_over(settings, nodes, splits, interaction_sets, drawn_features, node);
+    const int n_passed_over = count_passed_over(settings, nodes, splits, interaction_sets, round_key, node);
     if (threadIdx.x == 0) nodes[node].n_passed_over = n_passed_over;
   }
 }

@@ -7,7 +7,9 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
+from gpuboost.kernels.cuda.bins import CudaBins, locate_features
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import SparseBlock, load_broadcast
 from gpuboost.kernels.protocol import BinnedTrees, PackedTrees, Walk
@@ -93,23 +95,24 @@ def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadB
     return scores
 
 
-def sum_by_leaf(codes: Array, trees: BinnedTrees, amounts: HostArray, shapes: Shapes) -> HostArray:
-    """As `Kernels.sum_by_leaf`. `codes` is [feature, row]."""
+def sum_by_leaf(binned: BinnedMatrix[CudaBins], trees: BinnedTrees, amounts: HostArray, shapes: Shapes) -> HostArray:
+    """As `Kernels.sum_by_leaf`."""
     if not len(amounts):  # A worker of a distributed fit may have no training rows.
         return np.zeros(len(trees.left), np.int64)
     kernel = load_kernels("covers")["add_to_leaves"]
     sums = cupy.zeros(len(trees.left), np.uint64)
     roots = cupy.asarray(trees.roots)
-    values = {
-        "by_column": codes,
-        "column_length": codes.shape[1],
+    values = binned.storage.arguments | {
+        "column_length": binned.n_rows,
         "amounts": cupy.asarray(amounts),
-        "features": cupy.asarray(trees.features),
+        "locators": Records.upload(locate_features(binned.layout, binned.storage.packing)[trees.features]),
         "left": cupy.asarray(trees.left),
         "right_codes": cupy.asarray(trees.right_codes),
         "sums": sums,
     }
-    steps_before = np.cumulative_sum(trees.depths + 1, include_initial=True)
+    entries = binned.storage.entries
+    longest_row = 0 if entries is None else int(entries.row_lengths.max())
+    steps_before = np.cumulative_sum(trees.depths + 1, include_initial=True) * (1 + longest_row.bit_length())
     for own_trees, rows in plan_launches(len(amounts), steps_before, shapes):
         values |= {"first_row": rows.start, "stop_row": rows.stop}
         values |= {"roots": roots[own_trees], "n_trees": own_trees.stop - own_trees.start}

@@ -44,7 +44,9 @@ extern "C" __global__ void locate_rows(
     const Route* routes,           // [tree slot][node]
     const Node* nodes,             // [logged tree][node]
     const Split* splits,           // [logged tree][node]
-    const u8* by_column,           // [feature][row]
+    const u8* by_column,           // [pack][row]
+    const int* entries,            // [entry]
+    const i64* entry_starts,       // [row and one more]
     const NodeId* node_of_row,     // [tree slot][row]
     const double* scores,          // [output][row]
     const double* target,          // [output][row], or [row]
@@ -69,7 +71,7 @@ extern "C" __global__ void locate_rows(
     selections[node] = {};
   }
   for (i64 row = thread_in_grid(); row < settings.n_train; row += threads_in_grid()) {
-    const int node = last_node(settings, routes, splits, by_column, node_of_row, row);
+    const int node = last_node(routes, splits, {by_column, (u32)settings.n_rows, entries, entry_starts}, node_of_row, row);
     leaf_of_row[row] = surviving_node(nodes, node);
     keys[row] = key_of(target[row] - scores[row]);
   }

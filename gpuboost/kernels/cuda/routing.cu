@@ -4,32 +4,34 @@
 
 // These and NO_TASK are told by their sign, which takes fewer instructions than a comparison with each.
 constexpr int NO_NODE = -1;  // of a row past the last
-constexpr int STAYS = -1;    // in place of the bin of a row that does not move
+constexpr int STAYS = -1;    // in place of what a row has stored, if it does not move
 
 // The rows that a thread routes together. Each stage of routing is a loop over them whose loads are independent, so
 // the thread has all of those under way at once.
 struct RowBatch {
   u32 first_row;
   int node[ROWS_PER_THREAD];
-  int bin[ROWS_PER_THREAD];    // for the feature of the node's split
-  int task[ROWS_PER_THREAD];   // that of the child
-  int place[ROWS_PER_THREAD];  // among the block's rows of that task
+  Route route[ROWS_PER_THREAD];
+  int stored[ROWS_PER_THREAD];  // for the feature of the node's split, as `load_stored` gives it
+  int task[ROWS_PER_THREAD];    // that of the child
+  int place[ROWS_PER_THREAD];   // among the block's rows of that task
 
   __device__ u32 row(int index) const { return first_row + index * blockDim.x; }
 };
 
-// The histogram kernel only adds, and routing comes before it in every wave. A block clears one plane at a time.
-__device__ void clear_histograms(const Settings& settings, int tree_slot, const HistogramTask* tasks, int n_tasks,
-                                 u64* pool) {
-  const int planes_per_task = count_tiles(settings) * count_channels(settings);
+// The histogram kernels only add, and routing comes before them in every wave. A block clears a stretch at a time.
+__device__ void clear_histograms(const Settings& settings, const Sizes& sizes, int tree_slot,
+                                 const HistogramTask* tasks, int n_tasks, u64* pool) {
+  const i64 n_words = (i64)count_channels(settings) * sizes.channel_length;
+  const int n_stretches = divide_rounding_up(n_words, CLEARED_WORDS);
 #pragma unroll 1
-  for (i64 index = blockIdx.x; index < (i64)n_tasks * planes_per_task; index += gridDim.x) {
-    const int node = tasks[index / planes_per_task].node;
-    u64* histogram = pool + histogram_offset(settings, tree_slot, node, /* tile */ 0);
-    u64* plane = histogram + index % planes_per_task * PLANE_CELLS;
+  for (int index = blockIdx.x; index < n_tasks * n_stretches; index += gridDim.x) {
+    u64* words = find_histogram(settings, sizes, pool, tree_slot, tasks[index / n_stretches].node).cells;
+    const i64 first = (i64)(index % n_stretches) * CLEARED_WORDS;
+    const int length = min(n_words - first, (i64)CLEARED_WORDS);
 #pragma unroll 1
-    for (int cell = threadIdx.x; cell < PLANE_CELLS; cell += blockDim.x) {
-      plane[cell] = 0;
+    for (int word = threadIdx.x; word < length; word += blockDim.x) {
+      words[first + word] = 0;
     }
   }
 }
@@ -48,32 +50,33 @@ __device__ __forceinline__ void load_nodes(RowBatch& batch, const Settings& sett
   }
 }
 
-__device__ __forceinline__ void load_bins(RowBatch& batch, const Settings& settings, const Route* routes,
-                                          const u8* by_column) {
+__device__ __forceinline__ void load_bins(RowBatch& batch, const Route* routes, const BinnedRows& binned) {
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
     const int node = batch.node[index];
-    const bool moves = node >= 0 && routes[node].moves_rows;
-    batch.bin[index] = moves ? bin_of(settings, by_column, routes[node].feature, batch.row(index)) : STAYS;
+    const Route& route = batch.route[index] = load_route(routes, max(node, ROOT));
+    const bool moves = node >= 0 && route.moves_rows;
+    batch.stored[index] = moves ? load_stored<HAS_ENTRIES>(binned, route.locator, batch.row(index)) : STAYS;
   }
 }
 
 // Moves the rows to their children. A training row whose child is a task takes a place in `block_counts` for each draw.
-__device__ __forceinline__ void move_to_children(RowBatch& batch, const Settings& settings, const Route* routes,
-                                                 const Split* splits, const u8* draws, bool only_count,
+__device__ __forceinline__ void move_to_children(RowBatch& batch, const Settings& settings, const Split* splits,
+                                                 const int* task_of_node, const u8* draws, bool only_count,
                                                  NodeId* node_of_row, int* block_counts) {
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
     const u32 row = batch.row(index);
     const int node = batch.node[index];
     batch.task[index] = NO_TASK;
-    const bool stays = batch.bin[index] < 0;
+    const bool stays = batch.stored[index] < 0;
     if (stays) continue;
-    const int child = child_of(routes[node], splits[node], batch.bin[index]);
+    const Route& route = batch.route[index];
+    const int child = child_of(route, splits[node], decode<HAS_ENTRIES>(route.locator, batch.stored[index]));
     if (!only_count) node_of_row[row] = child;
     const bool is_validation_row = row >= settings.n_train;
     if (is_validation_row) continue;
-    const int task = routes[child].task;
+    const int task = task_of_node[child];
     batch.task[index] = task;
     if (task >= 0) batch.place[index] = atomicAdd(&block_counts[task], count_draws(settings, draws, row));
   }
@@ -108,12 +111,16 @@ __device__ __forceinline__ void list_rows(const RowBatch& batch, const Settings&
 // A worker of a distributed fit first runs it with `only_count`, to learn from the cursors how many rows it has itself.
 extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
     const Settings settings,
+    const Sizes sizes,
     const LoopState* loop_state,
     const TreeState* tree_states,      // [tree slot]
-    const HistogramTask* tasks,                 // [tree slot][task]
+    const HistogramTask* tasks,        // [tree slot][task]
+    const int* __restrict__ task_of_node,  // [tree slot][node]
     const Route* __restrict__ routes,  // [tree slot][node]
     const Split* __restrict__ splits,  // [logged tree][node]
-    const u8* __restrict__ by_column,  // [feature][row]
+    const u8* __restrict__ by_column,  // [pack][row]
+    const int* __restrict__ entries,  // [entry]
+    const i64* __restrict__ entry_starts,  // [row and one more]
     const u8* __restrict__ draws,      // [training row], or null without row sampling
     NodeId* __restrict__ node_of_row,  // [tree slot][row]
     int* cursors,                      // [tree slot][task]: where the task's next row goes in the list
@@ -127,11 +134,12 @@ extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
   const TreeState& tree_state = tree_states[tree_slot];
   const int n_tasks = tree_state.n_tasks;
   if (n_tasks == 0) return;
-  clear_histograms(settings, tree_slot, tasks + wave_offset(settings, tree_slot), n_tasks, pool);
+  clear_histograms(settings, sizes, tree_slot, tasks + wave_offset(settings, tree_slot), n_tasks, pool);
   if (tree_state.first_new == ROOT) return;  // The root has all drawn rows.
 
   const bool at_root = tree_state.first_new == ROOT + 1;
   routes += node_offset(settings, tree_slot);
+  task_of_node += node_offset(settings, tree_slot);
   node_of_row += (i64)tree_slot * settings.n_rows;
   splits += log_offset(settings, loop_state, tree_slot);
   cursors += wave_offset(settings, tree_slot);
@@ -148,8 +156,8 @@ extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
     RowBatch batch;
     batch.first_row = first + threadIdx.x;
     load_nodes(batch, settings, node_of_row, at_root);
-    load_bins(batch, settings, routes, by_column);
-    move_to_children(batch, settings, routes, splits, draws, only_count, node_of_row, block_counts);
+    load_bins(batch, routes, {by_column, (u32)settings.n_rows, entries, entry_starts});
+    move_to_children(batch, settings, splits, task_of_node, draws, only_count, node_of_row, block_counts);
     __syncthreads();
     reserve_room(block_counts, n_tasks, cursors);
     __syncthreads();
@@ -167,7 +175,9 @@ extern "C" __global__ void update_scores(
     const Route* __restrict__ routes,        // [tree slot][node]
     const Node* __restrict__ nodes,          // [logged tree][node]
     const Split* __restrict__ splits,        // [logged tree][node]
-    const u8* __restrict__ by_column,        // [feature][row]
+    const u8* __restrict__ by_column,        // [pack][row]
+    const int* __restrict__ entries,         // [entry]
+    const i64* __restrict__ entry_starts,    // [row and one more]
     const NodeId* __restrict__ node_of_row,  // [tree slot][row]
     double* __restrict__ scores              // [output][row]
 ) {
@@ -180,7 +190,7 @@ extern "C" __global__ void update_scores(
   scores += (i64)output_of(settings, loop_state, tree_slot) * settings.n_rows;
 #pragma unroll 4
   for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid()) {
-    const int node = last_node(settings, routes, splits, by_column, node_of_row, row);
+    const int node = last_node(routes, splits, {by_column, (u32)settings.n_rows, entries, entry_starts}, node_of_row, row);
     scores[row] += nodes[node].value;
   }
 }

@@ -1,4 +1,4 @@
-// The rows and the features that a round draws.
+// The rows that a round draws.
 
 // A row is drawn once for each of the rising limits that its hash reaches.
 __device__ inline int count_reached_limits(const Settings& settings, const u32* draw_limits, u32 hash) {
@@ -47,55 +47,5 @@ extern "C" __global__ void draw_rows(
         ++place;
       }
     }
-  }
-}
-
-// The feature at a position of the round's draw. The last tile is filled up with copies of the last drawn feature,
-// which no search looks at.
-__device__ inline int drawn_feature(const Settings& settings, const LoopState* loop_state, int position) {
-  position = min(position, settings.tree_features - 1);
-  if (settings.tree_features == settings.n_features) return position;
-  const u32 key = derive_key(settings.seed, TREE_FEATURES, current_round(settings, loop_state));
-  return shuffle(key, position, settings.n_features);
-}
-
-// Copies a row's bins of a tile's `features` to `target`, as TILE bytes in two stores.
-__device__ __forceinline__ void copy_tile_of_row(const Settings& settings, const u8* by_column, const int* features,
-                                                 i64 row, uint4* target) {
-  u32 words[TILE / 4] = {};
-#pragma unroll
-  for (int place = 0; place < TILE; ++place) {
-    const u32 bin = by_column[(i64)features[place] * settings.n_rows + row];
-    const int byte = place % 4;
-    words[place / 4] |= bin << (8 * byte);
-  }
-  target[0] = make_uint4(words[0], words[1], words[2], words[3]);
-  target[1] = make_uint4(words[4], words[5], words[6], words[7]);
-}
-
-// At the start of a round, draws its features, and copies their bins to where the histogram kernel reads them by row.
-//
-// The grid is (any number of blocks, tiles). Tiles count from `first_tile`, since there may be more of them than a
-// grid can be high. A thread takes one row at a time.
-extern "C" __global__ void draw_features(
-    const Settings settings,
-    const LoopState* loop_state,
-    int first_tile,
-    const u8* __restrict__ by_column,  // [feature][row]
-    int* drawn_features,               // [position]
-    uint4* __restrict__ by_row         // [training row][position], with BINS_PER_LOAD bins in each element
-) {
-  __shared__ int features[TILE];
-  if (!loop_state->new_round) return;
-  const int tile = first_tile + blockIdx.y;
-  if (threadIdx.x < TILE) {
-    const int position = tile * TILE + threadIdx.x;
-    features[threadIdx.x] = drawn_feature(settings, loop_state, position);
-    if (blockIdx.x == 0) drawn_features[position] = features[threadIdx.x];
-  }
-  __syncthreads();
-  for (i64 row = thread_in_grid(); row < settings.n_train; row += threads_in_grid()) {
-    uint4* target = by_row + (row * count_tiles(settings) + tile) * LOADS_PER_TILE;
-    copy_tile_of_row(settings, by_column, features, row, target);
   }
 }

@@ -1,23 +1,9 @@
-// The search for each new node's best threshold, and on the way the subtraction that gives a node its histogram from
-// its parent's and its sibling's. portable/search.py has the definition.
+// The search for each new node's best threshold. portable/search.py has the definition.
 //
-// A feature's bins are cut into runs, and a thread has one run of one feature. It reads the run twice: first to sum
-// it, so that each thread learns what lies left of its run, and then to score a threshold after each bin. At a node
-// with random splits it reads the counts once more in between, and scores only the threshold that is drawn from them.
+// A block is one warp. It takes a wide feature whole, with a run of bins for each lane, or else a narrow feature with
+// each lane. Each lane keeps the best threshold that it has met, and the warp compares those at the end of its group.
 
-constexpr int RUN_BINS = 16;
-constexpr int N_RUNS = N_BINS / RUN_BINS;
-static_assert(N_RUNS * WARP_SIZE == SEARCH_THREADS, "Each run has one warp.");
-// The bins that are loaded at once. Registers cannot hold a whole run, so the second reading is from the cache.
-constexpr int BATCH_BINS = CONSTRAINED ? 4 : 8;
 constexpr int EVERY_BIN = -1;  // in place of a drawn bin, at a node that takes its best split
-
-// A thread's run in the pool. Each pointer is to the run's first cell in one histogram.
-struct Run {
-  i64* own;
-  const i64* source;      // the node's own histogram, or its parent's
-  const i64* subtracted;  // null, or the sibling's
-};
 
 // The fields of a Split that a threshold needs. A whole Split would cost registers.
 struct Threshold {
@@ -28,175 +14,216 @@ struct Threshold {
   u8 missing_left;
 };
 
-__device__ __forceinline__ Run locate_run(const Settings& settings, int tree_slot, const Node* nodes, int node,
-                                          int tile, i64* pool) {
-  const int first_cell = warp_in_block() * RUN_BINS * TILE + lane_in_warp();
-  Run run;
-  run.own = pool + histogram_offset(settings, tree_slot, node, tile) + first_cell;
-  run.source = run.own;
-  run.subtracted = nullptr;
-  if (nodes[node].histogram_source == BY_SUBTRACTION) {
-    run.source = pool + histogram_offset(settings, tree_slot, nodes[node].parent, tile) + first_cell;
-    run.subtracted = pool + histogram_offset(settings, tree_slot, sibling(node), tile) + first_cell;
-  }
-  return run;
-}
-
-// Fills `batch` with the node's sums in BATCH_BINS bins, from the run's bin `first` on.
-__device__ __forceinline__ void load_batch(const Run& run, int first, Sums* batch) {
-#pragma unroll
-  for (int index = 0; index < BATCH_BINS; ++index) {
-    batch[index] = load_cell(run.source + (first + index) * TILE);
-  }
-  if (!run.subtracted) return;
-#pragma unroll
-  for (int index = 0; index < BATCH_BINS; ++index) {
-    batch[index] = batch[index] - load_cell(run.subtracted + (first + index) * TILE);
-  }
-}
-
-// The first reading. `last_bin` receives the sums of the run's last bin, and a histogram that comes by subtraction is
-// written to the pool if it `is_read_later`.
-__device__ __forceinline__ Sums sum_run(const Run& run, bool is_read_later, Sums& last_bin) {
-  Sums batch[BATCH_BINS];
-  Sums total = {0, 0, 0};
-#pragma unroll 1
-  for (int first = 0; first < RUN_BINS; first += BATCH_BINS) {
-    load_batch(run, first, batch);
-#pragma unroll
-    for (int index = 0; index < BATCH_BINS; ++index) {
-      total = total + batch[index];
-      if (run.subtracted && is_read_later) store_cell(run.own + (first + index) * TILE, batch[index]);
-    }
-  }
-  last_bin = batch[BATCH_BINS - 1];
-  return total;
-}
-
-// What a thread knows of its feature after the first reading.
-struct FeatureSums {
-  Sums before_run;
+// One lane's search of one group of a node's features.
+struct Search {
+  const Node& node;
+  bool is_random;
+  const u8* sparse_codes;  // [sparse cell]
+  const int* monotone;     // [feature]
+  NodeCells cells;
   Sums total;
-  const Sums& missing;  // It stays in shared memory, to spare registers.
+  SplitRules rules;
+  HessianShares shares;
+  float sure_score;  // Some split that the node may take scores at least this.
+  Threshold best;
 };
 
-// Sums all runs of the tile, and shares the sums among the warps. Every thread of the block must call it.
-__device__ __forceinline__ FeatureSums sum_feature(const Run& run, bool is_read_later) {
-  __shared__ Sums run_sums[N_RUNS][TILE];
-  __shared__ Sums missing_sums[TILE];
-  const int lane = lane_in_warp();
-  const int warp = warp_in_block();
-  Sums last_bin;
-  const Sums run_sum = sum_run(run, is_read_later, last_bin);
-  __syncthreads();  // The block's previous item may still be reading the shared sums.
-  run_sums[warp][lane] = run_sum;
-  if (warp == MISSING_BIN / RUN_BINS) missing_sums[lane] = last_bin;
-  __syncthreads();
-  Sums before_run = run_sum;
-  Sums total = {0, 0, 0};
-  for (int other = 0; other < N_RUNS; ++other) {
-    if (other == warp) before_run = total;
-    total = total + run_sums[other][lane];
+// The thresholds of one feature that one lane scores: those after the listed bins from `first` up to `stop`.
+struct Run {
+  SearchedFeature feature;
+  int first;
+  int stop;
+  Sums before;  // the sums of the bins before the run
+  Sums missing;
+  int drawn_index;  // the last listed bin that the random split sends left, or EVERY_BIN
+  int drawn_code;
+};
+
+// A narrow feature's listed bins, read from the pool.
+struct PooledBins {
+  const NodeCells& cells;
+  const SearchedFeature& feature;
+  Sums common;
+
+  __device__ Sums operator[](int index) const {
+    return is_common_bin(feature, index) ? common : cells.load(cell_of(feature, index));
   }
-  return {before_run, total, missing_sums[lane]};
+};
+
+// A run of all the feature's value bins.
+template <class Bins>
+__device__ __forceinline__ Run start_run(Search& search, const SearchedFeature& feature, const Bins& bins) {
+  if (CONSTRAINED) search.rules.monotone = search.monotone[feature.feature];
+  const bool lists_missing = code_of(feature, search.sparse_codes, feature.last_bin) == MISSING_BIN;
+  const Sums missing = lists_missing ? bins[feature.last_bin] : Sums{0, 0, 0};
+  return {feature, 0, feature.last_bin + 1 - lists_missing, {0, 0, 0}, missing, EVERY_BIN, 0};
 }
 
-// The bin of the feature's random split, or MISSING_BIN if it has no values. Every thread of the block must call it,
-// after `sum_feature`, whose barriers keep the block's previous item from still reading the shared ranges.
-__device__ __forceinline__ int find_drawn_bin(const Run& run, const Node& node, int feature, bool has_missing) {
-  __shared__ u8 first_of_run[N_RUNS][TILE];
-  __shared__ u8 last_of_run[N_RUNS][TILE];
-  const int lane = lane_in_warp();
-  const int warp = warp_in_block();
-  int first_bin = MISSING_BIN;
-  int last_bin = 0;
-#pragma unroll 4
-  for (int index = 0; index < RUN_BINS; ++index) {
-    const int bin = warp * RUN_BINS + index;
-    int n_rows = load_cell(run.source + index * TILE).n_rows;
-    if (run.subtracted) n_rows -= load_cell(run.subtracted + index * TILE).n_rows;
-    if (n_rows == 0 || bin == MISSING_BIN) continue;
-    first_bin = min(first_bin, bin);
-    last_bin = bin;
-  }
-  first_of_run[warp][lane] = first_bin;
-  last_of_run[warp][lane] = last_bin;
-  __syncthreads();
+// The indices of the outermost value bins that have rows. Without any, `first` is beyond `last`.
+struct Occupied {
+  int first;
+  int last;
+};
+
+template <class Bins>
+__device__ __forceinline__ Occupied find_occupied(const Run& run, const Bins& bins) {
+  Occupied occupied = {N_BINS, 0};
 #pragma unroll 1
-  for (int other = 0; other < N_RUNS; ++other) {
-    first_bin = min(first_bin, (int)first_of_run[other][lane]);
-    last_bin = max(last_bin, (int)last_of_run[other][lane]);
+  for (int index = run.first; index < run.stop; ++index) {
+    if (bins[index].n_rows != 0) occupied = {min(occupied.first, index), index};
   }
-  return draw_threshold(node, feature, first_bin, last_bin, has_missing);
+  return occupied;
 }
 
-// The second reading, which improves `best`. Only a higher score replaces it, so of equal ones the lowest bin wins, and
-// then missing values on the right.
-__device__ __forceinline__ void search_run(const Run& run, const FeatureSums& sums, const SplitRules& rules,
-                                           int drawn_bin, Threshold& best) {
-  Sums batch[BATCH_BINS];
-  Sums up_to_bin = sums.before_run;
+// Leaves a run only the feature's random split. That may lie after a bin that is not listed.
+__device__ __forceinline__ void draw_for_run(const Search& search, Occupied occupied, Run& run) {
+  run.drawn_index = occupied.first;
+  if (occupied.first > occupied.last) return;
+  auto code_at = [&](int index) { return code_of(run.feature, search.sparse_codes, index); };
+  const int first_code = code_at(occupied.first);
+  const int last_code = code_at(occupied.last);
+  run.drawn_code = draw_threshold(search.node, run.feature.feature, first_code, last_code, run.missing.n_rows > 0);
 #pragma unroll 1
-  for (int first = 0; first < RUN_BINS; first += BATCH_BINS) {
-    load_batch(run, first, batch);
-#pragma unroll
-    for (int index = 0; index < BATCH_BINS; ++index) {
-      const int bin = warp_in_block() * RUN_BINS + first + index;
-      const bool is_offered = drawn_bin == EVERY_BIN ? batch[index].n_rows != 0 : bin == drawn_bin;
-      up_to_bin = up_to_bin + batch[index];
-      if (!is_offered || bin == MISSING_BIN) continue;
-      const int n_sides_for_missing = sums.missing.n_rows > 0 ? 2 : 1;
+  for (int step = N_BINS / 2; step > 0; step /= 2) {
+    const int index = run.drawn_index + step;
+    if (index <= occupied.last && code_at(index) <= run.drawn_code) run.drawn_index = index;
+  }
+}
+
+// Calls `visit(left, index, missing_left)` by rising bin, with missing values first on the right and then on the left.
+template <class Bins, class Visit>
+__device__ __forceinline__ void for_each_threshold(const Run& run, const Bins& bins, Visit visit) {
+  const int n_sides_for_missing = run.missing.n_rows > 0 ? 2 : 1;
+  Sums up_to_bin = run.before;
 #pragma unroll 1
-      for (int missing_left = 0; missing_left < n_sides_for_missing; ++missing_left) {
-        const Sums left = missing_left ? up_to_bin + sums.missing : up_to_bin;
-        const bool parts_off_missing = !missing_left && left.n_rows + sums.missing.n_rows == sums.total.n_rows;
-        const double score = split_score<CONSTRAINED>(left, sums.total, rules, best.split_score, parts_off_missing);
-        if (score > best.split_score) best = {score, left, best.feature, (u8)bin, (u8)missing_left};
-      }
+  for (int index = run.first; index < run.stop; ++index) {
+    const Sums own = bins[index];
+    up_to_bin = up_to_bin + own;
+    const bool is_offered = run.drawn_index == EVERY_BIN ? own.n_rows != 0 : index == run.drawn_index;
+    if (!is_offered) continue;
+    Sums left = up_to_bin;
+#pragma unroll 1
+    for (int missing_left = 0; missing_left < n_sides_for_missing; ++missing_left) {
+      visit(left, index, missing_left);
+      left = left + run.missing;
     }
   }
 }
 
-// Decides the way of values that training never brought to the node.
-__device__ __forceinline__ void place_unseen_values(const FeatureSums& sums, Threshold& best) {
-  const bool only_missing_go_right = !best.missing_left && best.left.n_rows + sums.missing.n_rows == sums.total.n_rows;
-  if (only_missing_go_right) best.bin = LAST_VALUE_BIN;  // A larger value stays with the other values.
-  if (sums.missing.n_rows == 0) best.missing_left = missing_goes_left(best.left.n_rows, sums.total.n_rows);
+// Improves `search.best`. Within a feature only a higher score replaces it, so the first of equal ones wins.
+// `may_split()` is asked only about a threshold that would win.
+template <class Bins, class MaySplit>
+__device__ __forceinline__ void score_run(Search& search, const Run& run, const Bins& bins, MaySplit may_split) {
+  Threshold& best = search.best;
+  const int feature = run.feature.feature;
+  bool is_barred = false;
+  for_each_threshold(run, bins, [&](const Sums& left, int index, bool missing_left) {
+    ScoreBounds bounds = {0, infinity()};
+    if (!CONSTRAINED) bounds = bound_score(left, search.total, search.rules, search.shares);
+    if (bounds.upper < search.sure_score || is_barred) return;
+    const bool parts_off_missing = !missing_left && left.n_rows + run.missing.n_rows == search.total.n_rows;
+    const double score = split_score<CONSTRAINED>(left, search.total, search.rules, best.split_score, parts_off_missing);
+    if (score <= 0 || !is_better_split(score, feature, best.split_score, best.feature)) return;
+    is_barred = best.feature != feature && !may_split();
+    if (is_barred) return;
+
+    search.sure_score = fmaxf(search.sure_score, bounds.lower);
+    const int code = run.drawn_index == EVERY_BIN ? code_of(run.feature, search.sparse_codes, index) : run.drawn_code;
+    best = {score, left, feature, (u8)code, missing_left};
+    // These two decide the way of values that training never brought to the node: larger ones, and missing ones.
+    if (parts_off_missing) best.bin = LAST_VALUE_BIN;
+    if (run.missing.n_rows == 0) best.missing_left = missing_goes_left(left.n_rows, search.total.n_rows);
+  });
 }
 
-// The number of the warp's thread that has its best threshold.
-__device__ inline int winner_of_warp(const Threshold& own) {
-  double score = own.split_score;
-  int feature = own.feature;
-  int winner = threadIdx.x;
-  for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
-    const double other_score = __shfl_down_sync(ALL_LANES, score, distance);
-    const int other_feature = __shfl_down_sync(ALL_LANES, feature, distance);
-    const int other_winner = __shfl_down_sync(ALL_LANES, winner, distance);
-    if (is_better_split(other_score, other_feature, score, feature)) {
-      score = other_score;
-      feature = other_feature;
-      winner = other_winner;
-    }
-  }
-  return __shfl_sync(ALL_LANES, winner, 0);
-}
-
-// The best of all threads' thresholds, which only thread 0 gets. Warps have rising bins, so the lower one wins a tie.
-__device__ inline Threshold best_of_block(const Threshold& own) {
-  __shared__ Threshold best_of_warp[N_RUNS];
-  if (threadIdx.x == winner_of_warp(own)) best_of_warp[warp_in_block()] = own;
-  __syncthreads();
-  int best_warp = 0;
-  if (threadIdx.x == 0) {
+template <class MaySplit>
+__device__ __forceinline__ void search_narrow_feature(Search& search, const SearchedFeature& feature,
+                                                      MaySplit may_split) {
+  PooledBins bins = {search.cells, feature, search.total};
+  const int stop_cell = feature.first_cell + feature.last_bin + 1 - feature.is_sparse;
 #pragma unroll 1
-    for (int warp = 1; warp < N_RUNS; ++warp) {
-      const Threshold& other = best_of_warp[warp];
-      const Threshold& best = best_of_warp[best_warp];
-      if (is_better_split(other.split_score, other.feature, best.split_score, best.feature)) best_warp = warp;
-    }
+  for (int cell = feature.first_cell; cell < stop_cell; ++cell) {
+    const Sums own = search.cells.load(cell);
+    search.cells.keep(cell, own);
+    bins.common = bins.common - own;
   }
-  return best_of_warp[best_warp];
+  const int n_rare_rows = search.total.n_rows - bins.common.n_rows;
+  if (n_rare_rows < search.rules.min_samples_leaf) return;  // One child of any split has only such rows.
+  Run run = start_run(search, feature, bins);
+  if (search.is_random) draw_for_run(search, find_occupied(run, bins), run);
+  score_run(search, run, bins, may_split);
+}
+
+// Every lane must call it.
+__device__ __forceinline__ void search_wide_feature(Search& search, const SearchedFeature& feature,
+                                                    const StagedBins& bins) {
+  Run run = start_run(search, feature, bins);
+  const int run_length = divide_rounding_up(run.stop, WARP_SIZE) | 1;  // If it is odd, the lanes share no bank.
+  run.first = lane_in_warp() * run_length;
+  run.stop = min(run.first + run_length, run.stop);
+  Sums in_run = {0, 0, 0};
+#pragma unroll 3
+  for (int index = run.first; index < run.stop; ++index) {
+    in_run = in_run + bins[index];
+  }
+  run.before = sum_up_to_lane(in_run) - in_run;
+  if (search.is_random) {
+    const Occupied own = find_occupied(run, bins);
+    draw_for_run(search, {-max_of_warp(-own.first), max_of_warp(own.last)}, run);
+  }
+
+  // A first pass in float32 finds what the feature is sure to score. Few lanes can then still win, and often none.
+  if (!CONSTRAINED) {
+    ScoreBounds highest = {search.sure_score, -1};
+    for_each_threshold(run, bins, [&](const Sums& left, int, bool) {
+      const ScoreBounds bounds = bound_score(left, search.total, search.rules, search.shares);
+      highest = {fmaxf(highest.lower, bounds.lower), fmaxf(highest.upper, bounds.upper)};
+    });
+    search.sure_score = max_of_warp(highest.lower);
+    if (highest.upper < search.sure_score) return;
+  }
+  score_run(search, run, bins, [] { return true; });
+}
+
+// A group's features are some of a list: with n groups, every n-th one, or every n-th warp's worth of narrow ones.
+struct Group {
+  const SearchedFeature* features;
+  int n_features;
+  int number;
+  int n_groups;
+};
+
+template <class MaySplitOn>
+__device__ __forceinline__ void search_narrow_group(const Settings& settings, Search& search, const Group& group,
+                                                    MaySplitOn may_split_on) {
+  for (int first = group.number * WARP_SIZE; first < group.n_features; first += group.n_groups * WARP_SIZE) {
+    if (first + lane_in_warp() < group.n_features) {
+      const SearchedFeature feature = group.features[first + lane_in_warp()];
+      if (is_drawn(settings, feature)) search_narrow_feature(search, feature, [&] { return may_split_on(feature); });
+    }
+    search.sure_score = max_of_warp(search.sure_score);
+  }
+}
+
+template <class MaySplitOn>
+__device__ __forceinline__ void search_wide_group(const Settings& settings, Search& search, const Group& group,
+                                                  MaySplitOn may_split_on) {
+  __shared__ StagedBins bins;
+  bool lane_may_split = false;
+  int turn = 0;
+  for (int place = group.number; place < group.n_features; place += group.n_groups, turn = (turn + 1) % WARP_SIZE) {
+    if (turn == 0) {  // Each lane asks for one of the coming features.
+      const int own_place = place + lane_in_warp() * group.n_groups;
+      lane_may_split = own_place < group.n_features && may_split_on(group.features[own_place]);
+    }
+    const bool may_split = __shfl_sync(ALL_LANES, lane_may_split, turn);
+    const SearchedFeature feature = group.features[place];
+    if (!is_drawn(settings, feature) || !(may_split || search.cells.keeps)) continue;
+    __syncthreads();  // The previous feature's bins may still be in use.
+    stage_bins(search.cells, feature, search.total, bins);
+    __syncthreads();
+    if (may_split) search_wide_feature(search, feature, bins);
+  }
 }
 
 __device__ inline Split as_split(const Threshold& threshold) {
@@ -211,61 +238,69 @@ __device__ inline Split as_split(const Threshold& threshold) {
   return split;
 }
 
-// Writes a candidate for each tile of each new node that needs a search.
+// Writes the best of the lanes' thresholds. Within a feature the lanes have rising bins, so the lower one wins a tie.
+__device__ inline void write_best_of_warp(const Threshold& own, Split& candidate) {
+  const Contender winner = best_of_lanes({own.split_score, own.feature, lane_in_warp()}, WARP_SIZE);
+  if (lane_in_warp() == __shfl_sync(ALL_LANES, winner.index, 0)) candidate = as_split(own);
+}
+
+// Every node but the root has its sums from its parent's split already.
+__device__ inline void keep_totals(const NodeCells& cells, const Sums& total, int node, Node* nodes) {
+  cells.keep(TOTAL_CELL, total);
+  if (node != ROOT) return;
+  nodes[ROOT].gradient = total.gradient;
+  nodes[ROOT].hessian = total.hessian;
+}
+
+// Writes a candidate for each group of numeric features of each new node that needs a search.
 //
-// The grid is (any number of blocks, tree slots). A block takes one item at a time, which is one tile of one node.
-// Its warps are the runs, and a warp's lanes are the tile's features.
-extern "C" __global__ void __launch_bounds__(SEARCH_THREADS, 1) search_splits(
+// The grid is (any number of blocks, tree slots). A block takes one item at a time, which is one group of one node.
+extern "C" __global__ void __launch_bounds__(WARP_SIZE, 12) search_splits(
     const Settings settings,
+    const Sizes sizes,
     const LoopState* loop_state,
-    const TreeState* tree_states,  // [tree slot]
-    const int* drawn_features,     // [position]
-    const bool* categorical,       // [feature]
-    const int* monotone,           // [feature]
-    const u32* interaction_sets,   // [feature][word]
-    const Split* splits,           // [logged tree][node]
-    Node* nodes,                   // [logged tree][node]
-    i64* pool,                     // the histograms, as in layout.cu
-    Split* candidates              // [tree slot][new node][candidate]
+    const TreeState* tree_states,     // [tree slot]
+    const SearchedFeature* searched,  // [place]
+    const u8* sparse_codes,           // [sparse cell]
+    const int* monotone,              // [feature]
+    const u32* interaction_sets,      // [feature][word]
+    const Split* splits,              // [logged tree][node]
+    Node* nodes,                      // [logged tree][node]
+    i64* pool,                        // the histograms, as in layout.cu
+    int* candidates_per_node,         // [tree slot]
+    Split* candidates                 // [tree slot][slot_candidates], where they are [new node][group]
 ) {
   const int tree_slot = blockIdx.y;
   const TreeState& tree_state = tree_states[tree_slot];
-  const int first_new = tree_state.first_new;
-  const int n_tiles = count_tiles(settings);
   if (tree_state.n_tasks == 0) return;
+  const int n_new_nodes = tree_state.n_nodes - tree_state.first_new;
+  const Groups groups = count_groups(sizes, n_new_nodes);
+  if (blockIdx.x == 0 && threadIdx.x == 0) candidates_per_node[tree_slot] = groups.all();
   nodes += log_offset(settings, loop_state, tree_slot);
   splits += log_offset(settings, loop_state, tree_slot);
-  candidates += candidate_offset(settings, tree_slot);
+  candidates += candidate_offset(sizes, tree_slot);
 
-  for (int item = blockIdx.x; item < (tree_state.n_nodes - first_new) * n_tiles; item += gridDim.x) {
-    const int new_node = item / n_tiles;
-    const int node = first_new + new_node;
-    const int tile = item % n_tiles;
+  for (int item = blockIdx.x; item < n_new_nodes * groups.numeric(); item += gridDim.x) {
+    const int new_node = item / groups.numeric();
+    const int node = tree_state.first_new + new_node;
+    const int group = item % groups.numeric();
     if (!nodes[node].needs_search) continue;
 
-    const Run run = locate_run(settings, tree_slot, nodes, node, tile, pool);
-    // The histogram is read again by the subtraction for a child, and by the search for subsets.
-    const bool is_read_later = nodes[node].depth + 1 < tree_state.max_depth || settings.n_categorical != 0;
-    const FeatureSums sums = sum_feature(run, is_read_later);
-    // Other nodes have their sums from their parent's split.
-    if (item == 0 && node == ROOT && threadIdx.x == 0) {
-      nodes[ROOT].gradient = sums.total.gradient;
-      nodes[ROOT].hessian = sums.total.hessian;
+    const NodeCells cells = locate_cells(settings, sizes, tree_state, tree_slot, nodes, node, pool);
+    const Sums total = cells.load(TOTAL_CELL);
+    if (group == 0 && threadIdx.x == 0) keep_totals(cells, total, node, nodes);
+    const SplitRules rules = read_rules(settings, tree_state, nodes[node]);
+    Search search = {nodes[node], has_random_splits(settings, nodes[node]), sparse_codes, monotone, cells, total, rules};
+    search.shares = share_hessians(total, rules);
+    search.best = {NO_SPLIT, {0, 0, 0}, NO_FEATURE};
+    auto may_use = [&](const SearchedFeature& feature) {
+      return may_split_on(settings, nodes, splits, interaction_sets, node, feature);
+    };
+    if (group < groups.wide) {
+      search_wide_group(settings, search, {searched + sizes.n_narrow, sizes.n_wide, group, groups.wide}, may_use);
+    } else {
+      search_narrow_group(settings, search, {searched, sizes.n_narrow, group - groups.wide, groups.narrow}, may_use);
     }
-
-    const int position = tile * TILE + lane_in_warp();
-    const int feature = drawn_features[position];
-    int drawn_bin = EVERY_BIN;
-    if (has_random_splits(settings, nodes[node])) {
-      drawn_bin = find_drawn_bin(run, nodes[node], feature, sums.missing.n_rows > 0);
-    }
-    Threshold best = {NO_SPLIT, {0, 0, 0}, feature, 0, 0};
-    const bool is_drawn_number = !categorical[feature] && is_within_draw(settings, nodes[node], position);
-    if (is_drawn_number && may_interact(settings, nodes, splits, interaction_sets, node, feature)) {
-      search_run(run, sums, read_rules(settings, tree_state, nodes[node], monotone[feature]), drawn_bin, best);
-    }
-    place_unseen_values(sums, best);
-    best = best_of_block(best);
-    if (threadIdx.x == 0) candidates[(i64)new_node * count_candidates(settings) + tile] = as_split(best);
+    write_best_of_warp(search.best, candidates[new_node * groups.all() + group]);
   }
 }

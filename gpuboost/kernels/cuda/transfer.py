@@ -10,6 +10,7 @@ from functools import partial
 
 import cupy
 import numpy as np
+from scipy.sparse import csr_array
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import to_host
@@ -109,18 +110,20 @@ class SparseBlock:
         return replace(self, row_starts=self.row_starts[rows.start : rows.stop + 1])
 
 
+def load_sparse(entries: csr_array) -> SparseBlock:
+    return SparseBlock(
+        values=cupy.asarray(entries.data),
+        features=cupy.asarray(entries.indices.astype(np.int32, copy=False)),
+        row_starts=cupy.asarray(entries.indptr.astype(np.int32, copy=False)),
+        n_features=entries.shape[1],
+        longest_row=int(np.diff(entries.indptr).max()),
+    )
+
+
 def sparse_blocks(matrix: SparseMatrix, n_entries: int) -> Iterator[tuple[slice, SparseBlock]]:
     """Slices of rows with their entries, about so many at a time."""
     for rows in matrix.blocks(n_entries):
-        entries = matrix.read_sparse(rows)
-        block = SparseBlock(
-            values=cupy.asarray(entries.data),
-            features=cupy.asarray(entries.indices.astype(np.int32, copy=False)),
-            row_starts=cupy.asarray(entries.indptr.astype(np.int32, copy=False)),
-            n_features=matrix.shape[1],
-            longest_row=int(np.diff(entries.indptr).max()),
-        )
-        yield rows, block
+        yield rows, load_sparse(matrix.read_sparse(rows))
 
 
 def read_from_device(matrix: Matrix, block_cells: int) -> Iterator[tuple[slice, Array]]:

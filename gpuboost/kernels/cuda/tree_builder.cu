@@ -11,7 +11,9 @@ struct Tree {
   int* queue;           // [position]: a stack, or under a leaf budget a sorted list
   int* arrivals;        // [2][new node]: the two buffers of `Arrivals`
   int* chosen;          // the nodes that this wave expands
+  int* task_of_node;    // [node]: NO_TASK unless its histogram is summed from its rows
   const int* monotone;  // [feature]
+  const Locator* locators;  // [feature]
 };
 
 __device__ inline bool has_leaf_budget(const Settings& settings) { return settings.max_splits != 0; }
@@ -112,24 +114,25 @@ __device__ inline void set_step(Node& node, const Node& parent, const Settings& 
   node.value = leaf_step(node, parent, settings, tree_state);
 }
 
-// The index of the best of a node's candidates.
-__device__ inline int best_candidate(const Split* candidates, int n_candidates) {
-  int best = 0;
-  int best_feature = candidates[0].feature;
-  double best_score = candidates[0].split_score;
-  for (int index = 1; index < n_candidates; ++index) {
-    const Split& candidate = candidates[index];
-    if (is_better_split(candidate.split_score, candidate.feature, best_score, best_feature)) {
-      best = index;
-      best_feature = candidate.feature;
-      best_score = candidate.split_score;
-    }
+// What the searches have left for one tree.
+struct Candidates {
+  const Split* splits;  // [new node][candidate]
+  int per_node;
+};
+
+// The best of a node's candidates, which `n_lanes` neighbours look through together, and the first of them gets. All
+// lanes of the warp must call it, with no candidates if they have no node to look at.
+__device__ inline int best_candidate(const Split* candidates, int n_candidates, int n_lanes) {
+  Contender best = {NO_SPLIT, NO_FEATURE, 0};
+#pragma unroll 4
+  for (int index = threadIdx.x & (n_lanes - 1); index < n_candidates; index += n_lanes) {
+    best = better_of(best, {candidates[index].split_score, candidates[index].feature, index});
   }
-  return best;
+  return best_of_lanes(best, n_lanes).index;
 }
 
 // Gives a new node the best of its candidates if that one's gain is worthwhile, and says whether it was.
-__device__ bool accept_split(const Tree& tree, int index, const Split* candidates, const Settings& settings,
+__device__ bool accept_split(const Tree& tree, int index, const Split& best, const Settings& settings,
                              const TreeState& tree_state) {
   Node& node = tree.nodes[index];
   if (index == ROOT) {  // Its sums were unknown until its search.
@@ -137,7 +140,6 @@ __device__ bool accept_split(const Tree& tree, int index, const Split* candidate
     node.value *= settings.learning_rate;
   }
   if (!node.needs_search) return false;
-  const Split& best = candidates[best_candidate(candidates, count_candidates(settings))];
   if (best.split_score <= 0) return false;
   const double gain = split_gain(best.split_score, node, settings, tree_state);
   const bool is_worthwhile = gain > settings.min_gain;
@@ -148,18 +150,23 @@ __device__ bool accept_split(const Tree& tree, int index, const Split* candidate
   return true;
 }
 
-// Lists the new nodes that get a split in `accepted`, by rising number, and returns how many they are. `candidates` is
-// [new node][candidate].
-__device__ inline int accept_splits(const Tree& tree, const Split* candidates, const Settings& settings,
+// Lists the new nodes that get a split in `accepted`, by rising number, and returns how many they are. A wave with few
+// nodes has many candidates for each, and so gives each several lanes.
+__device__ inline int accept_splits(const Tree& tree, const Candidates& candidates, const Settings& settings,
                                     const TreeState& tree_state, int* accepted) {
+  int n_lanes = WARP_SIZE;
+  while (n_lanes > 1 && n_lanes * (tree_state.n_nodes - tree_state.first_new) > blockDim.x) {
+    n_lanes /= 2;
+  }
   int n_accepted = 0;
-  for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x) {
-    const int node = first + threadIdx.x;
-    bool is_accepted = false;
-    if (node < tree_state.n_nodes) {
-      const Split* own_candidates = candidates + (i64)(node - tree_state.first_new) * count_candidates(settings);
-      is_accepted = accept_split(tree, node, own_candidates, settings, tree_state);
-    }
+  for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x / n_lanes) {
+    const int node = first + threadIdx.x / n_lanes;
+    const bool exists = node < tree_state.n_nodes;
+    const int n_candidates = exists && tree.nodes[node].needs_search ? candidates.per_node : 0;
+    const Split* own_candidates = candidates.splits + (node - tree_state.first_new) * n_candidates;
+    const Split& best = own_candidates[best_candidate(own_candidates, n_candidates, n_lanes)];
+    const bool leads = exists && threadIdx.x % n_lanes == 0;
+    const bool is_accepted = leads && accept_split(tree, node, best, settings, tree_state);
     const Scan scan = scan_block(is_accepted);
     if (is_accepted) accepted[n_accepted + scan.before] = node;
     n_accepted += scan.total;
@@ -233,8 +240,8 @@ __device__ inline void set_sums(Node& left, Node& right, const Node& parent, con
 }
 
 // Copies what the row kernels need of an expanded node to where one load gets it all.
-__device__ inline void set_route(Route& route, const Node& node, const Split& split) {
-  route.feature = split.feature;
+__device__ inline void set_route(Route& route, const Node& node, const Split& split, const Locator& locator) {
+  route.locator = locator;
   route.left = node.left;
   route.bin = split.bin;
   route.missing_left = split.missing_left;
@@ -273,7 +280,7 @@ __device__ void expand(const Tree& tree, int index, int left, const Settings& se
   }
   parent.left = left;
   parent.is_split = true;
-  set_route(tree.routes[index], parent, split);
+  set_route(tree.routes[index], parent, split, tree.locators[split.feature]);
 }
 
 // Numbers the histograms to sum from rows, and gives each its range of the row list. A task's cursor is where routing
@@ -290,7 +297,7 @@ __device__ void list_tasks(const Tree& tree, TreeState& tree_state, HistogramTas
     const Scan row_scan = scan_block(n_rows);
     const int task = tree_state.n_tasks + task_scan.before;
     const int start = tree_state.n_listed + row_scan.before;
-    if (exists) tree.routes[node].task = is_task ? task : NO_TASK;
+    if (exists) tree.task_of_node[node] = is_task ? task : NO_TASK;
     if (is_task) {
       tasks[task] = {node, start, n_rows};
       cursors[task] = start;
@@ -310,7 +317,7 @@ __device__ void prune(Node* nodes, int n_nodes) {
 
 // One wave's decisions for one tree. Every thread of the block must call it, and each keeps its own copy of
 // `tree_state` up to date.
-__device__ inline void grow_one_wave(const Tree& tree, const Split* candidates, const Settings& settings,
+__device__ inline void grow_one_wave(const Tree& tree, const Candidates& candidates, const Settings& settings,
                                      TreeState& tree_state, HistogramTask* tasks, int* cursors) {
   int* accepted = has_leaf_budget(settings) ? tree.arrivals : tree.queue + tree_state.n_queued;
   const int n_arrivals = accept_splits(tree, candidates, settings, tree_state, accepted);
@@ -340,8 +347,10 @@ __device__ inline void grow_one_wave(const Tree& tree, const Split* candidates, 
 // The grid has a block for each tree slot. Its threads share out the nodes of each stage.
 extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     const Settings settings,
+    const Sizes sizes,
     const LoopState* loop_state,
-    const Split* candidates,  // [tree slot][new node][candidate]
+    const Split* candidates,  // [tree slot][slot_candidates]
+    const int* candidates_per_node,  // [tree slot]
     TreeState* tree_states,   // [tree slot]
     Node* nodes,              // [logged tree][node]
     Split* splits,            // [logged tree][node]
@@ -351,7 +360,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     int* chosen,              // [tree slot][new node]
     HistogramTask* tasks,              // [tree slot][task]
     int* cursors,             // [tree slot][task]
-    const int* monotone       // [feature]
+    int* task_of_node,        // [tree slot][node]
+    const int* monotone,      // [feature]
+    const Locator* locators   // [feature]
 ) {
   const int tree_slot = blockIdx.x;
   TreeState tree_state = tree_states[tree_slot];
@@ -364,12 +375,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
   tree.queue = queue + node_offset(settings, tree_slot);
   tree.arrivals = arrivals + 2 * wave_offset(settings, tree_slot);
   tree.chosen = chosen + wave_offset(settings, tree_slot);
+  tree.task_of_node = task_of_node + node_offset(settings, tree_slot);
   tree.monotone = monotone;
-  candidates += candidate_offset(settings, tree_slot);
+  tree.locators = locators;
+  candidates += candidate_offset(sizes, tree_slot);
   tasks += wave_offset(settings, tree_slot);
   cursors += wave_offset(settings, tree_slot);
 
-  grow_one_wave(tree, candidates, settings, tree_state, tasks, cursors);
+  grow_one_wave(tree, {candidates, candidates_per_node[tree_slot]}, settings, tree_state, tasks, cursors);
   if (threadIdx.x == 0) tree_states[tree_slot] = tree_state;
 }
 

@@ -16,9 +16,11 @@ from gpuboost.exact.program import Program
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.blocks import divide_rounding_up, spans
-from gpuboost.kernels.buffers import Buffers
-from gpuboost.kernels.cuda.buffers import CudaBuffers, tile, untile
+from gpuboost.kernels.buffers import count_summed_channels
+from gpuboost.kernels.cuda.bins import Allocate, CudaBins, locate_features
+from gpuboost.kernels.cuda.buffers import CudaBuffers
 from gpuboost.kernels.cuda.declarations import (
+    CLEARED_WORDS,
     COUPLING,
     DIGIT_VALUES,
     HUBER_PASS,
@@ -26,96 +28,65 @@ from gpuboost.kernels.cuda.declarations import (
     N_EXPONENTS,
     ROUTE,
     ROWS_PER_THREAD,
-    SEARCH_THREADS,
+    SECTOR_CELLS,
     SELECTION,
-    TILE,
+    SIZES,
     VECTORS,
+    WARP_SIZE,
 )
-from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, load_kernels
+from gpuboost.kernels.cuda.histograms import EntryHistograms, PackHistograms
+from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, launch_on_items, load_kernels
+from gpuboost.kernels.cuda.searches import Searches
 from gpuboost.kernels.cuda.transfer import load_broadcast
 from gpuboost.kernels.distributed import lay_out_tasks
 from gpuboost.kernels.interrupts import holding_signals
-from gpuboost.kernels.protocol import BuiltHistograms, FinishedTrees
-from gpuboost.kernels.records import HUBER_REFIT, N_BINS, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState
+from gpuboost.kernels.protocol import FinishedTrees
+from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState
 from gpuboost.kernels.training_inputs import TrainingInputs
 
-WARP_SIZE = 32
-SHARED_CELL_BYTES = 4  # of a histogram's cell in shared memory
-FLUSH_COST = 1.05  # the factor by which each further turn of histogram blocks is taken to slow a launch
 EMPTY_PROGRAM = Program(steps=(), results=())
 
 
-def count_parts(n_spans: int, n_tree_slots: int, n_processors: int) -> int:
-    """Into how many parts `build_histograms` is to cut the rows. Its grid has a block for each part and span.
-
-    A processor holds one such block at a time, so blocks run in turns. More turns let the blocks fill the processors
-    more evenly, but each block also pays for flushing its cells.
-    """
-
-    def estimate_time(n_parts: int) -> float:
-        n_turns = divide_rounding_up(n_parts * n_spans, n_processors)
-        n_full_parts = n_parts - n_tree_slots + 1  # Each tree slot's last part may be nearly empty.
-        return n_turns / n_full_parts * FLUSH_COST**n_turns
-
-    fewest_turns = divide_rounding_up(n_tree_slots * n_spans, n_processors)
-    choices = [n_turns * n_processors // n_spans for n_turns in range(fewest_turns, 4 * fewest_turns + 1)]
-    return min(choices, key=estimate_time)
-
-
 class CudaWorkspace:
-    """The `Workspace` of the CUDA kernels. `allocate_bins` gives bytes where the fit keeps its bins."""
+    """The `Workspace` of the CUDA kernels. `allocate_bins` gives arrays where the fit keeps its bins."""
 
     def __init__(
-        self, binned: BinnedMatrix[Array], inputs: TrainingInputs, shapes: Shapes, allocate_bins: Callable[[int], Array]
+        self, binned: BinnedMatrix[CudaBins], inputs: TrainingInputs, shapes: Shapes, allocate_bins: Allocate
     ) -> None:
         settings = inputs.settings
         self.inputs = inputs
         self.settings = settings
-        self.layout = binned.layout
+        self.bins = binned.storage
         self.shapes = shapes
         self.refits = settings.refit != NO_REFIT
-        self.n_tiles = divide_rounding_up(settings.tree_features, TILE)
-        self.n_subset_candidates = min(settings.n_categorical, settings.tree_features)
-        self.n_channels = 2 if settings.constant_hessian else 3
-        # A span is the features that one histogram block sums.
-        self.span = TILE if self.shared_bytes_for(TILE) <= shapes.shared_bytes else TILE // 2
+        self.n_channels = count_summed_channels(settings)
+        n_cells = inputs.cells.n_sparse_cells + inputs.cells.count_dense_cells(settings.tree_features)
+        self.channel_length = divide_rounding_up(n_cells, SECTOR_CELLS) * SECTOR_CELLS
         self.node_dtype = np.dtype(np.uint32 if inputs.has_large_trees else np.uint16)
+
+        self.pack_histograms = PackHistograms(binned, inputs, shapes, allocate_bins)
+        self.entry_histograms = None
+        has_work_for_entries = len(inputs.cells.sparse_features) > 0 or self.bins.packing.n_packs == 0
+        if self.bins.entries is not None and has_work_for_entries:
+            self.entry_histograms = EntryHistograms(self.bins.entries, inputs, shapes, allocate_bins)
+        self.searches = Searches(inputs, shapes)
         self.kernels = self.compile()
-
-        self.values: dict[str, Any] = {
-            "settings": settings.as_array(),
-            "min_share": shapes.min_share,
-            "by_column": binned.storage,
-            "by_row": Records(allocate_bins(settings.n_train * self.n_tiles * TILE), VECTORS["uint4"]),
-        }
-        self.values |= self.allocate_derivatives()
-        self.values |= self.allocate_row_lists()
-        self.values |= self.allocate_trees()
-        self.values |= self.allocate_search()
-        if self.refits:
-            self.values |= self.allocate_refit()
+        self.values = self.allocate()
         if not inputs.draws_features:
-            self.draw_features()  # Every round has all features, so `by_row` is filled only once.
-
-    def shared_bytes_for(self, span: int) -> int:
-        return self.n_channels * N_BINS * span * SHARED_CELL_BYTES
+            self.draw_features()  # Every round has all features, so they are laid out only once.
 
     def compile(self) -> dict[str, Kernel]:
-        """The kernels that this fit launches, by name."""
+        """The kernels that the workspace launches itself, by name."""
         inputs = self.inputs
-        search_variant = {"CHANNELS": self.n_channels, "CONSTRAINED": self.settings.constrained}
+        descent = {"NodeId": self.node_dtype, "HAS_ENTRIES": self.entry_histograms is not None}
         kernels: dict[str, Kernel] = {}
         kernels |= load_kernels("sampling")
         kernels |= load_kernels("tree_builder")
-        kernels |= load_kernels("routing", NodeId=self.node_dtype)
-        kernels |= load_kernels("histogram", CHANNELS=self.n_channels, SPAN=self.span)
-        kernels |= load_kernels("search", **search_variant)
-        if self.settings.n_categorical:
-            kernels |= load_kernels("subsets", **search_variant)
+        kernels |= load_kernels("routing", **descent)
         if inputs.draws_among_allowed:
             kernels |= load_kernels("node_features")
         if self.refits:
-            kernels |= load_kernels("refit", NodeId=self.node_dtype)
+            kernels |= load_kernels("refit", **descent)
         kernels |= load_kernels(
             "gradients",
             N_METRICS=inputs.n_metrics,
@@ -125,6 +96,39 @@ class CudaWorkspace:
             couple=EMPTY_PROGRAM if inputs.coupling is None else inputs.coupling,
         )
         return kernels
+
+    def allocate(self) -> dict[str, Any]:
+        """All kernels' arguments, by name."""
+        settings = self.settings
+        pool_shape = (settings.n_tree_slots, settings.n_histogram_slots, self.n_channels, self.channel_length)
+        values = {
+            "settings": settings.as_array(),
+            "sizes": self.describe_sizes(),
+            "min_share": self.shapes.min_share,
+            "locators": Records.upload(locate_features(self.inputs.cells.bins, self.bins.packing)),
+            "pool": cupy.empty(pool_shape, np.int64),
+        }
+        values |= self.bins.arguments | self.pack_histograms.values | self.searches.values
+        values |= self.allocate_derivatives() | self.allocate_row_lists() | self.allocate_trees()
+        if self.entry_histograms is not None:
+            values |= self.entry_histograms.values
+        if self.refits:
+            values |= self.allocate_refit()
+        return values
+
+    def describe_sizes(self) -> HostArray:
+        """An array of one SIZES record."""
+        fields = self.searches.sizes | {
+            "channel_length": self.channel_length,
+            "n_sparse_cells": self.inputs.cells.n_sparse_cells,
+            "n_dense": len(self.inputs.cells.bins.dense_features),
+            "n_packs": self.bins.packing.n_packs,
+            "n_tiles": self.pack_histograms.n_tiles,
+        }
+        sizes = np.zeros(1, SIZES)
+        for name, value in fields.items():
+            sizes[name] = value
+        return sizes
 
     def allocate_derivatives(self) -> dict[str, Any]:
         """What the loss's programs read and write."""
@@ -183,26 +187,12 @@ class CudaWorkspace:
             "nodes": Records.zeros(n_logged_nodes, Node.struct),
             "splits": Records.zeros(n_logged_nodes, Split.struct),
             "routes": Records.zeros(n_growing_nodes, ROUTE),
+            "task_of_node": cupy.empty(n_growing_nodes, np.int32),
             "queue": cupy.empty(n_growing_nodes, np.int32),
             "arrivals": cupy.empty(2 * self.most_new_nodes, np.int32),
             "tasks": Records.zeros(self.most_new_nodes, HistogramTask.struct),
             "chosen": cupy.empty(self.most_new_nodes, np.int32),
             "cursors": cupy.empty(self.most_new_nodes, np.int32),
-        }
-
-    def allocate_search(self) -> dict[str, Any]:
-        """The histograms, what is known of each feature, and the splits that the searches find."""
-        settings = self.settings
-        candidates_per_node = self.n_tiles + self.n_subset_candidates
-        histogram_shape = (self.n_tiles, self.n_channels, N_BINS, TILE)
-        return {
-            "drawn_features": cupy.empty(self.n_tiles * TILE, np.int32),
-            "monotone": cupy.asarray(self.inputs.monotone),
-            "interaction_sets": cupy.asarray(self.inputs.interaction_sets),
-            "categorical": cupy.asarray(self.layout.categorical),
-            "categorical_features": cupy.asarray(np.flatnonzero(self.layout.categorical).astype(np.int32)),
-            "candidates": Records.zeros(self.most_new_nodes * candidates_per_node, Split.struct),
-            "pool": cupy.empty((settings.n_tree_slots, settings.n_histogram_slots, *histogram_shape), np.int64),
         }
 
     def allocate_refit(self) -> dict[str, Any]:
@@ -226,9 +216,10 @@ class CudaWorkspace:
         self.kernels[name].launch((self.settings.n_tree_slots,), threads, self.values)
 
     def draw_features(self) -> None:
-        for tiles in spans(self.n_tiles, MAX_GRID_HEIGHT):
+        launch_on_items(self.kernels["draw_features"], self.searches.n_searched, self.values, self.shapes)
+        for tiles in spans(self.pack_histograms.n_tiles, MAX_GRID_HEIGHT):
             self.values["first_tile"] = tiles.start
-            self.launch_on_rows("draw_features", grid_height=tiles.stop - tiles.start)
+            self.launch_on_rows("copy_packs", grid_height=tiles.stop - tiles.start)
 
     def draw_samples(self) -> None:
         if self.inputs.draws_rows:
@@ -253,17 +244,16 @@ class CudaWorkspace:
         n_tree_slots = self.settings.n_tree_slots
         threads = self.shapes.row_threads
         blocks_for_rows = divide_rounding_up(self.settings.n_rows, threads * ROWS_PER_THREAD)
-        # The kernel also clears the tasks' histograms, with a block for each tile and channel.
-        blocks_for_clearing = self.settings.wave_width * self.n_tiles * self.n_channels
+        # The kernel also clears the tasks' histograms.
+        stretches_per_task = divide_rounding_up(self.n_channels * self.channel_length, CLEARED_WORDS)
+        blocks_for_clearing = self.settings.wave_width * stretches_per_task
         n_blocks = self.shapes.blocks(max(blocks_for_rows, blocks_for_clearing), 1, n_tree_slots)
         self.kernels["route_rows"].launch((n_blocks, n_tree_slots), threads, values)
 
     def build_histograms(self) -> None:
-        n_spans = divide_rounding_up(self.settings.tree_features, self.span)
-        n_parts = count_parts(n_spans, self.settings.n_tree_slots, self.shapes.processors)
-        threads = self.shapes.histogram_threads
-        shared_bytes = self.shared_bytes_for(self.span)
-        self.kernels["build_histograms"].launch((n_spans * n_parts,), threads, self.values, shared_bytes)
+        self.pack_histograms.build(self.values)
+        if self.entry_histograms is not None:
+            self.entry_histograms.build(self.values)
 
     def search_splits(self) -> None:
         settings = self.settings
@@ -272,12 +262,7 @@ class CudaWorkspace:
             n_blocks = self.shapes.blocks(new_nodes_per_tree, 1, settings.n_tree_slots)
             grid = (n_blocks, settings.n_tree_slots)
             self.kernels["draw_node_features"].launch(grid, self.shapes.choose_threads, self.values)
-        # A block of this kernel takes all of a processor's registers.
-        n_blocks = min(new_nodes_per_tree * self.n_tiles, self.shapes.processors)
-        self.kernels["search_splits"].launch((n_blocks, settings.n_tree_slots), SEARCH_THREADS, self.values)
-        if settings.n_categorical:
-            n_blocks = self.shapes.blocks(new_nodes_per_tree * self.n_subset_candidates, 1, settings.n_tree_slots)
-            self.kernels["search_subsets"].launch((n_blocks, settings.n_tree_slots), N_BINS, self.values)
+        self.searches.search(self.values)
 
     def choose_splits(self) -> None:
         self.launch_on_trees("choose_splits", self.shapes.choose_threads)
@@ -357,8 +342,8 @@ class CudaWorkspace:
     def read_scores(self) -> Array:
         return self.values["scores"]
 
-    def buffers(self) -> Buffers:
-        return CudaBuffers(self.values, self.inputs)
+    def buffers(self) -> CudaBuffers:
+        return CudaBuffers(self.values, self.inputs, self.bins.packing)
 
     # The rest serves a distributed fit, which has one tree slot.
 
@@ -402,13 +387,12 @@ class CudaWorkspace:
         _, tasks = self.read_tasks()
         return cupy.asarray(tasks["node"] % self.settings.n_histogram_slots)
 
-    def read_built_histograms(self) -> BuiltHistograms | None:
+    def read_built_histograms(self) -> HostArray | None:
         slots = self.histogram_slots_of_tasks()
         if len(slots) == 0:
             return None
-        n_drawn = self.settings.tree_features
-        histograms = untile(self.values["pool"][0][slots].get())
-        return BuiltHistograms(self.values["drawn_features"].get()[:n_drawn], histograms[:, :n_drawn])
+        return self.values["pool"][0][slots].get()[:, :, : self.buffers().count_cells()]
 
     def write_built_histograms(self, sums: HostArray) -> None:
-        self.values["pool"][0][self.histogram_slots_of_tasks()] = cupy.asarray(tile(sums))
+        padded = np.pad(sums, ((0, 0), (0, 0), (0, self.channel_length - sums.shape[2])))
+        self.values["pool"][0][self.histogram_slots_of_tasks()] = cupy.asarray(padded)

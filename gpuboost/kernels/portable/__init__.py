@@ -88,12 +88,12 @@ class PortableKernels(ArrayFormulas):
         wave_width=256,
         speculation=256,
     )
+    n_reserved_rows = 0
 
     def __init__(self, like: Array, n_jobs: int | None = None) -> None:
         self.xp = array_namespace(like)
         self.array_device = device(like)  # as the library knows it
         self.n_jobs = n_jobs if is_numpy_array(like) else 1  # Other libraries have their own parallelism.
-        self.n_reserved_rows = 0
         index = cuda_index(like)
         self.device = "cpu" if index is None else f"cuda:{index}"
         # Other libraries compute where an array is, but CuPy computes on the current GPU.
