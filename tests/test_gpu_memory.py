@@ -8,6 +8,7 @@ import pytest
 
 from gpuboost import BoostingRegressorCV
 from gpuboost.kernels.cuda.kernels import CudaKernels
+from tests.cases import Case
 from tests.standin import memory
 from tests.support import PLAIN, make_data, on_each_gpu_kernel_set, regressor
 
@@ -95,6 +96,16 @@ def test_bins_that_do_not_fit_are_read_from_the_host(small_buffers, leave_free):
         model = regressor(device="cuda", **STUMP).fit_batches(batches)
     assert len(caught) == 1
     assert model.fingerprint_ == regressor(**STUMP).fit(X, y).fingerprint_
+
+
+def test_entries_that_do_not_fit_are_read_from_the_host(small_buffers, leave_free):
+    case = Case(
+        parameters=STUMP | {"max_bins": 32}, n_rows=20_000, n_features=48, n_rare_columns=48, is_sparse_input=True
+    )
+    leave_free(1_900_000)  # The rows and the histograms are reckoned at 1.6 MB, and the entries at 0.5.
+    with pytest.warns(RuntimeWarning, match="read them from host memory"):
+        model = case.fit(device="cuda")
+    assert model.fingerprint_ == case.fit().fingerprint_
 
 
 def test_limit_of_cupys_pool_is_honoured(small_buffers):

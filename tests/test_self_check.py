@@ -1,5 +1,6 @@
 """A GPU that fails its self-check is passed over, and the user learns the real cause."""
 
+import itertools
 import sys
 import warnings
 
@@ -8,9 +9,9 @@ import numpy as np
 import pytest
 from cuda.pathfinder import DynamicLibNotFoundError
 
-from gpuboost.engine import devices
+from gpuboost.engine import devices, self_check
 from gpuboost.engine.self_check import Variant, installation_advice
-from gpuboost.kernels import cuda
+from gpuboost.kernels import cuda, loading
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from tests.cases import CASES, changed_kernel
 from tests.standin import memory
@@ -53,6 +54,16 @@ def test_sparse_kernels_are_checked_once_a_fit_needs_them(file, old, new, operat
             case.fit(device="auto")
         with pytest.warns(RuntimeWarning, match="failed the self-check"):
             assert case.fit(device="auto").device_ == "cpu"
+
+
+@pytest.mark.parametrize("options", list(itertools.product([False, True], repeat=3)))
+def test_every_check_of_the_sparse_kernels_splits_on_a_sparse_feature(options, monkeypatch):
+    boosters = []
+    run_burst = self_check.run_burst
+    monkeypatch.setattr(self_check, "run_burst", lambda *given: boosters.extend(given[0]) or run_burst(*given))
+    self_check.tiny_fit(loading.numpy_kernels(), Variant(*options, has_entries=True))
+    forest, _ = boosters[0].result()
+    assert boosters[0].data.binned.layout.is_sparse[forest.nodes["feature"][~forest.is_leaf]].any()
 
 
 def test_fault_of_the_graph_alone_is_told_apart(monkeypatch):

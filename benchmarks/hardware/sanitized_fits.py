@@ -7,6 +7,7 @@ from unittest import mock
 
 import cupy
 import numpy as np
+from scipy.sparse import csr_array
 from sklearn.base import clone
 
 from benchmarks.hardware import fits, sanitizer
@@ -17,14 +18,23 @@ from gpuboost.kernels.cuda import launch
 
 FIT_SECONDS = 12
 SHAP_ROWS = 20
+N_RARE_COLUMNS = 60
+RARE_SHARE = 0.03
 
 
 class Case(NamedTuple):
     name: str
     model: Any
-    features: np.ndarray
+    features: np.ndarray | csr_array
     target: np.ndarray
     fit_options: dict[str, Any]
+
+
+def add_rare_columns(features: np.ndarray, random: np.random.Generator) -> csr_array:
+    """The new columns are nearly all zeros, and so become sparse features."""
+    shape = (len(features), N_RARE_COLUMNS)
+    rare_columns = np.where(random.random(shape) < RARE_SHARE, random.normal(size=shape), 0)
+    return csr_array(np.column_stack([features, rare_columns]).astype(features.dtype))
 
 
 def list_cases(tiny: bool) -> Iterator[Case]:
@@ -48,8 +58,8 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     model = BoostingRegressor(**size, **constraints, loss="huber", max_bins=31)
     weights = {"sample_weight": 1.0 + grades}
     yield Case("Huber, which refits its leaves, with weights and constraints", model, features, target, weights)
-    model = BoostingRegressor(learning_rate=0.3, max_depth=1, max_bins=7)
-    yield Case("the folds of a trial", model, features, target, {})
+    model = BoostingRegressor(learning_rate=0.3, max_depth=1, max_bins=31, min_samples_leaf=2)
+    yield Case("the folds of a trial, on sparse input", model, add_rare_columns(features, random), target, {})
     yield Case("ranking", BoostingRanker(**size), features, grades, {"qid": np.arange(n_rows) // 25})
     if not tiny:
         model = BoostingRegressor(**size, subsample=1.0, monotonic_cst={0: 1})
@@ -59,7 +69,9 @@ def list_cases(tiny: bool) -> Iterator[Case]:
 def run_case(case: Case, kernel_set: dict[str, str]) -> list[Any]:
     model = clone(case.model).set_params(**kernel_set, verbose=False)
     model.fit(case.features, case.target, **case.fit_options)
-    features = cupy.asarray(case.features) if kernel_set["device"] == "cuda" else case.features
+    features = case.features.toarray() if isinstance(case.features, csr_array) else case.features
+    if kernel_set["device"] == "cuda":
+        features = cupy.asarray(features)
     shap_values = cupy.asnumpy(model.shap_values(features[:SHAP_ROWS]))
     return [fits.digests_of(model, fits.predict(model, features)), shap_values.tobytes()]
 

@@ -52,6 +52,7 @@ def list_settings() -> list[tuple[str, int]]:
         "row_threads": [128, 64],
         "choose_threads": [128, 64],
         "min_share": [128, 2048, 8192],
+        "search_blocks": [8, 32],
         "processors": [max(processors // 2, 1), 2 * processors],
         "shared_bytes": [48 * 1024],
         "speculation": [16, 64],

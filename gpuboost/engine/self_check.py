@@ -116,8 +116,10 @@ def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
     if variant.constrained:
         parameters = replace(parameters, l1_regularization=0.5)
     if variant.has_large_trees:
+        # Large leaves keep these trees small, but a sparse feature must have the entries for one.
+        min_samples_leaf = parameters.min_samples_leaf if variant.has_entries else N_ROWS // 10
         parameters = replace(
-            parameters, max_depth=None, depth_spread=0, max_leaf_nodes=None, min_samples_leaf=N_ROWS // 10
+            parameters, max_depth=None, depth_spread=0, max_leaf_nodes=None, min_samples_leaf=min_samples_leaf
         )
     with kernels.scope():
         booster = Booster(TrainingData(kernels, objective, schema, parts, parameters.binning), parameters, [LOSS])

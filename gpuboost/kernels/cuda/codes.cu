@@ -2,7 +2,7 @@
 // kernels/binned.py entries. A feature's bins are counted from 0 here, with the one for missing values last.
 
 struct BinnedRows {
-  const u8* by_column;  // [pack][row]
+  const u8* by_column;      // [pack][row]
   u32 n_rows;
   const int* entries;       // [entry]
   const i64* entry_starts;  // [row and one more]

@@ -12,8 +12,8 @@ __device__ inline Contender better_of(const Contender& first, const Contender& s
   return is_better_split(second.split_score, second.feature, first.split_score, first.feature) ? second : first;
 }
 
-// The first of each `n_lanes` neighbours gets their best. Of equal ones, that is the lowest lane's. `n_lanes` is a power
-// of two, and all lanes of the warp must call it.
+// The first of each `n_lanes` neighbours gets their best. Of equal ones, that is the lowest lane's. `n_lanes` is a
+// power of two, and all lanes of the warp must call it.
 __device__ inline Contender best_of_lanes(Contender best, int n_lanes) {
 #pragma unroll 1
   for (int distance = 1; distance < n_lanes; distance *= 2) {

@@ -5,19 +5,19 @@
 // The grid has a thread for each row from `first_row` to before `stop_row`, which walks all the trees. Each block
 // begins at another tree, so that few add to the same sums at once.
 extern "C" __global__ void add_to_leaves(
-    const u8* __restrict__ by_column,     // [pack][column_length]
+    const u8* __restrict__ by_column,      // [pack][column_length]
     u32 column_length,
-    const int* __restrict__ entries,      // [entry]
+    const int* __restrict__ entries,       // [entry]
     const i64* __restrict__ entry_starts,  // [row and one more]
     i64 first_row,
     i64 stop_row,
-    const i64* __restrict__ amounts,      // [row]
+    const i64* __restrict__ amounts,       // [row]
     const Locator* __restrict__ locators,  // [node]: that of its feature
-    const int* __restrict__ left,         // [node]
-    const u32* __restrict__ right_codes,  // [node][word]
-    const int* __restrict__ roots,        // [tree]
+    const int* __restrict__ left,          // [node]
+    const u32* __restrict__ right_codes,   // [node][word]
+    const int* __restrict__ roots,         // [tree]
     int n_trees,
-    u64* sums                             // [node]
+    u64* sums                              // [node]
 ) {
   const i64 row = first_row + thread_in_grid();
   if (row >= stop_row) return;

@@ -4,7 +4,7 @@
 // HAS_ENTRIES, which says whether a split may be on a sparse feature.
 
 // Left to itself, the compiler would load each field on its own.
-__device__ inline Route load_route(const Route* routes, int node) {
+__device__ inline Route load_route(const Route* routes, u32 node) {
   const uint4 words = *(const uint4*)(routes + node);
   Route route;
   memcpy(&route, &words, sizeof(route));

@@ -66,12 +66,13 @@ extern "C" __global__ void locate_rows(
   leaf_of_row += (i64)tree_slot * settings.n_train;
   keys += (i64)tree_slot * settings.n_train;
   selections += node_offset(settings, tree_slot);
+  const BinnedRows binned = {by_column, (u32)settings.n_rows, entries, entry_starts};
 
   for (i64 node = thread_in_grid(); node < tree_states[tree_slot].n_nodes; node += threads_in_grid()) {
     selections[node] = {};
   }
   for (i64 row = thread_in_grid(); row < settings.n_train; row += threads_in_grid()) {
-    const int node = last_node(routes, splits, {by_column, (u32)settings.n_rows, entries, entry_starts}, node_of_row, row);
+    const int node = last_node(routes, splits, binned, node_of_row, row);
     leaf_of_row[row] = surviving_node(nodes, node);
     keys[row] = key_of(target[row] - scores[row]);
   }

@@ -54,31 +54,37 @@ __device__ __forceinline__ void load_bins(RowBatch& batch, const Route* routes, 
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
     const int node = batch.node[index];
-    const Route& route = batch.route[index] = load_route(routes, max(node, ROOT));
+    const Route route = load_route(routes, max(node, ROOT));
     const bool moves = node >= 0 && route.moves_rows;
+    batch.route[index] = route;
     batch.stored[index] = moves ? load_stored<HAS_ENTRIES>(binned, route.locator, batch.row(index)) : STAYS;
   }
 }
 
-// Moves the rows to their children. A training row whose child is a task takes a place in `block_counts` for each draw.
+// Moves the rows to their children, and finds the tasks of the training rows.
 __device__ __forceinline__ void move_to_children(RowBatch& batch, const Settings& settings, const Split* splits,
-                                                 const int* task_of_node, const u8* draws, bool only_count,
-                                                 NodeId* node_of_row, int* block_counts) {
+                                                 const int* task_of_node, bool only_count, NodeId* node_of_row) {
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
     const u32 row = batch.row(index);
-    const int node = batch.node[index];
+    const Route& route = batch.route[index];
     batch.task[index] = NO_TASK;
     const bool stays = batch.stored[index] < 0;
     if (stays) continue;
-    const Route& route = batch.route[index];
-    const int child = child_of(route, splits[node], decode<HAS_ENTRIES>(route.locator, batch.stored[index]));
+    const int code = decode<HAS_ENTRIES>(route.locator, batch.stored[index]);
+    const u32 child = child_of(route, splits[batch.node[index]], code);
     if (!only_count) node_of_row[row] = child;
-    const bool is_validation_row = row >= settings.n_train;
-    if (is_validation_row) continue;
-    const int task = task_of_node[child];
-    batch.task[index] = task;
-    if (task >= 0) batch.place[index] = atomicAdd(&block_counts[task], count_draws(settings, draws, row));
+    if (row < settings.n_train) batch.task[index] = task_of_node[child];
+  }
+}
+
+// A row that has a task takes a place in `block_counts` for each draw.
+__device__ __forceinline__ void take_places(RowBatch& batch, const Settings& settings, const u8* draws,
+                                            int* block_counts) {
+#pragma unroll
+  for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+    const int task = batch.task[index];
+    if (task >= 0) batch.place[index] = atomicAdd(&block_counts[task], count_draws(settings, draws, batch.row(index)));
   }
 }
 
@@ -113,21 +119,21 @@ extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
     const Settings settings,
     const Sizes sizes,
     const LoopState* loop_state,
-    const TreeState* tree_states,      // [tree slot]
-    const HistogramTask* tasks,        // [tree slot][task]
+    const TreeState* tree_states,          // [tree slot]
+    const HistogramTask* tasks,            // [tree slot][task]
     const int* __restrict__ task_of_node,  // [tree slot][node]
-    const Route* __restrict__ routes,  // [tree slot][node]
-    const Split* __restrict__ splits,  // [logged tree][node]
-    const u8* __restrict__ by_column,  // [pack][row]
-    const int* __restrict__ entries,  // [entry]
+    const Route* __restrict__ routes,      // [tree slot][node]
+    const Split* __restrict__ splits,      // [logged tree][node]
+    const u8* __restrict__ by_column,      // [pack][row]
+    const int* __restrict__ entries,       // [entry]
     const i64* __restrict__ entry_starts,  // [row and one more]
-    const u8* __restrict__ draws,      // [training row], or null without row sampling
-    NodeId* __restrict__ node_of_row,  // [tree slot][row]
-    int* cursors,                      // [tree slot][task]: where the task's next row goes in the list
-    int* __restrict__ row_lists,       // [tree slot][list_length]
+    const u8* __restrict__ draws,          // [training row], or null without row sampling
+    NodeId* __restrict__ node_of_row,      // [tree slot][row]
+    int* cursors,                          // [tree slot][task]: where the task's next row goes in the list
+    int* __restrict__ row_lists,           // [tree slot][list_length]
     i64 list_length,
     int only_count,
-    u64* pool                          // the histograms, as in layout.cu
+    u64* pool                              // the histograms, as in layout.cu
 ) {
   __shared__ int block_counts[2 * MAX_WAVE_WIDTH];  // [task]
   const int tree_slot = blockIdx.y;
@@ -157,7 +163,8 @@ extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
     batch.first_row = first + threadIdx.x;
     load_nodes(batch, settings, node_of_row, at_root);
     load_bins(batch, routes, {by_column, (u32)settings.n_rows, entries, entry_starts});
-    move_to_children(batch, settings, splits, task_of_node, draws, only_count, node_of_row, block_counts);
+    move_to_children(batch, settings, splits, task_of_node, only_count, node_of_row);
+    take_places(batch, settings, draws, block_counts);
     __syncthreads();
     reserve_room(block_counts, n_tasks, cursors);
     __syncthreads();
@@ -188,9 +195,10 @@ extern "C" __global__ void update_scores(
   splits += log_offset(settings, loop_state, tree_slot);
   node_of_row += (i64)tree_slot * settings.n_rows;
   scores += (i64)output_of(settings, loop_state, tree_slot) * settings.n_rows;
+  const BinnedRows binned = {by_column, (u32)settings.n_rows, entries, entry_starts};
 #pragma unroll 4
   for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid()) {
-    const int node = last_node(routes, splits, {by_column, (u32)settings.n_rows, entries, entry_starts}, node_of_row, row);
+    const int node = last_node(routes, splits, binned, node_of_row, row);
     scores[row] += nodes[node].value;
   }
 }

@@ -1,7 +1,7 @@
 // Bounds in float32 on an unconstrained split's score. Most cards run float64, and conversions from 64 bits, at 1/32 or
 // 1/64 of float32's rate. So only a split whose upper bound reaches every lower bound so far is scored in float64.
 //
-// With a and b for the children's shares of their hessians' sum, L2 included, the score is (gl * b - gr * a)^2 / (a * b).
+// With a and b for the children's shares of their two hessians with L2, the score is (gl * b - gr * a)^2 / (a * b).
 // Let u = 2^-24 be the relative error of one rounding, and M = |gl * b| + |gr * a|.
 // - A converted sum is off by at most 2u. So a share is off by 5u, each product by 8u, and their difference by 9u * M.
 // - The margin is 32u * M, which leaves 23u * M. Since M is at least the difference, its square moves by 46u or more.

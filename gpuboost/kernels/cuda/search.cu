@@ -24,7 +24,7 @@ struct Search {
   Sums total;
   SplitRules rules;
   HessianShares shares;
-  float sure_score;  // Some split that the node may take scores at least this.
+  float sure_score;        // Some split that the node may take scores at least this.
   Threshold best;
 };
 
@@ -33,7 +33,7 @@ struct Run {
   SearchedFeature feature;
   int first;
   int stop;
-  Sums before;  // the sums of the bins before the run
+  Sums before;      // the sums of the bins before the run
   Sums missing;
   int drawn_index;  // the last listed bin that the random split sends left, or EVERY_BIN
   int drawn_code;
@@ -55,8 +55,11 @@ template <class Bins>
 __device__ __forceinline__ Run start_run(Search& search, const SearchedFeature& feature, const Bins& bins) {
   if (CONSTRAINED) search.rules.monotone = search.monotone[feature.feature];
   const bool lists_missing = code_of(feature, search.sparse_codes, feature.last_bin) == MISSING_BIN;
-  const Sums missing = lists_missing ? bins[feature.last_bin] : Sums{0, 0, 0};
-  return {feature, 0, feature.last_bin + 1 - lists_missing, {0, 0, 0}, missing, EVERY_BIN, 0};
+  Run run = {feature};
+  run.stop = lists_missing ? feature.last_bin : feature.last_bin + 1;
+  if (lists_missing) run.missing = bins[feature.last_bin];
+  run.drawn_index = EVERY_BIN;
+  return run;
 }
 
 // The indices of the outermost value bins that have rows. Without any, `first` is beyond `last`.
@@ -122,7 +125,8 @@ __device__ __forceinline__ void score_run(Search& search, const Run& run, const 
     if (!CONSTRAINED) bounds = bound_score(left, search.total, search.rules, search.shares);
     if (bounds.upper < search.sure_score || is_barred) return;
     const bool parts_off_missing = !missing_left && left.n_rows + run.missing.n_rows == search.total.n_rows;
-    const double score = split_score<CONSTRAINED>(left, search.total, search.rules, best.split_score, parts_off_missing);
+    const double score =
+        split_score<CONSTRAINED>(left, search.total, search.rules, best.split_score, parts_off_missing);
     if (score <= 0 || !is_better_split(score, feature, best.split_score, best.feature)) return;
     is_barred = best.feature != feature && !may_split();
     if (is_barred) return;
@@ -140,9 +144,8 @@ template <class MaySplit>
 __device__ __forceinline__ void search_narrow_feature(Search& search, const SearchedFeature& feature,
                                                       MaySplit may_split) {
   PooledBins bins = {search.cells, feature, search.total};
-  const int stop_cell = feature.first_cell + feature.last_bin + 1 - feature.is_sparse;
 #pragma unroll 1
-  for (int cell = feature.first_cell; cell < stop_cell; ++cell) {
+  for (int cell = feature.first_cell; cell <= last_cell_of(feature); ++cell) {
     const Sums own = search.cells.load(cell);
     search.cells.keep(cell, own);
     bins.common = bins.common - own;
@@ -218,7 +221,7 @@ __device__ __forceinline__ void search_wide_group(const Settings& settings, Sear
     }
     const bool may_split = __shfl_sync(ALL_LANES, lane_may_split, turn);
     const SearchedFeature feature = group.features[place];
-    if (!is_drawn(settings, feature) || !(may_split || search.cells.keeps)) continue;
+    if (!needs_staging(settings, search.cells, feature, may_split)) continue;
     __syncthreads();  // The previous feature's bins may still be in use.
     stage_bins(search.cells, feature, search.total, bins);
     __syncthreads();
@@ -290,8 +293,8 @@ extern "C" __global__ void __launch_bounds__(WARP_SIZE, 12) search_splits(
     const Sums total = cells.load(TOTAL_CELL);
     if (group == 0 && threadIdx.x == 0) keep_totals(cells, total, node, nodes);
     const SplitRules rules = read_rules(settings, tree_state, nodes[node]);
-    Search search = {nodes[node], has_random_splits(settings, nodes[node]), sparse_codes, monotone, cells, total, rules};
-    search.shares = share_hessians(total, rules);
+    const bool is_random = has_random_splits(settings, nodes[node]);
+    Search search = {nodes[node], is_random, sparse_codes, monotone, cells, total, rules, share_hessians(total, rules)};
     search.best = {NO_SPLIT, {0, 0, 0}, NO_FEATURE};
     auto may_use = [&](const SearchedFeature& feature) {
       return may_split_on(settings, nodes, splits, interaction_sets, node, feature);

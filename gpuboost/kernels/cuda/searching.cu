@@ -51,7 +51,7 @@ struct NodeCells {
   const i64* sibling;  // what is subtracted from the parent's
   int channel_length;
   bool subtracts;
-  bool keeps;  // The difference is stored, because a child's subtraction may read it.
+  bool keeps;          // The difference is stored, because a child's subtraction may read it.
 
   __device__ Sums load_from(const i64* cell) const {
     const int count = cell[COUNT_CHANNEL * (i64)channel_length];
@@ -92,6 +92,10 @@ __device__ inline int cell_of(const SearchedFeature& feature, int index) {
   return feature.first_cell + index - follows_common_bin;
 }
 
+__device__ inline int last_cell_of(const SearchedFeature& feature) {
+  return feature.first_cell + feature.last_bin - feature.is_sparse;
+}
+
 __device__ inline int code_of(const SearchedFeature& feature, const u8* sparse_codes, int index) {
   if (!feature.is_sparse) return index == feature.last_bin ? MISSING_BIN : index;
   return index == feature.common_index ? feature.common_code : sparse_codes[cell_of(feature, index)];
@@ -114,6 +118,12 @@ struct StagedBins {
   }
 };
 
+// A node that may not split on a feature still subtracts its cells, since the node's children may.
+__device__ inline bool needs_staging(const Settings& settings, const NodeCells& cells, const SearchedFeature& feature,
+                                     bool may_split) {
+  return is_drawn(settings, feature) && (may_split || cells.keeps);
+}
+
 // Brings a feature's bins to shared memory, and keeps those that come by subtraction. All lanes of one warp must call
 // it, between two barriers.
 __device__ __forceinline__ void stage_bins(const NodeCells& cells, const SearchedFeature& feature, const Sums& total,
@@ -123,21 +133,21 @@ __device__ __forceinline__ void stage_bins(const NodeCells& cells, const Searche
 #pragma unroll 1
   for (int first = lane_in_warp(); first <= feature.last_bin; first += BINS_PER_BATCH * WARP_SIZE) {
     Sums batch[BINS_PER_BATCH];
-    const int last_cell = feature.first_cell + feature.last_bin - feature.is_sparse;
+    // Loads beyond the feature repeat its last cell, so that none needs a branch.
+    auto cell_at = [&](int step) { return min(cell_of(feature, first + step * WARP_SIZE), last_cell_of(feature)); };
 #pragma unroll
     for (int step = 0; step < BINS_PER_BATCH; ++step) {
-      batch[step] = cells.load_from(cells.source + min(cell_of(feature, first + step * WARP_SIZE), last_cell));
+      batch[step] = cells.load_from(cells.source + cell_at(step));
     }
 #pragma unroll
     for (int step = 0; cells.subtracts && step < BINS_PER_BATCH; ++step) {
-      const int cell = min(cell_of(feature, first + step * WARP_SIZE), last_cell);
-      batch[step] = batch[step] - cells.load_from(cells.sibling + cell);
+      batch[step] = batch[step] - cells.load_from(cells.sibling + cell_at(step));
     }
 #pragma unroll
     for (int step = 0; step < BINS_PER_BATCH; ++step) {
       const int index = first + step * WARP_SIZE;
       if (index > feature.last_bin || is_common_bin(feature, index)) continue;
-      cells.keep(cell_of(feature, index), batch[step]);
+      cells.keep(cell_at(step), batch[step]);
       staged.set(index, batch[step]);
       in_cells = in_cells + batch[step];
     }

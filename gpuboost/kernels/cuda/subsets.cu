@@ -166,11 +166,12 @@ extern "C" __global__ void __launch_bounds__(N_BINS, 2) search_subsets(
     double best_score = 0;  // The features rise, so only a higher score replaces it.
     for (int place = group; place < sizes.n_categorical; place += groups.categorical) {
       const SearchedFeature feature = searched[place];
-      if (!is_drawn(settings, feature)) continue;
+      const bool may_split = may_split_on(settings, nodes, splits, interaction_sets, node, feature);
+      if (!needs_staging(settings, cells, feature, may_split)) continue;
       __syncthreads();  // The previous feature's categories may still be in use.
       if (warp_in_block() == 0) stage_bins(cells, feature, total, categories.sums);
       __syncthreads();
-      if (!may_split_on(settings, nodes, splits, interaction_sets, node, feature)) continue;
+      if (!may_split) continue;
       const int code = code_of(feature, sparse_codes, min(threadIdx.x, feature.last_bin));
       const Cut cut = rank_categories(settings, tree_state, nodes[node], feature, code, total, categories);
       if (categories.scores[categories.best_rank] <= best_score) continue;

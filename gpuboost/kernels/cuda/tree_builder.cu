@@ -5,14 +5,14 @@
 
 // One tree slot's share of the buffers.
 struct Tree {
-  Node* nodes;          // [node]
-  Split* splits;        // [node]
-  Route* routes;        // [node]
-  int* queue;           // [position]: a stack, or under a leaf budget a sorted list
-  int* arrivals;        // [2][new node]: the two buffers of `Arrivals`
-  int* chosen;          // the nodes that this wave expands
-  int* task_of_node;    // [node]: NO_TASK unless its histogram is summed from its rows
-  const int* monotone;  // [feature]
+  Node* nodes;              // [node]
+  Split* splits;            // [node]
+  Route* routes;            // [node]
+  int* queue;               // [position]: a stack, or under a leaf budget a sorted list
+  int* arrivals;            // [2][new node]: the two buffers of `Arrivals`
+  int* chosen;              // the nodes that this wave expands
+  int* task_of_node;        // [node]: NO_TASK unless its histogram is summed from its rows
+  const int* monotone;      // [feature]
   const Locator* locators;  // [feature]
 };
 
@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(N_EXPONENTS, 1) plant_roots(
     TreeState* tree_states,  // [tree slot]
     Node* nodes,             // [logged tree][node]
     Route* routes,           // [tree slot][node]
-    HistogramTask* tasks              // [tree slot][task]
+    HistogramTask* tasks     // [tree slot][task]
 ) {
   const int tree_slot = blockIdx.x;
   const int output = output_of(settings, loop_state, tree_slot);
@@ -349,20 +349,20 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     const Settings settings,
     const Sizes sizes,
     const LoopState* loop_state,
-    const Split* candidates,  // [tree slot][slot_candidates]
+    const Split* candidates,         // [tree slot][slot_candidates]
     const int* candidates_per_node,  // [tree slot]
-    TreeState* tree_states,   // [tree slot]
-    Node* nodes,              // [logged tree][node]
-    Split* splits,            // [logged tree][node]
-    Route* routes,            // [tree slot][node]
-    int* queue,               // [tree slot][node]
-    int* arrivals,            // [tree slot][2][new node]
-    int* chosen,              // [tree slot][new node]
-    HistogramTask* tasks,              // [tree slot][task]
-    int* cursors,             // [tree slot][task]
-    int* task_of_node,        // [tree slot][node]
-    const int* monotone,      // [feature]
-    const Locator* locators   // [feature]
+    TreeState* tree_states,          // [tree slot]
+    Node* nodes,                     // [logged tree][node]
+    Split* splits,                   // [logged tree][node]
+    Route* routes,                   // [tree slot][node]
+    int* queue,                      // [tree slot][node]
+    int* arrivals,                   // [tree slot][2][new node]
+    int* chosen,                     // [tree slot][new node]
+    HistogramTask* tasks,            // [tree slot][task]
+    int* cursors,                    // [tree slot][task]
+    int* task_of_node,               // [tree slot][node]
+    const int* monotone,             // [feature]
+    const Locator* locators          // [feature]
 ) {
   const int tree_slot = blockIdx.x;
   TreeState tree_state = tree_states[tree_slot];
