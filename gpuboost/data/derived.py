@@ -1,5 +1,6 @@
 """The matrix that trees read: the columns' own numbers and codes, with the features that are derived from them."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -8,6 +9,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.data.columns import MISSING_CODE
 from gpuboost.data.label_features import LabelFeature, as_codes
 from gpuboost.data.matrix import ALL, with_columns
 from gpuboost.data.sparse_input import SparseColumn
@@ -71,12 +73,16 @@ class WithDerivedFeatures:
     def derive_row(self, inputs: list[float]) -> list[float]:
         """All features of one row."""
         features = inputs + [0.0] * (self.n_features - len(inputs))
+        code_of_column = {}
+        for column in {column for each in self.label_features.values() for column in each.columns}:
+            value = inputs[self.input_of_column(column)]
+            code_of_column[column] = MISSING_CODE if math.isnan(value) else int(value)
         for number, label_feature in self.label_features.items():
-            codes = [inputs[self.input_of_column(column)] for column in label_feature.columns]
-            features[number] = label_feature.look_up_one(codes)
+            features[number] = label_feature.look_up_one(code_of_column)
         for number, sum_feature in self.sum_features.items():
-            first, second = (inputs[self.input_of_column(term.column)] for term in sum_feature.terms)
-            features[number] = sum_feature.compute_one(first, second)
+            first, second = sum_feature.terms
+            first_value = inputs[self.input_of_column(first.column)]
+            features[number] = sum_feature.compute_one(first_value, inputs[self.input_of_column(second.column)])
         return features
 
     def as_sparse(self) -> SparseWithDerivedFeatures:

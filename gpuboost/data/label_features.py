@@ -10,8 +10,7 @@ may give some together. Each is a table of numbers, which `gpuboost.labels` lear
 The matrix of a table holds codes. `derived.py` wraps it, and looks the features up as each block is read.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,11 +88,11 @@ class LabelFeature:
         places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
         return self.values[np.where(self.keys[places] == keys, places, MISSING_CODE)]
 
-    def look_up_one(self, numbers: Sequence[float]) -> float:
-        """The same for one row, from its columns' features, in which a missing code is NaN."""
-        codes = [MISSING_CODE if math.isnan(number) else int(number) for number in numbers]
-        if not self.is_pair:
-            return self.values.item(codes[0])
-        key = ((codes[0] - MISSING_CODE) << CODE_BITS) | (codes[1] - MISSING_CODE)
+    def look_up_one(self, code_of_column: Mapping[int, int]) -> float:
+        """The same for one row."""
+        first_code = code_of_column[self.columns[0]]
+        if len(self.columns) == 1:
+            return self.values.item(first_code)
+        key = ((first_code - MISSING_CODE) << CODE_BITS) | (code_of_column[self.columns[1]] - MISSING_CODE)
         place = min(int(self.keys.searchsorted(key)), len(self.keys) - 1)
         return self.values.item(place if self.keys.item(place) == key else MISSING_CODE)

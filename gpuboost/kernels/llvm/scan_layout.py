@@ -28,7 +28,7 @@ CHUNK_ROWS = 8 * LANES  # that are scanned together, with their slots in registe
 LARGEST_BYTE = 255
 SIGNED_ZERO = 128  # Processors compare bytes as signed numbers, so numeric codes are kept less this.
 FIRST_CODE = 2  # of a source's largest threshold, which follows infinity
-TOP_SPLITS = 63  # that are scanned of a large tree. A further level costs more than a step of each row.
+TOP_SPLITS = 127  # that are scanned of a large tree. A further level costs more than a step of each row.
 
 # A numeric source's table is a search tree of up to three levels. The last level has the thresholds, falling, and each
 # one above it has the last of every FAN_OUT of the next. All are filled up with NaN, at least once.
@@ -37,8 +37,8 @@ LEVEL_STARTS = (0, FAN_OUT, FAN_OUT + FAN_OUT**2, FAN_OUT + FAN_OUT**2 + LARGEST
 SOURCE = layout(feature="i4", n_levels="i4", table_start="i8")  # A categorical source has no levels.
 
 # A row goes right if its byte is below `first_left`, or, unless `set_number` is 0, if its category is not in that set.
-# `left` serves for walking, and the two slots for scanning.
-TEST = layout(plane_start="u4", left="i4", set_number="i4", first_left="i1", slot="u1", new_slot="u1")
+# That moves it from `slot` to `new_slot`.
+TEST = layout(plane_start="u4", set_number="i4", first_left="i1", slot="u1", new_slot="u1")
 
 
 class ScanLayout(NamedTuple):
@@ -51,8 +51,11 @@ class ScanLayout(NamedTuple):
     slot_nodes: HostArray  # [slot]: the node that its rows have reached after the scan
     slot_values: HostArray  # [slot]: that node's value
     steps_left: HostArray  # [tree]: no leaf is further from those nodes
-    nodes: HostArray  # [node]: TEST records, in which a leaf is its own left child and sends every row left
-    values: HostArray  # [node]
+    # These four are [node], for walking on from there. A leaf is its own left child, and sends every row left.
+    plane_starts: HostArray
+    set_numbers: HostArray
+    links: HostArray  # (link − byte) >> 8 is the child. The difference reaches the next 256 if the row goes right.
+    values: HostArray
 
 
 class Places(NamedTuple):
@@ -161,7 +164,6 @@ def number_thresholds(features: HostArray, thresholds: HostArray) -> tuple[HostA
 def describe_tests(branches: HostArray) -> tuple[HostArray, HostArray, HostArray]:
     """From BRANCH records: the SOURCE records, their tables, and TEST records that still lack their slots."""
     tests = np.zeros(len(branches), TEST)
-    tests["left"] = branches["left"]
     tests["set_number"] = branches["rule"] >> 1
     tests["first_left"] = -SIGNED_ZERO
     numeric = np.flatnonzero((tests["set_number"] == 0) & ~sends_all_left(branches))
@@ -198,9 +200,9 @@ def lay_out(trees: PackedTrees) -> ScanLayout:
     if is_large.any():
         scanned, ends = assign_slots(trees, np.where(is_large, TOP_SPLITS, LARGEST_BYTE))
 
-    sources, tables, nodes = describe_tests(trees.branches)
+    sources, tables, tests = describe_tests(trees.branches)
     split_starts = starts_of(np.bincount(scanned.tree, minlength=n_trees))
-    splits = nodes.take(scanned.node)
+    splits = tests.take(scanned.node)
     splits["slot"] = scanned.slot
     splits["new_slot"] = np.arange(len(splits)) - split_starts[scanned.tree] + 1
     slot_nodes = np.empty(len(ends.node), np.int32)
@@ -214,6 +216,8 @@ def lay_out(trees: PackedTrees) -> ScanLayout:
         slot_nodes=slot_nodes,
         slot_values=trees.values[slot_nodes],
         steps_left=count_steps_left(trees, ends),
-        nodes=nodes,
+        plane_starts=tests["plane_start"].copy(),
+        set_numbers=tests["set_number"].copy(),
+        links=(trees.branches["left"].astype(np.int64) << 8) + LARGEST_BYTE + tests["first_left"],
         values=trees.values,
     )

@@ -32,25 +32,27 @@ class Chunk(NamedTuple):
     slot_nodes: Buffer
     slot_values: Buffer
     steps_left: Buffer
-    nodes: Buffer
+    plane_starts: Buffer
+    set_numbers: Buffer
+    links: Buffer
     values: Buffer
     planes: Buffer  # [plane × CHUNK_ROWS + row]
     slots: Buffer  # [row]
     leaves: Buffer  # [row]
 
     def is_leaf(self, node: Term) -> Term:
-        return self.nodes.field("left")[node].equals(node)
+        return (self.links[node] >> 8).equals(node)
 
     def step(self, node: Term, row: Buffer) -> Term:
         """The child that a row goes to. `row` has the planes from that row's byte on."""
-        plane_start = self.nodes.field("plane_start")[node]
+        plane_start = self.plane_starts[node]
         byte = row[plane_start]
-        goes_right = byte < self.nodes.field("first_left")[node]
-        if self.left_sets is not None:
-            set_number = self.nodes.field("set_number")[node]
-            bit = self.left_sets[set_number, byte & (LANES - 1)] & row[plane_start + CHUNK_ROWS]
-            goes_right = goes_right | (bit.equals(0) & (set_number > 0))
-        return self.nodes.field("left")[node] + goes_right.as_integer()
+        child = (self.links[node] - byte) >> 8
+        if self.left_sets is None:
+            return child
+        set_number = self.set_numbers[node]
+        bit = self.left_sets[set_number, byte & (LANES - 1)] & row[plane_start + CHUNK_ROWS]
+        return child + (bit.equals(0) & (set_number > 0)).as_integer()
 
 
 def make_room(layout: ScanLayout) -> tuple[HostArray, ...]:
