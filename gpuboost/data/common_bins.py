@@ -16,7 +16,6 @@ from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.ragged import Ragged
-from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.sparse import SparseMatrix
 
 COUNTED_ROWS = 1024  # A share of 25% then has a standard error of 1.4%, and one of 1% has 0.3%.
@@ -29,8 +28,7 @@ def layout_with_common_bins(
     """The layout of these edges. A feature that is mostly absent gets the bin of zero, whatever the sample says."""
     n_features = len(edges)
     layout = BinLayout(edges, is_categorical, np.zeros(n_features, np.uint8), np.ones(n_features))
-    first_bins = layout.range_starts[:-1]
-    zero_bins = first_bins + edges.where(edges.values < 0).lengths
+    zero_bins = layout.range_starts[:-1] + layout.zero_codes
 
     sparse_matrices = [matrix for matrix in sample.matrices if isinstance(matrix, SparseMatrix)]
     dense_matrices = [matrix for matrix in sample.matrices if not isinstance(matrix, SparseMatrix)]
@@ -42,8 +40,7 @@ def layout_with_common_bins(
     counts = reduce(np.add, sample.communicator.allgather(counts))
 
     common_bins = np.where(are_mostly_absent, zero_bins, find_fullest_bins(counts, layout))
-    places = common_bins - first_bins
-    common_codes = np.where(places == layout.n_value_bins, MISSING_BIN, places).astype(np.uint8)
+    common_codes = layout.code_of_bin[common_bins]
     return replace(layout, common_codes=common_codes, rare_shares=1 - counts[common_bins] / sample.draw.total_rows)
 
 
@@ -65,8 +62,7 @@ def count_sparse_rows(
             block = matrix.read_sparse(rows)
             features = block.indices
             codes = layout.find_codes(features, flush(block.data))
-            places = np.minimum(codes, layout.n_value_bins[features])  # Missing values have a feature's last bin.
-            np.add.at(counts, layout.range_starts[features] + places, np.int32(1))
+            np.add.at(counts, layout.bins_of_codes(features, codes), np.int32(1))
             np.subtract.at(counts, zero_bins[features], np.int32(1))
 
 

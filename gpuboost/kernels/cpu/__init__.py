@@ -118,7 +118,8 @@ class CpuKernels(LlvmKernels):
         bins = allocate_bins(len(rows), source.packing, compact=len(source.by_pack) == 0)
         # In its default mode, `take` would fill a temporary array first.
         np.take(source.by_tile, rows, axis=1, out=bins.by_tile, mode="clip")
-        np.take(source.by_pack, rows, axis=1, out=bins.by_pack, mode="clip")
+        if len(bins.by_pack):
+            np.take(source.by_pack, rows, axis=1, out=bins.by_pack, mode="clip")
         if binned.layout.is_sparse.any():
             bins = bins._replace(entries=take_entries(source.entries, rows))
         return BinnedMatrix(binned.layout, len(rows), bins)

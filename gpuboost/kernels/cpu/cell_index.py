@@ -1,8 +1,8 @@
 """The two indexes that a fit makes of its entries: histograms read a row's cells, and routing reads a cell's rows.
 
-The cells are cut into bands of whole features, which threads search on their own. Some neighbouring bands make a stripe,
-which is to sparse features what a tile is to dense ones. Its entries are stored together and summed on their own, so
-that the cells which they are added to stay in the cache.
+The cells are cut into bands of whole features, which threads search on their own. Some neighbouring bands make a
+stripe, which is to sparse features what a tile is to dense ones. Its entries are stored together and summed on their
+own, so that the cells which they are added to stay in the cache.
 
 A loop over rows of unequal length loses more time to mispredicted jumps than a few adds take. So where there is one
 stripe and rows are about equally long, as when one-hot columns exclude each other, the short ones are filled up with

@@ -1,6 +1,7 @@
 """One feature's best split in one node. This module only enumerates splits: `split_rules.py` judges them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -24,6 +25,9 @@ from gpuboost.kernels.split_rules import (
 )
 
 FULL_WORD = 0xFFFFFFFF
+
+# Sums are below 2**53, so floats hold them and their differences exactly, and can stand for them in the rules.
+as_float = cast(Callable[[int], int], np.float64)
 
 
 class FeatureBins(NamedTuple):
@@ -118,8 +122,7 @@ def score_thresholds(
 
     Without constraints this loop runs on vectors. For that it takes its sums as floats, and its maximum as an integer.
     """
-    # Sums are below 2**53, so floats hold them and their differences exactly, and the rules give the same results.
-    float_total = Sums(np.float64(total.n_rows), np.float64(total.gradient), np.float64(total.hessian))
+    float_total = Sums(as_float(total.n_rows), as_float(total.gradient), as_float(total.hessian))
     highest = 0
     for place in range(missing_place(bins)):
         left = Sums(running_sums[COUNTS, place], running_sums[GRADIENTS, place], running_sums[HESSIANS, place])
