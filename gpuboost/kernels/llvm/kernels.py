@@ -20,8 +20,8 @@ Layout = TypeVar("Layout")
 
 # A scan costs as much for one row as for a chunk of them, and first the trees must be laid out for it.
 FEWEST_ROWS_TO_SCAN = 32
-STEPS_PER_NODE_LAID_OUT = 200  # Laying a node out takes about as long as so many steps of a walk.
-NODES_LAID_OUT_FOR_LATER = 1 << 18  # A call lays out so many nodes of a model's own trees for the sake of later calls.
+STEPS_PER_NODE_LAID_OUT = 50  # Laying a node out takes about as long as so many steps of a walk.
+NODES_LAID_OUT_FOR_LATER = 1 << 21  # A call lays out so many nodes of a model's own trees for the sake of later calls.
 
 # A block of rows should be worth a thread, and yet end within a small fraction of a second. These count its walks,
 # which are pairs of a row and a tree.
