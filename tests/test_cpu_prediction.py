@@ -129,7 +129,7 @@ def test_trees_are_laid_out_once_unless_they_are_changed(monkeypatch):
     expected = model.partial_dependence(0, [-1.0, 0.0, 1.0], X).values
 
     model.set_params(kernels="auto")
-    for n_rows in (100, 2000, 100):
+    for n_rows in (2000, 100, 2000):
         model.predict(X[:n_rows])
     assert len(layouts) == 1
     # This changes the same array of branches for each point.

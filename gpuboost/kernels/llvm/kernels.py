@@ -20,6 +20,7 @@ Layout = TypeVar("Layout")
 
 # A scan costs as much for one row as for a chunk of them, and first the trees must be laid out for it.
 FEWEST_ROWS_TO_SCAN = 32
+FEWEST_STEPS_TO_LAY_OUT = 1 << 14  # A shorter walk is over before even one tree could be laid out.
 STEPS_PER_NODE_LAID_OUT = 50  # Laying a node out takes about as long as so many steps of a walk.
 NODES_LAID_OUT_FOR_LATER = 1 << 21  # A call lays out so many nodes of a model's own trees for the sake of later calls.
 
@@ -46,7 +47,10 @@ def scan_pays(trees: PackedTrees, n_rows: int) -> bool:
         return False
     if trees.layouts is not None and lay_out in trees.layouts:
         return True
-    affordable_nodes = n_rows * int(trees.depths.sum()) // STEPS_PER_NODE_LAID_OUT
+    n_steps = n_rows * int(trees.depths.sum())
+    if n_steps < FEWEST_STEPS_TO_LAY_OUT:
+        return False
+    affordable_nodes = n_steps // STEPS_PER_NODE_LAID_OUT
     if trees.layouts is not None:
         affordable_nodes += NODES_LAID_OUT_FOR_LATER
     return len(trees.branches) <= affordable_nodes

@@ -192,6 +192,7 @@ class Buffer:
 
     @classmethod
     def of_object(cls, code: Code, address: ir.Value, dtype: np.dtype[Any], n_dimensions: int) -> "Buffer":
+        assert dtype.isnative
         builder = code.builder
         data, shape, strides = (builder.load(builder.gep(address, [INT32(0), INT32(field)])) for field in (1, 3, 4))
 

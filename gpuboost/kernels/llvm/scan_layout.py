@@ -184,7 +184,7 @@ def describe_tests(branches: HostArray) -> tuple[HostArray, HostArray, HostArray
 def sets_with_missing(trees: PackedTrees) -> HostArray | None:
     if len(trees.sets) == 1:
         return None
-    left_sets = trees.sets.astype("<u4").view(np.uint8)
+    left_sets = trees.sets.astype("<u4", order="C").view(np.uint8)
     byte, bit = divmod(MISSING_BIN, 8)
     rules = trees.branches["rule"]
     left_sets[:, byte] &= ~np.uint8(1 << bit)
