@@ -22,6 +22,7 @@ FITS: dict[str, tuple[str, dict[str, Any]]] = {
     "Two classes": ("BoostingClassifier", {}),
     "Seven classes, with categories": ("BoostingClassifier", {"categorical_features": [1]}),
     "Huber loss, monotone": ("BoostingRegressor", {"loss": "huber", "monotonic_cst": {0: 1}}),
+    "Sparse features": ("BoostingRegressor", {}),
     "Ranking": ("BoostingRanker", {}),
     "Survival": ("BoostingSurvival", {}),
 }
@@ -32,6 +33,8 @@ def fit(title: str, n_rows: int, n_features: int) -> None:
     random = np.random.default_rng(0)
     features = random.normal(size=(n_rows, n_features))
     features[:, 1] = random.integers(0, 9, n_rows)
+    if title == "Sparse features":
+        features = np.column_stack([features, random.random((n_rows, 20 * n_features)) < 0.02])
     target = random.integers(0, 2 if title == "Two classes" else 7, n_rows)
     options = {"qid": np.arange(n_rows) // 20} if estimator_name == "BoostingRanker" else {}
     estimator = getattr(gpuboost, estimator_name)(n_estimators=2, device="cuda", **parameters)

@@ -14,6 +14,7 @@ import json, re
 import cupy, numpy as np, pandas as pd
 from cupy.cuda import compiler
 from gpuboost import BoostingClassifier, BoostingRegressor
+from scipy.sparse import csr_array
 from tests.support import make_data
 
 modules = []
@@ -32,6 +33,7 @@ def report(model, X, y):
     print(json.dumps(sorted(modules)))
 """
 SELF_CHECK = "binning gather gradients histogram packs prediction routing sampling search subsets tree_builder"
+SPARSE_CHECK = "entries entry_histogram routing sparse_binning"
 
 
 def compiled_by_each_fit(code):
@@ -41,7 +43,7 @@ def compiled_by_each_fit(code):
 
 @pytest.mark.parametrize(("estimator", "n_classes"), [("BoostingRegressor", 0), ("BoostingClassifier", 2)])
 def test_first_fit_compiles_each_file_once_and_other_shapes_compile_nothing(estimator, n_classes):
-    first, *later = compiled_by_each_fit(f"""
+    first, *later, first_sparse, later_sparse = compiled_by_each_fit(f"""
 model = {estimator}(n_estimators=1, device="cuda")
 for n_rows, n_features, place in [
     (200, 5, np.asarray),
@@ -54,9 +56,14 @@ for n_rows, n_features, place in [
 ]:
     X, y = make_data(n_rows, n_features, {n_classes}, missing=0.1 * (n_rows == 900), dtype=np.float32)
     report(model, place(X), y)
+for n_rows, n_features, place in [(400, 60, np.asarray), (900, 200, csr_array)]:
+    X, y = make_data(n_rows, n_features, {n_classes}, dtype=np.float32)
+    report(model, place(X * (X > 1.8)), y)
 """)
     assert first == [f"{name}.cu" for name in SELF_CHECK.split()]
     assert later == [[]] * 6
+    assert first_sparse == [f"{name}.cu" for name in SPARSE_CHECK.split()]
+    assert later_sparse == []
 
 
 def test_another_number_of_classes_compiles_nothing():

@@ -53,14 +53,14 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     sampling = {"subsample": 0.7, "bootstrap": True, "max_features_per_tree": 0.9}
     model = BoostingClassifier(**size, **sampling, categorical_features=[1], max_leaf_nodes=7)
     yield Case("three classes, categories, sampling, best first", model, features, grades, {})
-    # With fewer bins than values, even the tiny table's columns are sorted to find their edges.
     constraints = {"interaction_cst": [[0, 1], [2, 3, 4]], "max_features": 0.6}
     model = BoostingRegressor(**size, **constraints, loss="huber", max_bins=31)
     weights = {"sample_weight": 1.0 + grades}
     yield Case("Huber, which refits its leaves, with weights and constraints", model, features, target, weights)
     model = BoostingRegressor(learning_rate=0.3, max_depth=1, max_bins=31, min_samples_leaf=2)
     yield Case("the folds of a trial, on sparse input", model, add_rare_columns(features, random), target, {})
-    yield Case("ranking", BoostingRanker(**size), features, grades, {"qid": np.arange(n_rows) // 25})
+    # With fewer bins than values, even the tiny table's columns are sorted to find their edges.
+    yield Case("ranking", BoostingRanker(**size, max_bins=7), features, grades, {"qid": np.arange(n_rows) // 25})
     if not tiny:
         model = BoostingRegressor(**size, subsample=1.0, monotonic_cst={0: 1})
         yield Case("squared error, monotone, float64", model, features.astype(np.float64), target, {})

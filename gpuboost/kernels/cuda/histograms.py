@@ -79,13 +79,13 @@ class EntryHistograms:
         settings = inputs.settings
         n_channels = count_summed_channels(settings)
         cell_bytes = n_channels * SHARED_CELL_BYTES
-        hot_cells, target_of_bin = choose_targets(
-            inputs.cells, min(shapes.hot_cells, shapes.shared_bytes // cell_bytes)
-        )
+        most_hot_cells = min(shapes.hot_cells, shapes.shared_bytes // cell_bytes)
+        hot_cells, target_of_bin = choose_targets(inputs.cells, most_hot_cells)
         useful_threads = max(len(entries.values) // max(settings.n_rows * ENTRIES_PER_THREAD, 1), 1)
 
         self.threads = shapes.histogram_threads
-        self.shared_bytes = len(hot_cells) * cell_bytes
+        # The most that a launch may ask for is set on the kernel, which fits share. So they all ask for the same.
+        self.shared_bytes = most_hot_cells * cell_bytes
         self.n_blocks = count_parts(1, settings.n_tree_slots, shapes.processors)
         self.kernel = load_kernels("entry_histogram", CHANNELS=n_channels)["build_entry_histograms"]
         self.values: dict[str, Any] = {
