@@ -221,7 +221,7 @@ def size_buffers(bounds: TreeBounds, limits: Limits, cells: CellLayout, n_rows: 
     return BufferSizes(node_capacity, n_tree_slots, n_histogram_slots, wave_width, keeps_parents)
 
 
-def size_log(limits: Limits, n_outputs: int, sizes: BufferSizes) -> tuple[int, int]:
+def size_log(limits: Limits, n_rows: int, n_outputs: int, sizes: BufferSizes) -> tuple[int, int]:
     """The rounds and the trees that can wait on the device before the host has to read them.
 
     Each tree has room for the most nodes that it could get. So with many outputs the log may hold only a part of a
@@ -230,7 +230,8 @@ def size_log(limits: Limits, n_outputs: int, sizes: BufferSizes) -> tuple[int, i
     tree_bytes = sizes.node_capacity * (Node.struct.itemsize + Split.struct.itemsize)
     round_bytes = n_outputs * tree_bytes
     if round_bytes <= MOST_LOG_BYTES:
-        n_rounds = min(max(limits.log_bytes // round_bytes, 1), MOST_LOGGED_ROUNDS)
+        n_rounds = min(limits.log_bytes // round_bytes, limits.burst_rows // n_rows, MOST_LOGGED_ROUNDS)
+        n_rounds = max(n_rounds, 1)
         return n_rounds, n_rounds * n_outputs
     n_turns = max(MOST_LOG_BYTES // (sizes.n_tree_slots * tree_bytes), 1)
     return 1, n_turns * sizes.n_tree_slots
@@ -325,7 +326,7 @@ def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
     settings.n_tree_slots = sizes.n_tree_slots
     settings.n_histogram_slots = sizes.n_histogram_slots
     settings.wave_width = sizes.wave_width
-    log_rounds, log_trees = size_log(limits, settings.n_outputs, sizes)
+    log_rounds, log_trees = size_log(limits, n_rows_of_all_workers, settings.n_outputs, sizes)
 
     return Plan(
         settings=settings,

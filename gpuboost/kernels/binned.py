@@ -25,7 +25,7 @@ ENTRY_COST = 4.0
 ROW_COST = 3.0  # for finding a row's entries, however few it has
 
 NOT_DENSE = -1  # in `BinLayout.dense_positions`
-NO_ENTRIES = Ragged(np.empty(0, np.int32), np.zeros(1, np.int64))  # those of no rows, which a worker may have
+NO_ENTRIES = Ragged(np.empty(0, np.int32), np.zeros(1, np.int32))  # those of no rows, which a worker may have
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,7 @@ class Limits(NamedTuple):
     rows_per_histogram_slot: int  # The pool gets a slot for this many rows. Smaller nodes are cheap to sum again.
     pool_cells_per_entry: int  # The same for sparse features: the pool gets this many of their cells for each entry.
     log_bytes: int  # for the finished trees that may wait to be read
+    burst_rows: int  # Rounds that go through so many rows in all repay a look of the host, so the log needs no more.
     tree_slots: int  # the trees that grow side by side
     wave_width: int  # the nodes of a tree that one wave expands
     speculation: int  # the same under a leaf budget, where all but a wave's first node may be pruned again
@@ -44,6 +45,7 @@ DISTRIBUTED_LIMITS = Limits(
     rows_per_histogram_slot=1,
     pool_cells_per_entry=16,
     log_bytes=0,
+    burst_rows=0,
     tree_slots=1,
     wave_width=256,
     speculation=256,

@@ -37,7 +37,7 @@ class Ragged:
     """List i is `values[starts[i] : starts[i + 1]]`."""
 
     values: HostArray
-    starts: HostArray  # from 0. They are int64, unless the lists are only a part that is still to be joined.
+    starts: HostArray  # from 0, as int64 or, where lists are many and short, as int32
 
     @classmethod
     def of_lists(cls, lists: Sequence[HostArray]) -> "Ragged":
@@ -46,8 +46,10 @@ class Ragged:
 
     @classmethod
     def join(cls, parts: Sequence["Ragged"]) -> "Ragged":
-        """The lists of all parts, in order."""
-        starts = np.zeros(1 + sum(map(len, parts)), np.int64)
+        """The lists of all parts, in order. Their starts stay int32 if all parts' are, and that type can hold them."""
+        n_values = sum(len(part.values) for part in parts)
+        dtype = np.result_type(np.min_scalar_type(-n_values - 1), *{part.starts.dtype for part in parts})
+        starts = np.zeros(1 + sum(map(len, parts)), dtype)
         n_joined = 0
         for part in parts:
             starts[n_joined : n_joined + len(part) + 1] = starts[n_joined] + part.starts

@@ -34,8 +34,8 @@ def copy_rows(entries: HostArray, starts: HostArray, rows: HostArray, copied: Ho
 
 
 def take_entries(entries: Ragged, rows: HostArray) -> Ragged:
-    """`Ragged.take`, without its temporaries of several times the entries' size."""
-    starts = starts_of(entries.starts[rows + 1] - entries.starts[rows])
+    """`Ragged.take`, without its temporaries of several times the entries' size. No row may come twice."""
+    starts = starts_of(entries.starts[rows + 1] - entries.starts[rows]).astype(entries.starts.dtype)
     taken = Ragged(np.empty(starts[-1], np.int32), starts)
     copy_rows(entries.values, entries.starts, rows.astype(np.int64), taken.values)
     return taken

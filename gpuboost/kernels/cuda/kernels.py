@@ -60,6 +60,7 @@ class CudaKernels(ArrayFormulas):
         rows_per_histogram_slot=1,
         pool_cells_per_entry=64,
         log_bytes=1 << 23,
+        burst_rows=1 << 32,
         tree_slots=32,
         wave_width=MAX_WAVE_WIDTH,
         speculation=MAX_WAVE_WIDTH,

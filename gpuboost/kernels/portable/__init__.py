@@ -84,6 +84,7 @@ class PortableKernels(ArrayFormulas):
         rows_per_histogram_slot=1,
         pool_cells_per_entry=4,
         log_bytes=1 << 21,
+        burst_rows=1 << 22,
         tree_slots=1,
         wave_width=256,
         speculation=256,
