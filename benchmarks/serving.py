@@ -3,7 +3,8 @@
     python -m benchmarks.serving [rows] [batches] [start]
 
 Each library predicts with a model of its own, fitted to the same rows with matched settings, and the libraries take
-turns. gpuboost predicts under its default `device` and `kernels`.
+turns. gpuboost predicts under its default `device` and `kernels`. Where it gets labels, the peers get an array of
+their codes, unless the case says otherwise.
 """
 
 import argparse
@@ -34,6 +35,7 @@ DEEP = Workload(rows=100_000, features=28, classes=0, trees=50, depth=10)
 MANY_LEAVES = replace(DEEP, trees=30, depth=0, leaves=1023)
 TEXT = replace(WORKLOADS["cpu-text"], rows=5000)
 MOST_TRAINING_ROWS = 20_000  # of a standard workload. That is enough to fill its trees.
+LABELS = replace(WORKLOADS["cpu-labels"], rows=MOST_TRAINING_ROWS)
 BATCH_ROWS = 230_000
 MOST_BATCH_CELLS = 25_000_000
 MISSING_SHARE = 0.1
@@ -65,6 +67,12 @@ def fit_own(workload: Workload, X: Any, y: np.ndarray) -> Predict:
 def with_gaps(X: np.ndarray) -> np.ndarray:
     is_missing = np.random.default_rng(0).random(X.shape, np.float32) < MISSING_SHARE
     return np.where(is_missing, np.nan, X)
+
+
+def as_codes(frame: pd.DataFrame, dtype: type) -> np.ndarray:
+    """An array with codes in place of labels, which is the fastest form that the peers take."""
+    codes = frame.apply(lambda column: column.cat.codes if column.dtype == "category" else column)
+    return np.ascontiguousarray(codes.to_numpy(dtype))
 
 
 def ask_in_turn(predict: Predict, requests: list[Any]) -> None:
@@ -101,23 +109,20 @@ def array_row_cases() -> Iterator[Case]:
 
 
 def labelled_row_cases() -> Iterator[Case]:
-    """LightGBM gets an array row of codes, which is the fastest form that it takes."""
     numbers, target = generate(REFERENCE)
     wide = pd.DataFrame(numbers).add_prefix("x")
     for name in wide.columns[5::7]:
         wide[name] = wide[name].map("label {:.0f}".format).astype("category")
-    labels = replace(WORKLOADS["cpu-labels"], rows=MOST_TRAINING_ROWS)
-    flights, is_late = generate(labels)
+    flights, is_late = generate(LABELS)
     by_default = BoostingClassifier(verbose=False).fit(flights, is_late)
-    like_default = replace(labels, trees=by_default.n_estimators_, depth=by_default.parameters_["max_depth"])
+    like_default = replace(LABELS, trees=by_default.n_estimators_, depth=by_default.parameters_["max_depth"])
 
     for title, own, workload, frame, y in [
         ("57 columns, 8 of labels", fit_own(REFERENCE, wide, target), REFERENCE, wide, target),
         ("A default fit to `cpu-labels`", by_default.predict_proba, like_default, flights, is_late),
     ]:
         peer = fit_lightgbm(task_of(workload), frame, y)
-        codes = frame.apply(lambda column: column.cat.codes if column.dtype == "category" else column)
-        peer_rows = single_rows(np.ascontiguousarray(codes.to_numpy(np.float64)))
+        peer_rows = single_rows(as_codes(frame, np.float64))
         records = frame[:N_REQUESTS].to_dict("records")
         yield row_case(f"{title}: a dict", own, records, peer, peer_rows)
         yield row_case(f"{title}: a list of one dict", own, [[record] for record in records], peer, peer_rows)
@@ -137,6 +142,13 @@ def batch_case(name: str, workload: Workload, change: Callable[[Any], Any] = lam
     return Case(name, partial(fit_own(workload, X, y), batch), partial(fit_hessboost(task_of(workload), X, y), batch))
 
 
+def labelled_batch_case() -> Case:
+    X, y = generate(LABELS)
+    batch, _ = generate(LABELS, BATCH_ROWS, seed=1)
+    peer_work = partial(fit_hessboost(task_of(LABELS), X, y), as_codes(batch, np.float32))
+    return Case("`cpu-labels`, as a pandas frame", partial(fit_own(LABELS, X, y), batch), peer_work)
+
+
 def batch_cases() -> Iterator[Case]:
     yield batch_case("300 trees of depth 6, 57 columns", REFERENCE)
     yield batch_case("The same as float64", REFERENCE, lambda X: X.astype(np.float64))
@@ -144,7 +156,8 @@ def batch_cases() -> Iterator[Case]:
     yield batch_case("50 trees of depth 10", DEEP)
     yield batch_case("30 trees of 1,023 leaves", MANY_LEAVES)
     yield batch_case("Sparse text, 50,000 columns", TEXT)
-    for name in [*CPU_DENSE, "cpu-labels"]:
+    yield labelled_batch_case()
+    for name in CPU_DENSE:
         workload = WORKLOADS[name]
         yield batch_case(f"`{name}`", replace(workload, rows=min(workload.rows, MOST_TRAINING_ROWS)))
 
