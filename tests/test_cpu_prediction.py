@@ -1,6 +1,8 @@
 """The compiled prediction on a CPU gives the portable kernels' bytes, on trees that were drawn to be awkward."""
 
 import platform
+import tracemalloc
+from functools import cache
 
 import numpy as np
 import pytest
@@ -97,6 +99,46 @@ def test_walks_and_scans_give_the_portable_bytes(dtype, has_categories, monkeypa
         ([254, 255, 256, 0, 700, 5, 31, 3000, 1], 3, 601),
     ]:
         check_all_ways(draw_forest(rng, split_counts, n_outputs, has_categories), draw_rows(rng, n_rows, dtype))
+
+
+def test_a_sparse_prediction_takes_no_room_for_a_million_columns():
+    rng = np.random.default_rng(3)
+    forest = draw_forest(rng, [30] * 4, 1, has_categories=False)
+    X = draw_rows(rng, 50, "float32")
+    start = forest.intercept[None, :]
+    expected = PORTABLE.predict(ArrayMatrix(X), forest.packed("float32"), start)
+
+    spacing = 150_000  # The tested columns are spread out, and each is followed by one that no tree tests.
+    nodes = forest.nodes.copy()
+    nodes["feature"][~forest.is_leaf] *= spacing
+    trees = Forest(forest.intercept, nodes, forest.sizes, forest.sets).packed("float32")
+    entries = csr_array(X.repeat(2, axis=1))
+    columns = entries.indices // 2 * spacing + entries.indices % 2 * (spacing - 1)
+    matrix = SparseMatrix(csr_array((entries.data, columns, entries.indptr), (len(X), 10**6)), "float32")
+    kernels = loading.llvm_kernels(1)
+    assert kernels.predict(matrix, trees, start).tobytes() == expected.tobytes()
+
+    tracemalloc.start()
+    try:
+        kernels.predict(matrix, trees, start)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < matrix.shape[1]
+
+
+def test_without_llvmlite_it_says_so_once(monkeypatch):
+    def fail():
+        raise ImportError("No module named 'llvmlite'")
+
+    X, y = make_data(n_rows=50)
+    model = regressor(kernels="portable", n_estimators=1).fit(X, y)
+    expected = model.predict(X).tobytes()
+    monkeypatch.setattr(loading, "load_llvm_kernels", fail)
+    monkeypatch.setattr(loading, "has_llvm", cache(loading.has_llvm.__wrapped__))
+    with pytest.warns(RuntimeWarning, match="llvmlite cannot be used") as caught:
+        assert {model.set_params(kernels="auto").predict(X).tobytes() for _ in range(2)} == {expected}
+    assert len(caught) == 1
 
 
 def test_kernels_are_right_without_this_processors_extensions(monkeypatch):
