@@ -148,17 +148,17 @@ def test_a_thread_keeps_the_workspace_even_if_nobody_waits_for_it(monkeypatch):
     """An exception that a debugger injects is no signal, and so cannot be held."""
     workspaces = []
     abandoned_work = []
-    adopt_bins = CpuWorkspace.adopt_bins
+    adopt_packs = CpuWorkspace.adopt_packs
 
     def note_workspace(workspace, binned):
         workspaces.append(weakref.ref(workspace))
-        adopt_bins(workspace, binned)
+        adopt_packs(workspace, binned)
 
     def abandon(function, *_):
         abandoned_work.append(function)
         raise SystemExit
 
-    monkeypatch.setattr(CpuWorkspace, "adopt_bins", note_workspace)
+    monkeypatch.setattr(CpuWorkspace, "adopt_packs", note_workspace)
     monkeypatch.setattr(team, "map_in_threads", abandon)
     with pytest.raises(SystemExit):
         regressor().fit(X, y)
