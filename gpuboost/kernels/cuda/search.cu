@@ -258,7 +258,7 @@ __device__ inline void keep_totals(const NodeCells& cells, const Sums& total, in
 // Writes a candidate for each group of numeric features of each new node that needs a search.
 //
 // The grid is (any number of blocks, tree slots). A block takes one item at a time, which is one group of one node.
-extern "C" __global__ void __launch_bounds__(WARP_SIZE, 12) search_splits(
+extern "C" __global__ void __launch_bounds__(WARP_SIZE, 16) search_splits(
     const Settings settings,
     const Sizes sizes,
     const LoopState* loop_state,
