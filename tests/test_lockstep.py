@@ -29,8 +29,8 @@ MISTAKES = {
     "compute_gradients": ("gradients", "make_float2(gradient,", "make_float2(-gradient,", "gradients"),
     "build_histograms": (
         "histogram",
-        "atomicAdd(cells + targets[index], 1u)",
-        "atomicAdd(cells + targets[index], 2u)",
+        "SHARED_PLANE_CELLS, 1u)",
+        "SHARED_PLANE_CELLS, 2u)",
         "histogram of node 0",
     ),
     "search_splits": (

@@ -9,6 +9,7 @@
 // have, so nothing in this file may declare any more.
 
 constexpr int SHARED_PLANE_CELLS = N_BINS * SPAN;  // A plane is one channel.
+constexpr int CELL_BYTES = sizeof(u32);
 constexpr int THREADS_PER_ROW = SPAN / BINS_PER_LOAD;
 
 // Where a block's shared cells belong in the pool.
@@ -78,18 +79,18 @@ __device__ __forceinline__ Addends make_addends(float gradient, float hessian) {
   return {gradient, hessian, narrow_gradient, narrow_hessian, is_too_large};
 }
 
-// Adds a row to one cell of each of four packs. One test for overflow serves all four, so that no atomic waits for
-// the one before.
+// Adds a row to one cell of each of four packs. The targets are offsets in bytes, which saves a shift for each. One
+// test for overflow serves all four, so that no atomic waits for the one before.
 __device__ __forceinline__ void add_to_four_cells(u32* cells, const Sink& sink, u32* targets, const Addends& row) {
-  u32* gradient_cells = cells + GRADIENT_CHANNEL * SHARED_PLANE_CELLS;
-  u32* hessian_cells = cells + HESSIAN_CHANNEL * SHARED_PLANE_CELLS;
   u32 old_gradients[4];
   u32 old_hessians[4];
 #pragma unroll
   for (int index = 0; index < 4; ++index) {
-    atomicAdd(cells + targets[index], 1u);
-    old_gradients[index] = atomicAdd(gradient_cells + targets[index], (u32)row.narrow_gradient);
-    old_hessians[index] = CHANNELS == 3 ? atomicAdd(hessian_cells + targets[index], (u32)row.narrow_hessian) : 0;
+    u32* cell = (u32*)((u8*)cells + targets[index]);
+    atomicAdd(cell + COUNT_CHANNEL * SHARED_PLANE_CELLS, 1u);
+    old_gradients[index] = atomicAdd(cell + GRADIENT_CHANNEL * SHARED_PLANE_CELLS, (u32)row.narrow_gradient);
+    old_hessians[index] =
+        CHANNELS == 3 ? atomicAdd(cell + HESSIAN_CHANNEL * SHARED_PLANE_CELLS, (u32)row.narrow_hessian) : 0;
   }
   bool may_overflow = row.is_too_large;
 #pragma unroll
@@ -100,8 +101,9 @@ __device__ __forceinline__ void add_to_four_cells(u32* cells, const Sink& sink, 
   if (!may_overflow) return;
 #pragma unroll 1
   for (int turn = 0; turn < 4; ++turn) {
-    add_overflow(sink, GRADIENT_CHANNEL, targets[0], old_gradients[0], row.gradient);
-    if (CHANNELS == 3) add_overflow(sink, HESSIAN_CHANNEL, targets[0], old_hessians[0], row.hessian);
+    const u32 cell = targets[0] / CELL_BYTES;
+    add_overflow(sink, GRADIENT_CHANNEL, cell, old_gradients[0], row.gradient);
+    if (CHANNELS == 3) add_overflow(sink, HESSIAN_CHANNEL, cell, old_hessians[0], row.hessian);
     drop_first(targets);
     drop_first(old_gradients);
     drop_first(old_hessians);
@@ -130,7 +132,7 @@ __device__ __forceinline__ void add_row(u32* cells, const Sink& sink, uint4 bins
     for (int byte = 0; byte < 4; ++byte) {
       const int step = word * 4 + byte;
       // The step is below SPAN, so it changes the cell's pack and leaves its byte.
-      targets[byte] = (byte_of(four_bins, byte) * SPAN + first_pack) ^ step;
+      targets[byte] = (byte_of(four_bins, byte) * SPAN * CELL_BYTES + first_pack * CELL_BYTES) ^ (step * CELL_BYTES);
     }
     add_to_four_cells(cells, sink, targets, addends);
   }
