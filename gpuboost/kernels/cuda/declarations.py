@@ -89,7 +89,7 @@ ROUND_PACK = layout(
     stop_member="i4",
     first_cell="i4",  # of its only feature, or NO_CELL if it has several
 )
-# A feature that has cells. searching.cu explains its listed bins.
+# A feature that may split. searching.cu explains its listed bins.
 SEARCHED_FEATURE = layout(
     feature="i4",
     first_cell="i4",
@@ -175,11 +175,7 @@ VECTORS = {"float2": layout(x="f4", y="f4"), "uint4": layout(x="u4", y="u4", z="
 WIDE_LOAD_BYTES = (8, 16)
 
 
-def scalar_name(dtype: np.dtype[Any] | str) -> str:
-    return next(name for name, scalar in SCALARS.items() if scalar == dtype)
-
-
-def type_name(dtype: np.dtype[Any]) -> str:
+def type_name(dtype: np.dtype[Any] | str) -> str:
     return next(name for name, known in (SCALARS | STRUCTS).items() if known == dtype)
 
 
@@ -196,7 +192,7 @@ def declare_field(name: str, dtype: np.dtype[Any]) -> str:
 def declare_type(name: str, dtype: np.dtype[Any]) -> str:
     """A typedef for a scalar dtype, or a struct for one with fields."""
     if dtype.names is None:
-        return f"typedef {scalar_name(dtype)} {name};"
+        return f"typedef {type_name(dtype)} {name};"
     # With this alignment, a thread gets the whole struct in one load.
     alignment = f"alignas({dtype.itemsize}) " if dtype.itemsize in WIDE_LOAD_BYTES else ""
     lines = [f"struct {alignment}{name} {{"]

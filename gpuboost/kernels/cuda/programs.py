@@ -4,7 +4,7 @@ Each step becomes one constant, `v0`, `v1` and so on, so the compiler keeps the 
 """
 
 from gpuboost.exact.program import Program, Step
-from gpuboost.kernels.cuda.declarations import scalar_name
+from gpuboost.kernels.cuda.declarations import type_name
 
 # {0}, {1} and {2} are a step's operands.
 SPELLINGS = {
@@ -60,7 +60,7 @@ def define_function(name: str, program: Program) -> str:
     """A device function `name(inputs, results)`. `inputs` is any struct with the fields that the program reads."""
     lines = ["template <class Inputs>", f"__device__ inline void {name}(const Inputs& inputs, float* results) {{"]
     for position, step in enumerate(program.steps):
-        lines.append(f"  const {scalar_name(step.dtype)} v{position} = {spell_step(step)};")
+        lines.append(f"  const {type_name(step.dtype)} v{position} = {spell_step(step)};")
     for index, position in enumerate(program.results):
         lines.append(f"  results[{index}] = v{position};")
     lines.append("}")
