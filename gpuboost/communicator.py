@@ -10,7 +10,8 @@ from typing import Any, Generic, SupportsInt, TypeVar
 
 import numpy as np
 
-from gpuboost.array_types import HostArray
+from gpuboost.array_types import Array, HostArray
+from gpuboost.exact.selection import Contenders, Selection, values_of
 from gpuboost.exact.sums import fixed_point_sum
 
 Message = TypeVar("Message")
@@ -18,7 +19,7 @@ Value = TypeVar("Value")
 
 
 class Communicator:
-    """A worker on its own. A transport sets `rank` and `size`, and overrides `allgather` and `allreduce`.
+    """A worker on its own. A transport sets `rank` and `size`, and overrides the first three methods.
 
     All workers must make the same calls in the same order, and all get the same answers.
     """
@@ -31,8 +32,16 @@ class Communicator:
         return [value]
 
     def allreduce(self, integers: HostArray) -> HostArray:
-        """The elementwise sum of every worker's int64 array. It is all that the rounds of a fit need."""
+        """The elementwise sum of every worker's int64 array. It serves the set-up and the metrics."""
         return integers
+
+    def allreduce_in_place(self, message: Array) -> None:
+        """Replace a contiguous int64 array by the elementwise sum of every worker's. It is all that a tree needs.
+
+        The workers' arrays have one size, but may differ in shape. Each is NumPy's, or CuPy's on the current GPU. For
+        the latter the exchange takes its place in the current stream, as NCCL's does: work that was queued before it
+        may still be writing the array, work that is queued after it must see the sum, and the host need not wait.
+        """
 
     def total_count(self, number: SupportsInt) -> int:
         """The sum of every worker's whole number."""
@@ -49,22 +58,43 @@ class Communicator:
         own_sum = fixed_point_sum(values, self.max_magnitude(values))
         return sum(self.allgather(own_sum), Fraction())
 
-    def order_statistic(self, values: HostArray, place: int) -> float:
-        """`sorted(values)[place]` over all workers' float64 values, none of which is negative.
+    def select(
+        self, sum_digits: Callable[[Selection], HostArray], n_groups: int, want: Callable[[HostArray], HostArray]
+    ) -> tuple[HostArray, HostArray]:
+        """Each group's least value that has a wanted weight at or below it, and its total weight, over all workers.
 
-        Such floats sort as their bits do when read as integers. The answer's bits are the largest integer that has at
-        most `place` values below it. That is found a byte at a time, from the top, so workers exchange only counts.
+        `sum_digits` is as that of `Contenders`, for this worker's values. `want` gives the wanted weights from the
+        totals, each a whole number from 1 to its total. The workers exchange only sums of weights.
         """
-        if self.size == 1:
-            return float(np.partition(values, place)[place])
-        keys = np.sort(values + 0.0).view(np.int64)  # Adding zero turns −0.0 into 0.0.
-        known_bits = 0
-        for shift in range(56, -1, -8):
-            n_candidates = 128 if shift == 56 else 256  # The top byte holds the sign bit, which is clear.
-            candidates = known_bits + (np.arange(n_candidates) << shift)
-            n_below = self.allreduce(np.searchsorted(keys, candidates))
-            known_bits = int(candidates[n_below <= place][-1])
-        return float(np.int64(known_bits).view(np.float64))
+        selection = Selection(n_groups)
+
+        def sum_over_workers() -> HostArray:
+            digit_sums = sum_digits(selection)
+            self.allreduce_in_place(digit_sums)
+            return digit_sums
+
+        first_sums = sum_over_workers()
+        total_weights = first_sums.sum(axis=1)
+        wanted_weights = selection.pick_digits(first_sums, want(total_weights).astype(np.int64))
+        while not selection.is_finished:
+            wanted_weights = selection.pick_digits(sum_over_workers(), wanted_weights)
+        return values_of(selection.prefixes), total_weights
+
+    def order_statistic(self, values: HostArray, place: int, repeats: HostArray | None = None) -> float:
+        """`sorted(values)[place]` over all workers' float64 values, each as often as its int64 in `repeats` says.
+
+        −0.0 counts as 0.0, since a sort may put the two in either order.
+        """
+        if self.size > 1:
+            weights = np.ones(len(values)) if repeats is None else repeats
+            own_values = Contenders(values, weights, groups=np.zeros(len(values), np.intp))
+            (value,), _ = self.select(own_values.sum_digits, n_groups=1, want=lambda _: np.array([place + 1]))
+        elif repeats is None:
+            value = np.partition(values, place)[place]
+        else:
+            order = np.argsort(values)
+            value = values[order[np.searchsorted(np.cumsum(repeats[order]), place + 1)]]
+        return float(value) + 0.0
 
 
 ALONE = Communicator()

@@ -1,9 +1,7 @@
 """Fits from batches, from shards on threads and from checkpoints all give the outcome of one plain fit."""
 
 import signal
-import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -14,14 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.base import clone
 
-from gpuboost.communicator import Communicator
 from gpuboost.data import row_sample
-from gpuboost.data.batches import Batch
-from gpuboost.data.sources import TRAINING, VALIDATION, Source
-from gpuboost.estimators.sharding import fit_shard
+from tests.shards import fit_on_threads
 from tests.support import (
-    KERNEL_SETS,
-    PATIENCE_SECONDS,
     assert_same_outcome,
     has_statistics,
     make_data,
@@ -178,59 +171,6 @@ def test_bad_sources():
 
 # Shards
 
-WORKER_KERNEL_SETS = [KERNEL_SETS[name] for name in ("portable", "numba", "cuda")]  # by rank
-
-
-class ThreadCommunicator(Communicator):
-    """Workers are threads here. Each writes its value on a shared board, and reads those of all."""
-
-    def __init__(self, rank, board, barrier):
-        self.rank = rank
-        self.size = len(board)
-        self.board = board
-        self.barrier = barrier
-
-    def allgather(self, value):
-        self.board[self.rank] = value
-        self.barrier.wait(PATIENCE_SECONDS)  # All have written.
-        values = list(self.board)
-        self.barrier.wait(PATIENCE_SECONDS)  # All have read, so the board may be written again.
-        return values
-
-    def allreduce(self, integers):
-        return sum(self.allgather(integers.copy()))
-
-
-def own_source(batches, suffix, owners, communicator):
-    """Those of the batches that belong to one worker. `owners` has a rank for each position."""
-    positions = [position for position in range(len(batches)) if owners[position] == communicator.rank]
-    return Source([Batch(*batches[position]) for position in positions], suffix, communicator, positions)
-
-
-def fit_on_threads(model, training_batches, validation_batches, owners):
-    """Every worker's fitted estimator, from a distributed fit in which each has another kernel set."""
-    n_workers = len(WORKER_KERNEL_SETS)
-    board = [None] * n_workers
-    barrier = threading.Barrier(n_workers)
-
-    def fit(rank):
-        communicator = ThreadCommunicator(rank, board, barrier)
-        sources = [own_source(training_batches, TRAINING, owners, communicator)]
-        if validation_batches:
-            sources.append(own_source(validation_batches, VALIDATION, owners, communicator))
-        try:
-            estimator = clone(model).set_params(**WORKER_KERNEL_SETS[rank])
-            estimator.fit_result_ = fit_shard(estimator, sources)
-            return estimator
-        except threading.BrokenBarrierError:
-            return None  # Another worker has failed, and its error is the one to show.
-        except BaseException:
-            barrier.abort()
-            raise
-
-    with ThreadPoolExecutor(n_workers) as pool:
-        return list(pool.map(fit, range(n_workers)))
-
 
 def make_positive_table(n_classes, n_rows, is_weighted):
     """The targets are not negative, so that they suit the Poisson loss too."""
@@ -243,7 +183,7 @@ def make_positive_table(n_classes, n_rows, is_weighted):
 @settings(max_examples=30)
 @given(
     parameters=PARAMETERS,
-    loss_or_n_classes=st.sampled_from(["squared_error", "poisson", LogCosh(), 2, 3]),
+    loss_or_n_classes=st.sampled_from(["squared_error", "poisson", LogCosh(), 2, 3, "huber", "absolute_error"]),
     owners=st.permutations([0, 1, 2, 0, 2]),
     is_weighted=st.booleans(),
     stopping=st.sampled_from([None, "validation", "held out"]),

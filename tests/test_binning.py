@@ -1,8 +1,6 @@
 """Where the bin edges fall. Every test also checks that NumPy, Numba and CUDA find the same ones."""
 
-import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
@@ -18,8 +16,8 @@ from gpuboost.kernels.blocks import HEAD_ROWS
 from gpuboost.kernels.cpu.distinct import collect_values
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.sparse import SparseMatrix
+from tests.shards import run_workers
 from tests.support import regressor
-from tests.test_batches import ThreadCommunicator
 
 KERNEL_LOADERS = {
     "portable": loading.numpy_kernels,
@@ -293,18 +291,16 @@ def find_bins_on_workers(matrices, weight, max_bins):
     bounds = np.cumsum([0, *(matrix.shape[0] for matrix in matrices), 0])
     n_workers = len(matrices) + 1
     n_features = matrices[0].shape[1]
-    board = [None] * n_workers
-    barrier = threading.Barrier(n_workers)
 
-    def work(rank):
+    def work(communicator):
+        rank = communicator.rank
         rows = np.arange(bounds[rank], bounds[rank + 1])
         own_weight = None if weight is None else weight[rows]
-        targets = Targets(np.zeros(len(rows)), own_weight, communicator=ThreadCommunicator(rank, board, barrier))
+        targets = Targets(np.zeros(len(rows)), own_weight, communicator=communicator)
         dataset = Dataset(lambda: matrices[rank : rank + 1], n_features, targets, row_numbers=rows)
         return binning.find_edges(dataset, np.zeros(n_features, int), loading.numpy_kernels(), max_bins, seed=0)
 
-    with ThreadPoolExecutor(n_workers) as pool:
-        return list(pool.map(work, range(n_workers)))
+    return run_workers(work, n_workers)
 
 
 def as_bytes(found):

@@ -112,6 +112,22 @@ def test_random_splits_and_depths_are_the_local_fits(client):
     assert gpuboost.dask.fit(model, *training, client=client).fingerprint_ == expected.fingerprint_
 
 
+@pytest.mark.parametrize("loss", ["huber", gpuboost.losses.Quantile([0.2, 0.9])], ids=str)
+def test_refitted_losses_give_the_local_fit_and_resume(client, loss, tmp_path):
+    """After the break there are fewer workers, which must work out the widths that were in use."""
+    X, y, weight = make_table(n_classes=0)
+    training = (X.drop(columns="shop"), y, weight)
+    model = regressor(loss=loss, n_estimators=3, subsample=0.7, max_leaf_nodes=4)
+    expected = outcome(clone(model).fit(*training), training[0])
+
+    model.set_params(checkpoint=tmp_path / "state", callbacks=[partial(fail_at, 3)])
+    with pytest.raises(KeyError, match="the cause"):
+        gpuboost.dask.fit(model, *distribute(client, training, [100, 400], N_WORKERS))
+    model.set_params(callbacks=[partial(fail_at, 1)])  # A fit that started from nothing would fail.
+    gpuboost.dask.fit(model, *distribute(client, training, [350], n_workers=2))
+    assert_same_outcome(expected, outcome(model, training[0]))
+
+
 def test_sparse_chunks(client):
     """They are cut across the columns too, and one row of them is empty."""
     X, y = make_data(300, 6, missing=0.03)
@@ -304,9 +320,6 @@ def test_bad_rows_on_one_worker_are_named(client):
 
 
 NOT_SHARDABLE = {
-    "huber": regressor(loss="huber"),
-    "quantile": regressor(loss="quantile", quantile=0.9),
-    "absolute_error": regressor(loss=gpuboost.losses.AbsoluteError()),
     "auc": classifier(metrics=["auc"]),
     "BoostingRanker": BoostingRanker(),
     "BoostingRegressorCV": BoostingRegressorCV(),

@@ -12,9 +12,10 @@ from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, Boos
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.estimators import defaults, fitting, rounds
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
+from tests.shards import fit_on_threads
 from tests.standin.streams import created_streams
 from tests.support import CPU, KERNEL_SETS, fit_everywhere, make_data, regressor
-from tests.test_batches import cut, fit_on_threads
+from tests.test_batches import cut
 
 DEFAULT = CPU | {"n_jobs": 1}
 QUICK = DEFAULT | {"learning_rate": 0.3, "max_depth": 2}

@@ -13,8 +13,9 @@ from gpuboost.communicator import ALONE
 from gpuboost.export.descriptions import describe_inputs
 from gpuboost.labels.signals import Signal
 from gpuboost.labels.statistics import learn_statistic
+from tests.shards import fit_on_threads
 from tests.support import CPU, KERNEL_SETS, assert_same_outcome, classifier, fit_everywhere, outcome, regressor
-from tests.test_batches import cut, fit_on_threads
+from tests.test_batches import cut
 
 
 def shops(codes, **other_columns):

@@ -77,6 +77,7 @@ VARIANTS = {
     "search": SEARCHES,
     "subsets": SEARCHES,
     "refit": DESCENTS[:2],
+    "messages": [{}],
     "pairs": [{"evaluate": PAIR_PROGRAM}],
     "gradients": REGRESSIONS + CLASSIFICATIONS,
 }

@@ -7,11 +7,14 @@ import cupy
 import numpy as np
 import pytest
 
+from gpuboost.kernels.cuda import kernels as cuda_kernels
 from gpuboost.kernels.cuda.launch import DECLARATION
 from gpuboost.kernels.cuda.source import OPTIONS
+from tests import shards
 from tests.cases import CASES, changed_kernel
 from tests.standin.modules import KernelError
-from tests.support import KERNEL_SETS, regressor
+from tests.support import KERNEL_SETS, make_data, regressor
+from tests.test_batches import cut
 from tests.test_sparse import make_table, sparse_on_gpu
 
 
@@ -52,7 +55,31 @@ def test_sparse_rows_keep_the_rules(checker):
     assert checker.launched["add_trees"] == checker.launched["add_credits"] == 1
 
 
+def run_shards():
+    """A distributed fit on two GPUs, whose waves have more tasks, and whose trees more nodes, than a warp has lanes."""
+    X, y = make_data(300, 3)
+    model = regressor(loss="huber", n_estimators=1, max_depth=8, min_samples_leaf=1, max_features_per_tree=0.7)
+    workers = [{"device": "cuda:0"}, {"device": "cuda:1"}]
+    fitted = shards.fit_on_threads(model, cut((X, y), [100]), [], [0, 1], workers, shards.DeviceCommunicator)
+    assert [each.fingerprint_ for each in fitted] == [model.fit(X, y).fingerprint_] * 2
+
+
+def test_workers_keep_the_rules(checker, monkeypatch):
+    one_warp = cuda_kernels.device_shapes(0)._replace(choose_threads=32)
+    monkeypatch.setattr(cuda_kernels, "device_shapes", lambda _: one_warp)
+    fit_shard = shards.fit_shard
+
+    def fit_with_exact_bounds(*arguments):
+        with cupy.cuda.using_allocator(cupy.cuda.memory._malloc):  # The fixture's holds only for its own thread.
+            return fit_shard(*arguments)
+
+    monkeypatch.setattr(shards, "fit_shard", fit_with_exact_bounds)
+    run_shards()
+    assert checker.launched["unpack_lines"] > 0
+
+
 def test_the_cases_reach_every_kernel(machine, no_self_check):
+    run_shards()
     for name in ("refitted and constrained", "classes in two turns", "ranking", "sparse input, in folds"):
         with pytest.MonkeyPatch.context() as patch:
             run_case(CASES[name], patch)

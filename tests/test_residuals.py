@@ -7,8 +7,9 @@ from sklearn.base import clone
 import gpuboost
 from gpuboost import losses
 from gpuboost.engine import following
+from tests.shards import fit_on_threads
 from tests.support import assert_same_outcome, fit_everywhere, make_data, outcome, regressor
-from tests.test_batches import cut, fit_on_threads
+from tests.test_batches import cut
 
 NORMAL_99_PERCENT = 2.326
 

@@ -17,8 +17,9 @@ from gpuboost.kernels.lockstep import Lockstep
 from gpuboost.kernels.packing import pack_features
 from gpuboost.kernels.ragged import Ragged
 from gpuboost.kernels.records import MISSING_BIN, N_BINS
+from tests.shards import fit_on_threads
 from tests.support import KERNEL_SETS, assert_same_outcome, classifier, fit_everywhere, make_data, outcome, regressor
-from tests.test_batches import cut, fit_on_threads
+from tests.test_batches import cut
 
 N_FEATURES = 14
 CATEGORICAL = [2, 3, 5]

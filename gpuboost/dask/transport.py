@@ -18,9 +18,10 @@ import numpy as np
 from distributed import Worker
 from distributed.protocol import to_serialize
 
-from gpuboost.array_types import HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator, Message
 from gpuboost.engine.checkpoint import Checkpoint, Checkpointer
+from gpuboost.kernels.distributed import stage_through_host
 
 SMALL_ARRAY_BYTES = 1 << 16  # An array up to this size is sent whole to every peer, which takes one exchange, not two.
 
@@ -153,3 +154,6 @@ class DaskCommunicator(Communicator):
         own_slices = self.all_to_all(np.array_split(flat, self.size))
         own_sum = sum(own_slices[1:], start=own_slices[0])
         return np.concatenate(self.send_to_all(own_sum)).reshape(integers.shape)
+
+    def allreduce_in_place(self, message: Array) -> None:
+        stage_through_host(message, self.allreduce)

@@ -18,7 +18,6 @@ from gpuboost.exact.program import Program, trace
 from gpuboost.exact.sums import bucket_totals
 from gpuboost.exact.values import where
 from gpuboost.kernels.arrays import to_host
-from gpuboost.kernels.distributed import distribute
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.losses.base import ROW
 from gpuboost.losses.listwise import ListwiseCache, ListwiseLoss
@@ -117,8 +116,6 @@ class Booster:
 
         inputs = self.training_inputs(parameters, plan, program, loss_parameters)
         self.workspace = data.kernels.workspace(data.binned, inputs)
-        if inputs.is_distributed:
-            self.workspace = distribute(self.workspace, data.communicator)
         if loss.follows_residuals:
             self.grower: Grower = FollowingGrower(self.workspace, inputs, plan.waves_per_cycle, data, self.scores_after)
         else:
@@ -158,6 +155,8 @@ class Booster:
             program=program,
             coupling=None if coupling is None else trace([coupling]),
             draw_limits=draw_limits(parameters.subsample, parameters.bootstrap),
+            communicator=data.communicator,
+            n_train_of_all_workers=data.communicator.total_count(data.n_train),
             row_numbers=data.parts[TRAIN].row_numbers,
             keeps_parents=plan.keeps_parents,
             has_large_trees=allows_large_trees(parameters),

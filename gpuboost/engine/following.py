@@ -70,16 +70,15 @@ class FollowingGrower(Grower):
         if inputs.row_numbers is not None:
             self.sample = np.flatnonzero(inputs.row_numbers % stride == 0)
         weight = data.targets_of(TRAIN).weight
-        self.sample_weight = None if weight is None else self.gather(weight)
+        self.sample_weight = None if weight is None else self.read_sample(weight)
 
         n_rounds = last_reading(inputs.first_tree // inputs.settings.n_outputs)
         self.follow(np.broadcast_to(scores_after(n_rounds), (data.loss.n_outputs, data.targets.n_rows)), n_rounds)
         super().__init__(workspace, inputs, n_waves, derivatives=None)
 
-    def gather(self, values: Array) -> HostArray:
-        """All workers' sampled values, from this worker's values as [row]."""
-        own_sample = to_host(values[self.sample]) if isinstance(self.sample, slice) else to_host(values)[self.sample]
-        return np.concatenate(self.communicator.allgather(own_sample))
+    def read_sample(self, values: Array) -> HostArray:
+        """This worker's sampled values, from its values as [row]."""
+        return to_host(values[self.sample]) if isinstance(self.sample, slice) else to_host(values)[self.sample]
 
     def follow(self, scores: Array, n_rounds: int) -> None:
         """Give the kernels the widths for these scores, which are [output, row] after so many rounds."""
@@ -87,8 +86,8 @@ class FollowingGrower(Grower):
         typical_residuals = np.empty(inputs.settings.n_outputs)
         for output in range(len(typical_residuals)):
             target = inputs.target[output % len(inputs.target)]
-            residuals = self.gather(target) - self.gather(scores[output, :])
-            typical_residuals[output] = typical_magnitude(residuals, self.sample_weight)
+            residuals = self.read_sample(target) - self.read_sample(scores[output, :])
+            typical_residuals[output] = typical_magnitude(residuals, self.sample_weight, self.communicator)
         total_rate = n_rounds * inputs.settings.learning_rate
         self.workspace.write_parameters(*self.loss.follow_residuals(inputs.parameters, typical_residuals, total_rate))
 

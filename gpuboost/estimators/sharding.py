@@ -11,7 +11,6 @@ from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.regressor import BoostingRegressor
-from gpuboost.losses.regression import NAMED_LOSSES
 
 
 def check_shardable(estimator: object) -> None:
@@ -20,11 +19,6 @@ def check_shardable(estimator: object) -> None:
         raise ValueError(f"{type(estimator).__name__} cannot be sharded: use BoostingRegressor or BoostingClassifier.")
     task = estimator._make_task()
     check_parameters(estimator, task)
-
-    # A classifier's losses are not among the named ones here, and all of them can be sharded.
-    loss = NAMED_LOSSES.get(estimator.loss) if isinstance(estimator.loss, str) else estimator.loss
-    if loss is not None and loss.refits:
-        raise ValueError(f"The {loss.name} loss cannot be sharded: its leaves need a quantile of all their rows.")
 
     for metric in estimator.metrics:
         if callable(metric) or isinstance(task.find_metric(metric), ScoreMetric):

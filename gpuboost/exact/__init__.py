@@ -4,5 +4,6 @@
 - `functions`: exp and log as such formulas.
 - `hashing`: random choices that do not depend on the order in which they are made.
 - `sums`: sums that do not depend on the order of their terms.
+- `selection`: order statistics from such sums.
 - `reductions`: counts and arg-maxima that CuPy need not compile.
 """

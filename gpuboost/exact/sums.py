@@ -104,12 +104,15 @@ def fixed_point_sum(values: Array, largest: float | None = None) -> Fraction:
     return total / Fraction(2) ** (shift + part_bits)
 
 
-def integer_weights(weight: HostArray) -> HostArray:
+def integer_weights(weight: HostArray, n_rows: int | None = None) -> HostArray:
     """Weights of at most 1 as positive int64 in about the same proportions.
 
-    Their total is below 2**51, so it is exact in float64 even if each row counts twice.
+    Their total is below 2**51, so it is exact in float64 even if each row counts twice. Callers that each hold some
+    of the weights pass the `n_rows` of all, so that they round alike.
     """
-    scale = 2.0 ** (51 - len(weight).bit_length())
+    if n_rows is None:
+        n_rows = len(weight)
+    scale = 2.0 ** (51 - n_rows.bit_length())
     return np.maximum(np.rint(weight * scale), 1).astype(np.int64)
 
 

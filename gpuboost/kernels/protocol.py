@@ -176,23 +176,6 @@ class Workspace(Protocol):
     def read_scores(self) -> Array:
         """The scores as [output, row], on the device."""
 
-    # These four serve `distributed.py`. A distributed fit grows one tree at a time.
-
-    def read_exponent_counts(self) -> HostArray | None:
-        """Of the tree about to be planted, as int64 [gradient or hessian, exponent]; None if there is no such tree."""
-
-    def write_exponent_counts(self, counts: HostArray) -> None:
-        """Replace those counts."""
-
-    def read_built_histograms(self) -> HostArray | None:
-        """What `build_histograms` has just summed, or None if it had no task.
-
-        It is int64 as [task, channel, cell], with the cells of `cells.py`, and no channel for constant hessians.
-        """
-
-    def write_built_histograms(self, sums: HostArray) -> None:
-        """Replace those sums."""
-
     def buffers(self) -> Buffers:
         """A reader of what the operations have written, for comparing kernel sets."""
 
@@ -263,7 +246,7 @@ class Kernels(Formulas, Protocol):
         """Call the replays of several workspaces. A GPU runs their work at once, and later work waits for all of it."""
 
     def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace:
-        """The buffers of a fit on a matrix that this set has binned."""
+        """The buffers of a fit on a matrix that this set has binned. `distributed.py` says what a worker's adds."""
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         """Add the trees in order to `start`, which is [row, output] or [1, output], in a new array."""

@@ -6,6 +6,7 @@ from math import isqrt
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.communicator import Communicator
 from gpuboost.exact.program import Program
 from gpuboost.exact.sums import integer_weights
 from gpuboost.kernels.cells import CellLayout
@@ -29,6 +30,8 @@ class TrainingInputs:
     program: Program  # from the row inputs to the gradient, the hessian, and then each metric's term
     coupling: Program | None  # from "score" and "max_score" to an output's term of "sum_exp"
     draw_limits: HostArray  # A row is drawn once for each limit that its hash reaches.
+    communicator: Communicator
+    n_train_of_all_workers: int
     row_numbers: HostArray | None  # in a distributed fit: each training row's number among all workers' rows
     keeps_parents: bool  # No histogram leaves the pool early, so only smaller children are summed from rows.
     has_large_trees: bool  # On enough rows, these options would give a tree more nodes than 16 bits can number.
@@ -75,9 +78,8 @@ class TrainingInputs:
     def refit_weights(self) -> HostArray:
         """The training rows' weights as whole numbers; empty if leaves are not refitted."""
         n_rows = self.settings.n_train if self.settings.refit else 0
-        if self.weight is None:
-            return integer_weights(np.ones(n_rows, np.float32))
-        return integer_weights(self.weight[:n_rows])
+        weight = np.ones(n_rows, np.float32) if self.weight is None else self.weight[:n_rows]
+        return integer_weights(weight, self.n_train_of_all_workers)
 
     def first_loop_state(self) -> HostArray:
         """An array of one `LoopState`: the first round is due, and no tree is allowed until a log is opened."""

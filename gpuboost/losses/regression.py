@@ -191,7 +191,7 @@ class Quantile(Loss):
         return {"quantile": np.atleast_1d(self.quantile).tolist()}
 
     def best_constant(self, rows: Targets, parameter: float) -> float:
-        return weighted_quantile(target_less_offset(rows), rows.weight, level=parameter)
+        return weighted_quantile(target_less_offset(rows), rows.weight, parameter, rows.communicator)
 
     def prediction_link(self) -> Link:
         has_several_levels = np.size(self.quantile) > 1
@@ -229,8 +229,8 @@ class AbsoluteError(Quantile):
 def default_huber_delta(rows: Targets) -> float:
     """The delta for one output's intercept, from the targets' deviations from their median."""
     values = target_less_offset(rows)
-    median = weighted_quantile(values, rows.weight, 0.5)
-    return DELTA_PER_MEDIAN * typical_magnitude(values - median, rows.weight)
+    median = weighted_quantile(values, rows.weight, 0.5, rows.communicator)
+    return DELTA_PER_MEDIAN * typical_magnitude(values - median, rows.weight, rows.communicator)
 
 
 class Huber(Loss):
@@ -317,7 +317,7 @@ class Huber(Loss):
 
     def first_guess(self, rows: Targets) -> float:
         """The median, since outliers can take the mean far from the answer."""
-        return weighted_quantile(target_less_offset(rows), rows.weight, 0.5)
+        return weighted_quantile(target_less_offset(rows), rows.weight, 0.5, rows.communicator)
 
 
 class Tweedie(Loss):

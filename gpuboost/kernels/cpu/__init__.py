@@ -21,6 +21,7 @@ from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
 from gpuboost.kernels.cpu import covers, distinct, ranking, shapley, sorting
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_dense_block, bin_sparse_block, make_coding
 from gpuboost.kernels.cpu.entries import count_bins, take_entries
+from gpuboost.kernels.cpu.shard import CpuShard
 from gpuboost.kernels.cpu.workspace import CpuWorkspace
 from gpuboost.kernels.llvm.kernels import LlvmKernels
 from gpuboost.kernels.packing import pack_features
@@ -133,7 +134,8 @@ class CpuKernels(LlvmKernels):
     def workspace(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs) -> Workspace:
         n_cells = (len(binned.layout.dense_features) + 1) * binned.n_rows + len(binned.storage.entries.values)
         n_threads = min(self.n_threads, 1 + n_cells // CELLS_PER_THREAD)
-        return CpuWorkspace(binned, inputs, n_threads)
+        workspace_class = CpuShard if inputs.is_distributed else CpuWorkspace
+        return workspace_class(binned, inputs, n_threads)
 
     def sum_by_leaf(self, binned: BinnedMatrix[Bins], trees: BinnedTrees, amounts: HostArray) -> HostArray:
         codes = covers.locate_codes(binned)

@@ -71,15 +71,21 @@ def quantile(residuals: HostArray, weights: HostArray, level: float) -> float:
 
 
 @helper
-def huber_step(residuals: HostArray, weights: HostArray, delta: float) -> float:
-    """Friedman's step: the median, plus the mean deviation from it, with each deviation clipped at ±delta."""
-    median = quantile(residuals, weights, 0.5)
-    sum_deviations = 0  # Its terms are in units of delta and rounded, so that their order does not matter.
+def sum_clipped_deviations(residuals: HostArray, weights: HostArray, median: float, delta: float) -> int:
+    """The terms are in units of delta and rounded, so that their order does not matter."""
+    total = 0
     for index in range(len(residuals)):
         deviation = (residuals[index] - median) / delta
         clipped = min(max(deviation, -1.0), 1.0)
-        sum_deviations += widen(np.rint(clipped * weights[index]))
-    return median + sum_deviations / weights.sum() * delta
+        total += widen(np.rint(clipped * weights[index]))
+    return total
+
+
+@helper
+def huber_step(residuals: HostArray, weights: HostArray, delta: float) -> float:
+    """Friedman's step: the median, plus the mean deviation from it, with each deviation clipped at ±delta."""
+    median = quantile(residuals, weights, 0.5)
+    return median + sum_clipped_deviations(residuals, weights, median, delta) / weights.sum() * delta
 
 
 @helper
@@ -96,8 +102,8 @@ def count_rows_to_the_left(nodes: RecordArray[Node], node: int) -> int:
 
 
 @helper
-def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weights: HostArray) -> None:
-    """Fill the two arrays with the residuals and weights of a leaf's drawn rows."""
+def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weights: HostArray) -> int:
+    """Write the residuals and weights of the drawn rows of a node without children to the arrays, and count them."""
     nodes = state.nodes[log_row(state)]
     output = current_output(state)
     scores = state.scores[output]
@@ -127,13 +133,14 @@ def gather_leaf(state: State, thread: int, leaf: int, residuals: HostArray, weig
             residuals[n_gathered] = target[row] - scores[row]
             weights[n_gathered] = state.integer_weights[row]
             n_gathered += 1
+    return n_gathered
 
 
 def refit_leaves(state: State, thread: int) -> None:
     """Leave each leaf's refitted step in its `value`.
 
-    Under a leaf budget the CPU kernels expand one node in a wave. So no node is surplus, and a leaf's rows are in its
-    own ranges or in its parent's.
+    Under a leaf budget a local fit on the CPU expands one node in a wave. So no node is surplus, and a leaf's rows are
+    in its own ranges or in its parent's.
     """
     tree_state = state.tree_state[0]
     has_non_finite_root = tree_state.first_new == ROOT  # Only such a tree is grown without a wave.

@@ -152,6 +152,7 @@ class State(HostState):
     integer_weights: Annotated[HostArray, np.int64, "training row"]
     residuals: Annotated[HostArray, np.float64, "draw"]
     residual_weights: Annotated[HostArray, np.int64, "draw"]
+    residual_ranges: Annotated[HostArray, np.int64, "node, START or STOP"]  # Only `shard_refit.py` uses them.
 
     # Each thread's scratch for `gradients.py`.
     chunk_max_score: Annotated[HostArray, np.float64, "thread, row of the chunk"]

@@ -17,26 +17,14 @@ from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
 from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, refit, rows, sampling, search
 from gpuboost.kernels.cpu.binning import MOST_TILE_PACKS, Bins, locate_packs
-from gpuboost.kernels.cpu.buffers import CpuBuffers, read_histogram, write_histogram
+from gpuboost.kernels.cpu.buffers import CpuBuffers
 from gpuboost.kernels.cpu.cell_index import MOST_SPARE_CELLS, cut_bands, index_entries
 from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS
-from gpuboost.kernels.cpu.state import (
-    DRAWN,
-    N_LISTS,
-    START,
-    STOP,
-    CellSums,
-    Operation,
-    State,
-    compile_operation,
-    make_table,
-)
+from gpuboost.kernels.cpu.state import N_LISTS, CellSums, Operation, State, compile_operation, make_table
 from gpuboost.kernels.cpu.team import LINE_WORDS, make_team, run_together
-from gpuboost.kernels.distributed import lay_out_tasks
 from gpuboost.kernels.ragged import starts_of
 from gpuboost.kernels.records import N_BINS, RecordTable, RecordType, Split
 from gpuboost.kernels.training_inputs import TrainingInputs
-from gpuboost.kernels.tree_builder import current_output, may_plant
 
 ROWS_PER_BLOCK = 1 << 15  # The scores and row lists of this many rows fit in the second-level cache.
 MOST_BLOCKS_PER_THREAD = 16
@@ -197,6 +185,7 @@ class CpuWorkspace(State):
         most_draws = len(self.integer_weights) + self.inputs.list_slack
         self.residuals = np.empty(most_draws)
         self.residual_weights = np.empty(most_draws, np.int64)
+        self.residual_ranges = np.empty((self.inputs.settings.node_capacity, 2), np.int64)
 
     # Running operations
 
@@ -233,11 +222,6 @@ class CpuWorkspace(State):
         self.submit(rows.route_rows)
 
     def build_histograms(self) -> None:
-        if self.inputs.is_distributed:
-            # The tasks count all workers' rows, and the threads must share out only this worker's.
-            ranges = self.node_ranges[:, DRAWN, self.current_tasks["node"]]
-            own_counts = (ranges[..., STOP] - ranges[..., START]).sum(axis=0)
-            self.tree_state[0].n_listed = lay_out_tasks(self.current_tasks, own_counts)
         self.submit(histogram.build_histograms)
 
     def search_splits(self) -> None:
@@ -273,28 +257,6 @@ class CpuWorkspace(State):
 
     def read_scores(self) -> Array:
         return self.scores
-
-    def read_exponent_counts(self) -> HostArray | None:
-        if not may_plant(self):
-            return None
-        by_thread = self.exponent_counts[:, current_output(self)]
-        return by_thread.sum(axis=0)
-
-    def write_exponent_counts(self, counts: HostArray) -> None:
-        by_thread = self.exponent_counts[:, current_output(self)]
-        by_thread[0] = counts
-        by_thread[1:] = 0
-
-    def read_built_histograms(self) -> HostArray | None:
-        if not len(self.current_tasks):
-            return None
-        sums = np.stack([read_histogram(self, node) for node in self.current_tasks["node"]])
-        sums[self.current_tasks["count"] == 0] = 0  # Without rows, nothing was written there.
-        return sums
-
-    def write_built_histograms(self, sums: HostArray) -> None:
-        for node, histogram_of_node in zip(self.current_tasks["node"], sums, strict=True):
-            write_histogram(self, node, histogram_of_node)
 
     def buffers(self) -> Buffers:
         return CpuBuffers(self, self.inputs.cells)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.exact import hashing, sums
+from gpuboost.exact.selection import DIGIT_VALUES, KEY_DIGITS
 from gpuboost.kernels import cells, records
 from gpuboost.kernels.program_inputs import PAIR_INPUTS, ROW_INPUTS
 from gpuboost.kernels.records import layout
@@ -22,8 +23,6 @@ DISTINCT_SLOTS = 1024  # in the hash table of one feature's distinct values
 N_EXPONENTS = 256  # the values of a float32's exponent field
 
 # Refitting reads a residual's 64-bit key one byte at a time, and then makes one more pass for the Huber loss.
-KEY_DIGITS = 8
-DIGIT_VALUES = 256
 HUBER_PASS = KEY_DIGITS
 
 CONSTANTS = {
@@ -128,6 +127,12 @@ SELECTION = layout(
     wanted_weight="i8",  # what is still to be reached among the keys with that prefix
     total_weight="i8",
 )
+# What the host must know of a distributed fit's next message. messages.cu explains lines.
+OUTLINE = layout(
+    n_lines="i4",
+    line_length="i4",
+    status="i4",  # of the tree
+)
 # What a loss that couples its outputs reads of all of a row's scores.
 COUPLING = layout(max_score="f8", argmax="i4", sum_exp="f4")
 
@@ -146,6 +151,7 @@ STRUCTS = {
     "Sizes": SIZES,
     "Route": ROUTE,
     "Selection": SELECTION,
+    "Outline": OUTLINE,
     "Coupling": COUPLING,
     "Row": layout(**ROW_INPUTS),
     "Pair": layout(**PAIR_INPUTS),

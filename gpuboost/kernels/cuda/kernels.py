@@ -23,6 +23,7 @@ from gpuboost.kernels.cuda.declarations import DISTINCT_SLOTS, MAX_WAVE_WIDTH
 from gpuboost.kernels.cuda.launch import Kernel, device_shapes, launch_on_items, load_kernels
 from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.prediction import describe
+from gpuboost.kernels.cuda.shard import CudaShard
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.packing import pack_features
@@ -220,7 +221,8 @@ class CudaKernels(ArrayFormulas):
 
     def workspace(self, binned: BinnedMatrix[CudaBins], inputs: TrainingInputs) -> Workspace:
         give_back_cached_memory()  # Binning has left its blocks in CuPy's pool.
-        return CudaWorkspace(binned, inputs, self.shapes, self.memory.allocate_bins)
+        workspace_class = CudaShard if inputs.is_distributed else CudaWorkspace
+        return workspace_class(binned, inputs, self.shapes, self.memory.allocate_bins)
 
     def read_for_trees(self, matrix: Matrix) -> Iterator[tuple[slice, Array | transfer.SparseBlock]]:
         if isinstance(matrix, SparseMatrix):

@@ -51,10 +51,6 @@ class Records(NamedTuple):
         """Wait for the work so far, and copy the first `length` records to the host."""
         return self.memory[: length * self.dtype.itemsize].get().view(self.dtype)
 
-    def overwrite(self, records: HostArray) -> None:
-        """Replace the first records with these."""
-        self.memory[: records.nbytes].set(records.view(np.uint8))
-
 
 class Parameter(NamedTuple):
     name: str

@@ -56,6 +56,15 @@ __device__ inline int surviving_node(const Node* nodes, int node) {
   return node;
 }
 
+__device__ inline bool is_leaf_with_rows(const Node* nodes, int node) {
+  return !nodes[node].is_split && nodes[node].count != 0 && !is_pruned(nodes, node);
+}
+
+// A tree that never got past planting has a derivative that is not finite, and keeps its NaN.
+__device__ inline bool needs_refit(const TreeState& tree_state) {
+  return tree_state.status == GROWN && tree_state.first_new != ROOT;
+}
+
 __device__ inline int count_channels(const Settings& settings) { return settings.constant_hessian ? 2 : 3; }
 
 __device__ inline bool is_drawn(const Settings& settings, const SearchedFeature& feature) {

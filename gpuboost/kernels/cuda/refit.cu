@@ -29,11 +29,6 @@ __device__ inline bool matches_prefix(u64 key, u64 prefix, int pass) {
   return pass == 0 || (key ^ prefix) >> digit_shift(pass - 1) == 0;
 }
 
-// A tree that never got past planting has a derivative that is not finite, and keeps its NaN.
-__device__ inline bool needs_refit(const TreeState& tree_state) {
-  return tree_state.status == GROWN && tree_state.first_new != ROOT;
-}
-
 // Finds each training row's leaf and key, and resets the nodes' selections.
 //
 // The grid is (any number of blocks, tree slots). A thread takes one node at a time, and then one row at a time.
@@ -215,8 +210,7 @@ extern "C" __global__ void pick_digits(
   const double level = settings.refit == HUBER_REFIT ? 0.5 : parameter;
 
   for (i64 node = thread_in_grid(); node < tree_states[tree_slot].n_nodes; node += threads_in_grid()) {
-    const bool is_leaf_with_rows = !nodes[node].is_split && nodes[node].count != 0 && !is_pruned(nodes, node);
-    if (!is_leaf_with_rows) continue;
+    if (!is_leaf_with_rows(nodes, node)) continue;
     Selection& selection = selections[node];
     i64* sums = digit_sums + node * DIGIT_VALUES;
     if (pass == HUBER_PASS) {

@@ -44,6 +44,7 @@ HELPERS = {
     "subsets": (*RULE_FILES, "contest", "searching"),
     "tree_builder": (*RULE_FILES, "contest", "scales", "best_first"),
     "refit": (*RULE_FILES, "codes", "descent"),
+    "messages": ("common", "layout"),
     "prediction": (*RULE_FILES, "feature_rows"),
     "covers": ("common", "codes"),
     "shap": (*RULE_FILES, "feature_rows"),

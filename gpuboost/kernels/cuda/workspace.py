@@ -2,7 +2,7 @@
 
 The buffers are kept in one dictionary, under the names of the kernels' parameters, where their shapes are given.
 `layout.cu` explains the words in those shapes. An operation only queues its launches: the host waits for the GPU only
-when it reads, which in a distributed fit it does in every wave.
+when it reads.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
+from gpuboost.exact.selection import DIGIT_VALUES, KEY_DIGITS
 from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.blocks import divide_rounding_up, spans
@@ -22,9 +23,7 @@ from gpuboost.kernels.cuda.buffers import CudaBuffers
 from gpuboost.kernels.cuda.declarations import (
     CLEARED_WORDS,
     COUPLING,
-    DIGIT_VALUES,
     HUBER_PASS,
-    KEY_DIGITS,
     N_EXPONENTS,
     ROUTE,
     ROWS_PER_THREAD,
@@ -38,7 +37,6 @@ from gpuboost.kernels.cuda.histograms import EntryHistograms, PackHistograms
 from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, launch_on_items, load_kernels
 from gpuboost.kernels.cuda.searches import Searches
 from gpuboost.kernels.cuda.transfer import load_broadcast
-from gpuboost.kernels.distributed import lay_out_tasks
 from gpuboost.kernels.interrupts import holding_signals
 from gpuboost.kernels.protocol import FinishedTrees
 from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState
@@ -236,8 +234,6 @@ class CudaWorkspace:
         self.launch_on_trees("plant_roots", N_EXPONENTS)
 
     def route_rows(self) -> None:
-        if self.inputs.is_distributed:
-            self.fit_tasks_to_own_rows()
         self.launch_routing(self.values)
 
     def launch_routing(self, values: dict[str, Any]) -> None:
@@ -278,9 +274,12 @@ class CudaWorkspace:
         self.launch_on_rows("locate_rows", grid_height=n_tree_slots)
         for number in passes:
             self.values["pass"] = number
-            self.launch_on_rows("sum_digits", grid_height=n_tree_slots, rows_per_thread=ROWS_PER_THREAD)
+            self.sum_digits()
             self.kernels["pick_digits"].launch((node_blocks, n_tree_slots), WARP_SIZE, self.values)
         self.launch_on_trees("settle_values", WARP_SIZE)
+
+    def sum_digits(self) -> None:
+        self.launch_on_rows("sum_digits", grid_height=self.settings.n_tree_slots, rows_per_thread=ROWS_PER_THREAD)
 
     def update_scores(self) -> None:
         self.launch_on_rows("update_scores", grid_height=self.settings.n_tree_slots)
@@ -344,55 +343,3 @@ class CudaWorkspace:
 
     def buffers(self) -> CudaBuffers:
         return CudaBuffers(self.values, self.inputs, self.bins.packing)
-
-    # The rest serves a distributed fit, which has one tree slot.
-
-    def read_tasks(self) -> tuple[HostArray, HostArray]:
-        """The tree's state, as an array of one record, and its tasks."""
-        tree_states = self.values["tree_states"].download(1)
-        return tree_states, self.values["tasks"].download(tree_states[0].n_tasks)
-
-    def fit_tasks_to_own_rows(self) -> None:
-        """The tasks come with all workers' counts of rows. Lay them out for the rows that this worker has."""
-        tree_states, tasks = self.read_tasks()
-        if len(tasks) == 0:
-            return
-        cursors = self.values["cursors"][: len(tasks)]
-        is_root = tree_states[0].first_new == 0
-        if not is_root:
-            cursors.fill(0)
-            self.launch_routing(self.values | {"only_count": True})
-            counts = cursors.get()
-        elif self.inputs.draws_rows:
-            counts = np.array([self.read_loop_state().n_drawn])
-        else:
-            counts = np.array([self.settings.n_train])
-        tree_states["n_listed"] = lay_out_tasks(tasks, counts)
-        cursors.set(np.ascontiguousarray(tasks["start"]))
-        self.values["tree_states"].overwrite(tree_states)
-        self.values["tasks"].overwrite(tasks)
-
-    def read_exponent_counts(self) -> HostArray | None:
-        loop_state = self.read_loop_state()
-        if not loop_state.may_plant or loop_state.tree >= loop_state.stop_tree:
-            return None
-        output = loop_state.tree % self.settings.n_outputs
-        return self.values["exponent_counts"][output].get().astype(np.int64)
-
-    def write_exponent_counts(self, counts: HostArray) -> None:
-        output = self.next_tree() % self.settings.n_outputs
-        self.values["exponent_counts"][output].set(counts.astype(np.uint32))
-
-    def histogram_slots_of_tasks(self) -> Array:
-        _, tasks = self.read_tasks()
-        return cupy.asarray(tasks["node"] % self.settings.n_histogram_slots)
-
-    def read_built_histograms(self) -> HostArray | None:
-        slots = self.histogram_slots_of_tasks()
-        if len(slots) == 0:
-            return None
-        return self.values["pool"][0][slots].get()[:, :, : self.buffers().count_cells()]
-
-    def write_built_histograms(self, sums: HostArray) -> None:
-        padded = np.pad(sums, ((0, 0), (0, 0), (0, self.channel_length - sums.shape[2])))
-        self.values["pool"][0][self.histogram_slots_of_tasks()] = cupy.asarray(padded)

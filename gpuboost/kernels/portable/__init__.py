@@ -41,6 +41,7 @@ from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.feature_blocks import feature_blocks
 from gpuboost.kernels.portable.prediction import add_trees
 from gpuboost.kernels.portable.shap import add_credits
+from gpuboost.kernels.portable.shard import PortableShard
 from gpuboost.kernels.portable.workspace import PortableWorkspace
 from gpuboost.kernels.protocol import (
     BinnedTrees,
@@ -209,7 +210,8 @@ class PortableKernels(ArrayFormulas):
             replay()
 
     def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace:
-        return PortableWorkspace(binned, inputs, self.map)
+        workspace_class = PortableShard if inputs.is_distributed else PortableWorkspace
+        return workspace_class(binned, inputs, self.map)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         xp = self.xp

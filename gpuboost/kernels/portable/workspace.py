@@ -16,7 +16,7 @@ from gpuboost.kernels import tree_builder
 from gpuboost.kernels.arrays import convert_like, to_host
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.blocks import spans
-from gpuboost.kernels.buffers import Buffers, count_summed_channels
+from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.cells import TOTAL_CELL
 from gpuboost.kernels.portable import histograms, refit, sampling
 from gpuboost.kernels.portable.bands import make_bands
@@ -29,15 +29,7 @@ from gpuboost.kernels.portable.gradients import (
     couple_outputs,
     quantize,
 )
-from gpuboost.kernels.portable.histograms import (
-    CELLS_AT_ONCE,
-    COUNT,
-    GRADIENT,
-    HESSIAN,
-    EntryCells,
-    MapSlices,
-    TaskRows,
-)
+from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIAN, EntryCells, MapSlices, TaskRows
 from gpuboost.kernels.portable.routing import move_to_children
 from gpuboost.kernels.portable.search import search_subsets, search_thresholds
 from gpuboost.kernels.portable.split_rules import SplitContext, is_within_draw, may_interact
@@ -301,12 +293,14 @@ class PortableWorkspace(tree_builder.HostState):
             residuals=xp.take(self.target_of(output) - self.scores[output], self.drawn_rows),
             weights=xp.take(self.refit_weights, self.drawn_rows),
         )
-        parameter = float(self.parameters[output])
-        if settings.refit == HUBER_REFIT:
-            nodes["value"] = refit.leaf_steps(rows, level=0.5, huber_delta=parameter)
-        else:
-            nodes["value"] = refit.leaf_steps(rows, level=parameter, huber_delta=0.0)
+        nodes["value"] = self.find_leaf_steps(rows, float(self.parameters[output]))
         tree_builder.settle_values(self)
+
+    def find_leaf_steps(self, rows: refit.LeafRows, parameter: float) -> HostArray:
+        """By node. `parameter` is the quantile's level, or Huber's delta."""
+        if self.inputs.settings.refit == HUBER_REFIT:
+            return refit.leaf_steps(rows, level=0.5, huber_delta=parameter)
+        return refit.leaf_steps(rows, level=parameter, huber_delta=0.0)
 
     def update_scores(self) -> None:
         if self.tree.status != GROWN:
@@ -336,24 +330,6 @@ class PortableWorkspace(tree_builder.HostState):
 
     def read_scores(self) -> Array:
         return self.xp.stack(self.scores)
-
-    def read_exponent_counts(self) -> HostArray | None:
-        if not tree_builder.may_plant(self):
-            return None
-        return self.exponent_counts[tree_builder.current_output(self)]
-
-    def write_exponent_counts(self, counts: HostArray) -> None:
-        self.exponent_counts[tree_builder.current_output(self)] = counts
-
-    def read_built_histograms(self) -> HostArray | None:
-        if not self.tree.n_tasks:
-            return None
-        sums = self.xp.stack([self.pool[self.slot(node)] for node in self.current_tasks["node"]])
-        return to_host(sums)[:, : count_summed_channels(self.inputs.settings)]
-
-    def write_built_histograms(self, sums: HostArray) -> None:
-        channels = [COUNT, GRADIENT, COUNT if self.inputs.settings.constant_hessian else HESSIAN]
-        self.store_histograms(self.load(sums.swapaxes(0, 1)[channels]))
 
     def buffers(self) -> Buffers:
         return PortableBuffers(self)
