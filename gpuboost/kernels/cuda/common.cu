@@ -76,6 +76,17 @@ __device__ inline Number max_of_warp(Number value) {
   return value;
 }
 
+// Adds to a sum in shared memory. There, a 64-bit `atomicAdd` compiles to a loop of compare-and-swap, which retries
+// whenever threads collide. Two 32-bit ones with a carry never retry, and the sum is whole once all threads have added.
+__device__ inline void add_to_shared_sum(u64* sum, u64 amount) {
+  u32* halves = (u32*)sum;
+  const u32 low = amount;
+  const u32 old_low = atomicAdd(halves, low);
+  const u32 carry = old_low + low < low ? 1 : 0;
+  const u32 high = (amount >> 32) + carry;
+  if (high != 0) atomicAdd(halves + 1, high);
+}
+
 struct Scan {
   int before;  // the sum over the block's lower threads
   int total;   // the sum over all of its threads

@@ -19,6 +19,7 @@ MAX_WAVE_WIDTH = 1024
 SECTOR_CELLS = 4  # the cells of the pool that memory moves as one
 CLEARED_WORDS = 4096  # of a histogram, that a block clears at a time
 ROWS_PER_THREAD = 8  # the rows that a thread of routing or sampling takes at a time
+ROUTING_THREADS = 256  # in a block
 DISTINCT_SLOTS = 1024  # in the hash table of one feature's distinct values
 N_EXPONENTS = 256  # the values of a float32's exponent field
 
@@ -58,6 +59,7 @@ CONSTANTS = {
     "SECTOR_CELLS": SECTOR_CELLS,
     "CLEARED_WORDS": CLEARED_WORDS,
     "ROWS_PER_THREAD": ROWS_PER_THREAD,
+    "ROUTING_THREADS": ROUTING_THREADS,
     "DISTINCT_SLOTS": DISTINCT_SLOTS,
     "N_EXPONENTS": N_EXPONENTS,
     "KEY_DIGITS": KEY_DIGITS,

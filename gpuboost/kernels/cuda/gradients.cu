@@ -79,7 +79,7 @@ __device__ __forceinline__ void add_metric_term(u64* block_sums, int metric, flo
   const u64 shifted = significand << (exponent_field(term) % (1 << SHIFT_BITS));
   const u32 bucket = bits >> (FLOAT_FRACTION_BITS + SHIFT_BITS);
   const u32 copy = threadIdx.x % BUCKET_COPIES;
-  if (bits != 0) atomicAdd(&block_sums[(metric * N_BUCKETS + bucket) * BUCKET_COPIES + copy], shifted);
+  if (bits != 0) add_to_shared_sum(&block_sums[(metric * N_BUCKETS + bucket) * BUCKET_COPIES + copy], shifted);
 }
 
 // Adds all copies of the block's sums to `buckets`, which is [metric][bucket].

@@ -9,7 +9,9 @@
 // have, so nothing in this file may declare any more.
 
 constexpr int SHARED_PLANE_CELLS = N_BINS * SPAN;  // A plane is one channel.
-constexpr int CELL_BYTES = sizeof(u32);
+constexpr u32 CELL_BYTES = sizeof(u32);
+constexpr u32 ALL_STEPS = (1u << BINS_PER_LOAD) - 1;  // a bit for each of the packs that a thread adds a row to
+constexpr float NARROW_LIMIT = 0x1p31f;               // From this magnitude on, an addend needs more than 32 bits.
 constexpr int THREADS_PER_ROW = SPAN / BINS_PER_LOAD;
 
 // Where a block's shared cells belong in the pool.
@@ -20,150 +22,130 @@ struct Sink {
   int first_position;            // of the span
 };
 
-// Adds to the pool what a cell that held `old` could not take of `value`.
-__device__ __forceinline__ void add_overflow(const Sink& sink, int channel, u32 cell, u32 old, float value) {
-  const i64 true_sum = old + __float2ll_rn(value);
-  const u32 stored_sum = old + __float2int_rn(value);
-  const i64 lost = true_sum - stored_sum;
-  if (lost == 0) return;
-  const int position = sink.first_position + cell % SPAN;
+// Adds to the pool what the cell of a pack's byte has lost.
+__device__ __forceinline__ void add_lost(const Sink& sink, int channel, int pack_in_span, int byte, i64 lost) {
+  const int position = sink.first_position + pack_in_span;
   if (position == 0) atomicAdd(sink.histogram.at(channel, TOTAL_CELL), (u64)lost);
   const RoundPack& pack = sink.round_packs[position];
 #pragma unroll 1
   for (int index = pack.first_member; index < pack.stop_member; ++index) {
     const PackMember& member = sink.members[index];
-    const int bin = digit_of(cell / SPAN, member.reciprocal, member.radix);
+    const int bin = digit_of(byte, member.reciprocal, member.radix);
     if (member.first_cell != NO_CELL) atomicAdd(sink.histogram.at(channel, member.first_cell + bin), (u64)lost);
   }
 }
 
-// Whether a sum wrapped around: it must fall exactly if the addend is negative.
-__device__ __forceinline__ bool signed_sum_wraps(u32 old, int addend) { return (old + addend < old) != (addend < 0); }
+// A reordering of 16 bytes that puts byte i ^ `mask` in place i. Unlike indexing, it leaves them in registers.
+struct Flip {
+  bool swaps_halves;
+  u32 selector;  // Each hexadecimal digit names one of a half's bytes.
 
-__device__ __forceinline__ bool unsigned_sum_wraps(u32 old, u32 addend) { return old + addend < old; }
-
-// Word i of the result is word i ^ flip of `words`, for a flip from 0 to 3. Unlike indexing, this stays in registers.
-__device__ __forceinline__ uint4 flip_words(uint4 words, int flip) {
-  if (flip & 1) words = make_uint4(words.y, words.x, words.w, words.z);
-  if (flip & 2) words = make_uint4(words.z, words.w, words.x, words.y);
-  return words;
-}
-
-// Moves each of four words one place down. A loop can so go through them without indexing, which would leave registers.
-__device__ __forceinline__ void drop_first(u32* words) {
-#pragma unroll
-  for (int index = 0; index < 3; ++index) {
-    words[index] = words[index + 1];
+  __device__ uint4 apply(uint4 bytes) const {
+    if (swaps_halves) bytes = make_uint4(bytes.z, bytes.w, bytes.x, bytes.y);
+    return make_uint4(__byte_perm(bytes.x, bytes.y, selector), __byte_perm(bytes.y, bytes.x, selector),
+                      __byte_perm(bytes.z, bytes.w, selector), __byte_perm(bytes.w, bytes.z, selector));
   }
-}
-
-// Byte i of the result is byte i ^ flip of `word`. Each hexadecimal digit of the selector names one byte's source.
-__device__ __forceinline__ u32 flip_bytes(u32 word, int flip) { return __byte_perm(word, 0, 0x3210 ^ (0x1111 * flip)); }
-
-__device__ __forceinline__ u32 byte_of(u32 word, int index) { return (word >> (8 * index)) & 0xff; }
-
-// A row's scaled derivatives, also rounded to 32 bits. Conversions to 64 bits are slow on workstation cards, so only
-// `add_overflow` makes them.
-struct Addends {
-  float gradient;
-  float hessian;
-  int narrow_gradient;
-  int narrow_hessian;
-  bool is_too_large;  // for 32 bits
 };
 
-__device__ __forceinline__ Addends make_addends(float gradient, float hessian) {
-  const int narrow_gradient = __float2int_rn(gradient);
-  const int narrow_hessian = __float2int_rn(hessian);
-  const bool is_too_large = fabsf(gradient) >= 0x1p31f || hessian >= 0x1p31f;
-  return {gradient, hessian, narrow_gradient, narrow_hessian, is_too_large};
+__device__ __forceinline__ Flip make_flip(u32 mask) { return {(mask & 8) != 0, 0x3210 ^ (0x1111 * (mask % 8))}; }
+
+__device__ __forceinline__ u64 join_halves(u32 high, u32 low) { return (u64)high << 32 | low; }
+
+// A row's scaled derivative, on its way into one cell at each of BINS_PER_LOAD steps.
+struct Addend {
+  float value;
+  int narrow;  // the nearest that 32 bits can hold
+  // Each step shifts in a bit: whether its unsigned addition has carried. The bits above those mean nothing. If they
+  // began as zeros, the compiler would spend an instruction at each step to keep them so.
+  u32 carries;
+
+  __device__ explicit Addend(float scaled) : value(scaled), narrow(__float2int_rn(scaled)), carries(narrow) {}
+
+  // Repeating the cell's addition with `carries` as both high halves doubles those and adds the new carry, in two
+  // instructions. Nothing branches on the cell's old value, so no atomic waits for the one before.
+  __device__ void add_to(u32* cell) {
+    const u32 old = atomicAdd(cell, (u32)narrow);
+    carries = (join_halves(carries, old) + join_halves(carries, narrow)) >> 32;
+  }
+
+  // A negative addend is a large unsigned one, which carries unless the cell wraps around.
+  __device__ u32 wraps() const { return carries ^ (narrow >> 31); }
+
+  // Conversions to 64 bits are slow on workstation cards, so only this makes one.
+  __device__ i64 lost_at(int bit) const {
+    const i64 cut_off = __float2ll_rn(value) - narrow;
+    const i64 wrap = narrow < 0 ? -(1ll << 32) : 1ll << 32;
+    return (wraps() >> bit) & 1 ? cut_off + wrap : cut_off;
+  }
+};
+
+// Adds to the pool what one channel's cells could not take of a row. `add_row` explains the steps.
+__device__ __forceinline__ void add_losses(const Sink& sink, int channel, uint4 flipped, int first_pack,
+                                           const Addend& addend) {
+  u32 bits_left = fabsf(addend.value) >= NARROW_LIMIT ? ALL_STEPS : addend.wraps() & ALL_STEPS;
+  while (bits_left != 0) {
+    const int bit = 31 - __clz(bits_left);
+    bits_left ^= 1u << bit;
+    const int step = BINS_PER_LOAD - 1 - bit;
+    const int byte = byte_of(make_flip(step).apply(flipped).x, 0);
+    add_lost(sink, channel, first_pack ^ step, byte, addend.lost_at(bit));
+  }
 }
 
-// Adds a row to one cell of each of four packs. The targets are offsets in bytes, which saves a shift for each. One
-// test for overflow serves all four, so that no atomic waits for the one before.
-__device__ __forceinline__ void add_to_four_cells(u32* cells, const Sink& sink, u32* targets, const Addends& row) {
-  u32 old_gradients[4];
-  u32 old_hessians[4];
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    u32* cell = (u32*)((u8*)cells + targets[index]);
-    atomicAdd(cell + COUNT_CHANNEL * SHARED_PLANE_CELLS, 1u);
-    old_gradients[index] = atomicAdd(cell + GRADIENT_CHANNEL * SHARED_PLANE_CELLS, (u32)row.narrow_gradient);
-    old_hessians[index] =
-        CHANNELS == 3 ? atomicAdd(cell + HESSIAN_CHANNEL * SHARED_PLANE_CELLS, (u32)row.narrow_hessian) : 0;
-  }
-  bool may_overflow = row.is_too_large;
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    may_overflow |= signed_sum_wraps(old_gradients[index], row.narrow_gradient);
-    may_overflow |= unsigned_sum_wraps(old_hessians[index], row.narrow_hessian);
-  }
-  if (!may_overflow) return;
-#pragma unroll 1
-  for (int turn = 0; turn < 4; ++turn) {
-    const u32 cell = targets[0] / CELL_BYTES;
-    add_overflow(sink, GRADIENT_CHANNEL, cell, old_gradients[0], row.gradient);
-    if (CHANNELS == 3) add_overflow(sink, HESSIAN_CHANNEL, cell, old_hessians[0], row.hessian);
-    drop_first(targets);
-    drop_first(old_gradients);
-    drop_first(old_hessians);
-  }
-}
-
-// Adds a row to the 16 packs whose bytes are in `bins`.
+// Adds a row to the 16 packs whose bytes are in `flipped`, in the order of the steps.
 //
 // With a whole tile, a pack's cells all lie in one bank of shared memory, and a warp has 16 rows. If all took their
-// packs in the same order, they would queue at the same banks. So at step s a thread takes pack s ^ flip, with
-// another flip for each of the rows, and the warp's 32 atomics fall in 32 banks whatever the data.
-__device__ __forceinline__ void add_row(u32* cells, const Sink& sink, uint4 bins, float gradient, float hessian) {
-  const int part_of_row = threadIdx.x % THREADS_PER_ROW;
-  const u32 row_in_block = threadIdx.x / THREADS_PER_ROW;
-  const int word_flip = row_in_block % 4;
-  const int byte_flip = row_in_block / 4 % 4;
-  const int first_pack = part_of_row * BINS_PER_LOAD + word_flip * 4 + byte_flip;  // the one of step 0
-  const uint4 flipped = flip_words(bins, word_flip);
+// packs in the same order, they would queue at the same banks. So at step s a thread takes pack `first_pack ^ s`, with
+// another first pack for each of the rows, and the warp's 32 atomics fall in 32 banks whatever the data.
+__device__ __forceinline__ void add_row(u32* cells, const Sink& sink, int first_pack, uint4 flipped, Addend gradient,
+                                        Addend hessian) {
   const u32 words[4] = {flipped.x, flipped.y, flipped.z, flipped.w};
-  const Addends addends = make_addends(gradient, hessian);
 #pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    const u32 four_bins = flip_bytes(words[word], byte_flip);
-    u32 targets[4];
-#pragma unroll
-    for (int byte = 0; byte < 4; ++byte) {
-      const int step = word * 4 + byte;
-      // The step is below SPAN, so it changes the cell's pack and leaves its byte.
-      targets[byte] = (byte_of(four_bins, byte) * SPAN * CELL_BYTES + first_pack * CELL_BYTES) ^ (step * CELL_BYTES);
-    }
-    add_to_four_cells(cells, sink, targets, addends);
+  for (int step = 0; step < BINS_PER_LOAD; ++step) {
+    // Offsets in bytes save a shift. The step is below SPAN, so it changes the cell's pack and leaves its byte.
+    const u32 in_first_pack = scale_byte(words[step / 4], step % 4, SPAN * CELL_BYTES, first_pack * CELL_BYTES);
+    u32* cell = (u32*)((u8*)cells + (in_first_pack ^ (step * CELL_BYTES)));
+    atomicAdd(cell + COUNT_CHANNEL * SHARED_PLANE_CELLS, 1u);
+    gradient.add_to(cell + GRADIENT_CHANNEL * SHARED_PLANE_CELLS);
+    if (CHANNELS == 3) hessian.add_to(cell + HESSIAN_CHANNEL * SHARED_PLANE_CELLS);
   }
+  const bool has_wrapped = (gradient.wraps() | hessian.carries) & ALL_STEPS;  // No hessian is negative.
+  const bool is_too_large = fmaxf(fabsf(gradient.value), hessian.value) >= NARROW_LIMIT;
+  if (!(has_wrapped | is_too_large)) return;
+  add_losses(sink, GRADIENT_CHANNEL, flipped, first_pack, gradient);
+  if (CHANNELS == 3) add_losses(sink, HESSIAN_CHANNEL, flipped, first_pack, hessian);
 }
 
 // Adds the rows that `list` has from `start` up to `stop`. A null list stands for 0, 1, 2 and so on. This thread's bins
-// of a row are at `bins[row * row_pitch]`.
+// of row 0 are at `bins`.
 //
 // To hide the wait for memory, a row's number is fetched two turns ahead, and its bins and derivatives one turn ahead.
 __device__ __forceinline__ void add_rows(u32* cells, const Sink& sink, const int* __restrict__ list, int start,
-                                         int stop, const uint4* __restrict__ bins, int row_pitch,
+                                         int stop, const uint4* __restrict__ bins, u32 row_bytes,
                                          const float2* __restrict__ derivatives, float2 scales) {
   const u32 rows_per_turn = blockDim.x / THREADS_PER_ROW;
+  const u32 flip_mask = threadIdx.x / THREADS_PER_ROW % BINS_PER_LOAD;
+  const int first_pack = pin_value(threadIdx.x % THREADS_PER_ROW * BINS_PER_LOAD + flip_mask);
+  const Flip flip = {make_flip(first_pack).swaps_halves, pin_value(make_flip(flip_mask).selector)};
+  auto bins_of = [&](u32 row) { return *(const uint4*)((const u8*)bins + multiply_wide(row, row_bytes)); };
   auto row_at = [&](u32 index) {
     index = min(index, (u32)stop - 1);  // Fetching ahead must stay within the list.
-    return list ? list[index] : (int)index;
+    return list ? (u32)list[index] : index;
   };
   u32 index = start + threadIdx.x / THREADS_PER_ROW;
-  int next_row = row_at(index);
-  uint4 next_bins = bins[(i64)next_row * row_pitch];
+  u32 next_row = row_at(index);
+  uint4 next_bins = bins_of(next_row);
   float2 next_derivatives = derivatives[next_row];
   next_row = row_at(index + rows_per_turn);
   for (; index < stop; index += rows_per_turn) {
-    const uint4 row_bins = next_bins;
+    const uint4 flipped = flip.apply(next_bins);
     const float2 row_derivatives = next_derivatives;
-    next_bins = bins[(i64)next_row * row_pitch];
+    next_bins = bins_of(next_row);
     next_derivatives = derivatives[next_row];
     next_row = row_at(index + 2 * rows_per_turn);
     const float gradient = row_derivatives.x * scales.x;
     const float hessian = CHANNELS == 3 ? row_derivatives.y * scales.y : 0.f;
-    add_row(cells, sink, row_bins, gradient, hessian);
+    add_row(cells, sink, first_pack, flipped, Addend(gradient), Addend(hessian));
   }
 }
 
@@ -264,14 +246,14 @@ extern "C" __global__ void __launch_bounds__(1024, 1) build_histograms(
   const TreeState& tree_state = tree_states[share.tree_slot];
   const int* list = find_list(settings, tree_state, root_rows, row_lists + share.tree_slot * list_length);
   const float2 scales = make_float2(tree_state.gradient_scale, tree_state.hessian_scale);
-  derivatives += (i64)output_of(settings, loop_state, share.tree_slot) * settings.n_train;
-  by_row += first_position / BINS_PER_LOAD + threadIdx.x % THREADS_PER_ROW;
+  derivatives = pin_address(derivatives + (i64)output_of(settings, loop_state, share.tree_slot) * settings.n_train);
+  by_row = pin_address(by_row + first_position / BINS_PER_LOAD + threadIdx.x % THREADS_PER_ROW);
 
   for_each_task(settings, share, tree_state, tasks, [&](int node, int start, int stop) {
     const Histogram<u64> histogram = find_histogram(settings, sizes, pool, share.tree_slot, node);
     const Sink sink = {histogram, round_packs, members, first_position};
     clear_shared_cells(cells, SHARED_PLANE_CELLS);
-    add_rows(cells, sink, list, start, stop, by_row, LOADS_PER_TILE * sizes.n_tiles, derivatives, scales);
+    add_rows(cells, sink, list, start, stop, by_row, TILE * sizes.n_tiles, derivatives, scales);
     __syncthreads();
     flush_lone_features(cells, sink);
     flush_shared_packs(cells, sink);

@@ -95,7 +95,7 @@ __device__ inline void add_through_cache(SumCache& cache, u64* digit_sums, u64 i
   const u64 claim = index + 1;
   const u64 owner = atomicCAS(&cache.owners[entry], NO_OWNER, claim);
   if (owner == NO_OWNER || owner == claim) {
-    atomicAdd(&cache.sums[entry], amount);
+    add_to_shared_sum(&cache.sums[entry], amount);
   } else {
     atomicAdd(&digit_sums[index], amount);
   }

@@ -2,12 +2,11 @@
 //
 // Rows never move in memory. Routing changes the node number that each holds, and lists those that a histogram needs.
 
-// These and NO_TASK are told by their sign, which takes fewer instructions than a comparison with each.
-constexpr int NO_NODE = -1;  // of a row past the last
-constexpr int STAYS = -1;    // in place of what a row has stored, if it does not move
+// This and NO_TASK are told by their sign, which takes fewer instructions than a comparison with each.
+constexpr int STAYS = -1;  // in place of what a row has stored, if it does not move
 
-// The rows that a thread routes together. Each stage of routing is a loop over them whose loads are independent, so
-// the thread has all of those under way at once.
+// The rows that a thread routes together. Each stage of routing is a loop over them without branches, so the thread has
+// all of a stage's loads under way at once. The rows lie a constant apart, so one address serves all in each buffer.
 struct RowBatch {
   u32 first_row;
   int node[ROWS_PER_THREAD];
@@ -15,8 +14,13 @@ struct RowBatch {
   int stored[ROWS_PER_THREAD];  // for the feature of the node's split, as `load_stored` gives it
   int task[ROWS_PER_THREAD];    // that of the child
   int place[ROWS_PER_THREAD];   // among the block's rows of that task
+  int n_draws[ROWS_PER_THREAD];
 
-  __device__ u32 row(int index) const { return first_row + index * blockDim.x; }
+  __device__ i64 row(int index) const { return (i64)first_row + index * ROUTING_THREADS; }
+
+  __device__ bool is_before(int index, int stop_row) const {
+    return index * ROUTING_THREADS < (int)(stop_row - first_row);
+  }
 };
 
 // The histogram kernels only add, and routing comes before them in every wave. A block clears a stretch at a time.
@@ -36,26 +40,21 @@ __device__ void clear_histograms(const Settings& settings, const Sizes& sizes, i
   }
 }
 
-// While rows are `at_root`, `node_of_row` still holds the nodes of an earlier tree.
+// While rows are `at_root`, `node_of_row` still holds the nodes of an earlier tree. Rows past the last get the root.
 __device__ __forceinline__ void load_nodes(RowBatch& batch, const Settings& settings, const NodeId* node_of_row,
                                            bool at_root) {
+  const int n_with_nodes = at_root ? 0 : settings.n_rows;
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
-    const u32 row = batch.row(index);
-    if (row >= settings.n_rows) {
-      batch.node[index] = NO_NODE;
-    } else {
-      batch.node[index] = at_root ? ROOT : node_of_row[row];
-    }
+    batch.node[index] = batch.is_before(index, n_with_nodes) ? node_of_row[batch.row(index)] : ROOT;
   }
 }
 
 __device__ __forceinline__ void load_bins(RowBatch& batch, const Route* routes, const BinnedRows& binned) {
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
-    const int node = batch.node[index];
-    const Route route = load_route(routes, max(node, ROOT));
-    const bool moves = node >= 0 && route.moves_rows;
+    const Route route = load_route(routes, batch.node[index]);
+    const bool moves = batch.is_before(index, binned.n_rows) && route.moves_rows;
     batch.route[index] = route;
     batch.stored[index] = moves ? load_stored<HAS_ENTRIES>(binned, route.locator, batch.row(index)) : STAYS;
   }
@@ -66,15 +65,17 @@ __device__ __forceinline__ void move_to_children(RowBatch& batch, const Settings
                                                  const int* task_of_node, bool only_count, NodeId* node_of_row) {
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
-    const u32 row = batch.row(index);
     const Route& route = batch.route[index];
-    batch.task[index] = NO_TASK;
-    const bool stays = batch.stored[index] < 0;
-    if (stays) continue;
-    const int code = decode<HAS_ENTRIES>(route.locator, batch.stored[index]);
+    const u8 code = decode<HAS_ENTRIES>(route.locator, batch.stored[index]);
     const u32 child = child_of(route, splits[batch.node[index]], code);
-    if (!only_count) node_of_row[row] = child;
-    if (row < settings.n_train) batch.task[index] = task_of_node[child];
+    batch.node[index] = child;
+  }
+#pragma unroll
+  for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+    const bool moves = batch.stored[index] >= 0;
+    const u32 child = batch.node[index];
+    if (moves && !only_count) node_of_row[batch.row(index)] = child;
+    batch.task[index] = moves && batch.is_before(index, settings.n_train) ? task_of_node[child] : NO_TASK;
   }
 }
 
@@ -83,8 +84,12 @@ __device__ __forceinline__ void take_places(RowBatch& batch, const Settings& set
                                             int* block_counts) {
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
-    const int task = batch.task[index];
-    if (task >= 0) batch.place[index] = atomicAdd(&block_counts[task], count_draws(settings, draws, batch.row(index)));
+    batch.n_draws[index] = batch.task[index] >= 0 ? count_draws(settings, draws, batch.row(index)) : 0;
+  }
+#pragma unroll
+  for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+    const int n_draws = batch.n_draws[index];
+    if (n_draws != 0) batch.place[index] = atomicAdd(&block_counts[batch.task[index]], n_draws);
   }
 }
 
@@ -96,16 +101,19 @@ __device__ __forceinline__ void reserve_room(int* block_counts, int n_tasks, int
   }
 }
 
-__device__ __forceinline__ void list_rows(const RowBatch& batch, const Settings& settings, const u8* draws,
-                                          const int* block_starts, int* row_list) {
+// Each turn lists one more copy of the rows that were drawn so often. Only a bootstrap needs more than one.
+__device__ __forceinline__ void list_rows(const RowBatch& batch, const int* block_starts, int* row_list) {
+  int most_draws = 0;
 #pragma unroll
   for (int index = 0; index < ROWS_PER_THREAD; ++index) {
-    const int task = batch.task[index];
-    if (task < 0) continue;
-    const u32 row = batch.row(index);
+    most_draws = max(most_draws, batch.n_draws[index]);
+  }
 #pragma unroll 1
-    for (int copy = count_draws(settings, draws, row); copy != 0; --copy) {
-      row_list[block_starts[task] + batch.place[index] + copy - 1] = row;
+  for (int copy = 0; copy < most_draws; ++copy) {
+#pragma unroll
+    for (int index = 0; index < ROWS_PER_THREAD; ++index) {
+      if (copy >= batch.n_draws[index]) continue;
+      row_list[(u32)(block_starts[batch.task[index]] + batch.place[index] + copy)] = batch.row(index);
     }
   }
 }
@@ -115,7 +123,7 @@ __device__ __forceinline__ void list_rows(const RowBatch& batch, const Settings&
 //
 // The grid is (any number of blocks, tree slots). A block takes ROWS_PER_THREAD rows for each thread at a time.
 // A worker of a distributed fit first runs it with `only_count`, to learn from the cursors how many rows it has itself.
-extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
+extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 3) route_rows(
     const Settings settings,
     const Sizes sizes,
     const LoopState* loop_state,
@@ -144,14 +152,14 @@ extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
   if (tree_state.first_new == ROOT) return;  // The root has all drawn rows.
 
   const bool at_root = tree_state.first_new == ROOT + 1;
-  routes += node_offset(settings, tree_slot);
-  task_of_node += node_offset(settings, tree_slot);
+  routes = pin_address(routes + node_offset(settings, tree_slot));
+  task_of_node = pin_address(task_of_node + node_offset(settings, tree_slot));
   node_of_row += (i64)tree_slot * settings.n_rows;
-  splits += log_offset(settings, loop_state, tree_slot);
+  splits = pin_address(splits + log_offset(settings, loop_state, tree_slot));
   cursors += wave_offset(settings, tree_slot);
-  row_lists += tree_slot * list_length;
+  row_lists = pin_address(row_lists + tree_slot * list_length);
 
-  const u32 block_rows = blockDim.x * ROWS_PER_THREAD;
+  const u32 block_rows = ROUTING_THREADS * ROWS_PER_THREAD;
   for (u32 first = blockIdx.x * block_rows; first < settings.n_rows; first += gridDim.x * block_rows) {
     __syncthreads();  // The previous turn may still be reading `block_counts`.
 #pragma unroll 1
@@ -168,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(256, 3) route_rows(
     __syncthreads();
     reserve_room(block_counts, n_tasks, cursors);
     __syncthreads();
-    if (!only_count) list_rows(batch, settings, draws, block_counts, row_lists);
+    if (!only_count) list_rows(batch, block_counts, row_lists);
   }
 }
 

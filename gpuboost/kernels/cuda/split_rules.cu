@@ -184,9 +184,9 @@ __device__ inline int draw_threshold(const Node& node, int feature, int first_bi
 
 // The way of a row with this bin at a growing tree's node. Only a categorical split reads more than its route.
 __device__ inline bool bin_goes_left(const Route& route, const Split& split, int bin) {
-  if (route.categorical) return has_member(split.left_bins, bin);
-  if (bin == MISSING_BIN) return route.missing_left;
-  return bin <= route.bin;
+  // No threshold reaches MISSING_BIN. These operators do not branch, as && and || would.
+  const bool passes_threshold = (bin <= route.bin) | ((bin == MISSING_BIN) & (route.missing_left != 0));
+  return route.categorical ? has_member(split.left_bins, bin) : passes_threshold;
 }
 
 // The way of a row with this value at a fitted tree's node. records.py's BRANCH explains `rule`, and `sets` is

@@ -26,6 +26,7 @@ from gpuboost.kernels.cuda.declarations import (
     HUBER_PASS,
     N_EXPONENTS,
     ROUTE,
+    ROUTING_THREADS,
     ROWS_PER_THREAD,
     SECTOR_CELLS,
     SELECTION,
@@ -238,13 +239,12 @@ class CudaWorkspace:
 
     def launch_routing(self, values: dict[str, Any]) -> None:
         n_tree_slots = self.settings.n_tree_slots
-        threads = self.shapes.row_threads
-        blocks_for_rows = divide_rounding_up(self.settings.n_rows, threads * ROWS_PER_THREAD)
+        blocks_for_rows = divide_rounding_up(self.settings.n_rows, ROUTING_THREADS * ROWS_PER_THREAD)
         # The kernel also clears the tasks' histograms.
         stretches_per_task = divide_rounding_up(self.n_channels * self.channel_length, CLEARED_WORDS)
         blocks_for_clearing = self.settings.wave_width * stretches_per_task
         n_blocks = self.shapes.blocks(max(blocks_for_rows, blocks_for_clearing), 1, n_tree_slots)
-        self.kernels["route_rows"].launch((n_blocks, n_tree_slots), threads, values)
+        self.kernels["route_rows"].launch((n_blocks, n_tree_slots), ROUTING_THREADS, values)
 
     def build_histograms(self) -> None:
         self.pack_histograms.build(self.values)

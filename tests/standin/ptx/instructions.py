@@ -130,6 +130,15 @@ def multiply(instruction):
     return write(instruction.operands[0], result_type, value)
 
 
+def dot_product(instruction):
+    """Of the four bytes of two words, plus a third operand."""
+    if instruction.types != ["u32", "u32"]:
+        raise unsupported(instruction)
+    first, second, term = sources(instruction)
+    products = [f"({first} >> {shift} & 255) * ({second} >> {shift} & 255)" for shift in (0, 8, 16, 24)]
+    return write(instruction.operands[0], "u32", " + ".join([*products, term]))
+
+
 def funnel_shift(instruction):
     low, high, amount = sources(instruction)
     amount = f"({amount} & 31)" if instruction.has("wrap") else f"({amount} < 32 ? {amount} : 32)"
@@ -286,6 +295,7 @@ def shuffle(instruction):
 TRANSLATIONS = {
     "mul": multiply,
     "mad": multiply,
+    "dp4a": dot_product,
     "shf": funnel_shift,
     "setp": compare,
     "selp": select,
