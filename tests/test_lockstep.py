@@ -27,12 +27,7 @@ MISTAKES = {
     "bin": ("bin_search", "/ 2] < value", "/ 2] < -value", "bins"),
     "draw_samples": ("sampling", "hash >= draw_limits[count]", "hash >= draw_limits[count] / 2", "draws"),
     "compute_gradients": ("gradients", "make_float2(gradient,", "make_float2(-gradient,", "gradients"),
-    "build_histograms": (
-        "histogram",
-        "SHARED_PLANE_CELLS, 1u)",
-        "SHARED_PLANE_CELLS, 2u)",
-        "histogram of node 0",
-    ),
+    "build_histograms": ("histogram", "SHARED_PLANE_CELLS, 1u)", "SHARED_PLANE_CELLS, 2u)", "histogram of node 0"),
     "search_splits": (
         "search",
         "best.missing_left = missing_goes_left(",
