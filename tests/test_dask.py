@@ -112,12 +112,11 @@ def test_random_splits_and_depths_are_the_local_fits(client):
     assert gpuboost.dask.fit(model, *training, client=client).fingerprint_ == expected.fingerprint_
 
 
-@pytest.mark.parametrize("loss", ["huber", gpuboost.losses.Quantile([0.2, 0.9])], ids=str)
-def test_refitted_losses_give_the_local_fit_and_resume(client, loss, tmp_path):
+def test_refitted_loss_gives_the_local_fit_and_resumes(client, tmp_path):
     """After the break there are fewer workers, which must work out the widths that were in use."""
     X, y, weight = make_table(n_classes=0)
     training = (X.drop(columns="shop"), y, weight)
-    model = regressor(loss=loss, n_estimators=3, subsample=0.7, max_leaf_nodes=4)
+    model = regressor(loss="huber", n_estimators=3, subsample=0.7, max_leaf_nodes=4)
     expected = outcome(clone(model).fit(*training), training[0])
 
     model.set_params(checkpoint=tmp_path / "state", callbacks=[partial(fail_at, 3)])

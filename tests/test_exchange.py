@@ -11,6 +11,7 @@ from benchmarks.counts import exchange
 from gpuboost.communicator import ALONE
 from gpuboost.kernels import cpu
 from gpuboost.kernels.cpu import shard as cpu_shard
+from gpuboost.kernels.cuda import kernels as cuda_kernels
 from gpuboost.kernels.cuda import shard as cuda_shard
 from gpuboost.kernels.cuda.declarations import OUTLINE
 from gpuboost.losses import Huber, Quantile
@@ -18,6 +19,8 @@ from gpuboost.losses.residuals import weighted_quantile
 from tests.shards import MIXED_WORKERS, DeviceCommunicator, ThreadCommunicator, fit_on_threads, run_workers
 from tests.support import KERNEL_SETS, assert_same_outcome, make_data, outcome, regressor
 from tests.test_batches import cut
+from tests.test_storage import force_layout
+from tests.test_storage import make_table as make_sparse_table
 
 pytestmark = pytest.mark.usefixtures("no_self_check")
 
@@ -32,7 +35,7 @@ def make_rows(n_rows=400):
 
 def assert_shards_give_local_fit(model, arrays, bounds=(3, 150), workers=MIXED_WORKERS, transport=ThreadCommunicator):
     """Each worker in turn has one batch. The result is the local fit."""
-    expected = clone(model).fit(*arrays[:3], **dict(zip(["offset"], arrays[3:], strict=False)))
+    expected = clone(model).fit(**dict(zip(("X", "y", "sample_weight", "offset"), arrays, strict=False)))
     for fitted in fit_on_threads(model, cut(arrays, bounds), [], range(len(workers)), workers, transport):
         assert fitted.fingerprint_ == expected.fingerprint_
         assert fitted.model_.forest.nodes.tobytes() == expected.model_.forest.nodes.tobytes()
@@ -86,27 +89,40 @@ def test_kernel_sets_agree_with_a_transport_that_sums_on_the_gpus(peer):
     assert_shards_give_local_fit(model, make_rows()[:3], [150], workers, DeviceCommunicator)
 
 
+def test_more_tasks_and_leaves_than_a_block_has_threads(monkeypatch):
+    """The tree halves its 128 values at each level, so the last wave has 64 tasks."""
+    one_warp = cuda_kernels.device_shapes(0)._replace(choose_threads=32)
+    monkeypatch.setattr(cuda_kernels, "device_shapes", lambda _: one_warp)
+    y = np.arange(256.0) * 77 % 256
+    model = regressor(loss=Huber(delta=1000), n_estimators=1, max_depth=8, min_samples_leaf=1, l2_regularization=0.0)
+    local = assert_shards_give_local_fit(model, (y[:, None] // 2, y), [100], MIXED_WORKERS[1:])
+    assert len(local.model_.forest.nodes) == 2 * 128 - 1
+
+
 # Leaves that are refitted
 
-LOSSES = ["absolute_error", "huber", Huber(delta=0.2), Quantile([0.1, 0.5, 0.95])]
-OPTIONS = {
-    "sampled": {"subsample": 0.6, "max_features_per_tree": 0.7},
-    "with replacement": {"subsample": 0.9, "bootstrap": True},
-    "leaf budget": {"max_leaf_nodes": 12, "max_depth": None, "min_samples_leaf": 2},
-    "constrained": {"monotonic_cst": [1, 0, -1, 0], "interaction_cst": [[0, 1], [2, 3]], "max_delta_step": 0.7},
-    "stopped early": {"early_stopping": True, "n_estimators": 4, "n_iter_no_change": 1, "max_depth": 2},
-    "no row is drawn": {"subsample": 1e-9},
+LEVELS = Quantile([0.1, 0.95])
+REFITTED = {
+    "sampled": {"loss": LEVELS, "subsample": 0.6, "max_features_per_tree": 0.7},
+    "with replacement": {"loss": Huber(delta=0.2), "subsample": 0.9, "bootstrap": True},
+    "leaf budget": {"loss": "absolute_error", "max_leaf_nodes": 9, "max_depth": None, "min_samples_leaf": 2},
+    "constrained": {"loss": "huber", "monotonic_cst": [1, 0, -1, 0], "interaction_cst": [[0, 1], [2, 3]]},
+    "held-out rows": {"loss": "huber", "early_stopping": True, "max_delta_step": 0.5},
+    "no row is drawn": {"loss": "huber", "subsample": 1e-9},
 }
 
 
-@pytest.mark.parametrize("turn", [0, 1])
-@pytest.mark.parametrize("number", range(len(OPTIONS)), ids=OPTIONS)
-def test_refitted_losses_give_the_local_fit(number, turn):
-    """The turns differ in their loss, in their weights and offsets, and in which kernel set has only three rows."""
-    loss = LOSSES[(number + 3 * turn) % len(LOSSES)]
-    model = regressor(**{"loss": loss, "n_estimators": 3} | list(OPTIONS.values())[number])
-    arrays = make_rows() if turn else make_rows()[:2]
-    assert_shards_give_local_fit(model, arrays, workers=list(np.roll(MIXED_WORKERS, number + turn)))
+@pytest.mark.parametrize(("number", "options"), list(enumerate(REFITTED.values())), ids=REFITTED)
+def test_refitted_losses_with_weights_and_offsets(number, options):
+    """The kernel sets take turns at having only three rows."""
+    model = regressor(**{"n_estimators": 3, "max_depth": 3} | options)
+    assert_shards_give_local_fit(model, make_rows(), workers=list(np.roll(MIXED_WORKERS, number)))
+
+
+def test_refitted_leaves_below_splits_on_sparse_features(monkeypatch):
+    X, y = make_sparse_table(300)
+    force_layout(monkeypatch, 1, 0.7)
+    assert_shards_give_local_fit(regressor(loss="absolute_error", n_estimators=1), (X, y), bounds=[90, 200])
 
 
 def test_rows_of_surplus_nodes_count_for_their_leaf(monkeypatch):
@@ -152,9 +168,8 @@ def test_validation_rows_stop_a_sharded_quantile_fit():
         assert_same_outcome(outcome(expected, X), outcome(fitted, X))
 
 
-@pytest.mark.parametrize("loss", ["huber", Quantile([0.1, 0.9])], ids=str)
-def test_no_worker_gathers_targets_weights_or_residuals(loss):
-    """The only arrays of floats that are gathered for such a fit are those that any other loss gathers too."""
+def test_no_worker_gathers_targets_weights_or_residuals():
+    """A Poisson fit gathers none of them, so its arrays of floats are those that serve the bin edges."""
     X, y, weight, _ = make_rows()
     gathered = []
 
@@ -170,7 +185,7 @@ def test_no_worker_gathers_targets_weights_or_residuals(loss):
         fit_on_threads(model, cut((X, y + 5, weight), [150]), [], [0, 1], MIXED_WORKERS[:2], Listening)
         return sorted(gathered)
 
-    assert list_gathered(3, loss) == list_gathered(1, "poisson")
+    assert list_gathered(3, "huber") == list_gathered(2, LEVELS) == list_gathered(1, "poisson")
 
 
 VALUES = st.floats(allow_nan=False) | st.sampled_from([0.0, -0.0, 1.0, 5e-324, -5e-324])

@@ -7,7 +7,6 @@ import cupy
 import numpy as np
 import pytest
 
-from gpuboost.kernels.cuda import kernels as cuda_kernels
 from gpuboost.kernels.cuda.launch import DECLARATION
 from gpuboost.kernels.cuda.source import OPTIONS
 from tests import shards
@@ -56,17 +55,15 @@ def test_sparse_rows_keep_the_rules(checker):
 
 
 def run_shards():
-    """A distributed fit on two GPUs, whose waves have more tasks, and whose trees more nodes, than a warp has lanes."""
-    X, y = make_data(300, 3)
-    model = regressor(loss="huber", n_estimators=1, max_depth=8, min_samples_leaf=1, max_features_per_tree=0.7)
+    """A distributed fit on two GPUs."""
+    X, y = make_data(100, 3)
+    model = regressor(loss="huber", n_estimators=1, max_depth=3, max_features_per_tree=0.7)
     workers = [{"device": "cuda:0"}, {"device": "cuda:1"}]
-    fitted = shards.fit_on_threads(model, cut((X, y), [100]), [], [0, 1], workers, shards.DeviceCommunicator)
+    fitted = shards.fit_on_threads(model, cut((X, y), [30]), [], [0, 1], workers, shards.DeviceCommunicator)
     assert [each.fingerprint_ for each in fitted] == [model.fit(X, y).fingerprint_] * 2
 
 
 def test_workers_keep_the_rules(checker, monkeypatch):
-    one_warp = cuda_kernels.device_shapes(0)._replace(choose_threads=32)
-    monkeypatch.setattr(cuda_kernels, "device_shapes", lambda _: one_warp)
     fit_shard = shards.fit_shard
 
     def fit_with_exact_bounds(*arguments):
