@@ -118,7 +118,11 @@ def profile(task: Task, X: Features, y: np.ndarray, copy_length: int = COPY_LENG
         return Grower(TimedWorkspace(workspace, call_seconds), *other_arguments)
 
     model = gpuboost_model(task)
-    with mock.patch.object(booster, "Grower", make_timed_grower):
+    # Each operation is timed on its own, so a GPU must not run ahead.
+    with (
+        mock.patch.object(booster, "Grower", make_timed_grower),
+        mock.patch.object(booster.Booster, "make_queue", return_value=None),
+    ):
         fit_seconds = seconds_of(lambda: model.fit(X, y))
 
     stages = seconds_by_stage(call_seconds, fit_seconds)

@@ -58,7 +58,7 @@ class Case:
             y[::OUTLIER_SPACING] *= 1e6
 
         if self.estimator is BoostingSurvival:
-            y += 5  # Times are not negative.
+            y = np.rint(2 * y + 10)  # Times are not negative, and these have ties.
 
         row_numbers = np.arange(self.n_rows)
         fit_arguments = {}
@@ -158,7 +158,12 @@ CASES = {
     ),
     "folds of a trial": Case(parameters={"n_estimators": "auto", "max_depth": 1}, n_rows=70),
     "ranking": Case(estimator=BoostingRanker, parameters={"max_depth": 2}, n_classes=4),
-    "survival": Case(estimator=BoostingSurvival, parameters={"max_depth": 2}),
+    "survival": Case(
+        estimator=BoostingSurvival, parameters={"max_depth": 2, "metrics": ["loss", "concordance"]}, n_rows=2500
+    ),
+    "AUC of several classes": Case(
+        estimator=BoostingClassifier, parameters={"max_depth": 1, "metrics": ["auc"]}, n_rows=1100, n_classes=3
+    ),
     "more nodes than threads": Case(
         parameters=BEST_FIRST | {"max_leaf_nodes": 100, "min_samples_leaf": 1},
         n_rows=200,

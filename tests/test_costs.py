@@ -11,7 +11,7 @@ from gpuboost.engine import plan
 from gpuboost.kernels import best_first, tree_builder
 from gpuboost.kernels.cpu import CpuKernels
 from gpuboost.kernels.cuda.kernels import CudaKernels
-from gpuboost.kernels.cuda.workspace import CudaWorkspace
+from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
 from gpuboost.kernels.portable import PortableKernels
 from tests.cases import changed_kernel
 from tests.standin import memory
@@ -148,11 +148,11 @@ def test_work_under_a_leaf_budget_on_the_host(monkeypatch):
 def test_work_under_a_leaf_budget_on_a_gpu(monkeypatch):
     """Each comparison of two nodes counts itself in a field of the root that this fit does not use."""
     logs = []
-    read_log = CudaWorkspace.read_log
-    monkeypatch.setattr(CudaWorkspace, "read_log", lambda *given: logs.append(read_log(*given)) or logs[-1])
+    collect = CudaRoundQueue.collect
+    monkeypatch.setattr(CudaRoundQueue, "collect", lambda queue: logs.append(collect(queue)) or logs[-1])
     comparison = "  while (nodes[first].weaker_ancestor != nodes[second].weaker_ancestor) {"
     counted = "  atomicAdd((int*)&nodes[ROOT].n_passed_over, 1);\n" + comparison
     with changed_kernel("best_first", comparison, counted):
         model = fit_noise(device="cuda")
     assert model.fingerprint_ == fit_noise().fingerprint_
-    assert LEAF_BUDGET < logs[-1].nodes["n_passed_over"][0, 0] < MOST_COMPARISONS
+    assert LEAF_BUDGET < logs[-1].trees.nodes["n_passed_over"][0, 0] < MOST_COMPARISONS

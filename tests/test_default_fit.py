@@ -11,7 +11,7 @@ import gpuboost
 from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.estimators import defaults, fitting, rounds
-from gpuboost.kernels.cuda.workspace import CudaWorkspace
+from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
 from tests.shards import fit_on_threads
 from tests.standin.streams import created_streams
 from tests.support import CPU, KERNEL_SETS, fit_everywhere, make_data, regressor
@@ -235,15 +235,15 @@ def test_same_bytes_on_every_kernel_set(short_trials):
 
 def test_folds_of_a_gpu_have_the_cpus_losses_and_grow_side_by_side(short_trials, trial_curves, machine, monkeypatch):
     busy_streams = []
-    next_tree = CudaWorkspace.next_tree
+    collect = CudaRoundQueue.collect
 
-    def count_busy_streams(workspace):
+    def count_busy_streams(queue):
         busy_streams.append(sum(len(stream.pending) > 10 for stream in created_streams))
-        return next_tree(workspace)
+        return collect(queue)
 
     model = regressor(n_estimators="auto", max_depth=2).fit(X, Y)
     regressor(device="cuda", n_estimators=1).fit(X, Y)  # The self-check is then done with.
-    monkeypatch.setattr(CudaWorkspace, "next_tree", count_busy_streams)
+    monkeypatch.setattr(CudaRoundQueue, "collect", count_busy_streams)
     with cupy.cuda.Stream(non_blocking=True):
         model.set_params(**KERNEL_SETS["cuda"]).fit(X, Y)
     assert trial_curves[0] == trial_curves[1]

@@ -192,9 +192,10 @@ def test_host_does_not_wait_for_each_tree(
 
     launches_per_step = waves_per_cycle * LAUNCHES_PER_WAVE + other_launches_per_step
     assert per_round["waits"] <= 0.15
-    assert per_round["launches"] <= most_steps * launches_per_step
+    # A burst has one wait, and one launch that empties the log.
+    assert round(per_round["launches"] - per_round["waits"], 6) <= most_steps * launches_per_step
     assert per_round["graph_launches"] <= most_steps
-    assert per_round["bytes_to_device"] < 1
+    assert "bytes_to_device" not in per_round
     assert per_round["bytes_to_host"] < 32_000
 
 

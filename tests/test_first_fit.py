@@ -13,7 +13,7 @@ WATCH_COMPILER = """
 import json, re
 import cupy, numpy as np, pandas as pd
 from cupy.cuda import compiler
-from gpuboost import BoostingClassifier, BoostingRegressor
+from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
 from scipy.sparse import csr_array
 from tests.support import make_data
 
@@ -27,9 +27,9 @@ def note_module(source, *arguments, **options):
 
 compiler._compile_module_with_cache = note_module
 
-def report(model, X, y):
+def report(model, X, y, **options):
     modules.clear()
-    model.fit(X, y)
+    model.fit(X, y, **options)
     print(json.dumps(sorted(modules)))
 """
 SELF_CHECK = "binning gather gradients histogram packs prediction routing sampling search subsets tree_builder"
@@ -72,6 +72,20 @@ for n_classes in (3, 4, 40):
     report(BoostingClassifier(n_estimators=1, max_depth=2, device="cuda"), *make_data(200, 3, n_classes))
 """)
     assert later == [[], []]
+
+
+def test_ranking_survival_and_auc_compile_only_kernels_of_our_own():
+    _, ranking, survival, auc = compiled_by_each_fit("""
+X, y = make_data(200, 3, n_classes=2, dtype=np.float32)
+options = {"n_estimators": 1, "device": "cuda"}
+report(BoostingClassifier(**options), X, y)
+report(BoostingRanker(**options), X, y, qid=np.arange(200) // 10)
+report(BoostingSurvival(**options, metrics=["loss", "concordance"]), X, y + 1.0)
+report(BoostingClassifier(**options, metrics=["loss", "auc"]), X, y)
+""")
+    assert ranking == ["gradients.cu", "pairs.cu", "sorting.cu"]
+    assert survival == ["hazards.cu"]
+    assert auc == ["areas.cu"]
 
 
 def test_array_code_compiles_none_of_cubs_slow_reductions():

@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 from cupy_backends.cuda.libs import nvrtc
 
+from gpuboost.engine.following import READINGS_PER_GROWTH, trace_reading
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, MeanMetric
 from gpuboost.exact.functions import exp, log
 from gpuboost.exact.program import trace
 from gpuboost.kernels.cuda.source import HELPERS, OPTIONS, assemble
+from gpuboost.kernels.formulas import trace_formula
 from gpuboost.kernels.records import BRANCH
 from gpuboost.losses.base import ROW
 from gpuboost.losses.classification import Exponential, Logistic, Softmax
 from gpuboost.losses.ranking import PAIR_PROGRAM
-from gpuboost.losses.regression import NAMED_LOSSES
+from gpuboost.losses.regression import NAMED_LOSSES, Quantile
+from gpuboost.losses.survival import FORMULAS
 from tests.test_losses import EveryOperation
 
 TURING = 75
@@ -78,7 +81,11 @@ VARIANTS = {
     "subsets": SEARCHES,
     "refit": DESCENTS[:2],
     "messages": [{}],
+    "sorting": [{}],
     "pairs": [{"evaluate": PAIR_PROGRAM}],
+    "areas": [{"exponential": trace_formula(exp)}],
+    "hazards": [FORMULAS],
+    "following": [{"follow": trace_reading(Quantile(0.9)), "READINGS_PER_GROWTH": READINGS_PER_GROWTH}],
     "gradients": REGRESSIONS + CLASSIFICATIONS,
 }
 

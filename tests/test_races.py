@@ -77,7 +77,8 @@ def test_workers_keep_the_rules(checker, monkeypatch):
 
 def test_the_cases_reach_every_kernel(machine, no_self_check):
     run_shards()
-    for name in ("refitted and constrained", "classes in two turns", "ranking", "sparse input, in folds"):
+    sorting_cases = ("ranking", "survival", "AUC of several classes")
+    for name in ("refitted and constrained", "classes in two turns", "sparse input, in folds", *sorting_cases):
         with pytest.MonkeyPatch.context() as patch:
             run_case(CASES[name], patch)
     paths = [path for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")]

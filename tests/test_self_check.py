@@ -59,8 +59,8 @@ def test_sparse_kernels_are_checked_once_a_fit_needs_them(file, old, new, operat
 @pytest.mark.parametrize("options", list(itertools.product([False, True], repeat=3)))
 def test_every_check_of_the_sparse_kernels_splits_on_a_sparse_feature(options, monkeypatch):
     boosters = []
-    run_burst = self_check.run_burst
-    monkeypatch.setattr(self_check, "run_burst", lambda *given: boosters.extend(given[0]) or run_burst(*given))
+    boost = self_check.boost
+    monkeypatch.setattr(self_check, "boost", lambda *given: boosters.extend(given[0]) or boost(*given))
     self_check.tiny_fit(loading.numpy_kernels(), Variant(*options, has_entries=True))
     forest, _ = boosters[0].result()
     assert boosters[0].data.binned.layout.is_sparse[forest.nodes["feature"][~forest.is_leaf]].any()

@@ -8,16 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.engine.following import FollowingGrower
+from gpuboost.engine.following import FollowingGrower, Reader
 from gpuboost.engine.grower import Grower, GrownRounds, collect_roots, collect_trees
-from gpuboost.engine.metrics import MeanMetric, Metric, ScoredRows, ScoreMetric
+from gpuboost.engine.metrics import MeanMetric, Metric, QueuedRows, ScoredRows, ScoreMetric
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import Plan, allows_large_trees, draw_limits, make_plan
+from gpuboost.engine.queued import QueuedGrower
 from gpuboost.engine.training_data import TRAIN, VALIDATION, TrainingData
 from gpuboost.exact.program import Program, trace
 from gpuboost.exact.sums import bucket_totals
 from gpuboost.exact.values import where
 from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.loading import numpy_kernels
+from gpuboost.kernels.round_queue import ReadMetric, RoundQueue, RoundSums
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.losses.base import ROW
 from gpuboost.losses.listwise import ListwiseCache, ListwiseLoss
@@ -75,6 +78,8 @@ class Booster:
         Whether a round had a gradient or a leaf that is not finite. No round from that one on is kept.
     most_rounds : int
         The most rounds that one burst may have.
+    runs_ahead : bool
+        Whether a burst may be queued before the last one is closed.
     """
 
     def __init__(
@@ -107,23 +112,55 @@ class Booster:
         # Coupled outputs share one term of a metric. Separate outputs have a term each, and are averaged.
         terms_per_row = loss.n_outputs if loss.coupling(ROW) is None else 1
         self.total_weights = [float(targets.total_weight) * terms_per_row for targets in targets_by_part]
+        self.measured_parts = range(TRAIN if keeps_trees else VALIDATION, len(data.parts))
         self.listwise_caches: list[ListwiseCache | None] = [None] * len(data.parts)
-        derivatives = None
-        if isinstance(loss, ListwiseLoss):
-            caches = [loss.make_cache(targets, data.kernels) for targets in targets_by_part]
-            self.listwise_caches = list(caches)
-            derivatives = partial(listwise_derivatives, caches[TRAIN], data.n_train)
+        self.queued_metrics: dict[tuple[int, int], ReadMetric] = {}  # by the part, and the metric's position
 
         inputs = self.training_inputs(parameters, plan, program, loss_parameters)
         self.workspace = data.kernels.workspace(data.binned, inputs)
-        if loss.follows_residuals:
-            self.grower: Grower = FollowingGrower(self.workspace, inputs, plan.waves_per_cycle, data, self.scores_after)
-        else:
-            self.grower = Grower(self.workspace, inputs, plan.waves_per_cycle, derivatives)
+        self.queue = self.make_queue(inputs)
+        if isinstance(loss, ListwiseLoss):
+            kernels = data.kernels if self.queue is None else numpy_kernels()
+            self.listwise_caches = [loss.make_cache(targets, kernels) for targets in targets_by_part]
 
-        has_score_metric = any(isinstance(metric, ScoreMetric) for metric in metrics)
-        needs_host_each_round = derivatives is not None or inputs.is_distributed or has_score_metric
+        score_metrics = [metric for metric in metrics if isinstance(metric, ScoreMetric)]
+        self.grower: Grower | QueuedGrower
+        if self.queue is None:
+            self.grower = self.make_grower(inputs, plan.waves_per_cycle)
+            needs_host_each_round = isinstance(loss, ListwiseLoss) or inputs.is_distributed or bool(score_metrics)
+        else:
+            self.grower = self.make_queued_grower(self.queue, inputs, plan.waves_per_cycle)
+            needs_host_each_round = any(metric.enqueue is None for metric in score_metrics)
         self.most_rounds = 1 if needs_host_each_round else plan.log_rounds
+        self.runs_ahead = self.queue is not None and not needs_host_each_round
+
+    def make_queue(self, inputs: TrainingInputs) -> RoundQueue | None:
+        """A distributed fit has none, as the host takes part in each of its waves."""
+        return None if inputs.is_distributed else self.data.kernels.round_queue(self.workspace)
+
+    def make_grower(self, inputs: TrainingInputs, n_waves: int) -> Grower:
+        data = self.data
+        if data.loss.follows_residuals:
+            reader = Reader(self.workspace, inputs, data, self.scores_after)
+            return FollowingGrower(self.workspace, inputs, n_waves, reader)
+        cache = self.listwise_caches[TRAIN]
+        derivatives = None if cache is None else partial(listwise_derivatives, cache, data.n_train)
+        return Grower(self.workspace, inputs, n_waves, derivatives)
+
+    def make_queued_grower(self, queue: RoundQueue, inputs: TrainingInputs, n_waves: int) -> QueuedGrower:
+        """Hand the queue all that would otherwise need the host."""
+        data = self.data
+        if data.loss.follows_residuals:
+            Reader(self.workspace, inputs, data, self.scores_after).leave_to(queue)
+        cache = self.listwise_caches[TRAIN]
+        if cache is not None:
+            cache.queue_derivatives(queue, data.rows_of(TRAIN))
+        for part in self.measured_parts:
+            rows = QueuedRows(queue, data.rows_of(part), data.loss, data.targets_of(part), self.listwise_caches[part])
+            for index, metric in enumerate(self.metrics):
+                if isinstance(metric, ScoreMetric) and metric.enqueue is not None:
+                    self.queued_metrics[part, index] = metric.enqueue(rows)
+        return QueuedGrower(self.workspace, queue, inputs, n_waves)
 
     def plant_intercept(self, parameters: Parameters, loss_parameters: HostArray) -> Forest:
         """A forest without trees."""
@@ -168,10 +205,12 @@ class Booster:
     def close_burst(self) -> HostArray:
         """Take in the grower's burst, and return its metrics as [round, part, metric].
 
-        Fewer rounds come back if the fit has diverged.
+        Fewer rounds come back if the fit has diverged, or if a queued burst has left some to the next.
         """
         collect_whole = partial(collect_trees, layout=self.data.binned.layout)
         finished_trees = self.grower.close_burst(collect_whole if self.keeps_trees else collect_roots)
+        if finished_trees is None or self.has_diverged:
+            return self.no_metrics()
         forest = self.in_users_units(finished_trees)
         n_rounds = forest.n_rounds
         failed_trees = forest.tree_of_node[~np.isfinite(forest.nodes["value"])]
@@ -180,13 +219,13 @@ class Booster:
             n_rounds = int(failed_trees[0]) // forest.n_outputs
 
         # The first sums are from before the first round.
-        values = self.measure(finished_trees.buckets[1 : n_rounds + 1])
+        values = self.measure(finished_trees.buckets[1 : n_rounds + 1], finished_trees.sums[:n_rounds])
         self.finished.append(Rounds(forest.rounds(0, n_rounds if self.keeps_trees else 0), values))
         return values
 
     def in_users_units(self, finished_trees: GrownRounds) -> Forest:
         data = self.data
-        nodes, sizes, sets, _ = finished_trees
+        nodes, sizes, sets, *_ = finished_trees
         with np.errstate(over="ignore"):
             nodes["value"] = np.ldexp(nodes["value"], -data.target_shift)
             nodes["weight"] = np.ldexp(nodes["weight"], -data.weight_shift)
@@ -195,23 +234,29 @@ class Booster:
 
     def measure_start(self) -> HostArray:
         """The metrics before the first round of this fit, as [part, metric]."""
-        return self.measure(self.workspace.read_log(0).buckets[:1])[0]
+        sums = [] if self.queue is None else [self.queue.read_first_sums()]
+        return self.measure(self.workspace.read_log(0).buckets[:1], sums)[0]
 
-    def measure(self, own_buckets: HostArray) -> HostArray:
+    def no_metrics(self) -> HostArray:
+        return np.empty((0, len(self.data.parts), len(self.metrics)))
+
+    def measure(self, own_buckets: HostArray, sums: Sequence[RoundSums]) -> HostArray:
         """Metrics as [round, part, metric], from the kernels' sums as [round, part, mean metric, bucket].
 
-        Score metrics see the present scores, which is why a fit with any of them advances one round at a time.
+        The metrics of a queue come from its `sums`. Other score metrics see the present scores, which is why a fit
+        with any of them advances one round at a time.
         """
         data = self.data
         buckets = data.communicator.allreduce(own_buckets)
         values = np.full((len(buckets), len(data.parts), len(self.metrics)), np.nan)
-        first_part = TRAIN if self.keeps_trees else VALIDATION
-        for part in range(first_part, len(data.parts)):
+        for part in self.measured_parts:
             buckets_of_mean_metrics = iter(buckets[:, part].swapaxes(0, 1))
             for index, metric in enumerate(self.metrics):
                 if isinstance(metric, MeanMetric):
                     means = bucket_totals(next(buckets_of_mean_metrics)) / self.total_weights[part]
                     values[:, part, index] = metric.finish(means, data.loss, data.target_shift)
+                elif (part, index) in self.queued_metrics:
+                    values[:, part, index] = [self.queued_metrics[part, index](own) for own in sums]
                 elif len(values):
                     values[:, part, index] = metric.compute(self.scored(part))
         return values
@@ -230,5 +275,4 @@ class Booster:
         """All trees so far, and the metrics of the rounds that this fit has added."""
         finished = list(self.finished)  # Another thread may ask while this one adds to the list.
         forest = Forest.join([self.start, *(rounds.forest for rounds in finished)])
-        no_rounds = np.empty((0, len(self.data.parts), len(self.metrics)))
-        return Rounds(forest, np.concatenate([no_rounds, *(rounds.metrics for rounds in finished)]))
+        return Rounds(forest, np.concatenate([self.no_metrics(), *(rounds.metrics for rounds in finished)]))

@@ -6,6 +6,8 @@ depend on the bursts, and a fit that goes on from a checkpoint or a warm start c
 
 The gradients of a round are computed as the round before it ends. New widths thus reach the next round's leaves, and
 the gradients of the round after that.
+
+A kernel set with a `RoundQueue` takes the same readings itself, within its recorded cycle.
 """
 
 from collections.abc import Callable
@@ -15,9 +17,15 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.engine.grower import CollectedTrees, Grower, GrownRounds
 from gpuboost.engine.training_data import TRAIN, TrainingData
+from gpuboost.exact.interpreter import run
+from gpuboost.exact.program import Program, trace
+from gpuboost.exact.values import variable
 from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.program_inputs import READING_INPUTS
 from gpuboost.kernels.protocol import FinishedTrees, Workspace
+from gpuboost.kernels.round_queue import RoundQueue
 from gpuboost.kernels.training_inputs import TrainingInputs
+from gpuboost.losses.base import Loss
 from gpuboost.losses.residuals import typical_magnitude
 
 READINGS_PER_GROWTH = 4  # The rounds between two readings are the rounds so far over this number.
@@ -40,41 +48,44 @@ def last_reading(n_rounds: int) -> int:
     return reading
 
 
+def trace_reading(loss: Loss) -> Program:
+    """From READING_INPUTS to an output's parameter and its smoothing."""
+    reading = {name: variable(name, dtype) for name, dtype in READING_INPUTS.items()}
+    return trace(loss.follow_residuals(**reading))
+
+
 def join_stretches(stretches: list[GrownRounds]) -> GrownRounds:
     """Consecutive rounds as one burst. Each stretch's first sums of metrics are from before its first round."""
-    nodes, sizes, sets, buckets = zip(*stretches, strict=True)
+    nodes, sizes, sets, buckets, _ = zip(*stretches, strict=True)
     all_buckets = np.concatenate([buckets[0][:1], *(own[1:] for own in buckets)])
     return GrownRounds(np.concatenate(nodes), np.concatenate(sizes), np.concatenate(sets), all_buckets)
 
 
-class FollowingGrower(Grower):
-    """The grower for a loss that `follows_residuals`."""
+class Reader:
+    """Reads the residuals of a loss that `follows_residuals`. It starts a workspace with the widths that are in use."""
 
     def __init__(
-        self,
-        workspace: Workspace,
-        inputs: TrainingInputs,
-        n_waves: int,
-        data: TrainingData,
-        scores_after: Callable[[int], HostArray],
+        self, workspace: Workspace, inputs: TrainingInputs, data: TrainingData, scores_after: Callable[[int], HostArray]
     ) -> None:
         """`scores_after` gives the scores, as `TrainingInputs.scores`, after so many of the model's earlier rounds."""
         self.workspace = workspace
         self.inputs = inputs
-        self.loss = data.loss
-        self.stop_round = 0  # the first after those of the present burst
         self.communicator = data.communicator
+        self.program = trace_reading(data.loss)
 
-        stride = 1 + data.communicator.total_count(data.n_train) // SAMPLE_ROWS
-        self.sample: slice | HostArray = slice(0, data.n_train, stride)
+        self.stride = 1 + data.communicator.total_count(data.n_train) // SAMPLE_ROWS
+        self.sample: slice | HostArray = slice(0, data.n_train, self.stride)
         if inputs.row_numbers is not None:
-            self.sample = np.flatnonzero(inputs.row_numbers % stride == 0)
+            self.sample = np.flatnonzero(inputs.row_numbers % self.stride == 0)
         weight = data.targets_of(TRAIN).weight
         self.sample_weight = None if weight is None else self.read_sample(weight)
 
         n_rounds = last_reading(inputs.first_tree // inputs.settings.n_outputs)
         self.follow(np.broadcast_to(scores_after(n_rounds), (data.loss.n_outputs, data.targets.n_rows)), n_rounds)
-        super().__init__(workspace, inputs, n_waves, derivatives=None)
+
+    def leave_to(self, queue: RoundQueue) -> None:
+        """Have the queue take all further readings."""
+        queue.add_readings(self.stride, READINGS_PER_GROWTH, self.program)
 
     def read_sample(self, values: Array) -> HostArray:
         """This worker's sampled values, from its values as [row]."""
@@ -88,8 +99,19 @@ class FollowingGrower(Grower):
             target = inputs.target[output % len(inputs.target)]
             residuals = self.read_sample(target) - self.read_sample(scores[output, :])
             typical_residuals[output] = typical_magnitude(residuals, self.sample_weight, self.communicator)
-        total_rate = n_rounds * inputs.settings.learning_rate
-        self.workspace.write_parameters(*self.loss.follow_residuals(inputs.parameters, typical_residuals, total_rate))
+        total_rate = np.array([n_rounds * inputs.settings.learning_rate])
+        reading = {"parameter": inputs.parameters, "typical_residual": typical_residuals, "total_rate": total_rate}
+        parameters, smoothing = (np.full(len(typical_residuals), widths) for widths in run(self.program, reading))
+        self.workspace.write_parameters(parameters, smoothing)
+
+
+class FollowingGrower(Grower):
+    """The grower for such a loss, where the host takes the readings."""
+
+    def __init__(self, workspace: Workspace, inputs: TrainingInputs, n_waves: int, reader: Reader) -> None:
+        super().__init__(workspace, inputs, n_waves, derivatives=None)
+        self.reader = reader
+        self.stop_round = 0  # the first after those of the present burst
 
     def open_burst(self, n_rounds: int) -> None:
         """A burst is cut into stretches, each of which ends at the next reading."""
@@ -99,7 +121,7 @@ class FollowingGrower(Grower):
     def open_stretch(self) -> None:
         n_done = self.next_tree // self.n_outputs
         if n_done > 0 and next_reading(n_done - 1) == n_done:
-            self.follow(self.workspace.read_scores(), n_done)
+            self.reader.follow(self.workspace.read_scores(), n_done)
         super().open_burst(min(next_reading(n_done), self.stop_round) - n_done)
 
     def close_burst(self, collect: Callable[[FinishedTrees], CollectedTrees]) -> GrownRounds:

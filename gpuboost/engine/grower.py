@@ -7,7 +7,7 @@ stage of a fit: it is recorded once, and replayed without waiting for the device
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.protocol import FinishedTrees, Workspace
 from gpuboost.kernels.records import SET_WORDS
+from gpuboost.kernels.round_queue import RoundSums
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.model.forest import LEAF, TREE_NODE
 
@@ -34,6 +35,12 @@ class GrownRounds(NamedTuple):
     sizes: HostArray
     sets: HostArray
     buckets: HostArray  # as in `FinishedTrees`
+    sums: Sequence[RoundSums] = ()  # [round]: of the metrics that a `RoundQueue` has measured
+
+
+def join_trees(parts: Sequence[CollectedTrees]) -> CollectedTrees:
+    nodes, sizes, sets = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    return nodes, sizes, sets
 
 
 def open_round(workspace: Workspace) -> None:
@@ -112,10 +119,12 @@ class Grower:
             log = self.wait_for_log()
             parts.append(collect(log))
             if self.next_tree >= self.stop_tree:
-                nodes, sizes, sets = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-                return GrownRounds(nodes, sizes, sets, log.buckets)
+                return GrownRounds(*join_trees(parts), log.buckets)
             self.open_log()
             self.queue_cycles()
+
+    def finish(self) -> None:
+        """Nothing outlasts a burst."""
 
     def wait_for_log(self) -> FinishedTrees:
         """Wait for the queued cycles, and run more for as long as they were not enough."""

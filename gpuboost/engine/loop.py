@@ -2,8 +2,12 @@
 
 Rounds run in bursts, without the host in between. A few times a second the loop looks at their metrics, to stop early,
 to report progress and to hear Ctrl-C.
+
+A GPU runs one burst ahead: it has the next in its queue while the host reads the last. Rounds that have run past the
+end of a fit are dropped, and no result depends on where the bursts are cut.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -13,9 +17,17 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.monitor import Monitor
+from gpuboost.kernels.interrupts import holding_signals
 
 BURST_SECONDS = 0.25  # the time that a burst of rounds should take
 BURST_GROWTH = 8  # A burst has at most this many times the rounds of the one before it.
+BURSTS_IN_QUEUE = 2  # of boosters that run ahead. Together they take BURST_SECONDS.
+# While early stopping may end the fit with the rounds in the queue, the next burst is only this share of those.
+DOUBTFUL_SHARE = 1 / 8
+
+
+class DivergenceError(ValueError):
+    """A gradient or a leaf is not finite."""
 
 
 def mean_over_folds(values_by_fold: Sequence[HostArray]) -> HostArray:
@@ -42,14 +54,45 @@ def review_rounds(rounds: HostArray, monitor: Monitor) -> None:
         monitor.review(values)
 
 
-def next_burst_size(planned_rounds: int, seconds_per_round: float, boosters: Sequence[Booster]) -> int:
-    rounds_that_fit = int(BURST_SECONDS / seconds_per_round)
-    most_rounds = min(booster.most_rounds for booster in boosters)
-    return max(min(rounds_that_fit, BURST_GROWTH * planned_rounds, most_rounds), 1)
+class Pace:
+    """Decides how many rounds each burst adds to those that the boosters are allowed."""
+
+    def __init__(self, boosters: Sequence[Booster], monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.runs_ahead = all(booster.runs_ahead for booster in boosters)
+        self.most_rounds = min(booster.most_rounds for booster in boosters)
+        self.n_allowed = monitor.n_done
+        self.burst_size = 1  # the rounds that would take the right time
+        self.rounds_in_queue = 0  # what the last burst was meant to have, while that one is still to be closed
+
+    def next_burst(self) -> int:
+        monitor = self.monitor
+        n_rounds = min(self.burst_size, self.count_useful_rounds())
+        # Rounds that earlier bursts have left unfinished count towards this one.
+        wanted = min(monitor.n_done + self.rounds_in_queue + n_rounds, monitor.n_rounds)
+        n_new = max(wanted - self.n_allowed, 0)
+        self.n_allowed += n_new
+        self.rounds_in_queue = n_rounds if self.runs_ahead else 0
+        return n_new
+
+    def count_useful_rounds(self) -> int:
+        """The most rounds that the next burst should have, so that few run past an early stop."""
+        monitor = self.monitor
+        if not self.runs_ahead or monitor.patience is None:
+            return monitor.n_left
+        n_certain = monitor.n_left - self.rounds_in_queue
+        n_doubtful = math.ceil(DOUBTFUL_SHARE * monitor.n_left)
+        return min(max(n_certain, n_doubtful), math.ceil(monitor.patience / BURSTS_IN_QUEUE))
+
+    def note_time(self, seconds: float, n_rounds: int) -> None:
+        """A burst has taken this long, and has finished so many rounds."""
+        burst_seconds = BURST_SECONDS / BURSTS_IN_QUEUE if self.runs_ahead else BURST_SECONDS
+        rounds_that_fit = int(burst_seconds * n_rounds / max(seconds, 1e-6))
+        self.burst_size = max(min(rounds_that_fit, BURST_GROWTH * self.burst_size, self.most_rounds), 1)
 
 
-def run_burst(boosters: Sequence[Booster], n_rounds: int) -> list[HostArray]:
-    """Add rounds to each booster, and return each one's metrics. All are queued before the host waits for any."""
+def queue_burst(boosters: Sequence[Booster], n_rounds: int) -> None:
+    """Allow each booster so many more rounds, and queue their cycles before the host waits for any."""
     data = boosters[0].data
     for booster in boosters:
         booster.grower.open_burst(n_rounds)
@@ -59,7 +102,30 @@ def run_burst(boosters: Sequence[Booster], n_rounds: int) -> list[HostArray]:
     else:
         for booster in boosters:
             booster.grower.queue_cycles()
-    return [booster.close_burst() for booster in boosters]
+
+
+def run_bursts(boosters: Sequence[Booster], monitor: Monitor, after_burst: Callable[[], None]) -> None:
+    kernels = boosters[0].data.kernels
+    pace = Pace(boosters, monitor)
+    unreviewed = [booster.no_metrics() for booster in boosters]  # Some folds may have come further than others.
+    if pace.runs_ahead and monitor.n_left:
+        queue_burst(boosters, pace.next_burst())
+    while monitor.n_left:
+        began = time.perf_counter()
+        queue_burst(boosters, pace.next_burst())
+        metrics = [np.concatenate([own, each.close_burst()]) for own, each in zip(unreviewed, boosters, strict=True)]
+        rounds = mean_over_folds(metrics)
+        unreviewed = [own[len(rounds) :] for own in metrics]
+        with kernels.paused() if monitor.callbacks and len(rounds) else nullcontext():
+            review_rounds(rounds, monitor)
+        has_ended = [each.has_diverged and len(own) == 0 for own, each in zip(unreviewed, boosters, strict=True)]
+        if monitor.n_left and any(has_ended):
+            raise DivergenceError(
+                f"The fit diverged: a gradient or leaf in round {monitor.n_done + 1} is not finite. "
+                "Lower learning_rate or max_delta_step."
+            )
+        after_burst()
+        pace.note_time(time.perf_counter() - began, len(rounds))
 
 
 def boost(boosters: Sequence[Booster], monitor: Monitor, after_burst: Callable[[], None] = lambda: None) -> None:
@@ -70,20 +136,10 @@ def boost(boosters: Sequence[Booster], monitor: Monitor, after_burst: Callable[[
         (start_values,) = mean_over_folds([booster.measure_start()[None] for booster in boosters])
         monitor.track_best(start_values)
 
-    kernels = boosters[0].data.kernels
-    burst_size = 1
     monitor.progress.begin_run(monitor.n_rounds, monitor.n_done)
-    while monitor.n_left:
-        began = time.perf_counter()
-        n_rounds = min(burst_size, monitor.n_left)
-        rounds = mean_over_folds(run_burst(boosters, n_rounds))
-        with kernels.paused() if monitor.callbacks else nullcontext():
-            review_rounds(rounds, monitor)
-        if monitor.n_left and any(booster.has_diverged for booster in boosters):
-            raise ValueError(
-                f"The fit diverged: a gradient or leaf in round {monitor.n_done + 1} is not finite. "
-                "Lower learning_rate or max_delta_step."
-            )
-        after_burst()
-        seconds = max(time.perf_counter() - began, 1e-6)
-        burst_size = next_burst_size(burst_size, seconds / n_rounds, boosters)
+    try:
+        run_bursts(boosters, monitor, after_burst)
+    finally:
+        with holding_signals():
+            for booster in boosters:
+                booster.grower.finish()

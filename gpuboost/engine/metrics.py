@@ -1,7 +1,8 @@
 """The metrics of a fit's history. They are built from exact sums, and so are equal on every device.
 
 A `MeanMetric` is a weighted mean of a term for each row. The term is traced into the loss's program, and the gradient
-kernel sums it in passing. A `ScoreMetric` needs all scores at once, so the host waits for the device each round.
+kernel sums it in passing. A `ScoreMetric` needs all scores at once. So the host computes it after each round, unless
+the kernel set has a `RoundQueue` and the metric is one that a queue can measure.
 """
 
 import math
@@ -19,6 +20,7 @@ from gpuboost.exact.sums import fixed_point_sum, integer_weights
 from gpuboost.exact.values import Value
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.round_queue import ReadMetric, RoundQueue, RoundSums
 from gpuboost.losses.base import Loss, Row
 from gpuboost.losses.classification import ClassLoss
 from gpuboost.losses.listwise import ListwiseCache
@@ -56,6 +58,16 @@ class ScoredRows(NamedTuple):
     given_weight: HostArray | None  # `rows.weight` in the user's unit
 
 
+class QueuedRows(NamedTuple):
+    """The training or the validation rows of a fit whose kernel set has a queue."""
+
+    queue: RoundQueue
+    positions: slice  # among the fit's rows
+    loss: Loss
+    rows: Targets
+    listwise_cache: ListwiseCache | None  # with its tables on the host
+
+
 @dataclass(frozen=True)
 class ScoreMetric:
     """A function of all scores."""
@@ -63,6 +75,7 @@ class ScoreMetric:
     name: str
     compute: Callable[[ScoredRows], float]
     higher_is_better: bool = False
+    enqueue: Callable[[QueuedRows], ReadMetric] | None = None  # It has a queue measure what `compute` does.
 
 
 Metric = MeanMetric | ScoreMetric
@@ -89,16 +102,26 @@ def accuracy_term(loss: Loss, row: Row) -> Value:
     return loss.is_correct(row)
 
 
+def whole_weights(weight: HostArray | None, n_rows: int) -> HostArray:
+    return np.ones(n_rows, np.int64) if weight is None else integer_weights(weight)
+
+
+def count_pairs(whole_weight: HostArray, is_positive: HostArray) -> int:
+    """Of a positive row and a negative one, each counting as the product of their weights."""
+    positive_weight = int((whole_weight * is_positive).sum())
+    return positive_weight * (int(whole_weight.sum()) - positive_weight)
+
+
 def area_under_curve(scores: Array, is_positive: HostArray, weight: HostArray | None) -> float:
     """The chance that a positive row outscores a negative one, ties counting half. All arrays are [row].
 
     A pair counts as the product of its rows' weights. Without both kinds of row, the result is NaN.
     """
     xp = array_namespace(scores)
-    whole_weight = np.ones(len(is_positive), np.int64) if weight is None else integer_weights(weight)
+    whole_weight = whole_weights(weight, len(is_positive))
     negative_weight = whole_weight * ~is_positive
     positive_weight = (whole_weight * is_positive).astype(np.float64)
-    all_pairs = int(negative_weight.sum()) * int(positive_weight.sum())
+    all_pairs = count_pairs(whole_weight, is_positive)
     if all_pairs == 0:
         return math.nan
 
@@ -124,9 +147,30 @@ def mean_area_under_curve(scored: ScoredRows) -> float:
     return math.fsum(areas) / len(areas)
 
 
+def queue_area_under_curve(queued: QueuedRows) -> ReadMetric:
+    classes = queued.rows.target
+    whole_weight = whole_weights(queued.rows.weight, len(classes))
+    positives = [1] if queued.loss.n_outputs == 1 else np.unique(classes).astype(int).tolist()
+    pairs = [count_pairs(whole_weight, classes == code) for code in positives]
+    if not all(pairs):
+        return lambda _: math.nan
+    own = queued.queue.add_areas(queued.positions, classes, whole_weight, positives)
+
+    def read_mean_area(sums: RoundSums) -> float:
+        areas = [float(half_wins / (2 * all_pairs)) for half_wins, all_pairs in zip(sums[own], pairs, strict=True)]
+        return math.fsum(areas) / len(areas)
+
+    return read_mean_area
+
+
 def cox_loss(scored: ScoredRows) -> float:
     assert isinstance(scored.listwise_cache, RiskSets)
     return scored.listwise_cache.loss(scored.scores[:, 0])
+
+
+def queue_cox_loss(queued: QueuedRows) -> ReadMetric:
+    assert isinstance(queued.listwise_cache, RiskSets)
+    return queued.listwise_cache.queue_loss(queued.queue, queued.positions)
 
 
 def concordance_index(scored: ScoredRows) -> float:
@@ -134,15 +178,26 @@ def concordance_index(scored: ScoredRows) -> float:
     return scored.listwise_cache.concordance(scored.scores[:, 0])
 
 
+def queue_concordance_index(queued: QueuedRows) -> ReadMetric:
+    assert isinstance(queued.listwise_cache, RiskSets)
+    return queued.listwise_cache.queue_concordance(queued.queue, queued.positions)
+
+
 def mean_ndcg(scored: ScoredRows, cutoff: int | None) -> float:
     assert isinstance(scored.listwise_cache, Rankings)
     return scored.listwise_cache.ndcg(scored.scores[:, 0], cutoff)
 
 
+def queue_mean_ndcg(queued: QueuedRows, cutoff: int | None) -> ReadMetric:
+    assert isinstance(queued.listwise_cache, Rankings)
+    return queued.listwise_cache.queue_ndcg(queued.queue, queued.positions, cutoff)
+
+
 def ndcg_metric(cutoff: int | None) -> Metric:
     """The NDCG of each query's first `cutoff` rows, or of all of them."""
     name = "ndcg" if cutoff is None else f"ndcg@{cutoff}"
-    return ScoreMetric(name, partial(mean_ndcg, cutoff=cutoff), higher_is_better=True)
+    enqueue = partial(queue_mean_ndcg, cutoff=cutoff)
+    return ScoreMetric(name, partial(mean_ndcg, cutoff=cutoff), higher_is_better=True, enqueue=enqueue)
 
 
 LOSS = MeanMetric("loss", loss_term, degree=None)
@@ -154,9 +209,11 @@ REGRESSION_METRICS: dict[str, Metric] = {
 CLASSIFICATION_METRICS: dict[str, Metric] = {
     "loss": LOSS,
     "accuracy": MeanMetric("accuracy", accuracy_term, degree=0, higher_is_better=True),
-    "auc": ScoreMetric("auc", mean_area_under_curve, higher_is_better=True),
+    "auc": ScoreMetric("auc", mean_area_under_curve, higher_is_better=True, enqueue=queue_area_under_curve),
 }
 SURVIVAL_METRICS: dict[str, Metric] = {
-    "loss": ScoreMetric("loss", cox_loss),
-    "concordance": ScoreMetric("concordance", concordance_index, higher_is_better=True),
+    "loss": ScoreMetric("loss", cox_loss, enqueue=queue_cox_loss),
+    "concordance": ScoreMetric(
+        "concordance", concordance_index, higher_is_better=True, enqueue=queue_concordance_index
+    ),
 }

@@ -1,6 +1,7 @@
 """A tiny fit that a GPU must get right before it is trusted, and the reason if it does not."""
 
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.schema import Schema
 from gpuboost.data.targets import Targets
 from gpuboost.engine.booster import Booster
-from gpuboost.engine.loop import run_burst
+from gpuboost.engine.loop import DivergenceError, boost
 from gpuboost.engine.metrics import LOSS
+from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import Objective, TrainingData
 from gpuboost.exact.hashing import combine
@@ -123,7 +125,8 @@ def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
         )
     with kernels.scope():
         booster = Booster(TrainingData(kernels, objective, schema, parts, parameters.binning), parameters, [LOSS])
-        run_burst([booster], parameters.n_estimators)
+        with suppress(DivergenceError):  # A faulty GPU then has fewer trees, and is examined like any other.
+            boost([booster], Monitor([LOSS], parameters.n_estimators))
         forest, metrics = booster.result()
         scores = to_host(kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
         codes = booster.grower.workspace.buffers().bins()

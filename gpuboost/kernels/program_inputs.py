@@ -25,3 +25,16 @@ PAIR_INPUTS = {
 
 # A pair's terms are at most 1. Its program multiplies them by this and rounds, so that they are summed exactly.
 PAIR_SCALE = 2.0**30
+
+# What the formulas of Cox's loss may read. `Hazards` of `losses/survival.py` explains them.
+HAZARD_INPUTS = {
+    "shifted_score": "float64",  # a row's score less the highest
+    "risk": "float64",
+    "baseline": "float64",
+    "step_weight": "float64",
+    "present_risk": "float64",  # the weighted risk of a step's events and its survivors
+    "survivors_risk": "float64",
+}
+
+# What `Loss.follow_residuals` reads for one output.
+READING_INPUTS = {"parameter": "float64", "typical_residual": "float64", "total_rate": "float64"}

@@ -15,6 +15,7 @@ from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.buffers import Buffers
 from gpuboost.kernels.formulas import Formulas
+from gpuboost.kernels.round_queue import RoundQueue
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.kernels.value_sets import ValueSets
 
@@ -247,6 +248,9 @@ class Kernels(Formulas, Protocol):
 
     def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace:
         """The buffers of a fit on a matrix that this set has binned. `distributed.py` says what a worker's adds."""
+
+    def round_queue(self, workspace: Workspace) -> RoundQueue | None:
+        """What lets one of this set's workspaces run ahead of the host, or None if the host does its work."""
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         """Add the trees in order to `start`, which is [row, output] or [1, output], in a new array."""

@@ -293,15 +293,13 @@ class Loss:
         """Whether the engine is to call `follow_residuals` as the fit goes on."""
         return self.is_users_own and self.link == "identity"
 
-    def follow_residuals(
-        self, parameters: HostArray, typical_residuals: HostArray, total_rate: float
-    ) -> tuple[HostArray, HostArray]:
-        """The new values of `row.parameter` and of `row.smoothing`. All arrays are [output].
+    def follow_residuals(self, parameter: Value, typical_residual: Value, total_rate: Value) -> tuple[Value, Value]:
+        """The formula for an output's new `row.parameter` and `row.smoothing`, in float64.
 
-        `parameters` is from `row_parameters`, `typical_residuals` has the median magnitudes of the training residuals,
-        and `total_rate` is the learning rate times the rounds so far.
+        `parameter` is from `row_parameters`, `typical_residual` is the median magnitude of the training residuals, and
+        `total_rate` is the learning rate times the rounds so far.
         """
-        return parameters, typical_residuals
+        return parameter, typical_residual
 
     def step_bound(self, learning_rate: float) -> float | None:
         """What `max_delta_step="auto"` stands for: the largest leaf value before shrinkage, or None for no bound."""

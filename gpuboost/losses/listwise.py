@@ -2,6 +2,7 @@
 
 A formula for one row cannot express that. So such a loss sorts the rows once, and builds tables for them on the device.
 In each round array code computes all derivatives from those tables, and the engine hands them to the kernels.
+A kernel set with a `RoundQueue` is given the tables instead, and does the same within its recorded cycle.
 """
 
 from abc import ABC, abstractmethod
@@ -13,6 +14,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.exact.values import Value
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.round_queue import RoundQueue
 from gpuboost.losses.base import LARGEST_LOG_ODDS_STEP, Loss, Row
 
 
@@ -21,6 +23,9 @@ class ListwiseCache(Protocol):
 
     def derivatives(self, scores: Array) -> tuple[Array, Array]:
         """The gradients and hessians, with the sample weights applied. All three arrays are float64 [row]."""
+
+    def queue_derivatives(self, queue: RoundQueue, rows: slice) -> None:
+        """Have the queue compute the same, for the fit's training rows. The tables must be on the host."""
 
 
 class ListwiseLoss(Loss, ABC):

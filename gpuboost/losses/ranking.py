@@ -19,6 +19,7 @@ The scores decide which row stands at a place. The place's query, discount and N
 computed once.
 """
 
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.exact.values import variable
 from gpuboost.kernels.program_inputs import PAIR_INPUTS, PAIR_SCALE
 from gpuboost.kernels.protocol import Kernels, Queries
+from gpuboost.kernels.round_queue import ReadMetric, RoundQueue
 from gpuboost.losses.links import apply, sigmoid_pair
 from gpuboost.losses.listwise import ListwiseLoss
 
@@ -61,6 +63,10 @@ class NdcgTables(NamedTuple):
     gain_factor: Array  # [place], on the device: the NDCG weight times the query's sample weight
     weight_without_gain: float  # the sample weight of the queries that have no relevant row
     total_weight: float  # the sample weight of all queries
+
+    def mean(self, weighted_ndcg_sum: Fraction) -> float:
+        """The mean NDCG, from the sum over the queries that have a relevant row."""
+        return (float(weighted_ndcg_sum) + self.weight_without_gain) / self.total_weight
 
 
 class Rankings:
@@ -136,6 +142,9 @@ class Rankings:
         hessians = xp.astype(pair_sums[1, :], xp.float64) * self.row_scale
         return gradients, hessians
 
+    def queue_derivatives(self, queue: RoundQueue, rows: slice) -> None:
+        queue.add_lambdas(rows, self.queries, self.row_scale, PAIR_PROGRAM)
+
     def ndcg(self, scores: Array, cutoff: int | None) -> float:
         """The weighted mean over the queries of the NDCG of their first `cutoff` rows, for scores as [row].
 
@@ -144,8 +153,13 @@ class Rankings:
         if cutoff not in self.tables_by_cutoff:
             self.tables_by_cutoff[cutoff] = self.make_ndcg_tables(cutoff)
         tables = self.tables_by_cutoff[cutoff]
-        weighted_ndcg_sum = float(fixed_point_sum(self.expected_gains(scores) * tables.gain_factor))
-        return (weighted_ndcg_sum + tables.weight_without_gain) / tables.total_weight
+        return tables.mean(fixed_point_sum(self.expected_gains(scores) * tables.gain_factor))
+
+    def queue_ndcg(self, queue: RoundQueue, rows: slice, cutoff: int | None) -> ReadMetric:
+        """Have the queue measure `ndcg` on these rows of its fit."""
+        tables = self.make_ndcg_tables(cutoff)
+        own = queue.add_ndcg(rows, self.queries, tables.gain_factor)
+        return lambda sums: tables.mean(*sums[own])
 
     def expected_gains(self, scores: Array) -> Array:
         """For each place, the mean gain of the rows that are tied for it."""

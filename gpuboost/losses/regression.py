@@ -172,14 +172,12 @@ class Quantile(Loss):
         """The median's gradients part the rows in halves, which tells the splits enough."""
         return bool(np.any(np.not_equal(self.quantile, 0.5)))
 
-    def follow_residuals(
-        self, parameters: HostArray, typical_residuals: HostArray, total_rate: float
-    ) -> tuple[HostArray, HostArray]:
+    def follow_residuals(self, parameter: Value, typical_residual: Value, total_rate: Value) -> tuple[Value, Value]:
         """The levels stay, and the ramp narrows: with it the splits would never settle on the quantile's own shape."""
-        distance_from_median = np.abs(2 * parameters - 1)
+        distance_from_median = abs(2 * parameter - 1)
         half_lives = total_rate / SMOOTHING_HALF_LIFE
         fading = 1 / (1 + half_lives * half_lives)
-        return parameters, DELTA_PER_MEDIAN * typical_residuals * distance_from_median * fading
+        return parameter, DELTA_PER_MEDIAN * typical_residual * distance_from_median * fading
 
     def fewest_leaf_rows(self) -> int:
         """The largest of ten residuals is their 0.99 quantile too, so small leaves pull extreme levels inwards."""
@@ -287,11 +285,9 @@ class Huber(Loss):
     def follows_residuals(self) -> bool:
         return self.delta is None
 
-    def follow_residuals(
-        self, parameters: HostArray, typical_residuals: HostArray, total_rate: float
-    ) -> tuple[HostArray, HostArray]:
-        deltas = np.clip(DELTA_PER_MEDIAN * typical_residuals, SMALLEST_DELTA, LARGEST_DELTA)
-        return deltas, np.zeros(self.n_outputs)
+    def follow_residuals(self, parameter: Value, typical_residual: Value, total_rate: Value) -> tuple[Value, Value]:
+        delta = clip_magnitude(DELTA_PER_MEDIAN * typical_residual, LARGEST_DELTA)
+        return where(delta < SMALLEST_DELTA, SMALLEST_DELTA, delta), as_value(0, "float64")
 
     def fewest_leaf_rows(self) -> int:
         return ROBUST_LEAF_ROWS

@@ -9,6 +9,7 @@ effects when many rows share a time, as they do with whole years. `Cox` has the 
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -18,9 +19,13 @@ from array_api_compat import array_namespace
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.exact.functions import exp, log
+from gpuboost.exact.interpreter import run_in_blocks
+from gpuboost.exact.program import Program, trace
 from gpuboost.exact.sums import fixed_point_sum, integer_weights, running_sums
-from gpuboost.exact.values import Value, where
+from gpuboost.exact.values import Value, variable, where
+from gpuboost.kernels.program_inputs import HAZARD_INPUTS
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.round_queue import ExitTables, ReadMetric, RiskTables, RoundQueue
 from gpuboost.losses.links import apply
 from gpuboost.losses.listwise import ListwiseLoss
 
@@ -33,6 +38,7 @@ CERTAIN_HAZARD = 700.0  # It leaves no chance to survive that a float64 could te
 TRAINING_TOLERANCE = 1e-4
 BASELINE_TOLERANCE = 1e-9
 MOST_NEWTON_STEPS = 30
+SMALLEST_EVENTS_SHARE = 2.0**-60
 
 
 def log_one_plus(x: Value) -> Value:
@@ -47,6 +53,45 @@ def event_pull(hazard: Value) -> Value:
     return where(hazard < SERIES_LIMIT, series, hazard / (exp(hazard) - 1))
 
 
+def event_curvature(pull: Value | Array, hazard: Value | Array) -> Value | Array:
+    """The second derivative that goes with an event's pull."""
+    return pull * (pull + hazard - 1)
+
+
+def relative_risk(shifted_score: Value) -> Value:
+    return exp(where(shifted_score < -WIDEST_SCORE_SPREAD, -WIDEST_SCORE_SPREAD, shifted_score))
+
+
+def first_baseline(step_weight: Value, present_risk: Value, survivors_risk: Value) -> Value:
+    """A step's baseline hazard if its events have equal risks."""
+    events_share = (present_risk - survivors_risk) / survivors_risk
+    # Rounding can lose the events' risk beside the survivors'. Any tiny share then gives the same baseline.
+    events_share = where(events_share < SMALLEST_EVENTS_SHARE, SMALLEST_EVENTS_SHARE, events_share)
+    return step_weight * log_one_plus(events_share) / (events_share * survivors_risk)
+
+
+def trace_formulas() -> dict[str, Program]:
+    """The formulas that `RiskSets` applies to arrays, for kernels that apply them to one row or step at a time."""
+    given = {name: variable(name, dtype) for name, dtype in HAZARD_INPUTS.items()}
+    hazard = given["risk"] * given["baseline"]
+    hazard = where(hazard > CERTAIN_HAZARD, CERTAIN_HAZARD, hazard)
+    pull = event_pull(hazard)
+    return {
+        "relative_risk": trace([relative_risk(given["shifted_score"])]),
+        "first_baseline": trace([first_baseline(given["step_weight"], given["present_risk"], given["survivors_risk"])]),
+        "pull_event": trace([pull, event_curvature(pull, hazard)]),
+        "event_loss": trace([log_one_plus(pull / hazard)]),
+    }
+
+
+FORMULAS = trace_formulas()
+
+
+def share_of_wins(half_wins: Sequence[Fraction], pairs: Sequence[Fraction]) -> float:
+    """The concordance index, from the sums of each bit of the exit ranks."""
+    return float(sum(half_wins) / (2 * sum(pairs))) if any(pairs) else math.nan
+
+
 class Hazards(NamedTuple):
     """What the scores give. All are float64, and the risks are relative to the highest."""
 
@@ -58,8 +103,7 @@ class Hazards(NamedTuple):
 
     @property
     def curvature(self) -> Array:
-        """The second derivative that goes with each event's pull."""
-        return self.pull * (self.pull + self.hazard - 1)
+        return event_curvature(self.pull, self.hazard)
 
 
 class RiskSets:
@@ -141,13 +185,12 @@ class RiskSets:
         """
         xp = array_namespace(scores)
         shifted_score = xp.take(scores, self.row_of_place) - xp.max(scores)
-        risk = apply(exp, xp.where(shifted_score < -WIDEST_SCORE_SPREAD, -WIDEST_SCORE_SPREAD, shifted_score))
+        risk = apply(relative_risk, shifted_score)
         risk_to_end = xp.flip(running_sums(xp.flip(risk * self.weight)))
         survivors_risk = xp.take(risk_to_end, self.first_survivor)
-        # Rounding can lose the events' risk beside the survivors'. Any tiny share then gives the same baseline.
-        events_share = (xp.take(risk_to_end, self.first_place) - survivors_risk) / survivors_risk
-        events_share = xp.where(events_share < 2.0**-60, 2.0**-60, events_share)
-        baseline = self.step_weight * apply(log_one_plus, events_share) / (events_share * survivors_risk)
+        present_risk = xp.take(risk_to_end, self.first_place)
+        of_steps = {"step_weight": self.step_weight, "present_risk": present_risk, "survivors_risk": survivors_risk}
+        (baseline,) = run_in_blocks(FORMULAS["first_baseline"], of_steps)
 
         event_risk = xp.take(risk, self.event_places)
         for _ in range(MOST_NEWTON_STEPS):
@@ -188,18 +231,43 @@ class RiskSets:
         hessians = self.weight * (outlasted_hazard + curvature)
         return xp.take(gradients, self.place_of_row), xp.take(hessians, self.place_of_row)
 
+    def queue_derivatives(self, queue: RoundQueue, rows: slice) -> None:
+        if len(self.step_times):  # A workspace's derivatives start at zero.
+            queue.add_cox_derivatives(rows, self.risk_tables())
+
+    def risk_tables(self) -> RiskTables:
+        return RiskTables(
+            row_of_place=self.row_of_place,
+            weight=self.weight,
+            n_steps_outlasted=self.n_steps_outlasted,
+            event_places=self.event_places,
+            first_place=self.first_place,
+            first_survivor=self.first_survivor,
+            step_weight=self.step_weight,
+            term_scale=self.term_scale,
+            excess_limit=TRAINING_TOLERANCE * self.total_event_weight,
+            most_corrections=MOST_NEWTON_STEPS - 1 if self.has_ties else 0,
+            formulas=FORMULAS,
+        )
+
+    def mean_loss(self, sums: Sequence[Fraction]) -> float:
+        return float(sum(sums)) / self.total_event_weight if self.total_event_weight else math.nan
+
+    def queue_loss(self, queue: RoundQueue, rows: slice) -> ReadMetric:
+        """Have the queue measure `loss` on these rows of its fit."""
+        own = queue.add_cox_loss(rows, self.risk_tables()) if len(self.step_times) else slice(0)
+        return lambda sums: self.mean_loss(sums[own])
+
     def loss(self, scores: Array) -> float:
         """The negative log-likelihood, as a weighted mean over the events. Without any, it is NaN."""
-        if self.total_event_weight == 0:
-            return math.nan
-        if len(self.step_times) == 0:
-            return 0.0
+        if len(self.step_times) == 0 or self.total_event_weight == 0:
+            return self.mean_loss([])
         hazards = self.hazards(scores)
         self.measured = (array_namespace(scores).asarray(scores, copy=True), hazards)
         # An event's probability, 1 − exp(−hazard), is 1 / (1 + pull / hazard).
         of_events = fixed_point_sum(self.event_weight * apply(log_one_plus, hazards.pull / hazards.hazard))
         of_survivors = fixed_point_sum(hazards.baseline * hazards.survivors_risk)
-        return float(of_events + of_survivors) / self.total_event_weight
+        return self.mean_loss([of_events, of_survivors])
 
     def baseline(self, scores: HostArray) -> tuple[HostArray, HostArray]:
         """The distinct event times, and the logarithm of the cumulative hazard at each, for a score of zero.
@@ -228,6 +296,15 @@ class RiskSets:
         _, exit_rank = np.unique(2 * first_tied + is_censored, return_inverse=True)
         return exit_rank
 
+    def whole_weights(self) -> HostArray:
+        return integer_weights(self.host_weight / self.host_weight.max())
+
+    def queue_concordance(self, queue: RoundQueue, rows: slice) -> ReadMetric:
+        """Have the queue measure `concordance` on these rows of its fit."""
+        tables = ExitTables(self.row_of_place, self.exit_ranks(), self.weight * self.is_event, self.whole_weights())
+        own = queue.add_concordance(rows, tables) if tables.exit_rank.any() else slice(0)
+        return lambda sums: share_of_wins(sums[own][::2], sums[own][1::2])
+
     def concordance(self, scores: Array) -> float:
         """Of the comparable pairs, the share in which the earlier row scores higher. Tied scores count half.
 
@@ -247,10 +324,10 @@ class RiskSets:
         exit_rank = self.kernels.load(host_exit_rank)
         is_event = self.kernels.load(self.is_event)
 
-        whole_weight = self.kernels.load(integer_weights(self.host_weight / self.host_weight.max()))
+        whole_weight = self.kernels.load(self.whole_weights())
 
-        all_pairs = Fraction()
-        half_wins = Fraction()
+        half_wins = []
+        pairs = []
         for bit in range(int(host_exit_rank.max()).bit_length()):
             is_later = ((exit_rank >> bit) & 1) == 1
             is_earlier_event = is_event & ~is_later
@@ -273,12 +350,10 @@ class RiskSets:
 
             # A lower score counts two halves and a tie one: 2 (ties_start − group_start) + (ties_stop − ties_start).
             event_weight = self.weight[is_earlier_event]
-            half_wins += fixed_point_sum(event_weight * xp.astype(ties_start + ties_stop - 2 * group_start, xp.float64))
-            all_pairs += fixed_point_sum(event_weight * xp.astype(group_stop - group_start, xp.float64))
-
-        if all_pairs == 0:
-            return math.nan
-        return float(half_wins / (2 * all_pairs))
+            halves = xp.astype(ties_start + ties_stop - 2 * group_start, xp.float64)
+            half_wins.append(fixed_point_sum(event_weight * halves))
+            pairs.append(fixed_point_sum(event_weight * xp.astype(group_stop - group_start, xp.float64)))
+        return share_of_wins(half_wins, pairs)
 
 
 class Cox(ListwiseLoss):

@@ -298,8 +298,11 @@ def graphInstantiate(handle):
 def graphLaunch(graph_handle, stream_handle):
     machine.counters["graph_launches"] += 1
     stream = launching_stream(stream_handle)
+    if not any(each.has_unfinished_graph for each in streams.all_streams(stream.device)):
+        machine.counters["idle_starts"] += 1
     for work in _objects[graph_handle]:
         stream.submit(work)
+    stream.end_of_last_graph = stream.end().position
 
 
 graphDestroy = _destroy

@@ -27,6 +27,11 @@ class Stream:
         self.pending = deque()
         self.n_finished = 0
         self.captured = None  # the graph's work, between the start and the end of a capture
+        self.end_of_last_graph = 0  # as a position
+
+    @property
+    def has_unfinished_graph(self):
+        return self.n_finished < self.end_of_last_graph
 
     @property
     def is_default(self):
@@ -87,6 +92,10 @@ class Stream:
 
 default_streams = [Stream(device, is_blocking=True) for device in range(N_DEVICES)]
 created_streams = []
+
+
+def all_streams(device):
+    return [stream for stream in [*created_streams, *default_streams] if stream.device == device]
 
 
 def finish_all(device=None):

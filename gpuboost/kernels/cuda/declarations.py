@@ -10,7 +10,7 @@ import numpy as np
 from gpuboost.exact import hashing, sums
 from gpuboost.exact.selection import DIGIT_VALUES, KEY_DIGITS
 from gpuboost.kernels import cells, records
-from gpuboost.kernels.program_inputs import PAIR_INPUTS, ROW_INPUTS
+from gpuboost.kernels.program_inputs import HAZARD_INPUTS, PAIR_INPUTS, READING_INPUTS, ROW_INPUTS
 from gpuboost.kernels.records import layout
 
 WARP_SIZE = 32
@@ -25,6 +25,10 @@ N_EXPONENTS = 256  # the values of a float32's exponent field
 
 # Refitting reads a residual's 64-bit key one byte at a time, and then makes one more pass for the Huber loss.
 HUBER_PASS = KEY_DIGITS
+
+SPAN_PLACES = 1024  # that a block sorts or sums in shared memory
+SPAN_THREADS = 256
+PART_BITS = 31  # of each of the two integers that `fixed_point_sum` cuts a term into
 
 CONSTANTS = {
     "N_BINS": records.N_BINS,
@@ -65,6 +69,9 @@ CONSTANTS = {
     "KEY_DIGITS": KEY_DIGITS,
     "DIGIT_VALUES": DIGIT_VALUES,
     "HUBER_PASS": HUBER_PASS,
+    "SPAN_PLACES": SPAN_PLACES,
+    "SPAN_THREADS": SPAN_THREADS,
+    "PART_BITS": PART_BITS,
 }
 
 # Where the binned rows keep a feature. codes.cu reads it.
@@ -137,6 +144,26 @@ OUTLINE = layout(
 )
 # What a loss that couples its outputs reads of all of a row's scores.
 COUPLING = layout(max_score="f8", argmax="i4", sum_exp="f4")
+# The places that one block sorts. sorting.cu explains them.
+SORT_SPAN = layout(
+    start="i4",
+    stop="i4",
+    segment_start="i4",  # of the long segment that it is a piece of, and else its own start and stop again
+    segment_stop="i4",
+    longest_piece="i4",  # No segment has more places in it.
+)
+# A `fixed_point_sum`, which is (high * 2**PART_BITS + low) / 2**(shift + PART_BITS).
+FIXED_SUM = layout(largest_bits="u8", high="i8", low="i8", shift="i8")
+# These three hold the fields of `RiskTables`.
+RISK_PLACE = layout(weight="f8", row="i4", n_steps_outlasted="i4", has_event="i4")
+RISK_STEP = layout(weight="f8", first_place="i4", first_survivor="i4")
+NEWTON = layout(term_scale="f8", excess_limit="f8", n_events="i4", n_steps="i4", most_iterations="i4")
+# How far the search for a step's baseline hazard has come.
+STEP_STATE = layout(
+    survivors_risk="f8",
+    baselines=("f8", 2),  # of the even and of the odd iterations
+    sums=("i8", 2),  # of its events' pulls and of their curvatures
+)
 
 STRUCTS = {
     "Settings": records.Settings.struct,
@@ -157,6 +184,15 @@ STRUCTS = {
     "Coupling": COUPLING,
     "Row": layout(**ROW_INPUTS),
     "Pair": layout(**PAIR_INPUTS),
+    "Hazard": layout(**HAZARD_INPUTS),
+    "Reading": layout(**READING_INPUTS),
+    "Argument": layout(x="f8"),  # what `trace_formula` gives a formula
+    "SortSpan": SORT_SPAN,
+    "FixedSum": FIXED_SUM,
+    "RiskPlace": RISK_PLACE,
+    "RiskStep": RISK_STEP,
+    "Newton": NEWTON,
+    "StepState": STEP_STATE,
 }
 
 SCALARS: dict[str, np.dtype[Any]] = {

@@ -23,11 +23,12 @@ from gpuboost.kernels.cuda.declarations import DISTINCT_SLOTS, MAX_WAVE_WIDTH
 from gpuboost.kernels.cuda.launch import Kernel, device_shapes, launch_on_items, load_kernels
 from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.prediction import describe
+from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
 from gpuboost.kernels.cuda.shard import CudaShard
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.packing import pack_features
-from gpuboost.kernels.portable.ranking import rank_rows
+from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.protocol import (
     BinnedTrees,
     Item,
@@ -40,6 +41,7 @@ from gpuboost.kernels.protocol import (
     Walk,
     Workspace,
 )
+from gpuboost.kernels.round_queue import RoundQueue
 from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.kernels.value_sets import ValueSets
@@ -224,6 +226,10 @@ class CudaKernels(ArrayFormulas):
         workspace_class = CudaShard if inputs.is_distributed else CudaWorkspace
         return workspace_class(binned, inputs, self.shapes, self.memory.allocate_bins)
 
+    def round_queue(self, workspace: Workspace) -> RoundQueue | None:
+        assert isinstance(workspace, CudaWorkspace)
+        return CudaRoundQueue(workspace)
+
     def read_for_trees(self, matrix: Matrix) -> Iterator[tuple[slice, Array | transfer.SparseBlock]]:
         if isinstance(matrix, SparseMatrix):
             return transfer.sparse_blocks(matrix, self.limits.block_cells)
@@ -243,13 +249,10 @@ class CudaKernels(ArrayFormulas):
         values = prediction.add_shap_values(matrix, trees, walks, n_values, self.read_for_trees, self.shapes)
         return values.reshape(matrix.shape[0], n_columns, n_outputs)
 
+    # A fit ranks within its recorded cycle, in `orders.py`. So these two need no tuning.
+
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
-        return rank_rows(scores, queries)  # The portable version is two of CuPy's sorts, and needs no tuning.
+        return ranking.rank_rows(scores, queries)
 
     def sum_pairs(self, scores: Array, ranked: Array, queries: Queries, program: Program) -> Array:
-        n_rows = len(ranked)
-        sums = cupy.empty((2, n_rows), np.int64)
-        arguments = {"scores": cupy.ascontiguousarray(scores), "ranked": ranked, "n_rows": n_rows, "sums": sums}
-        kernel = load_kernels("pairs", evaluate=program)["sum_pairs"]
-        self.launch_on_cells(kernel, n_rows, queries._asdict() | arguments)
-        return sums
+        return ranking.sum_pairs(scores, ranked, queries, program)

@@ -52,6 +52,12 @@ class Records(NamedTuple):
         return self.memory[: length * self.dtype.itemsize].get().view(self.dtype)
 
 
+def clear(array: Array) -> None:
+    """Queue the zeroing of a contiguous array. Unlike `fill`, this needs no kernel that CuPy would have to compile."""
+    if array.nbytes:
+        array.data.memset_async(0, array.nbytes, cupy.cuda.get_current_stream())
+
+
 class Parameter(NamedTuple):
     name: str
     dtype: np.dtype[Any]  # of a pointer, that of what it points to

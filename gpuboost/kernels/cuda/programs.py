@@ -58,7 +58,10 @@ def spell_step(step: Step) -> str:
 
 def define_function(name: str, program: Program) -> str:
     """A device function `name(inputs, results)`. `inputs` is any struct with the fields that the program reads."""
-    lines = ["template <class Inputs>", f"__device__ inline void {name}(const Inputs& inputs, float* results) {{"]
+    lines = [
+        "template <class Inputs, class Result>",
+        f"__device__ inline void {name}(const Inputs& inputs, Result* results) {{",
+    ]
     for position, step in enumerate(program.steps):
         lines.append(f"  const {type_name(step.dtype)} v{position} = {spell_step(step)};")
     for index, position in enumerate(program.results):

@@ -56,6 +56,7 @@ from gpuboost.kernels.protocol import (
     Workspace,
 )
 from gpuboost.kernels.ragged import Ragged
+from gpuboost.kernels.round_queue import RoundQueue
 from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.threads import count_threads, map_in_threads
 from gpuboost.kernels.training_inputs import TrainingInputs
@@ -212,6 +213,9 @@ class PortableKernels(ArrayFormulas):
     def workspace(self, binned: BinnedMatrix[Any], inputs: TrainingInputs) -> Workspace:
         workspace_class = PortableShard if inputs.is_distributed else PortableWorkspace
         return workspace_class(binned, inputs, self.map)
+
+    def round_queue(self, workspace: Workspace) -> RoundQueue | None:
+        return None
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         xp = self.xp
