@@ -148,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 3) route_rows(
   const TreeState& tree_state = tree_states[tree_slot];
   const int n_tasks = tree_state.n_tasks;
   if (n_tasks == 0) return;
-  clear_histograms(settings, sizes, tree_slot, tasks + wave_offset(settings, tree_slot), n_tasks, pool);
+  if (!only_count) clear_histograms(settings, sizes, tree_slot, tasks + wave_offset(settings, tree_slot), n_tasks, pool);
   if (tree_state.first_new == ROOT) return;  // The root has all drawn rows.
 
   const bool at_root = tree_state.first_new == ROOT + 1;
