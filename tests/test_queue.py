@@ -12,6 +12,7 @@ from gpuboost.engine import loop, plan
 from gpuboost.kernels.cuda import hazards
 from gpuboost.kernels.cuda.declarations import SPAN_PLACES
 from gpuboost.kernels.cuda.kernels import CudaKernels
+from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
 from gpuboost.losses import Quantile
 from tests.support import PLAIN, assert_same_outcome, classifier, make_data, outcome, regressor
 
@@ -67,6 +68,25 @@ def test_rounds_past_a_callbacks_stop_are_dropped_and_have_finished_when_it_runs
     assert [n_done for n_done, _ in seen] == [1, 2, 3]
     assert all(n_queued > n_done for n_done, n_queued in seen)
     assert model.fingerprint_ == regressor(n_estimators=3).fit(X, y).fingerprint_
+
+
+def test_ctrl_c_keeps_the_finished_rounds_and_leaves_no_copy_under_way(machine, monkeypatch):
+    queues = []
+    collect = CudaRoundQueue.collect
+
+    def press_at_third_burst(queue):
+        queues.append(queue)
+        if len(queues) == 3:
+            raise KeyboardInterrupt
+        return collect(queue)
+
+    monkeypatch.setattr(CudaRoundQueue, "collect", press_at_third_burst)
+    X, y = make_data(100, 3)
+    model = regressor(n_estimators=50, max_depth=2, device="cuda")
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, y)
+    assert not queues[-1].uncollected
+    assert model.fingerprint_ == regressor(n_estimators=2, max_depth=2).fit(X, y).fingerprint_
 
 
 @pytest.mark.parametrize("log_bytes", [plan.MOST_LOG_BYTES, 1], ids=["whole rounds", "one turn"])

@@ -11,20 +11,6 @@ __device__ inline bool is_reading(i64 n_rounds) {
   return reading == n_rounds;
 }
 
-// Sums by a digit's value, in two halves each, since shared memory has no 64-bit addition of its own.
-struct DigitSums {
-  u32 low[DIGIT_VALUES];
-  u32 high[DIGIT_VALUES];
-
-  __device__ void add(int digit, u64 amount) {
-    const u32 low_before = atomicAdd(&low[digit], (u32)amount);
-    const u32 carried = (amount + low_before) >> 32;
-    if (carried != 0) atomicAdd(&high[digit], carried);
-  }
-
-  __device__ i64 at(int digit) const { return (i64)high[digit] << 32 | low[digit]; }
-};
-
 // One output's sampled residuals.
 struct Sample {
   const u64* magnitudes;  // [sampled row]: the bits of a magnitude, or 0 if it is not counted
@@ -39,18 +25,18 @@ struct Sample {
 };
 
 // Fixes the next digit of the median, from the weights of the magnitudes that have its digits so far.
-__device__ inline void pick_median_digit(const DigitSums& sums, bool is_first, Selection& median) {
+__device__ inline void pick_median_digit(const u64* sums, bool is_first, Selection& median) {
   if (is_first) {
     i64 total_weight = 0;
 #pragma unroll 1
     for (int digit = 0; digit < DIGIT_VALUES; ++digit) {
-      total_weight += sums.at(digit);
+      total_weight += sums[digit];
     }
     median.wanted_weight = divide_rounding_up(total_weight, 2);
   }
   int digit = 0;
-  for (; sums.at(digit) < median.wanted_weight; ++digit) {
-    median.wanted_weight -= sums.at(digit);
+  for (; (i64)sums[digit] < median.wanted_weight; ++digit) {
+    median.wanted_weight -= sums[digit];
   }
   median.prefix = median.prefix * DIGIT_VALUES + digit;
 }
@@ -58,21 +44,20 @@ __device__ inline void pick_median_digit(const DigitSums& sums, bool is_first, S
 // The weighted median of the counted magnitudes, of which there must be one. Every thread of the block must call it.
 __device__ inline double select_median(const Sample& sample) {
   constexpr int DIGIT_BITS = 64 / KEY_DIGITS;
-  __shared__ DigitSums sums;
+  __shared__ u64 sums[DIGIT_VALUES];
   __shared__ Selection median;
   if (threadIdx.x == 0) median = {};
 #pragma unroll 1
   for (int pass = 0; pass < KEY_DIGITS; ++pass) {
     for (int digit = threadIdx.x; digit < DIGIT_VALUES; digit += blockDim.x) {
-      sums.low[digit] = 0;
-      sums.high[digit] = 0;
+      sums[digit] = 0;
     }
     __syncthreads();
     for (int index = threadIdx.x; index < sample.length; index += blockDim.x) {
       const u64 bits = sample.magnitudes[index];
       const u64 digits = bits >> (DIGIT_BITS * (KEY_DIGITS - 1 - pass));
       if (bits != 0 && digits / DIGIT_VALUES == median.prefix) {
-        sums.add(digits % DIGIT_VALUES, sample.whole_weight(index));
+        add_to_shared_sum(&sums[digits % DIGIT_VALUES], sample.whole_weight(index));
       }
     }
     __syncthreads();

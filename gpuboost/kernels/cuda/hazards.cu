@@ -223,7 +223,7 @@ extern "C" __global__ void sum_excess(
 // every round. Leaves the number of the baseline that stands in `final_side`.
 //
 // The grid is one block.
-extern "C" __global__ void __launch_bounds__(512) finish_iterations(
+extern "C" __global__ void __launch_bounds__(512, 1) finish_iterations(
     const LoopState* loop_state,
     const Newton newton,
     int iteration,

@@ -122,12 +122,12 @@ class RankedQueries:
         self.part = part
         self.queries = queries
         self.sorter = Sorter(part, queries.query, queries.rows)
-        self.has_summed_gains = False
+        self.needs_gain_sums = False
         part.values["gain"] = upload(queries.gain, np.int64)
 
     def rank(self) -> None:
         self.sorter.sort(is_falling=True)
-        if self.has_summed_gains:
+        if self.needs_gain_sums:
             self.sorter.sum_in_order(self.part.values["gain"])
 
     def prepare_lambdas(self, row_scale: HostArray, program: Program) -> Callable[[], None]:
@@ -141,8 +141,8 @@ class RankedQueries:
         )
 
     def prepare_ndcg(self, gain_factor: HostArray) -> Callable[[Records], None]:
-        if not self.has_summed_gains:
-            self.has_summed_gains = True
+        if not self.needs_gain_sums:
+            self.needs_gain_sums = True
             self.part.values["terms"] = cupy.empty(self.part.n_rows, np.float64)
         return partial(self.measure_ndcg, upload(gain_factor, np.float64))
 

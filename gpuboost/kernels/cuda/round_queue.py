@@ -28,6 +28,7 @@ from gpuboost.kernels.records import LoopState
 from gpuboost.kernels.round_queue import ExitTables, LogCopy, RiskTables, RoundSums
 
 N_COPIES = 2  # The host reads one while the other is on its way.
+MOST_POOLED_BYTES = 1 << 23  # CuPy's pool would keep a larger buffer pinned after the fit.
 WIDEST_BLOCK = 1024  # threads, for the kernels that have only one block for much work
 
 
@@ -36,7 +37,7 @@ class Mirror:
 
     def __init__(self, source: Array | Records) -> None:
         self.source = source.memory if isinstance(source, Records) else source
-        self.memory = pin(max(self.source.nbytes, 1), is_pooled=True)
+        self.memory = pin(max(self.source.nbytes, 1), is_pooled=self.source.nbytes <= MOST_POOLED_BYTES)
         self.values = np.frombuffer(self.memory, np.uint8, self.source.nbytes).view(source.dtype)
 
     def queue_copy(self, length: int) -> None:
