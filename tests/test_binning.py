@@ -126,8 +126,9 @@ def test_plain_columns_take_a_short_cut_to_the_same_edges(load_kernels, dtype, n
         columns = kernels.sort_columns(X, np.arange(X.shape[1]))
         found = plain_quantiles.plain_edges(columns, kernels, 16, needs_guards)
 
-    assert list(found) == list(range(len(plain)))
-    for column, edges in found.items():
+    assert found.columns.tolist() == list(range(len(plain)))
+    for column in found.columns:
+        edges = (found.edges[column], found.quantiles[column])
         present = X[~np.isnan(X[:, column]), column]
         expected = quantiles.edges_of_rows(present, 16, needs_guards)
         assert [each.tolist() for each in edges] == [each.tolist() for each in expected]

@@ -29,12 +29,13 @@ def small_buffers(monkeypatch):
     monkeypatch.setattr(CudaKernels, "limits", CudaKernels.limits._replace(block_cells=4096, pool_bytes=800_000))
 
 
-def test_host_features_are_never_whole_on_the_device(machine, monkeypatch):
+def test_host_features_that_do_not_fit_are_streamed(machine, leave_free, monkeypatch):
     monkeypatch.setattr(CudaKernels, "limits", CudaKernels.limits._replace(block_cells=20_000, pool_bytes=1_600_000))
     X, y = make_data(12_000, 64)
-    memory.peak_bytes.clear()
-    regressor(device="cuda", n_estimators=1, max_depth=2).fit(X, y)
-    assert memory.peak_bytes[0] - memory.bytes_in_use[0] < 0.7 * X.nbytes
+    leave_free(int(0.7 * X.nbytes))
+    model = regressor(n_estimators=1, max_depth=2)
+    assert model.fit(X, y).fingerprint_ == model.set_params(device="cuda").fit(X, y).fingerprint_
+    assert machine.counters["bytes_to_device"] > 2 * X.nbytes  # once as the sample, and once to be binned
 
 
 def test_out_of_memory_says_what_to_do_and_memory_comes_back(machine, monkeypatch):

@@ -75,12 +75,28 @@ def test_workers_keep_the_rules(checker, monkeypatch):
     assert checker.launched["unpack_lines"] > 0
 
 
+def fit_columns_of_many_types():
+    """The rows and the columns each end within a patch."""
+    X, y = make_data(150, 35)
+    types = ["f4", "i1", "?", "u2", "f8", "i8", "i4"]
+    columns = {f"x{index}": (column * 50 + 100).astype(types[index % 7]) for index, column in enumerate(X.T)}
+    model = regressor(n_estimators=1, max_depth=2, max_bins=16, early_stopping=True)
+    assert model.fit(columns, y).fingerprint_ == model.set_params(device="cuda").fit(columns, y).fingerprint_
+
+
+def test_columns_of_many_types_keep_the_rules(checker):
+    fit_columns_of_many_types()
+    assert checker.launched["read_stored"] > 0
+    assert checker.launched["read_quantiles"] > 0
+
+
 def test_the_cases_reach_every_kernel(machine, no_self_check):
     run_shards()
     sorting_cases = ("ranking", "survival", "AUC of several classes")
     for name in ("refitted and constrained", "classes in two turns", "sparse input, in folds", *sorting_cases):
         with pytest.MonkeyPatch.context() as patch:
             run_case(CASES[name], patch)
+    fit_columns_of_many_types()
     paths = [path for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")]
     declared = {name for path in paths for name, _ in DECLARATION.findall(path.read_text(encoding="ascii"))}
     assert declared - set(machine.launched) == set()

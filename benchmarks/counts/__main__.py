@@ -7,7 +7,7 @@ from benchmarks.report import markdown_row
 from tests.standin import machine
 
 # The modules of this package that count, in the order of the table.
-TOPICS: list[str] = ["queueing", "exchange"]
+TOPICS = ["set_up", "queueing", "exchange"]
 
 
 def format_value(value: float) -> str:

@@ -10,12 +10,12 @@ from functools import reduce
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.data.row_sample import RowSample, read_flushed
+from gpuboost.data.row_sample import RowSample
 from gpuboost.kernels.arrays import flush
 from gpuboost.kernels.binned import BinLayout
-from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.ragged import Ragged
+from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.sparse import SparseMatrix
 
 COUNTED_ROWS = 1024  # A share of 25% then has a standard error of 1.4%, and one of 1% has 0.3%.
@@ -36,11 +36,12 @@ def layout_with_common_bins(
     if sparse_matrices:
         count_sparse_rows(sparse_matrices, layout, zero_bins, counts)
     if dense_matrices:
-        count_dense_rows(dense_matrices, layout, kernels, counts)
+        counts += kernels.count_by_bin(dense_matrices, layout)
     counts = reduce(np.add, sample.communicator.allgather(counts))
 
     common_bins = np.where(are_mostly_absent, zero_bins, find_fullest_bins(counts, layout))
-    common_codes = layout.code_of_bin[common_bins]
+    common_codes = (common_bins - layout.range_starts[:-1]).astype(np.uint8)
+    common_codes[common_codes == layout.n_value_bins] = MISSING_BIN
     return replace(layout, common_codes=common_codes, rare_shares=1 - counts[common_bins] / sample.draw.total_rows)
 
 
@@ -64,26 +65,3 @@ def count_sparse_rows(
             codes = layout.find_codes(features, flush(block.data))
             np.add.at(counts, layout.bins_of_codes(features, codes), np.int32(1))
             np.subtract.at(counts, zero_bins[features], np.int32(1))
-
-
-def count_dense_rows(matrices: Sequence[Matrix], layout: BinLayout, kernels: Kernels, counts: HostArray) -> None:
-    """Add the rows to the counts of their bins, by seeking each feature's edges among its sorted values."""
-    n_rows = sum(matrix.shape[0] for matrix in matrices)
-
-    def count_block(features: slice) -> None:
-        by_feature = np.ascontiguousarray(np.concatenate(read_flushed(matrices, features)).T)
-        by_feature.sort(axis=1)  # NumPy sorts NaN last.
-        range_starts = layout.range_starts[features.start : features.stop + 1]
-        first_bins = range_starts[:-1] - range_starts[0]
-        last_value_bins = first_bins + layout.n_value_bins[features] - 1
-
-        rows_up_to_bin = np.full(range_starts[-1] - range_starts[0], n_rows)
-        rows_up_to_bin[last_value_bins] -= np.count_nonzero(np.isnan(by_feature), axis=1)
-        for column, first_bin in enumerate(first_bins.tolist()):
-            edges = layout.edges[features.start + column]
-            rows_up_to_bin[first_bin : first_bin + len(edges)] = by_feature[column].searchsorted(edges, side="right")
-        rows_before_bin = np.roll(rows_up_to_bin, 1)
-        rows_before_bin[first_bins] = 0
-        counts[range_starts[0] : range_starts[-1]] += rows_up_to_bin - rows_before_bin
-
-    kernels.map(count_block, list(spans(layout.n_features, kernels.limits.block_cells // n_rows)))

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_cupy_array
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.columns import MISSING_CODE
@@ -39,6 +39,7 @@ class WithDerivedFeatures:
     label_features: Mapping[int, LabelFeature]
     sum_features: Mapping[int, SumFeature]
     known_values: Mapping[int, HostArray]  # as [row]: for training rows, which must not see all of a table
+    features_on_gpu: dict[int, LabelFeature] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -99,6 +100,16 @@ class WithDerivedFeatures:
         columns = {feature: SparseColumn.of_dense(read_feature(feature)) for feature in derived}
         return SparseWithDerivedFeatures(with_columns(inputs, columns, self.n_features), self.dtype, inputs=inputs)
 
+    def label_feature_for(self, feature: int, like: Array) -> LabelFeature:
+        """A label feature with its tables where it is looked up: on the GPU of a CuPy array, and else on the host."""
+        on_host = self.label_features[feature]
+        if not is_cupy_array(like):
+            return on_host
+        if feature not in self.features_on_gpu:
+            tables = {"values": convert_like(on_host.values, like), "keys": convert_like(on_host.keys, like)}
+            self.features_on_gpu[feature] = replace(on_host, **tables)
+        return self.features_on_gpu[feature]
+
     def feature_reader(
         self, rows: slice | HostArray, read_input: Callable[[int], Array], like: Array
     ) -> Callable[[int], Array]:
@@ -108,14 +119,15 @@ class WithDerivedFeatures:
             return read_input(self.input_of_column(column))
 
         @cache
-        def read_codes(column: int) -> HostArray:
-            return as_codes(to_host(read_column(column)))
+        def read_codes(column: int) -> Array:
+            numbers = read_column(column)
+            return as_codes(numbers if is_cupy_array(like) else to_host(numbers))
 
         def read_feature(feature: int) -> Array:
             if feature in self.known_values:
                 return convert_like(self.known_values[feature][rows], like)
             if feature in self.label_features:
-                label_feature = self.label_features[feature]
+                label_feature = self.label_feature_for(feature, like)
                 values = label_feature.look_up([read_codes(column) for column in label_feature.columns])
                 return convert_like(values, like)
             if feature in self.sum_features:

@@ -81,7 +81,7 @@ class LabelFeature:
         return values.astype("<f4").tobytes() + self.keys.astype("<i8").tobytes()
 
     def look_up(self, codes: Sequence[HostArray]) -> HostArray:
-        """The feature's values, given the codes of each of its columns."""
+        """The feature's values, given the codes of each of its columns. These and the tables may all be CuPy's."""
         if not self.is_pair:
             return self.values[codes[0]]
         keys = pair_keys(*codes)

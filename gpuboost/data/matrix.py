@@ -11,13 +11,13 @@ from functools import cache
 
 import numpy as np
 from array_api_compat import array_namespace, is_numpy_array
+from numpy.lib.stride_tricks import as_strided
 from scipy.sparse import csr_array
 
 from gpuboost.array_types import Array, HostArray, Namespace
 from gpuboost.data.sparse_input import SparseColumn, join_columns
-from gpuboost.kernels.arrays import convert_like, cuda_index, device_of, flush, namespace_of, take_rows
-from gpuboost.kernels.blocks import Matrix, row_blocks
-from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.arrays import convert_like, device_of, flush, namespace_of, take_rows
+from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.sparse import SparseMatrix, keep_entries
 
 ALL = slice(None)
@@ -63,6 +63,9 @@ class ArrayMatrix:
         with device_of(block):
             return self.xp.astype(block, dtype)
 
+    def host_arrays(self) -> list[HostArray]:
+        return [self.array] if is_numpy_array(self.array) else []
+
 
 class ColumnMatrix:
     """A 1-D array of a real type for each feature. If some are on a device, the others join them there."""
@@ -82,6 +85,35 @@ class ColumnMatrix:
                 parts = [ready_to_widen(part, xp) for part in parts]
             by_feature = xp.stack([xp.astype(part, dtype, copy=False) for part in parts])
             return by_feature.T
+
+    def host_arrays(self) -> list[HostArray]:
+        return join_neighbours(self.columns) if is_numpy_array(self.columns[0]) else []
+
+
+def join_neighbours(columns: Sequence[HostArray]) -> list[HostArray]:
+    """The columns as 2-D views. Those that are neighbours in one row-major array, as a frame's may be, share a view."""
+    firsts: list[HostArray] = []
+    widths: list[int] = []
+    for column in columns:
+        if firsts and is_beside(column, firsts[-1], widths[-1]):
+            widths[-1] += 1
+        else:
+            firsts.append(column)
+            widths.append(1)
+    return list(map(widen_view, firsts, widths))
+
+
+def is_beside(column: HostArray, first: HostArray, n_steps: int) -> bool:
+    """Whether each of a column's values lies so many values after the first column's."""
+    if column.flags.c_contiguous or column.dtype != first.dtype or column.strides != first.strides:
+        return False
+    return column.ctypes.data == first.ctypes.data + n_steps * first.itemsize
+
+
+def widen_view(first: HostArray, width: int) -> HostArray:
+    if width == 1:
+        return first[:, None]
+    return as_strided(first, (len(first), width), (first.strides[0], first.itemsize), writeable=False)
 
 
 class WithOtherColumns:
@@ -189,19 +221,3 @@ def without_column(matrix: Matrix, position: int | None) -> Matrix:
         shape = (others.shape[0], others.shape[1] - 1)
         return replace(matrix, by_row=csr_array((others.data, indices, others.indptr), shape))
     return WithoutColumn(matrix, position)
-
-
-def on_device(matrix: Matrix, kernels: Kernels) -> Matrix:
-    """Copy a dense host matrix to the kernels' GPU, which pays if it will be read many times. Others stay in place."""
-    if kernels.device == "cpu" or isinstance(matrix, SparseMatrix):
-        return matrix
-    first_row = matrix.read(slice(0, 1))
-    is_on_a_gpu = cuda_index(first_row) is not None
-    if is_on_a_gpu:
-        return matrix
-
-    like = kernels.load(np.empty(0, matrix.dtype))
-    copy = array_namespace(like).empty(matrix.shape, dtype=like.dtype, device=like.device)
-    for _, rows, _ in row_blocks([matrix], kernels.limits.block_cells):
-        copy[rows, :] = kernels.load(matrix.read(rows))
-    return ArrayMatrix(copy, kernels.take_rows)

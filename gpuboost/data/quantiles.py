@@ -19,6 +19,7 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.sentinels import are_wide, gaps_around_sentinels, guard_edges
+from gpuboost.kernels.portable.columns import ends_of_equal_bins
 
 BINS_PER_ISOLATED_VALUE = 16  # Isolating a value costs an edge, and at most one edge in this many is spent so.
 
@@ -102,11 +103,6 @@ def edges_of_values(values: HostArray, counts: HostArray, max_bins: int, needs_g
     all_gaps = np.concatenate([gaps, sentinel_gaps])
     edges = edges_between(values[all_gaps], values[all_gaps + 1])
     return ColumnEdges(sorted_union(edges, guards), quantiles=edges[: len(gaps)])
-
-
-def ends_of_equal_bins(total_count: HostArray, bins_so_far: HostArray, n_bins: HostArray | int) -> HostArray:
-    """The count in the first so many of `n_bins` equal bins, rounded down."""
-    return total_count * bins_so_far // n_bins
 
 
 def choose_gaps(counts: HostArray, max_bins: int) -> HostArray:

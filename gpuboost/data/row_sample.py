@@ -4,7 +4,6 @@ For quantiles, the sample of a large table is drawn as if each row were there on
 needs no weights. A small table is taken whole, with its weights.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from gpuboost.data.matrix import ArrayMatrix, row_subset
 from gpuboost.data.quantiles import size_of_shared_bins
 from gpuboost.data.weights import common_weight, units_before_rows, whole_weights
 from gpuboost.exact.hashing import BIN_SAMPLE, combine, derive_key
-from gpuboost.kernels.arrays import flush, to_host
+from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.sparse import SparseMatrix
 
@@ -62,15 +61,6 @@ def copy_to_host(matrix: Matrix) -> Matrix:
     if isinstance(matrix, SparseMatrix):
         return SparseMatrix(matrix.read_sparse(all_rows).copy(), matrix.dtype)
     return ArrayMatrix(np.array(to_host(matrix.read(all_rows)), copy=True))
-
-
-def read_flushed(matrices: Sequence[Matrix], features: slice) -> list[HostArray]:
-    """These features of each dense matrix, on the host and ready to be joined.
-
-    Joining blocks may widen float32 ones, whose subnormals would then no longer count as zero. The rows are taken
-    by number, since to fetch a strided view from a GPU would make CuPy compile a kernel.
-    """
-    return [flush(to_host(matrix.read(np.arange(matrix.shape[0]), features))) for matrix in matrices]
 
 
 def draw_evenly(dataset: Dataset, n_wanted: int, seed: int) -> Draw:
@@ -119,5 +109,5 @@ def spread_numbers(stop: int, n_wanted: int, seed: int) -> HostArray:
     if stop <= n_wanted:
         return np.arange(stop)
     stretch_bounds = np.arange(n_wanted + 1) * stop // n_wanted
-    hashes = combine(derive_key(seed, BIN_SAMPLE, 0), np.arange(n_wanted))
+    hashes = combine(np.uint32(derive_key(seed, BIN_SAMPLE, 0)), np.arange(n_wanted, dtype=np.uint32))
     return stretch_bounds[:-1] + hashes % np.diff(stretch_bounds)

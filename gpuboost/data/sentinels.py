@@ -12,6 +12,8 @@ A gap is wide in comparison with the spacing of the values next to it. That spac
 its last value or two can pass for sentinels. Gap i follows the i-th distinct value, counting from 0.
 """
 
+import math
+
 import numpy as np
 
 from gpuboost.array_types import HostArray
@@ -85,14 +87,18 @@ def guard_edges(values: HostArray, wide_gaps: HostArray) -> HostArray:
     edges = []
     for cluster in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > N_NEIGHBOURS)]:
         members = values[starts[cluster] : starts[cluster] + sizes[cluster]]
-        lowest, inner_low, inner_high, highest = members[[0, N_NEIGHBOURS, -N_NEIGHBOURS - 1, -1]].tolist()
-        below = lowest - WIDE_FACTOR * (inner_low - lowest)
-        above = highest + WIDE_FACTOR * (highest - inner_high)
-        edges += [below, above]
-        reach = WIDE_FACTOR * (highest - lowest)
-        if 0 < lowest < reach:
-            edges.append(0.0)
-        if -reach <= highest < 0:
-            edges.append(LARGEST_NEGATIVE_FLOAT32)
-    all_edges = np.array(edges)
-    return all_edges[np.isfinite(all_edges)]
+        edges += guards_of_cluster(*members[[0, N_NEIGHBOURS, -N_NEIGHBOURS - 1, -1]].tolist())
+    return np.array(edges)
+
+
+def guards_of_cluster(lowest: float, inner_low: float, inner_high: float, highest: float) -> list[float]:
+    """One cluster's `guard_edges`. The inner values are N_NEIGHBOURS distinct ones in from its ends."""
+    below = lowest - WIDE_FACTOR * (inner_low - lowest)
+    above = highest + WIDE_FACTOR * (highest - inner_high)
+    edges = [edge for edge in (below, above) if math.isfinite(edge)]
+    reach = WIDE_FACTOR * (highest - lowest)
+    if 0 < lowest < reach:
+        edges.append(0.0)
+    if -reach <= highest < 0:
+        edges.append(LARGEST_NEGATIVE_FLOAT32)
+    return edges

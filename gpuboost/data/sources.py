@@ -181,6 +181,9 @@ class Source:
 
     def tables_between_pauses(self, kernels: Kernels) -> Iterator[Table]:
         """A further pass. A stream runs the user's code, which may overwrite one batch to make the next."""
+        if not self.is_streamed:
+            yield from self.tables
+            return
         batches = iter(self)
         while True:
             with kernels.paused():

@@ -187,6 +187,7 @@ class Booster:
             interaction_sets=plan.interaction_sets,
             parameters=loss_parameters,
             target=np.ascontiguousarray(target_by_column),
+            narrow_target=data.narrow_target,
             weight=None if isinstance(data.loss, ListwiseLoss) else data.targets.weight,
             scores=start_scores(data, forest),
             program=program,

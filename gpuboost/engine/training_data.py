@@ -15,10 +15,12 @@ from gpuboost.data.binning import find_edges
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.schema import Schema
 from gpuboost.data.targets import Targets
+from gpuboost.data.uploading import upload_for_binning
 from gpuboost.engine.parameters import Binning
 from gpuboost.engine.scaling import choose_target_shift, refuse_outliers, rough_median, scale_weights
 from gpuboost.engine.summing import add_sum_features
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.kernels.training_inputs import NarrowTarget
 from gpuboost.labels.continuing import continue_encoding
 from gpuboost.labels.encoding import Encoding, learn_encoding
 from gpuboost.labels.signals import label_signals
@@ -55,6 +57,8 @@ class TrainingData:
     targets : Targets
         Those of all parts. The target and the offset are multiplied by 2**target_shift, and the weight is float32 and
         multiplied by 2**weight_shift.
+    narrow_target : NarrowTarget or None
+        Their target in the form in which it travels to a GPU.
     binned : BinnedMatrix
         The features of all parts, on the kernel set's device.
     """
@@ -81,6 +85,7 @@ class TrainingData:
         self.targets = self.join_targets()
         if self.loss.degree:
             self.scale_target()
+        self.narrow_target = self.join_narrow_targets()
 
         encoding = self.encode_labels(schema, binning, is_warm_start)
         self.schema = add_sum_features(encoding.schema, binning.summed_columns, parts[TRAIN])
@@ -89,7 +94,12 @@ class TrainingData:
         self.encoded_parts = [encoding.encode(part, number == TRAIN) for number, part in enumerate(parts)]
 
         encoding_to_bin = encoding.for_new_trees()
-        parts_to_bin = [encoding_to_bin.encode(part, number == TRAIN) for number, part in enumerate(parts)]
+        self.bin([encoding_to_bin.encode(part, number == TRAIN) for number, part in enumerate(parts)], binning)
+
+    def bin(self, encoded_parts: Sequence[Dataset], binning: Binning) -> None:
+        """Find the edges, and bin all rows. A copy of the features on a GPU lasts only as long as this call."""
+        kernels = self.kernels
+        parts_to_bin = upload_for_binning(encoded_parts, kernels)
         training = parts_to_bin[TRAIN]
         if self.targets.weight is not None:
             training = training.with_weight(self.targets.weight[: self.n_train])  # Scaled, they have no unit.
@@ -110,6 +120,8 @@ class TrainingData:
         fold.encoded_parts = [self.encoded_parts[TRAIN].take(own_rows) for own_rows in rows_by_part]
         fold.n_train = len(training_rows)
         fold.targets = self.targets.take(rows)
+        if self.narrow_target is not None:
+            fold.narrow_target = self.narrow_target._replace(values=self.narrow_target.values[rows])
         fold.binned = self.kernels.take_bins(self.binned, rows)
         return fold
 
@@ -148,6 +160,14 @@ class TrainingData:
             weight = np.concatenate(weights)
             self.weight_shift = shifts[TRAIN]
         return Targets(target, weight, offset, self.communicator)
+
+    def join_narrow_targets(self) -> NarrowTarget | None:
+        """All parts' targets, if they were given as class numbers or as float32, and are to go to a GPU."""
+        given = [part.targets.target for part in self.parts]
+        is_narrow = all(values.ndim == 1 and values.dtype in (np.uint8, np.float32) for values in given)
+        if self.kernels.device == "cpu" or not is_narrow:
+            return None
+        return NarrowTarget(np.concatenate(given), math.ldexp(1.0, self.target_shift))
 
     def scale_target(self) -> None:
         """For a loss under which the scores scale with the target."""

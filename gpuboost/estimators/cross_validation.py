@@ -17,7 +17,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
-from gpuboost.data.matrix import on_device, row_subset
+from gpuboost.data.matrix import row_subset
 from gpuboost.data.sources import Source
 from gpuboost.engine.blending import Blend, Member, as_losses, choose_blend, combine
 from gpuboost.engine.covers import with_covers
@@ -155,7 +155,7 @@ class CrossValidation:
 
     def run_on_device(self, kernels: Kernels, folds: int | list[Fold]) -> SearchResult:
         fit = self.fit
-        matrix = on_device(fit.schema.matrix(self.table, kernels, fit.owner), kernels)
+        (matrix,) = kernels.upload([fit.schema.matrix(self.table, kernels, fit.owner)])
         kept_matrix = matrix if self.rows.kept_rows is None else row_subset(matrix, self.rows.kept_rows)
         whole = Dataset.of_matrix(kept_matrix, fit.targets[0])
         if isinstance(folds, int):

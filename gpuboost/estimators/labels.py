@@ -15,10 +15,19 @@ from gpuboost.losses.classification import class_weights
 
 MAX_CLASSES = 10_000
 FEW_CLASSES = 16  # Up to this many, a comparison with each is faster than a search.
+GUESSING_ROWS = 4096  # So many rows usually have all classes, which spares a sort of the others.
+
+
+def are_all_among(values: HostArray, classes: HostArray) -> bool:
+    return sum(np.count_nonzero(values == label) for label in classes) == len(values)
 
 
 def distinct_labels(values: HostArray, name: str) -> HostArray:
     """Sorted. Missing labels are refused."""
+    if values.dtype.kind in "biuf" and len(values) > GUESSING_ROWS:
+        guessed = np.unique(values[:: len(values) // GUESSING_ROWS])
+        if len(guessed) <= FEW_CLASSES and np.isfinite(guessed).all() and are_all_among(values, guessed):
+            return guessed
     if values.dtype.kind in "fc":
         as_finite_floats(values, name)
     if values.dtype != object:
@@ -56,8 +65,7 @@ def as_numeric_classes(labels: list[Any]) -> HostArray:
 
 def encode_by_comparison(values: HostArray, classes: HostArray, number_type: np.dtype[Any]) -> HostArray | None:
     """The class numbers, or None if some value is no class."""
-    n_known = sum(np.count_nonzero(values == label) for label in classes)
-    if n_known < len(values):
+    if not are_all_among(values, classes):
         return None
     numbers = np.zeros(len(values), number_type)
     for label in classes[1:]:

@@ -139,10 +139,13 @@ def narrow_thresholds(thresholds: HostArray, dtype: str) -> HostArray:
     if dtype == "float64":
         return thresholds
     with np.errstate(over="ignore", under="ignore"):
-        nearest = thresholds.astype(np.float32)
-        rounded_down = np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+        narrowed = thresholds.astype(np.float32)
+    # Those that were rounded up take a step down. Read as integers, the bits of floats rise with their magnitudes.
+    bits = narrowed.view(np.int32)
+    bits -= np.sign(bits) * (narrowed > thresholds)
     # All subnormals count as zero, so a threshold among them moves to whichever side keeps them with zero.
     above_subnormals = np.uint32(LARGEST_SUBNORMAL_BITS).view(np.float32)
     below_subnormals = np.float32(-SMALLEST_FLOAT32)
-    beside_subnormals = np.where(thresholds < 0, below_subnormals, above_subnormals)
-    return np.where(np.abs(thresholds) < SMALLEST_FLOAT32, beside_subnormals, rounded_down)
+    is_subnormal = np.abs(thresholds) < SMALLEST_FLOAT32
+    narrowed[is_subnormal] = np.where(thresholds[is_subnormal] < 0, below_subnormals, above_subnormals)
+    return narrowed

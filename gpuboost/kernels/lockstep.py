@@ -100,6 +100,9 @@ class Lockstep(PortableKernels):
 
         return self.run("sort_columns", summarise, block, columns)
 
+    def count_by_bin(self, matrices: Sequence[Matrix], layout: BinLayout) -> HostArray:
+        return self.run("count_by_bin", lambda counts: {"counts": counts}, matrices, layout)
+
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         return self.run("predict", lambda scores: {"scores": to_host(scores)}, matrix, trees, start)
 

@@ -52,10 +52,14 @@ class Packing:
 def group_features(radixes: list[int], largest_size: int) -> list[list[int]]:
     """Each pack begins with the feature that has the most bins, and then takes the largest ones that still fit."""
     waiting: dict[int, list[int]] = defaultdict(list)  # by radix, with the lowest feature last
-    for feature, radix in reversed(list(enumerate(radixes))):
-        waiting[radix].append(feature)
-
     groups = []
+    largest_sharing_radix = largest_size // min(radixes, default=1)
+    for feature, radix in reversed(list(enumerate(radixes))):
+        if radix > largest_sharing_radix:
+            groups.append([feature])
+        else:
+            waiting[radix].append(feature)
+
     while waiting:
         members = []
         size = 1

@@ -216,17 +216,37 @@ class Kernels(Formulas, Protocol):
     def load(self, array: Array) -> Array:
         """An adopted array, or part of one, on the device."""
 
+    def upload(self, matrices: Sequence[Matrix], n_binned_cells: int = 0) -> Sequence[Matrix]:
+        """The matrices, with copies on the device for the dense ones on the host, if it has room for all of those.
+
+        With `n_binned_cells` there must also be room to bin so many cells, and the copies are to be dropped after that.
+        """
+
     def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
         """Rows of an adopted array, on the device that holds it."""
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Apply array code to each item, on several threads where that helps."""
+        """Apply the host's array code to each item, on several threads where that helps."""
+
+    def cells_to_sort(self, sample: Matrix) -> int:
+        """The most cells of this matrix that `sort_columns` should be given at once."""
 
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
         """Sort those columns of a block, which is [row, column]."""
 
     def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
         """[column]: whether its present values are smooth. Sets may round a gap's width differently."""
+
+    def values_beside_quantiles(
+        self, columns: SortedColumns, chosen: HostArray, n_bins: HostArray, longest_run: int
+    ) -> HostArray:
+        """Cut each chosen column into its own number of equal bins. Return the values as [below or above, edge].
+
+        A value's ties go to the bin above. They have at most `longest_run` rows, and at most half a bin's.
+        """
+
+    def count_by_bin(self, matrices: Sequence[Matrix], layout: BinLayout) -> HostArray:
+        """[bin]: its rows in these dense matrices, as int32."""
 
     def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
         """The flushed values, besides NaN, of the marked columns of a dense matrix. `limit` is below N_BINS."""

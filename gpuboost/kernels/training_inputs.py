@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import isqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ from gpuboost.kernels.records import LoopState, Settings
 N_DERIVATIVES = 2  # A loss's program gives the gradient and the hessian first.
 
 
+class NarrowTarget(NamedTuple):
+    """A target that is cheaper to send to a device than its float64 form, which is `values` times `factor`."""
+
+    values: HostArray  # [row], uint8 or float32
+    factor: float
+
+
 @dataclass(frozen=True)
 class TrainingInputs:
     """Everything but the bins that a workspace is made from. Training rows come first, and then validation rows."""
@@ -25,6 +33,7 @@ class TrainingInputs:
     interaction_sets: HostArray  # [feature, word]: a bit for each interaction set that has the feature
     parameters: HostArray  # [output]: the row input "parameter"
     target: HostArray  # [output, row], or [1, row] if all outputs have the same
+    narrow_target: NarrowTarget | None  # the same, if it has such a form
     weight: HostArray | None  # [row], float32, at most 1
     scores: HostArray  # to start from: [output, row], or [output, 1] if all rows have the same
     program: Program  # from the row inputs to the gradient, the hessian, and then each metric's term

@@ -217,7 +217,6 @@ def memcpyAsync(target, source, size, kind, stream_handle):
     content = ctypes.string_at(source, size) if source_type == PAGEABLE_MEMORY else source
     stream.submit(lambda: ctypes.memmove(target, content, size))
     if target_type == PAGEABLE_MEMORY:
-        machine.counters["blocking_downloads"] += 1
         _report_earlier_error()
         stream.record().reach()
 

@@ -23,7 +23,7 @@ class Machine:
         self.pinned_bytes = 8 << 30
         self.shared_bytes = 99 * 1024  # that a block may ask for
         self.checks_accesses = False  # whether kernels run under the race checker
-        # The keys are launches, graph_launches, waits, blocking_downloads, bytes_to_device and bytes_to_host.
+        # The keys are launches, graph_launches, waits, bytes_to_device and bytes_to_host.
         self.counters = Counter()
         self.launched = Counter()  # by the kernel's name
         self.unreported_error = None  # of work that ran inside a finaliser, where Python would drop it

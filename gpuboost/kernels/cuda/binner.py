@@ -6,11 +6,11 @@ import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.kernels.arrays import narrow_thresholds
 from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cuda.bins import Allocate, CudaBins, Entries, list_members, locate_features
 from gpuboost.kernels.cuda.declarations import TILE, WARP_SIZE
+from gpuboost.kernels.cuda.edges import EdgeTables
 from gpuboost.kernels.cuda.launch import Records, Shapes, launch_on_items, load_kernels
 from gpuboost.kernels.cuda.transfer import SparseBlock
 from gpuboost.kernels.packing import Packing
@@ -19,8 +19,11 @@ from gpuboost.kernels.packing import Packing
 class Binner:
     """Takes the blocks in the order of their rows."""
 
-    def __init__(self, layout: BinLayout, packing: Packing, n_rows: int, allocate: Allocate, shapes: Shapes) -> None:
+    def __init__(
+        self, layout: BinLayout, packing: Packing, edges: EdgeTables, n_rows: int, allocate: Allocate, shapes: Shapes
+    ) -> None:
         self.layout = layout
+        self.edges = edges
         self.packing = packing
         self.allocate = allocate
         self.shapes = shapes
@@ -29,11 +32,9 @@ class Binner:
         self.entries_by_block: list[Array] = []
         self.row_lengths = np.empty(n_rows if self.has_entries else 0, np.int32)
         self.n_binned_rows = 0
-        self.edges_by_dtype: dict[str, Array] = {}
 
         members = list_members(layout, packing)
         self.tables = {
-            "edge_starts": cupy.asarray(layout.edges.starts.astype(np.int32)),
             "members": Records.upload(members.values),
             "member_starts": cupy.asarray(members.starts.astype(np.int32)),
             "most_members": members.lengths.max(initial=0),
@@ -50,10 +51,8 @@ class Binner:
             arguments = {"block": block.values, "columns": block.features, "row_starts": block.row_starts}
         else:
             arguments = {"block": block, "columns": None, "row_starts": None}
-        dtype = arguments["block"].dtype.name
-        if dtype not in self.edges_by_dtype:
-            self.edges_by_dtype[dtype] = cupy.asarray(narrow_thresholds(self.layout.edges.values, dtype))
-        arguments |= {"edges": self.edges_by_dtype[dtype], "n_rows": len(block), "first_row": self.n_binned_rows}
+        arguments |= self.edges.arguments(self.layout.edges, arguments["block"].dtype.name)
+        arguments |= {"n_rows": len(block), "first_row": self.n_binned_rows}
         return self.tables | arguments
 
     def add(self, block: Array | SparseBlock) -> None:

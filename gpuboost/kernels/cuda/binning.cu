@@ -1,4 +1,4 @@
-// What finding the edges needs: a feature's distinct values, and readying it for sorting.
+// What finding the edges needs: a feature's distinct values, its values in order, and the rows in each of its bins.
 //
 // The variant sets `Feature`, which is float or double. A parameter called `block` is a part of the matrix of features.
 
@@ -105,5 +105,54 @@ extern "C" __global__ void find_flaws(
       is_flaw |= highest - inner_high >= wide_factor * (inner_high - lowest);
     }
     if (is_flaw) atomicAdd(n_flaws + column, 1);
+  }
+}
+
+// The twin of `values_beside_quantiles` in kernels/portable/columns.py.
+//
+// The grid has any number of blocks. A thread takes one edge at a time.
+extern "C" __global__ void read_quantiles(
+    const Feature* __restrict__ columns,  // [column][row], rising
+    int n_rows,
+    const int* __restrict__ listed,       // [n_listed]: the columns to look at
+    int n_listed,
+    const int* __restrict__ n_present,    // [n_listed]
+    const int* __restrict__ edge_starts,  // [n_listed and one more]
+    int most_edges,                       // of any column
+    Feature* __restrict__ below,          // [edge]
+    Feature* __restrict__ above           // [edge]
+) {
+  for (i64 item = thread_in_grid(); item < (i64)n_listed * most_edges; item += threads_in_grid()) {
+    const int index = item / most_edges;
+    const int bins_below = item % most_edges + 1;
+    const int n_bins = edge_starts[index + 1] - edge_starts[index] + 1;
+    if (bins_below >= n_bins) continue;
+    const Feature* values = columns + (i64)listed[index] * n_rows;
+    int row = (i64)n_present[index] * bins_below / n_bins;
+    const Feature upper = values[row];
+#pragma unroll 1
+    while (row > 0 && values[row] == upper) --row;
+    const int edge = edge_starts[index] + bins_below - 1;
+    below[edge] = values[row];
+    above[edge] = upper;
+  }
+}
+
+// Adds a block's rows to the counts of their bins.
+//
+// The grid has any number of blocks. A thread takes one value at a time.
+extern "C" __global__ void count_by_bin(
+    const Feature* __restrict__ block,    // [row][feature]
+    int n_rows,
+    int n_features,
+    const Feature* __restrict__ edges,    // [edge]
+    const int* __restrict__ edge_starts,  // [feature and one more]
+    int* counts                           // [bin of any feature]
+) {
+  constexpr int BINS_BEYOND_EDGES = 2;  // the one above a feature's last edge, and the one for missing values
+  for (i64 cell = thread_in_grid(); cell < (i64)n_rows * n_features; cell += threads_in_grid()) {
+    const int feature = cell % n_features;
+    const int first_bin = edge_starts[feature] + BINS_BEYOND_EDGES * feature;
+    atomicAdd(counts + first_bin + find_bin({edges, edge_starts}, feature, block[cell]), 1);
   }
 }

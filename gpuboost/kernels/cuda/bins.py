@@ -12,6 +12,7 @@ from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.cells import NO_CELL
 from gpuboost.kernels.cuda.declarations import LOCATOR, PACK_MEMBER, WARP_SIZE
 from gpuboost.kernels.cuda.launch import Shapes, launch_on_items, load_kernels
+from gpuboost.kernels.cuda.transfer import load_row_numbers
 from gpuboost.kernels.packing import Packing
 from gpuboost.kernels.ragged import Ragged, starts_of
 
@@ -69,7 +70,7 @@ class Entries:
         arguments = {
             "source": self.values,
             "source_starts": self.starts,
-            "rows": cupy.asarray(rows.astype(np.int64, copy=False)),
+            "rows": load_row_numbers(rows),
             "n_rows": len(rows),
             "target_starts": taken.starts,
             "target": taken.values,
@@ -119,7 +120,7 @@ class CudaBins:
         arguments = {
             "source": self.by_column,
             "n_source_rows": n_source_rows,
-            "rows": cupy.asarray(rows.astype(np.int64, copy=False)),
+            "rows": load_row_numbers(rows),
             "n_rows": len(rows),
             "n_packs": n_packs,
             "target": by_column,

@@ -4,7 +4,7 @@
 extern "C" __global__ void gather_entries(
     const int* __restrict__ source,         // [entry]
     const i64* __restrict__ source_starts,  // [source's row]
-    const i64* __restrict__ rows,           // [n_rows]: the source's rows to copy
+    const int* __restrict__ rows,           // [n_rows]: the source's rows to copy
     i64 n_rows,
     const i64* __restrict__ target_starts,  // [n_rows + 1]
     int* __restrict__ target                // [entry]

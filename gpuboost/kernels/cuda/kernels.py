@@ -1,7 +1,8 @@
 """The CUDA kernel set. Importing this module imports CuPy.
 
-`Kernels` describes the methods. Binning is launched from `binner.py`, training from `workspace.py`, and prediction and
-SHAP from `prediction.py`. A launch takes the kernel's arguments as a dict, by their names in the CUDA source.
+`Kernels` describes the methods. The search for edges is launched from `edges.py`, binning from `binner.py`, training
+from `workspace.py`, and prediction and SHAP from `prediction.py`. A launch takes the kernel's arguments as a dict, by
+their names in the CUDA source.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,17 +15,17 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
-from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, group_columns, span_of
-from gpuboost.kernels.cuda import prediction, transfer
+from gpuboost.kernels.blocks import HEAD_ROWS, LARGE_BLOCK_CELLS, Matrix, group_columns, span_of
+from gpuboost.kernels.cuda import edges, prediction, transfer
 from gpuboost.kernels.cuda.binner import Binner
 from gpuboost.kernels.cuda.bins import CudaBins
 from gpuboost.kernels.cuda.context import GpuContext
-from gpuboost.kernels.cuda.declarations import DISTINCT_SLOTS, MAX_WAVE_WIDTH
-from gpuboost.kernels.cuda.launch import Kernel, device_shapes, launch_on_items, load_kernels
-from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
-from gpuboost.kernels.cuda.prediction import describe
 from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
+from gpuboost.kernels.cuda.declarations import MAX_WAVE_WIDTH
+from gpuboost.kernels.cuda.launch import device_shapes, launch_on_items, load_kernels
+from gpuboost.kernels.cuda.memory import FitMemory, can_allocate, cells_with_room, give_back_cached_memory
 from gpuboost.kernels.cuda.shard import CudaShard
+from gpuboost.kernels.cuda.stored import Upload
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.packing import pack_features
@@ -43,16 +44,21 @@ from gpuboost.kernels.protocol import (
 )
 from gpuboost.kernels.round_queue import RoundQueue
 from gpuboost.kernels.sparse import SparseMatrix
+from gpuboost.kernels.threads import count_threads, map_in_threads
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.kernels.value_sets import ValueSets
 
-# An empty slot in a table of distinct values has all its bits set.
-EMPTY_SLOT = -1
-EMPTY_SLOT_BYTE = 0xFF
-
-
-def binning_kernel(name: str, dtype: str | np.dtype[np.floating]) -> Kernel:
-    return load_kernels("binning", Feature=np.dtype(dtype))[name]
+BUFFER_BYTES_PER_CELL = 4  # A pinned buffer holds one block of float32.
+DEVICE_BLOCK_FACTOR = 4  # Blocks that need no pinned buffers may be this many times larger.
+MOST_BLOCK_CELLS = 1 << 30  # A cell's number in any block fits in an int32.
+# A large block is taken only if there is room for so many: itself, and what is made from it.
+COPIES_OF_A_BLOCK = 3
+SPARSE_BYTES_PER_ENTRY = COPIES_OF_A_BLOCK * 12  # a float64 and its feature
+# Generous bounds on the room that the steps from features to bins take beside the features.
+SORTING_BYTES_PER_CELL = 64  # two float64 copies, and the keys and the scratch of CuPy's sort
+BINNING_BYTES_PER_CELL = 2  # a byte or less, which entries take twice as they are joined
+BINNING_BYTES_PER_ROW = 24
+BINNING_BYTES_PER_FEATURE = 16_384  # a table of distinct values, edges, and counts by bin
 
 
 class CudaKernels(ArrayFormulas):
@@ -79,6 +85,7 @@ class CudaKernels(ArrayFormulas):
         self.shapes = device_shapes(index)
         self.context = GpuContext(index)
         self.memory = FitMemory(self.device)
+        self.edge_tables = edges.EdgeTables()
 
     def active(self) -> AbstractContextManager[object]:
         return self.context.active()
@@ -104,50 +111,74 @@ class CudaKernels(ArrayFormulas):
     def load(self, array: Array) -> Array:
         return transfer.load(array)
 
+    def upload(self, matrices: Sequence[Matrix], n_binned_cells: int = 0) -> Sequence[Matrix]:
+        uploads = {
+            index: Upload(matrix)
+            for index, matrix in enumerate(matrices)
+            if not isinstance(matrix, SparseMatrix) and not transfer.is_on_device(matrix)
+        }
+        if not uploads:
+            return matrices
+        n_bytes = sum(upload.n_bytes for upload in uploads.values())
+        if not can_allocate(n_bytes + self.room_for_binning(matrices, n_binned_cells)):
+            return matrices
+
+        copies = list(matrices)
+        for index, upload in uploads.items():
+            copies[index] = upload.send(self.buffer_bytes, self.n_jobs)
+            if n_binned_cells:
+                self.memory.passing_bytes[copies[index]] = upload.n_bytes
+        return copies
+
+    def room_for_binning(self, matrices: Sequence[Matrix], n_binned_cells: int) -> int:
+        """The bytes that must be free beside copies of these matrices."""
+        n_rows = sum(matrix.shape[0] for matrix in matrices)
+        n_features = matrices[0].shape[1]
+        n_sorted_cells = min(n_rows * n_features, max(self.limits.block_cells, LARGE_BLOCK_CELLS))
+        block_bytes = SORTING_BYTES_PER_CELL * n_sorted_cells
+        table_bytes = BINNING_BYTES_PER_ROW * n_rows + BINNING_BYTES_PER_FEATURE * n_features
+        return BINNING_BYTES_PER_CELL * n_binned_cells + block_bytes + table_bytes
+
     def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
         if isinstance(rows, slice) or not transfer.can_gather(array):
             return take_rows(array, rows)
         return transfer.gather_rows(array, rows)
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return [function(item) for item in items]
+        return map_in_threads(function, items, count_threads(self.n_jobs))
 
-    def read_blocks(self, matrix: Matrix, columns: HostArray | None = None) -> Iterator[tuple[slice, Array]]:
-        return transfer.device_blocks(matrix, self.limits.block_cells, self.n_jobs, columns)
+    @property
+    def buffer_bytes(self) -> int:
+        return BUFFER_BYTES_PER_CELL * self.limits.block_cells
 
-    def launch_on_cells(self, kernel: Kernel, n_cells: int, arguments: dict[str, Array]) -> None:
-        launch_on_items(kernel, n_cells, arguments, self.shapes)
+    def cells_with_room(self, matrix: Matrix, n_wanted: int, other_bytes: int = 0) -> int:
+        """The cells for a block of this matrix: as many of the wanted ones as the card has ample room for."""
+        n_wanted = min(n_wanted, matrix.shape[0] * matrix.shape[1], MOST_BLOCK_CELLS)
+        bytes_per_cell = COPIES_OF_A_BLOCK * np.dtype(matrix.dtype).itemsize
+        return cells_with_room(n_wanted, self.limits.block_cells, bytes_per_cell, other_bytes)
 
-    def collect_distinct(self, blocks: Iterable[Array], columns: HostArray, limit: int) -> tuple[Array, Array]:
-        """For those columns of the blocks: hash tables of their values, as [column, slot], and the tables' counts.
+    def read_blocks(
+        self, matrix: Matrix, columns: HostArray | None = None, block_cells: int = 0
+    ) -> Iterator[tuple[slice, Array]]:
+        """Slices of rows with their contiguous blocks. A block is valid for work queued before the next is asked for.
 
-        A slot holds the bits of a float64. A column's table stops growing once it has more than `limit` values.
+        Of a host matrix, only `columns` are sent if they are given. `block_cells` may ask for larger blocks.
         """
-        tables = cupy.empty((len(columns), DISTINCT_SLOTS), np.int64)
-        # Unlike `fill`, this needs no kernel that CuPy would have to compile.
-        tables.data.memset_async(EMPTY_SLOT_BYTE, tables.nbytes, cupy.cuda.get_current_stream())
-        counts = cupy.zeros(len(columns), np.int32)
-        arguments = {
-            "listed": cupy.asarray(columns.astype(np.int32)),
-            "n_listed": len(columns),
-            "limit": limit,
-            "tables": tables,
-            "counts": counts,
-        }
-        for block in blocks:
-            kernel = binning_kernel("collect_distinct", block.dtype)
-            self.launch_on_cells(kernel, len(block) * len(columns), arguments | describe(block))
-        return tables, counts
+        if transfer.is_on_device(matrix):
+            return transfer.read_from_device(matrix, max(block_cells, DEVICE_BLOCK_FACTOR * self.limits.block_cells))
+        block_cells = max(block_cells, self.limits.block_cells)
+        return transfer.send_from_host(matrix, columns, block_cells, self.buffer_bytes, self.n_jobs)
 
     def have_few_values_in_head(self, matrix: Matrix, columns: HostArray, limit: int) -> HostArray:
         """For each of those columns, whether the matrix's first rows have at most `limit` distinct values."""
         head = slice(0, min(matrix.shape[0], HEAD_ROWS))
-        verdicts = []
+        counts = cupy.zeros(len(columns), np.int32)
+        n_done = 0
         for group in group_columns(columns, self.limits.block_cells // HEAD_ROWS):
             block = transfer.contiguous(self.load(matrix.read(head, span_of(group))))
-            _, counts = self.collect_distinct([block], group - group[0], limit)
-            verdicts.append(counts.get() <= limit)
-        return np.concatenate(verdicts)
+            edges.collect_distinct([block], group - group[0], limit, counts[n_done:], self.shapes)
+            n_done += len(group)
+        return counts.get() <= limit
 
     def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
         found = ValueSets(is_wanted, limit)
@@ -158,45 +189,39 @@ class CudaKernels(ArrayFormulas):
         blocks = (block for _, block in self.read_blocks(matrix, columns))
         # The blocks of a host matrix have only the columns that were asked for.
         columns_in_block = columns if transfer.is_on_device(matrix) else np.arange(len(columns))
-        tables, _ = self.collect_distinct(blocks, columns_in_block, limit)
-        slots = tables.get()
-        is_filled = slots != EMPTY_SLOT
-        found.add(np.repeat(columns, is_filled.sum(axis=1)), slots[is_filled].view(np.float64))
+        counts = cupy.zeros(len(columns), np.int32)
+        slots = edges.collect_distinct(blocks, columns_in_block, limit, counts, self.shapes).get()
+        is_filled = slots != edges.EMPTY_SLOT
+        found.add(np.repeat(columns, np.count_nonzero(is_filled, axis=1)), slots[is_filled].view(np.float64))
         return found
 
+    def cells_to_sort(self, sample: Matrix) -> int:
+        if not transfer.is_on_device(sample):  # The host would have to gather a large block in its own memory.
+            return self.limits.block_cells
+        return self.cells_with_room(sample, MOST_BLOCK_CELLS, SORTING_BYTES_PER_CELL * self.limits.block_cells)
+
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
-        n_rows = block.shape[0]
-        values = transfer.gather_rows(self.load(block).T, columns)
-        n_missing = cupy.zeros(len(columns), np.int32)
-        arguments = {"columns": values, "n_columns": len(columns), "n_rows": n_rows, "n_missing": n_missing}
-        self.launch_on_cells(binning_kernel("prepare_sort", values.dtype), values.size, arguments)
-        values.sort(axis=1)  # In place, CuPy's sort compiles nothing.
-        n_present = n_rows - n_missing.get().astype(np.int64)
-        return SortedColumns(values, n_present)
+        return edges.sort_columns(self.load(block), columns, self.limits.block_cells, self.shapes)
 
     def are_smooth(self, columns: SortedColumns, rule: Smoothness) -> HostArray:
-        values = columns.values
-        n_columns, n_rows = values.shape
-        n_flaws = cupy.zeros(n_columns, np.int32)
-        arguments = {
-            "columns": values,
-            "n_columns": n_columns,
-            "n_rows": n_rows,
-            "n_present": cupy.asarray(columns.n_present.astype(np.int32)),
-            "longest_runs": cupy.asarray(rule.longest_runs.astype(np.int32)),
-            "n_neighbours": rule.n_neighbours,
-            "wide_factor": rule.wide_factor,
-            "n_flaws": n_flaws,
-        }
-        self.launch_on_cells(binning_kernel("find_flaws", values.dtype), values.size, arguments)
-        return n_flaws.get() == 0
+        return edges.are_smooth(columns, rule, self.shapes)
+
+    def values_beside_quantiles(
+        self, columns: SortedColumns, chosen: HostArray, n_bins: HostArray, longest_run: int
+    ) -> HostArray:
+        return edges.values_beside_quantiles(columns, chosen, n_bins, self.shapes)
+
+    def count_by_bin(self, matrices: Sequence[Matrix], layout: BinLayout) -> HostArray:
+        blocks = (block for matrix in matrices for _, block in self.read_blocks(matrix))
+        return edges.count_by_bin(blocks, layout, self.edge_tables, self.shapes)
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[CudaBins]:
         if layout.is_sparse.any():
             self.check_sparse_kernels()
         packing = pack_features(layout)
+        give_back_cached_memory()  # Bins that took part of a block which the sort has left would keep all of it.
         self.memory.place_bins(layout, packing.n_packs, self.limits)
-        binner = Binner(layout, packing, n_rows, self.memory.allocate_bins, self.shapes)
+        binner = Binner(layout, packing, self.edge_tables, n_rows, self.memory.allocate_bins, self.shapes)
         for matrix in matrices:
             for block in self.read_for_bins(matrix, layout):
                 binner.add(block)
@@ -204,7 +229,10 @@ class CudaKernels(ArrayFormulas):
 
     def read_for_bins(self, matrix: Matrix, layout: BinLayout) -> Iterator[Array | transfer.SparseBlock]:
         if not isinstance(matrix, SparseMatrix):
-            yield from (block for _, block in self.read_blocks(matrix))
+            # Listing a block's entries takes a wait, so such blocks should be few.
+            is_large = layout.is_sparse.any() and transfer.is_on_device(matrix)
+            block_cells = self.cells_with_room(matrix, MOST_BLOCK_CELLS) if is_large else 0
+            yield from (block for _, block in self.read_blocks(matrix, block_cells=block_cells))
             return
         self.check_sparse_kernels()
         for rows in matrix.blocks(self.limits.block_cells):
@@ -230,10 +258,18 @@ class CudaKernels(ArrayFormulas):
         assert isinstance(workspace, CudaWorkspace)
         return CudaRoundQueue(workspace)
 
-    def read_for_trees(self, matrix: Matrix) -> Iterator[tuple[slice, Array | transfer.SparseBlock]]:
+    def read_for_trees(self, matrix: Matrix, n_wanted_rows: int, other_bytes: int) -> prediction.Blocks:
+        """Blocks of so many rows, as far as the card has room for them beside `other_bytes`."""
         if isinstance(matrix, SparseMatrix):
-            return transfer.sparse_blocks(matrix, self.limits.block_cells)
-        return self.read_blocks(matrix)
+            n_entries = matrix.by_row.nnz + matrix.shape[0]
+            n_wanted = min(n_entries * n_wanted_rows // max(matrix.shape[0], 1), n_entries, MOST_BLOCK_CELLS)
+            block_entries = cells_with_room(n_wanted, self.limits.block_cells, SPARSE_BYTES_PER_ENTRY, other_bytes)
+            return transfer.sparse_blocks(matrix, block_entries)
+        is_large = matrix.shape[0] * matrix.shape[1] > self.limits.block_cells
+        if is_large and not Upload(matrix).is_row_major:  # The GPU then converts and transposes, and not the host.
+            (matrix,) = self.upload([matrix])
+        block_cells = self.cells_with_room(matrix, n_wanted_rows * matrix.shape[1], other_bytes)
+        return self.read_blocks(matrix, block_cells=block_cells)
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         return prediction.predict(matrix, trees, start, self.read_for_trees, self.shapes)

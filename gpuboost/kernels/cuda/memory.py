@@ -5,13 +5,14 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import cupy
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.binned import BinLayout
-from gpuboost.kernels.blocks import divide_rounding_up
+from gpuboost.kernels.blocks import Matrix, divide_rounding_up
 from gpuboost.kernels.cuda import is_out_of_memory
 from gpuboost.kernels.cuda.declarations import TILE
 from gpuboost.kernels.protocol import FEWEST_SLOTS, Limits
@@ -58,6 +59,14 @@ def can_allocate(n_bytes: int) -> bool:
     return True
 
 
+def cells_with_room(n_wanted: int, n_fewest: int, bytes_per_cell: int, other_bytes: int = 0) -> int:
+    """The size of a block: the wanted cells, halved until the allocator has room for them, but at least `n_fewest`."""
+    n_cells = n_wanted
+    while n_cells > n_fewest and not can_allocate(n_cells * bytes_per_cell + other_bytes):
+        n_cells = divide_rounding_up(n_cells, 2)
+    return max(n_cells, n_fewest)
+
+
 def pin(n_bytes: int, *, is_pooled: bool) -> cupy.cuda.PinnedMemoryPointer:
     """Pinned host memory. CuPy's pool rounds a size up to a power of two and keeps it, which suits small buffers."""
     try:
@@ -74,11 +83,10 @@ def pin(n_bytes: int, *, is_pooled: bool) -> cupy.cuda.PinnedMemoryPointer:
     )
 
 
-def pinned_buffer(shape: tuple[int, int], dtype: str) -> HostArray:
+def pinned_buffer(length: int, dtype: type) -> HostArray:
     """A NumPy array that the GPU can copy from while the host goes on."""
-    n_cells = shape[0] * shape[1]
-    memory = pin(n_cells * np.dtype(dtype).itemsize, is_pooled=True)
-    return np.frombuffer(memory, dtype, n_cells).reshape(shape)
+    memory = pin(length * np.dtype(dtype).itemsize, is_pooled=True)
+    return np.frombuffer(memory, dtype, length)
 
 
 def host_memory(n_bytes: int) -> Array:
@@ -96,6 +104,8 @@ class FitMemory:
         self.needed_bytes = 0
         self.bins_on_host = False
         self.unplaced: tuple[Sequence[int], int] | None = None  # the arguments of `reserve`, until `place_bins`
+        # The bytes of each copy of features that will be dropped once it is binned, and so before any training.
+        self.passing_bytes: WeakKeyDictionary[Matrix, int] = WeakKeyDictionary()
 
     def reserve(self, row_counts: Sequence[int], n_outputs: int) -> None:
         """Announce problems with these numbers of rows, which are held at the same time."""
@@ -115,7 +125,7 @@ class FitMemory:
             row_bytes += BYTES_PER_ROW_WITH_ENTRIES
         other_bytes = n_rows * row_bytes + estimate_pool_bytes(len(row_counts), n_tree_slots, layout, limits)
 
-        self.bins_on_host = not can_allocate(bin_bytes + other_bytes) and can_allocate(other_bytes)
+        self.bins_on_host = not self.will_have_room(bin_bytes + other_bytes) and self.will_have_room(other_bytes)
         self.needed_bytes = other_bytes if self.bins_on_host else bin_bytes + other_bytes
         if self.bins_on_host:
             warnings.warn(
@@ -126,7 +136,13 @@ class FitMemory:
             )
         else:
             # The estimate may be too high, so only this certain part is allowed to end the fit before it begins.
-            cupy.cuda.alloc(n_rows * n_packs)
+            cupy.cuda.alloc(self.beyond_passing_copies(n_rows * n_packs))
+
+    def beyond_passing_copies(self, n_bytes: int) -> int:
+        return max(n_bytes - sum(self.passing_bytes.values()), 0)
+
+    def will_have_room(self, n_bytes: int) -> bool:
+        return can_allocate(self.beyond_passing_copies(n_bytes))
 
     def allocate_bins(self, length: int, dtype: type) -> Array:
         if self.bins_on_host and length > 0:

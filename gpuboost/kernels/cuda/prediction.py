@@ -1,6 +1,7 @@
 """Launching prediction, sums by leaf, and SHAP. In each, a thread takes one row through the trees."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
 from typing import Any
 
 import cupy
@@ -10,7 +11,8 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
 from gpuboost.kernels.cuda.bins import CudaBins, locate_features
-from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Records, Shapes, load_kernels
+from gpuboost.kernels.cuda.declarations import WARP_SIZE
+from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Kernel, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import SparseBlock, load_broadcast
 from gpuboost.kernels.protocol import BinnedTrees, PackedTrees, Walk
 from gpuboost.kernels.sparse import SparseMatrix
@@ -18,8 +20,10 @@ from gpuboost.kernels.sparse import SparseMatrix
 THREADS = 128
 RESIDENT_THREADS = 2048  # the most that a processor holds at once
 SHALLOWEST_STACK = 8  # of SHAP. Deeper ones double, so that few variants are compiled.
+SHAP_TABLE_BYTES = 1 << 26  # room for the tables of one walk, and of the next
 
-ReadBlocks = Callable[[Matrix], Iterable[tuple[slice, Array | SparseBlock]]]
+Blocks = Iterator[tuple[slice, Array | SparseBlock]]  # slices of rows, with their features
+ReadBlocks = Callable[[Matrix, int, int], Blocks]  # as `CudaKernels.read_for_trees`
 
 
 def plan_launches(n_rows: int, steps_before: HostArray, shapes: Shapes) -> Iterator[tuple[slice, slice]]:
@@ -64,8 +68,16 @@ def variant_for(matrix: Matrix, trees: PackedTrees) -> dict[str, Any]:
     return {"Feature": np.dtype(matrix.dtype), "Branch": trees.branches.dtype, "IS_SPARSE": is_sparse}
 
 
-def grid_for(block: Array) -> tuple[int]:
-    return (divide_rounding_up(len(block), THREADS),)
+def threads_for(n_rows: int, shapes: Shapes) -> int:
+    """Those of a block. Few rows get small blocks, so that they are spread over all processors."""
+    n_warps = divide_rounding_up(n_rows, shapes.processors * WARP_SIZE)
+    return min(n_warps * WARP_SIZE, THREADS)
+
+
+def launch_on_rows(kernel: Kernel, n_rows: int, values: dict[str, Any], shapes: Shapes, shared_bytes: int = 0) -> None:
+    """Launch a thread for each row."""
+    threads = threads_for(n_rows, shapes)
+    kernel.launch((divide_rounding_up(n_rows, threads),), threads, values, shared_bytes)
 
 
 def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadBlocks, shapes: Shapes) -> Array:
@@ -86,12 +98,12 @@ def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadB
     }
     steps_by_round = (trees.depths + 1).reshape(-1, n_outputs).sum(axis=1)
     steps_before = np.cumulative_sum(steps_by_round, include_initial=True)
-    for block_rows, block in read_blocks(matrix):
+    for block_rows, block in read_blocks(matrix, shapes.processors * RESIDENT_THREADS, 0):
         for rounds, rows in plan_launches(len(block), steps_before * steps_per_node(block), shapes):
             own_roots = roots[rounds.start * n_outputs : rounds.stop * n_outputs]
             values |= describe_rows(block[rows])
             values |= {"roots": own_roots, "n_trees": len(own_roots), "scores": scores[block_rows][rows]}
-            kernel.launch(grid_for(block[rows]), THREADS, values, stage_bytes if is_staged else 0)
+            launch_on_rows(kernel, rows.stop - rows.start, values, shapes, stage_bytes if is_staged else 0)
     return scores
 
 
@@ -116,8 +128,20 @@ def sum_by_leaf(binned: BinnedMatrix[CudaBins], trees: BinnedTrees, amounts: Hos
     for own_trees, rows in plan_launches(len(amounts), steps_before, shapes):
         values |= {"first_row": rows.start, "stop_row": rows.stop}
         values |= {"roots": roots[own_trees], "n_trees": own_trees.stop - own_trees.start}
-        kernel.launch(grid_for(amounts[rows]), THREADS, values)
+        launch_on_rows(kernel, rows.stop - rows.start, values, shapes)
     return sums.get().view(np.int64)
+
+
+def passes_over(matrix: Matrix, read_blocks: ReadBlocks) -> Iterator[Iterable[tuple[slice, Array | SparseBlock]]]:
+    """The matrix's blocks, again and again. If one block can hold all rows, it is read only once."""
+    n_rows = matrix.shape[0]
+    while True:
+        blocks = read_blocks(matrix, n_rows, SHAP_TABLE_BYTES)
+        rows, block = next(blocks)
+        if rows.stop == n_rows:
+            yield from repeat([(rows, block), *blocks])
+        yield chain([(rows, block)], blocks)
+        del block  # The next pass needs its room.
 
 
 def add_shap_values(
@@ -128,21 +152,23 @@ def add_shap_values(
     stack_depth = 1 << (deepest - 1).bit_length()
     kernel = load_kernels("shap", **variant_for(matrix, trees), MAX_DEPTH=stack_depth)["add_credits"]
     result = cupy.zeros((n_values, matrix.shape[0]), np.float64)
+    if result.size == 0:
+        return result.T
     values = {
         "branches": Records.upload(trees.branches),
         "sets": cupy.asarray(trees.sets),
         "values": result,
         "all_rows": matrix.shape[0],
     }
-    for walk in walks:
+    for walk, blocks in zip(walks, passes_over(matrix, read_blocks), strict=False):
         edges = Records.upload(walk.edges)
         factors = cupy.asarray(walk.factors)
         credits = cupy.asarray(walk.credits)
-        for block_rows, block in read_blocks(matrix):
+        for block_rows, block in blocks:
             for own_trees, rows in plan_launches(len(block), walk.tree_starts * steps_per_node(block), shapes):
                 own = slice(int(walk.tree_starts[own_trees.start]), int(walk.tree_starts[own_trees.stop]))
                 values |= describe_rows(block[rows]) | {"first_row": block_rows.start + rows.start}
                 values |= {"edges": edges.part(own), "n_edges": own.stop - own.start}
                 values |= {"factors": factors[own], "credits": credits[own]}
-                kernel.launch(grid_for(block[rows]), THREADS, values)
+                launch_on_rows(kernel, rows.stop - rows.start, values, shapes)
     return result.T

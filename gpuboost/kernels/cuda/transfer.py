@@ -1,10 +1,11 @@
 """Bringing features to the current GPU, as the contiguous blocks that the kernels read.
 
-A matrix on the host is sent a block at a time, so the GPU never holds it whole. A matrix on a GPU is read in place if
+A matrix on the host is sent a block at a time; `stored.py` sends one whole. A matrix on a GPU is read in place if
 it is contiguous. Otherwise our own kernel gathers its blocks, since CuPy would compile one for each layout.
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,15 +17,12 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix, spans
 from gpuboost.kernels.cuda.context import copy_between_gpus
-from gpuboost.kernels.cuda.launch import device_shapes, load_kernels
-from gpuboost.kernels.cuda.memory import pinned_buffer
-from gpuboost.kernels.interrupts import holding_signals
+from gpuboost.kernels.cuda.launch import Shapes, device_shapes, launch_on_items, load_kernels
+from gpuboost.kernels.cuda.staging import PARTS_PER_BUFFER, Part, Staging
 from gpuboost.kernels.sparse import SparseMatrix
-from gpuboost.kernels.threads import ThreadPool, count_threads
+from gpuboost.kernels.training_inputs import TrainingInputs
 
-CELLS_PER_COPY = 1 << 18  # that one thread moves at a time
 WORD_BYTES = 4  # The gathering kernel copies words, so that it serves every type.
-DEVICE_BLOCK_FACTOR = 4  # Blocks that need no pinned buffers may be this many times larger.
 
 
 def can_gather(array: Array) -> bool:
@@ -32,6 +30,10 @@ def can_gather(array: Array) -> bool:
     if not isinstance(array, cupy.ndarray):
         return False
     return array.ndim == 2 and array.size > 0 and array.itemsize % WORD_BYTES == 0
+
+
+def load_row_numbers(rows: HostArray) -> Array:
+    return cupy.asarray(rows.astype(np.int32, copy=False))
 
 
 def gather_rows(matrix: Array, rows: HostArray | None = None) -> Array:
@@ -45,7 +47,7 @@ def gather_rows(matrix: Array, rows: HostArray | None = None) -> Array:
             "row_stride": matrix.strides[0] // WORD_BYTES,
             "column_stride": matrix.strides[1] // WORD_BYTES,
             "cell_words": matrix.itemsize // WORD_BYTES,
-            "rows": None if rows is None else cupy.asarray(rows.astype(np.int64, copy=False)),
+            "rows": None if rows is None else load_row_numbers(rows),
             "n_rows": n_rows,
             "n_columns": matrix.shape[1],
             "target": result.view(np.uint32),
@@ -77,20 +79,20 @@ def load_broadcast(matrix: Array, shape: tuple[int, int]) -> Array:
     return gather_rows(cupy.broadcast_to(load(matrix), shape))
 
 
+def load_target(inputs: TrainingInputs, shapes: Shapes) -> Array:
+    """`inputs.target` on the current GPU. It travels in its narrow form if it has one."""
+    if inputs.narrow_target is None or inputs.target.size == 0:
+        return cupy.asarray(inputs.target)
+    values, factor = inputs.narrow_target
+    target = cupy.empty(inputs.target.shape, np.float64)
+    arguments = {"bytes": None, "floats": None, "n_rows": len(values), "factor": factor, "target": target}
+    arguments["bytes" if values.dtype == np.uint8 else "floats"] = cupy.asarray(values)
+    launch_on_items(load_kernels("gather")["scale_targets"], len(values), arguments, shapes)
+    return target
+
+
 def is_on_device(matrix: Matrix) -> bool:
     return isinstance(matrix.read(slice(0, 1)), cupy.ndarray)
-
-
-def device_blocks(
-    matrix: Matrix, block_cells: int, n_jobs: int | None, columns: HostArray | None = None
-) -> Iterator[tuple[slice, Array]]:
-    """Slices of rows with their contiguous blocks. A block is valid for work queued before the next is asked for.
-
-    Of a host matrix, only `columns` are sent if they are given.
-    """
-    if is_on_device(matrix):
-        return read_from_device(matrix, DEVICE_BLOCK_FACTOR * block_cells)
-    return send_from_host(matrix, block_cells, n_jobs, columns)
 
 
 @dataclass(frozen=True)
@@ -127,41 +129,46 @@ def sparse_blocks(matrix: SparseMatrix, n_entries: int) -> Iterator[tuple[slice,
 
 
 def read_from_device(matrix: Matrix, block_cells: int) -> Iterator[tuple[slice, Array]]:
+    """Slices of rows with their contiguous blocks."""
     n_rows, n_features = matrix.shape
     for rows in spans(n_rows, block_cells // n_features):
         yield rows, contiguous(load(matrix.read(rows)))
 
 
+def write_rows(matrix: Matrix, rows: slice, columns: HostArray | None, buffer: HostArray) -> None:
+    values = to_host(matrix.read(rows))
+    target = buffer.view(matrix.dtype).reshape(len(values), -1)
+    if columns is None:
+        target[...] = values
+    elif values.flags.c_contiguous:
+        values.take(columns, axis=1, out=target, mode="clip")  # In any other mode it would copy twice.
+    else:
+        target[...] = values[:, columns]
+
+
+def parts_of_rows(matrix: Matrix, rows: slice, columns: HostArray | None, part_bytes: int) -> Iterator[Part]:
+    """Those rows of a host matrix, with those columns or all, for a target that is [row, column]."""
+    cell_bytes = np.dtype(matrix.dtype).itemsize
+    n_features = matrix.shape[1]
+    row_bytes = cell_bytes * (n_features if columns is None else len(columns))
+    for own in spans(rows.stop - rows.start, part_bytes // (cell_bytes * n_features)):
+        write = partial(write_rows, matrix, slice(rows.start + own.start, rows.start + own.stop), columns)
+        yield Part(own.start * row_bytes, (own.stop - own.start) * row_bytes, write)
+
+
 def send_from_host(
-    matrix: Matrix, block_cells: int, n_jobs: int | None, columns: HostArray | None
+    matrix: Matrix, columns: HostArray | None, block_cells: int, buffer_bytes: int, n_jobs: int | None
 ) -> Iterator[tuple[slice, Array]]:
-    """Threads fill one pinned buffer while the other is on its way. Each block replaces the last on the GPU."""
+    """Slices of rows with contiguous blocks of those columns, or of all. Each block replaces the last on the GPU.
+
+    So a block is valid for the work that is queued before the next is asked for.
+    """
     n_rows, n_features = matrix.shape
     n_sent_columns = n_features if columns is None else len(columns)
     rows_per_block = min(max(block_cells // n_sent_columns, 1), n_rows)
-    shape = (rows_per_block, n_sent_columns)
-    block = cupy.empty(shape, matrix.dtype)
-    stream = cupy.cuda.get_current_stream()
-    n_buffers = 1 if rows_per_block == n_rows else 2
-    buffers = [pinned_buffer(shape, matrix.dtype) for _ in range(n_buffers)]
-    sent_events = [stream.record() for _ in buffers]  # Each is done once its buffer may be filled again.
-
-    def fill(buffer: HostArray, first_row: int, part: slice) -> None:
-        values = to_host(matrix.read(slice(first_row + part.start, first_row + part.stop)))
-        buffer[part] = values if columns is None else values[:, columns]
-
-    threads = ThreadPool(count_threads(n_jobs))
-    try:
-        for index, rows in enumerate(spans(n_rows, rows_per_block)):
-            turn = index % n_buffers
-            length = rows.stop - rows.start
-            sent_events[turn].synchronize()
-            parts = list(spans(length, CELLS_PER_COPY // n_features))
-            threads.map(partial(fill, buffers[turn], rows.start), parts)
-            block[:length].set(buffers[turn][:length])
-            sent_events[turn] = stream.record()
-            yield rows, block[:length]
-    finally:
-        with holding_signals():
-            threads.close()
-            stream.synchronize()  # The copies must end before the buffers return to CuPy's pinned pool.
+    block = cupy.empty((rows_per_block, n_sent_columns), matrix.dtype)
+    row_bytes = n_sent_columns * block.itemsize
+    with closing(Staging(n_rows * row_bytes, max(buffer_bytes, row_bytes), n_jobs)) as staging:
+        for rows in spans(n_rows, rows_per_block):
+            staging.send(block, parts_of_rows(matrix, rows, columns, buffer_bytes // PARTS_PER_BUFFER))
+            yield rows, block[: rows.stop - rows.start]

@@ -37,7 +37,7 @@ from gpuboost.kernels.cuda.declarations import (
 from gpuboost.kernels.cuda.histograms import EntryHistograms, PackHistograms
 from gpuboost.kernels.cuda.launch import MAX_GRID_HEIGHT, Kernel, Records, Shapes, launch_on_items, load_kernels
 from gpuboost.kernels.cuda.searches import Searches
-from gpuboost.kernels.cuda.transfer import load_broadcast
+from gpuboost.kernels.cuda.transfer import load_broadcast, load_target
 from gpuboost.kernels.interrupts import holding_signals
 from gpuboost.kernels.protocol import FinishedTrees
 from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState
@@ -135,7 +135,7 @@ class CudaWorkspace:
         settings = self.settings
         return {
             "scores": load_broadcast(inputs.scores, (settings.n_outputs, settings.n_rows)),
-            "target": cupy.asarray(inputs.target),
+            "target": load_target(inputs, self.shapes),
             "weight": None if inputs.weight is None else cupy.asarray(inputs.weight),
             "parameters": cupy.asarray(inputs.parameters),
             "smoothing": cupy.zeros(settings.n_outputs, np.float64),

@@ -19,7 +19,7 @@ trees, and this module has the kernel set itself. `Kernels` describes its method
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -30,13 +30,20 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import convert, cuda_index, take_rows
 from gpuboost.kernels.binned import NO_ENTRIES, BinLayout, BinnedMatrix
-from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, group_columns, row_blocks, span_of
+from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, group_columns, row_blocks, span_of, spans
 from gpuboost.kernels.cuda.compiler import load_cupy
 from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.portable import ranking
 from gpuboost.kernels.portable.binning import CodeReader, PortableBins, bin_dense_block, bin_sparse_block
 from gpuboost.kernels.portable.branches import load_branches
-from gpuboost.kernels.portable.columns import is_smooth, list_distinct, lots_of_blocks, sort_columns
+from gpuboost.kernels.portable.columns import (
+    count_by_bin,
+    is_smooth,
+    list_distinct,
+    lots_of_blocks,
+    sort_columns,
+    values_beside_quantiles,
+)
 from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.feature_blocks import feature_blocks
 from gpuboost.kernels.portable.prediction import add_trees
@@ -134,6 +141,12 @@ class PortableKernels(ArrayFormulas):
     def load(self, array: Array) -> Array:
         return convert(array, self.xp, self.array_device)
 
+    def upload(self, matrices: Sequence[Matrix], n_binned_cells: int = 0) -> Sequence[Matrix]:
+        return matrices  # `adopt` has already moved the user's arrays.
+
+    def cells_to_sort(self, sample: Matrix) -> int:
+        return self.limits.block_cells
+
     def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
         return take_rows(array, rows)
 
@@ -151,6 +164,16 @@ class PortableKernels(ArrayFormulas):
             for column, n_present in enumerate(columns.n_present.tolist())
         ]
         return np.array(verdicts, bool)
+
+    def values_beside_quantiles(
+        self, columns: SortedColumns, chosen: HostArray, n_bins: HostArray, longest_run: int
+    ) -> HostArray:
+        return values_beside_quantiles(columns, chosen, n_bins, longest_run)
+
+    def count_by_bin(self, matrices: Sequence[Matrix], layout: BinLayout) -> HostArray:
+        n_rows = sum(matrix.shape[0] for matrix in matrices)
+        blocks = list(spans(layout.n_features, self.limits.block_cells // n_rows))
+        return np.concatenate(self.map(partial(count_by_bin, matrices, layout), blocks))
 
     def distinct_values(self, matrix: Matrix, is_wanted: HostArray, limit: int) -> ValueSets:
         found = ValueSets(is_wanted, limit)

@@ -1,14 +1,17 @@
-"""What bin edges need to know of a block's columns: their values in order, their distinct values, and smoothness."""
+"""What bin edges need to know of a block's columns: their sorted and distinct values, smoothness and quantiles."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.reductions import any_true, count_true
-from gpuboost.kernels.arrays import convert_like, flush, to_host
-from gpuboost.kernels.blocks import HEAD_ROWS, spans
+from gpuboost.kernels.arrays import convert_like, flush, take_rows, to_host
+from gpuboost.kernels.binned import BinLayout
+from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, read_flushed, spans
 from gpuboost.kernels.protocol import Smoothness, SortedColumns
-from gpuboost.kernels.ragged import Ragged, starts_of
+from gpuboost.kernels.ragged import Ragged, places_in_lists, starts_of
 
 BLOCKS_PER_LOT = 16
 
@@ -61,3 +64,46 @@ def is_smooth(values: Array, longest_run: int, rule: Smoothness) -> bool:
     is_wide_beside_left = widths[n_neighbours:] >= limits[:-1]
     is_wide_beside_right = widths[:-n_neighbours] >= limits[1:]
     return not any_true(is_wide_beside_left | is_wide_beside_right)
+
+
+def ends_of_equal_bins(total_count: HostArray, bins_so_far: HostArray, n_bins: HostArray | int) -> HostArray:
+    """The count in the first so many of `n_bins` equal bins, rounded down."""
+    return total_count * bins_so_far // n_bins
+
+
+def values_beside_quantiles(
+    columns: SortedColumns, chosen: HostArray, n_bins: HostArray, longest_run: int
+) -> HostArray:
+    """As `Kernels.values_beside_quantiles`."""
+    values = columns.values
+    n_edges = n_bins - 1
+    column_of_edge = np.repeat(chosen, n_edges)
+    bins_below = places_in_lists(n_edges) + 1
+    rows_above = ends_of_equal_bins(columns.n_present[column_of_edge], bins_below, np.repeat(n_bins, n_edges))
+
+    # The value below an edge is the highest that differs from the one above it, and so is at most a run away.
+    steps_back = np.arange(longest_run + 1)[:, None]
+    cells = column_of_edge * values.shape[1] + np.maximum(rows_above - steps_back, 0)
+    all_cells = array_namespace(values).reshape(values, (-1,))
+    nearby = to_host(take_rows(all_cells, cells.ravel())).reshape(cells.shape)
+    above = nearby[0]
+    below = np.where(nearby < above, nearby, -np.inf).max(axis=0)
+    return np.stack([below, above])
+
+
+def count_by_bin(matrices: Sequence[Matrix], layout: BinLayout, features: slice) -> HostArray:
+    """As `Kernels.count_by_bin`, for the bins of these features. It seeks their edges among their sorted values."""
+    by_feature = np.ascontiguousarray(np.concatenate(read_flushed(matrices, features)).T)
+    by_feature.sort(axis=1)  # NumPy sorts NaN last.
+    range_starts = layout.range_starts[features.start : features.stop + 1]
+    first_bins = range_starts[:-1] - range_starts[0]
+    last_value_bins = first_bins + layout.n_value_bins[features] - 1
+
+    rows_up_to_bin = np.full(range_starts[-1] - range_starts[0], by_feature.shape[1], np.int32)
+    rows_up_to_bin[last_value_bins] -= np.count_nonzero(np.isnan(by_feature), axis=1)
+    for column, first_bin in enumerate(first_bins.tolist()):
+        edges = layout.edges[features.start + column]
+        rows_up_to_bin[first_bin : first_bin + len(edges)] = by_feature[column].searchsorted(edges, side="right")
+    rows_before_bin = np.roll(rows_up_to_bin, 1)
+    rows_before_bin[first_bins] = 0
+    return rows_up_to_bin - rows_before_bin
