@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 
 from benchmarks.counts import counting
 from benchmarks.counts.set_up import FORMS, MOST_UPLOADED, MOST_WAITS, count_set_up
+from benchmarks.hardware.fits import always_on_the_gpu
 from gpuboost import BoostingRegressor, BoostingRegressorCV
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix
 from gpuboost.engine.booster import Booster
@@ -170,7 +171,8 @@ def test_wide_rows_are_uploaded_once_and_launched_together(method, kernel, order
     X, y = make_table(500, 200)
     model = regressor(n_estimators=3, max_depth=2).fit(X, y)
     expected = getattr(model, method)(X)
-    found = getattr(model.set_params(device="cuda"), method)(np.asarray(X, order=order))
+    with always_on_the_gpu():
+        found = getattr(model.set_params(device="cuda"), method)(np.asarray(X, order=order))
     assert found.tobytes() == expected.tobytes()
     assert machine.launched[kernel] == (3 if method == "shap_values" else 1)
     assert X.nbytes <= machine.counters["bytes_to_device"] <= MOST_UPLOADED * X.nbytes
@@ -182,7 +184,8 @@ def test_shap_reads_the_rows_anew_if_they_do_not_fit(machine, small_blocks, monk
     model = regressor(n_estimators=2, max_depth=2).fit(X, y)
     expected = model.shap_values(X)
     monkeypatch.setattr(machine, "device_bytes", memory.bytes_in_use[0] + 200_000)
-    assert model.set_params(device="cuda").shap_values(X).tobytes() == expected.tobytes()
+    with always_on_the_gpu():
+        assert model.set_params(device="cuda").shap_values(X).tobytes() == expected.tobytes()
     assert machine.counters["bytes_to_device"] > 2 * X.nbytes
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 import gpuboost
 from benchmarks.counts import Count, counting
+from benchmarks.hardware.fits import always_on_the_gpu
 from benchmarks.workloads import WORKLOADS, generate
 from tests.standin import streams
 
@@ -86,6 +87,12 @@ def count_inputs() -> Iterator[Count]:
 
     default = gpuboost.BoostingRegressor(device="cuda")
     yield from describe_set_up("the same as a default fit, with its trial", *count_set_up(default, features, target))
+    search = gpuboost.BoostingRegressorCV(device="cuda", param_grid={}, n_estimators=1, max_depth=1)
+    with counting() as counts:
+        search.fit(features, target)
+    uploaded = counts["bytes_to_device"] / bytes_of(features, target)
+    yield Count("The same in a whole search with five folds: bytes uploaded over the input's", uploaded)
+
     features, target = generate(WORKLOADS["text"], ROWS_OF_FORMS)
     yield from describe_set_up(
         f"`text` at {ROWS_OF_FORMS:,} rows", *count_set_up(make_estimator("text"), features, target)
@@ -97,7 +104,7 @@ def count_explaining() -> Iterator[Count]:
     model = make_estimator("wide", n_estimators=2, max_depth=10, min_samples_leaf=1)
     model.set_params(device="cpu").fit(features[:300], target[:300]).set_params(device="cuda")
     for method in (model.decision_function, model.shap_values):
-        with counting() as counts:
+        with counting() as counts, always_on_the_gpu():
             method(features)
         title = f"`{method.__name__}` for `wide` at {len(features):,} rows"
         yield Count(f"{title}: bytes uploaded over the input's", counts["bytes_to_device"] / features.nbytes, "once")

@@ -56,7 +56,8 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     constraints = {"interaction_cst": [[0, 1], [2, 3, 4]], "max_features": 0.6}
     model = BoostingRegressor(**size, **constraints, loss="huber", max_bins=31)
     weights = {"sample_weight": 1.0 + grades}
-    yield Case("Huber, which refits its leaves, with weights and constraints", model, features, target, weights)
+    by_column = np.asfortranarray(features)
+    yield Case("Huber, which refits its leaves, with weights and constraints", model, by_column, target, weights)
     model = BoostingRegressor(learning_rate=0.3, max_depth=1, max_bins=31, min_samples_leaf=2)
     yield Case("the folds of a trial, on sparse input", model, add_rare_columns(features, random), target, {})
     # With fewer bins than values, even the tiny table's columns are sorted to find their edges.

@@ -20,10 +20,10 @@ from gpuboost.kernels.cuda import edges, prediction, transfer
 from gpuboost.kernels.cuda.binner import Binner
 from gpuboost.kernels.cuda.bins import CudaBins
 from gpuboost.kernels.cuda.context import GpuContext
-from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
 from gpuboost.kernels.cuda.declarations import MAX_WAVE_WIDTH
-from gpuboost.kernels.cuda.launch import device_shapes, launch_on_items, load_kernels
+from gpuboost.kernels.cuda.launch import device_shapes
 from gpuboost.kernels.cuda.memory import FitMemory, can_allocate, cells_with_room, give_back_cached_memory
+from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
 from gpuboost.kernels.cuda.shard import CudaShard
 from gpuboost.kernels.cuda.stored import Upload
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
@@ -157,6 +157,9 @@ class CudaKernels(ArrayFormulas):
         bytes_per_cell = COPIES_OF_A_BLOCK * np.dtype(matrix.dtype).itemsize
         return cells_with_room(n_wanted, self.limits.block_cells, bytes_per_cell, other_bytes)
 
+    def usual_block_cells(self, matrix: Matrix) -> int:
+        return self.limits.block_cells * (DEVICE_BLOCK_FACTOR if transfer.is_on_device(matrix) else 1)
+
     def read_blocks(
         self, matrix: Matrix, columns: HostArray | None = None, block_cells: int = 0
     ) -> Iterator[tuple[slice, Array]]:
@@ -164,9 +167,9 @@ class CudaKernels(ArrayFormulas):
 
         Of a host matrix, only `columns` are sent if they are given. `block_cells` may ask for larger blocks.
         """
+        block_cells = max(block_cells, self.usual_block_cells(matrix))
         if transfer.is_on_device(matrix):
-            return transfer.read_from_device(matrix, max(block_cells, DEVICE_BLOCK_FACTOR * self.limits.block_cells))
-        block_cells = max(block_cells, self.limits.block_cells)
+            return transfer.read_from_device(matrix, block_cells)
         return transfer.send_from_host(matrix, columns, block_cells, self.buffer_bytes, self.n_jobs)
 
     def have_few_values_in_head(self, matrix: Matrix, columns: HostArray, limit: int) -> HostArray:
@@ -268,8 +271,10 @@ class CudaKernels(ArrayFormulas):
         is_large = matrix.shape[0] * matrix.shape[1] > self.limits.block_cells
         if is_large and not Upload(matrix).is_row_major:  # The GPU then converts and transposes, and not the host.
             (matrix,) = self.upload([matrix])
-        block_cells = self.cells_with_room(matrix, n_wanted_rows * matrix.shape[1], other_bytes)
-        return self.read_blocks(matrix, block_cells=block_cells)
+        n_wanted = min(n_wanted_rows, matrix.shape[0]) * matrix.shape[1]
+        if n_wanted <= self.usual_block_cells(matrix):  # Asking the allocator for room takes time.
+            return self.read_blocks(matrix)
+        return self.read_blocks(matrix, block_cells=self.cells_with_room(matrix, n_wanted, other_bytes))
 
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
         return prediction.predict(matrix, trees, start, self.read_for_trees, self.shapes)

@@ -83,10 +83,11 @@ def pin(n_bytes: int, *, is_pooled: bool) -> cupy.cuda.PinnedMemoryPointer:
     )
 
 
-def pinned_buffer(length: int, dtype: type) -> HostArray:
+def pinned_buffer(shape: tuple[int, ...], dtype: str) -> HostArray:
     """A NumPy array that the GPU can copy from while the host goes on."""
-    memory = pin(length * np.dtype(dtype).itemsize, is_pooled=True)
-    return np.frombuffer(memory, dtype, length)
+    n_cells = math.prod(shape)
+    memory = pin(n_cells * np.dtype(dtype).itemsize, is_pooled=True)
+    return np.frombuffer(memory, dtype, n_cells).reshape(shape)
 
 
 def host_memory(n_bytes: int) -> Array:

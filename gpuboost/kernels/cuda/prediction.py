@@ -19,6 +19,7 @@ from gpuboost.kernels.sparse import SparseMatrix
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # the most that a processor holds at once
+BUSY_THREADS = 1024  # enough to keep it busy
 SHALLOWEST_STACK = 8  # of SHAP. Deeper ones double, so that few variants are compiled.
 SHAP_TABLE_BYTES = 1 << 26  # room for the tables of one walk, and of the next
 
@@ -98,7 +99,7 @@ def predict(matrix: Matrix, trees: PackedTrees, start: Array, read_blocks: ReadB
     }
     steps_by_round = (trees.depths + 1).reshape(-1, n_outputs).sum(axis=1)
     steps_before = np.cumulative_sum(steps_by_round, include_initial=True)
-    for block_rows, block in read_blocks(matrix, shapes.processors * RESIDENT_THREADS, 0):
+    for block_rows, block in read_blocks(matrix, shapes.processors * BUSY_THREADS, 0):
         for rounds, rows in plan_launches(len(block), steps_before * steps_per_node(block), shapes):
             own_roots = roots[rounds.start * n_outputs : rounds.stop * n_outputs]
             values |= describe_rows(block[rows])

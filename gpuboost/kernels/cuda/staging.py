@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import cupy
-import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.blocks import divide_rounding_up
@@ -89,7 +88,7 @@ class Staging:
             return self.sent.popleft().buffer
         if len(self.sent) < self.most_buffers:
             try:
-                return pinned_buffer(self.buffer_bytes, np.uint8)
+                return pinned_buffer((self.buffer_bytes,), "uint8")
             except MemoryError:
                 if len(self.sent) < FEWEST_BUFFERS:
                     raise
