@@ -12,7 +12,10 @@ from benchmarks.counts import counting
 from benchmarks.counts.set_up import FORMS, MOST_UPLOADED, MOST_WAITS, count_set_up
 from benchmarks.hardware.fits import always_on_the_gpu
 from gpuboost import BoostingRegressor, BoostingRegressorCV
+from gpuboost.data.binning import find_edges
+from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix
+from gpuboost.data.targets import Targets
 from gpuboost.engine.booster import Booster
 from gpuboost.estimators.labels import GUESSING_ROWS, distinct_labels
 from gpuboost.explain import shapley
@@ -20,6 +23,7 @@ from gpuboost.kernels import loading
 from gpuboost.kernels.arrays import flush
 from gpuboost.kernels.cuda import launch, prediction
 from gpuboost.kernels.cuda.kernels import CudaKernels
+from gpuboost.kernels.cuda.memory import give_back_cached_memory
 from tests.standin import memory
 from tests.support import PLAIN, has_statistics, make_data, regressor, telling_labels
 
@@ -141,11 +145,28 @@ def test_table_that_only_just_fits_changes_nothing_else(machine, small_blocks, m
     X, y = make_table(n_features=16)
     model = regressor(**STUMP)
     expected = model.fit(X, y).fingerprint_
-    n_bytes = X.nbytes + loading.cuda_kernels(0, n_jobs=1).room_for_binning([ArrayMatrix(X)], X.size)
+    n_bytes = X.nbytes + loading.cuda_kernels(0, n_jobs=1).reader.room_for_binning([ArrayMatrix(X)], X.size)
     monkeypatch.setattr(machine, "device_bytes", memory.bytes_in_use[0] + n_bytes + 512)
     with warnings.catch_warnings(action="error"):
         assert model.set_params(device="cuda").fit(X, y).fingerprint_ == expected
     assert machine.counters["bytes_to_device"] < 1.5 * X.nbytes
+
+
+def test_copy_does_not_drive_the_bins_to_the_host(machine, monkeypatch):
+    """The card has room for the training or for the copy, but not for both."""
+    X, _ = make_table(20_000, 16)
+    dataset = Dataset.of_matrix(ArrayMatrix(X), Targets(X[:, 0], None))
+    layout, _ = find_edges(dataset, np.zeros(16, int), loading.numpy_kernels(), 255, seed=0)
+    kernels = loading.cuda_kernels(0, n_jobs=1)
+    with kernels.scope():
+        kernels.reserve([len(X)], n_outputs=1)
+        kernels.memory.place_bins(layout, 16, kernels.limits)
+        give_back_cached_memory()
+        copies = kernels.upload([ArrayMatrix(X)], X.size)
+        monkeypatch.setattr(machine, "device_bytes", memory.bytes_in_use[0] + kernels.memory.needed_bytes - 500_000)
+        kernels.reserve([len(X)], n_outputs=1)
+        kernels.bin(copies, layout, len(X), compact=False)
+    assert not kernels.memory.bins_on_host
 
 
 def test_float32_target_keeps_its_subnormals():

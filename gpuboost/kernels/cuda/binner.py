@@ -12,6 +12,7 @@ from gpuboost.kernels.cuda.bins import Allocate, CudaBins, Entries, list_members
 from gpuboost.kernels.cuda.declarations import TILE, WARP_SIZE
 from gpuboost.kernels.cuda.edges import EdgeTables
 from gpuboost.kernels.cuda.launch import Records, Shapes, launch_on_items, load_kernels
+from gpuboost.kernels.cuda.memory import give_back_cached_memory
 from gpuboost.kernels.cuda.transfer import SparseBlock
 from gpuboost.kernels.packing import Packing
 
@@ -85,6 +86,7 @@ class Binner:
     def finish(self) -> CudaBins:
         if not self.has_entries:
             return CudaBins(self.packing, self.by_column, None)
+        give_back_cached_memory()  # Entries that took part of a cached block of features would keep all of it.
         entries = Entries.allocate(self.row_lengths, self.allocate)
         stream = cupy.cuda.get_current_stream()
         place = entries.values.data

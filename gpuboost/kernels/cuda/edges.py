@@ -1,6 +1,6 @@
 """Launching what the search for bin edges asks of the GPU. `Kernels` describes these under the same names.
 
-Each function waits for the GPU once, however many columns it is given.
+Each function waits for the GPU at most once, however many columns it is given.
 """
 
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ def load_integers(values: HostArray) -> Array:
 
 
 class EdgeTables:
-    """Edges on the GPU. Counting the sample's bins and binning all rows share one copy, which goes with the edges."""
+    """Edges on the GPU. Counting the sample's bins and binning all rows share one copy."""
 
     def __init__(self) -> None:
         self.copies: WeakKeyDictionary[Ragged, dict[str, dict[str, Array]]] = WeakKeyDictionary()
@@ -46,6 +46,9 @@ class EdgeTables:
             values = cupy.asarray(narrow_thresholds(edges.values, dtype))
             by_dtype[dtype] = {"edges": values, "edge_starts": load_integers(edges.starts)}
         return by_dtype[dtype]
+
+    def forget(self, edges: Ragged) -> None:
+        self.copies.pop(edges, None)
 
 
 def collect_distinct(blocks: Iterable[Array], columns: HostArray, limit: int, counts: Array, shapes: Shapes) -> Array:

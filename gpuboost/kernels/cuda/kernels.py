@@ -15,17 +15,17 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.kernels.arrays import cuda_index, from_dlpack, take_rows, to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
-from gpuboost.kernels.blocks import HEAD_ROWS, LARGE_BLOCK_CELLS, Matrix, group_columns, span_of
+from gpuboost.kernels.blocks import HEAD_ROWS, Matrix, group_columns, span_of
 from gpuboost.kernels.cuda import edges, prediction, transfer
 from gpuboost.kernels.cuda.binner import Binner
 from gpuboost.kernels.cuda.bins import CudaBins
 from gpuboost.kernels.cuda.context import GpuContext
 from gpuboost.kernels.cuda.declarations import MAX_WAVE_WIDTH
 from gpuboost.kernels.cuda.launch import device_shapes
-from gpuboost.kernels.cuda.memory import FitMemory, can_allocate, cells_with_room, give_back_cached_memory
+from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
+from gpuboost.kernels.cuda.reading import Reader
 from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
 from gpuboost.kernels.cuda.shard import CudaShard
-from gpuboost.kernels.cuda.stored import Upload
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.formulas import ArrayFormulas
 from gpuboost.kernels.packing import pack_features
@@ -47,18 +47,6 @@ from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.kernels.threads import count_threads, map_in_threads
 from gpuboost.kernels.training_inputs import TrainingInputs
 from gpuboost.kernels.value_sets import ValueSets
-
-BUFFER_BYTES_PER_CELL = 4  # A pinned buffer holds one block of float32.
-DEVICE_BLOCK_FACTOR = 4  # Blocks that need no pinned buffers may be this many times larger.
-MOST_BLOCK_CELLS = 1 << 30  # A cell's number in any block fits in an int32.
-# A large block is taken only if there is room for so many: itself, and what is made from it.
-COPIES_OF_A_BLOCK = 3
-SPARSE_BYTES_PER_ENTRY = COPIES_OF_A_BLOCK * 12  # a float64 and its feature
-# Generous bounds on the room that the steps from features to bins take beside the features.
-SORTING_BYTES_PER_CELL = 64  # two float64 copies, and the keys and the scratch of CuPy's sort
-BINNING_BYTES_PER_CELL = 2  # a byte or less, which entries take twice as they are joined
-BINNING_BYTES_PER_ROW = 24
-BINNING_BYTES_PER_FEATURE = 16_384  # a table of distinct values, edges, and counts by bin
 
 
 class CudaKernels(ArrayFormulas):
@@ -87,6 +75,10 @@ class CudaKernels(ArrayFormulas):
         self.memory = FitMemory(self.device)
         self.edge_tables = edges.EdgeTables()
 
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.limits.block_cells, self.n_jobs, self.memory)
+
     def active(self) -> AbstractContextManager[object]:
         return self.context.active()
 
@@ -112,32 +104,7 @@ class CudaKernels(ArrayFormulas):
         return transfer.load(array)
 
     def upload(self, matrices: Sequence[Matrix], n_binned_cells: int = 0) -> Sequence[Matrix]:
-        uploads = {
-            index: Upload(matrix)
-            for index, matrix in enumerate(matrices)
-            if not isinstance(matrix, SparseMatrix) and not transfer.is_on_device(matrix)
-        }
-        if not uploads:
-            return matrices
-        n_bytes = sum(upload.n_bytes for upload in uploads.values())
-        if not can_allocate(n_bytes + self.room_for_binning(matrices, n_binned_cells)):
-            return matrices
-
-        copies = list(matrices)
-        for index, upload in uploads.items():
-            copies[index] = upload.send(self.buffer_bytes, self.n_jobs)
-            if n_binned_cells:
-                self.memory.passing_bytes[copies[index]] = upload.n_bytes
-        return copies
-
-    def room_for_binning(self, matrices: Sequence[Matrix], n_binned_cells: int) -> int:
-        """The bytes that must be free beside copies of these matrices."""
-        n_rows = sum(matrix.shape[0] for matrix in matrices)
-        n_features = matrices[0].shape[1]
-        n_sorted_cells = min(n_rows * n_features, max(self.limits.block_cells, LARGE_BLOCK_CELLS))
-        block_bytes = SORTING_BYTES_PER_CELL * n_sorted_cells
-        table_bytes = BINNING_BYTES_PER_ROW * n_rows + BINNING_BYTES_PER_FEATURE * n_features
-        return BINNING_BYTES_PER_CELL * n_binned_cells + block_bytes + table_bytes
+        return self.reader.upload(matrices, n_binned_cells)
 
     def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
         if isinstance(rows, slice) or not transfer.can_gather(array):
@@ -146,31 +113,6 @@ class CudaKernels(ArrayFormulas):
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return map_in_threads(function, items, count_threads(self.n_jobs))
-
-    @property
-    def buffer_bytes(self) -> int:
-        return BUFFER_BYTES_PER_CELL * self.limits.block_cells
-
-    def cells_with_room(self, matrix: Matrix, n_wanted: int, other_bytes: int = 0) -> int:
-        """The cells for a block of this matrix: as many of the wanted ones as the card has ample room for."""
-        n_wanted = min(n_wanted, matrix.shape[0] * matrix.shape[1], MOST_BLOCK_CELLS)
-        bytes_per_cell = COPIES_OF_A_BLOCK * np.dtype(matrix.dtype).itemsize
-        return cells_with_room(n_wanted, self.limits.block_cells, bytes_per_cell, other_bytes)
-
-    def usual_block_cells(self, matrix: Matrix) -> int:
-        return self.limits.block_cells * (DEVICE_BLOCK_FACTOR if transfer.is_on_device(matrix) else 1)
-
-    def read_blocks(
-        self, matrix: Matrix, columns: HostArray | None = None, block_cells: int = 0
-    ) -> Iterator[tuple[slice, Array]]:
-        """Slices of rows with their contiguous blocks. A block is valid for work queued before the next is asked for.
-
-        Of a host matrix, only `columns` are sent if they are given. `block_cells` may ask for larger blocks.
-        """
-        block_cells = max(block_cells, self.usual_block_cells(matrix))
-        if transfer.is_on_device(matrix):
-            return transfer.read_from_device(matrix, block_cells)
-        return transfer.send_from_host(matrix, columns, block_cells, self.buffer_bytes, self.n_jobs)
 
     def have_few_values_in_head(self, matrix: Matrix, columns: HostArray, limit: int) -> HostArray:
         """For each of those columns, whether the matrix's first rows have at most `limit` distinct values."""
@@ -189,7 +131,7 @@ class CudaKernels(ArrayFormulas):
         columns = np.flatnonzero(found.is_open)
         if len(columns) == 0:
             return found
-        blocks = (block for _, block in self.read_blocks(matrix, columns))
+        blocks = (block for _, block in self.reader.dense_blocks(matrix, columns))
         # The blocks of a host matrix have only the columns that were asked for.
         columns_in_block = columns if transfer.is_on_device(matrix) else np.arange(len(columns))
         counts = cupy.zeros(len(columns), np.int32)
@@ -199,9 +141,7 @@ class CudaKernels(ArrayFormulas):
         return found
 
     def cells_to_sort(self, sample: Matrix) -> int:
-        if not transfer.is_on_device(sample):  # The host would have to gather a large block in its own memory.
-            return self.limits.block_cells
-        return self.cells_with_room(sample, MOST_BLOCK_CELLS, SORTING_BYTES_PER_CELL * self.limits.block_cells)
+        return self.reader.cells_to_sort(sample)
 
     def sort_columns(self, block: Array, columns: HostArray) -> SortedColumns:
         return edges.sort_columns(self.load(block), columns, self.limits.block_cells, self.shapes)
@@ -215,31 +155,24 @@ class CudaKernels(ArrayFormulas):
         return edges.values_beside_quantiles(columns, chosen, n_bins, self.shapes)
 
     def count_by_bin(self, matrices: Sequence[Matrix], layout: BinLayout) -> HostArray:
-        blocks = (block for matrix in matrices for _, block in self.read_blocks(matrix))
+        give_back_cached_memory()  # Edges that took part of a block which the sort has left would keep all of it.
+        blocks = (block for matrix in matrices for _, block in self.reader.dense_blocks(matrix))
         return edges.count_by_bin(blocks, layout, self.edge_tables, self.shapes)
 
     def bin(self, matrices: Iterable[Matrix], layout: BinLayout, n_rows: int, compact: bool) -> BinnedMatrix[CudaBins]:
         if layout.is_sparse.any():
             self.check_sparse_kernels()
         packing = pack_features(layout)
-        give_back_cached_memory()  # Bins that took part of a block which the sort has left would keep all of it.
+        give_back_cached_memory()  # Bins that took part of a larger, cached block would keep all of it.
         self.memory.place_bins(layout, packing.n_packs, self.limits)
         binner = Binner(layout, packing, self.edge_tables, n_rows, self.memory.allocate_bins, self.shapes)
         for matrix in matrices:
-            for block in self.read_for_bins(matrix, layout):
+            if isinstance(matrix, SparseMatrix):
+                self.check_sparse_kernels()
+            for block in self.reader.blocks_for_bins(matrix, layout):
                 binner.add(block)
+        self.edge_tables.forget(layout.edges)
         return BinnedMatrix(layout, n_rows, binner.finish())
-
-    def read_for_bins(self, matrix: Matrix, layout: BinLayout) -> Iterator[Array | transfer.SparseBlock]:
-        if not isinstance(matrix, SparseMatrix):
-            # Listing a block's entries takes a wait, so such blocks should be few.
-            is_large = layout.is_sparse.any() and transfer.is_on_device(matrix)
-            block_cells = self.cells_with_room(matrix, MOST_BLOCK_CELLS) if is_large else 0
-            yield from (block for _, block in self.read_blocks(matrix, block_cells=block_cells))
-            return
-        self.check_sparse_kernels()
-        for rows in matrix.blocks(self.limits.block_cells):
-            yield transfer.load_sparse(layout.read_sparse(matrix, rows))
 
     def take_bins(self, binned: BinnedMatrix[CudaBins], rows: HostArray) -> BinnedMatrix[CudaBins]:
         return BinnedMatrix(binned.layout, len(rows), binned.storage.take(rows, self.memory.allocate_bins, self.shapes))
@@ -261,23 +194,8 @@ class CudaKernels(ArrayFormulas):
         assert isinstance(workspace, CudaWorkspace)
         return CudaRoundQueue(workspace)
 
-    def read_for_trees(self, matrix: Matrix, n_wanted_rows: int, other_bytes: int) -> prediction.Blocks:
-        """Blocks of so many rows, as far as the card has room for them beside `other_bytes`."""
-        if isinstance(matrix, SparseMatrix):
-            n_entries = matrix.by_row.nnz + matrix.shape[0]
-            n_wanted = min(n_entries * n_wanted_rows // max(matrix.shape[0], 1), n_entries, MOST_BLOCK_CELLS)
-            block_entries = cells_with_room(n_wanted, self.limits.block_cells, SPARSE_BYTES_PER_ENTRY, other_bytes)
-            return transfer.sparse_blocks(matrix, block_entries)
-        is_large = matrix.shape[0] * matrix.shape[1] > self.limits.block_cells
-        if is_large and not Upload(matrix).is_row_major:  # The GPU then converts and transposes, and not the host.
-            (matrix,) = self.upload([matrix])
-        n_wanted = min(n_wanted_rows, matrix.shape[0]) * matrix.shape[1]
-        if n_wanted <= self.usual_block_cells(matrix):  # Asking the allocator for room takes time.
-            return self.read_blocks(matrix)
-        return self.read_blocks(matrix, block_cells=self.cells_with_room(matrix, n_wanted, other_bytes))
-
     def predict(self, matrix: Matrix, trees: PackedTrees, start: Array) -> Array:
-        return prediction.predict(matrix, trees, start, self.read_for_trees, self.shapes)
+        return prediction.predict(matrix, trees, start, self.reader.blocks_for_trees, self.shapes)
 
     def sum_by_leaf(self, binned: BinnedMatrix[CudaBins], trees: BinnedTrees, amounts: HostArray) -> HostArray:
         return prediction.sum_by_leaf(binned, trees, amounts, self.shapes)
@@ -287,7 +205,7 @@ class CudaKernels(ArrayFormulas):
     ) -> Array:
         n_columns, n_outputs = shape
         n_values = n_columns * n_outputs
-        values = prediction.add_shap_values(matrix, trees, walks, n_values, self.read_for_trees, self.shapes)
+        values = prediction.add_shap_values(matrix, trees, walks, n_values, self.reader.blocks_for_trees, self.shapes)
         return values.reshape(matrix.shape[0], n_columns, n_outputs)
 
     # A fit ranks within its recorded cycle, in `orders.py`. So these two need no tuning.

@@ -59,14 +59,6 @@ def can_allocate(n_bytes: int) -> bool:
     return True
 
 
-def cells_with_room(n_wanted: int, n_fewest: int, bytes_per_cell: int, other_bytes: int = 0) -> int:
-    """The size of a block: the wanted cells, halved until the allocator has room for them, but at least `n_fewest`."""
-    n_cells = n_wanted
-    while n_cells > n_fewest and not can_allocate(n_cells * bytes_per_cell + other_bytes):
-        n_cells = divide_rounding_up(n_cells, 2)
-    return max(n_cells, n_fewest)
-
-
 def pin(n_bytes: int, *, is_pooled: bool) -> cupy.cuda.PinnedMemoryPointer:
     """Pinned host memory. CuPy's pool rounds a size up to a power of two and keeps it, which suits small buffers."""
     try:

@@ -24,7 +24,7 @@ SHALLOWEST_STACK = 8  # of SHAP. Deeper ones double, so that few variants are co
 SHAP_TABLE_BYTES = 1 << 26  # room for the tables of one walk, and of the next
 
 Blocks = Iterator[tuple[slice, Array | SparseBlock]]  # slices of rows, with their features
-ReadBlocks = Callable[[Matrix, int, int], Blocks]  # as `CudaKernels.read_for_trees`
+ReadBlocks = Callable[[Matrix, int, int], Blocks]  # as `Reader.blocks_for_trees`
 
 
 def plan_launches(n_rows: int, steps_before: HostArray, shapes: Shapes) -> Iterator[tuple[slice, slice]]:
