@@ -24,6 +24,7 @@ class Machine:
         self.shared_bytes = 99 * 1024  # that a block may ask for
         self.checks_accesses = False  # whether kernels run under the race checker
         # The keys are launches, graph_launches, waits, bytes_to_device and bytes_to_host.
+        # Another is idle_starts: the graph launches that found no earlier graph unfinished on their device.
         self.counters = Counter()
         self.launched = Counter()  # by the kernel's name
         self.unreported_error = None  # of work that ran inside a finaliser, where Python would drop it
