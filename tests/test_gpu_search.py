@@ -5,16 +5,19 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from benchmarks.counts.launches import count_root_blocks
+from benchmarks.workloads import WORKLOADS
 from gpuboost.engine.plan import LARGEST_PENALTY
 from gpuboost.kernels.cuda import launch
 from gpuboost.kernels.cuda.source import OPTIONS, assemble
-from tests.cases import Case
+from tests.cases import Case, changed_kernel
 from tests.support import make_data, regressor
 
 pytestmark = pytest.mark.usefixtures("no_self_check")
 
-H100_PROCESSORS = 132
 N_SPLITS = 200_000
+N_TIED_TABLES = 12
+ONE_SEARCHING_WARP = Case(shapes={"processors": 1, "search_blocks": 1})  # All features then meet the same bounds.
 
 BOUND_AND_SCORE = """
 extern "C" __global__ void bound_and_score(const i64* sums, const double* units, const double* l2, double* results) {
@@ -80,6 +83,48 @@ def test_near_ties_go_as_on_the_cpu(nudge, max_bins):
     assert model.set_params(device="cuda").fit(X, y).fingerprint_ == expected
 
 
+def make_tied_table(seed, is_wide):
+    """Each column parts off a group of another size, and all those splits score alike but for the target's rounding.
+
+    The target adds up to zero, so a group of n among N rows scores in proportion to its sum squared over n (N - n).
+    """
+    random = np.random.default_rng(seed)
+    n_rows, n_columns = 250, 40 if seed % 2 else 6  # With 40, a lane meets more than one narrow feature.
+    sizes = random.integers(1, n_rows // n_columns, n_columns)
+    group_of_row = np.repeat(np.arange(n_columns + 1), [*sizes, n_rows - sizes.sum()])
+    is_in_rest = group_of_row == n_columns
+    y = random.uniform(1, 2) * np.append(np.sqrt((n_rows - sizes) / sizes), 0)[group_of_row]
+    y[is_in_rest] = -y.sum() / is_in_rest.sum()
+    X = (group_of_row[:, None] == np.arange(n_columns)).astype(float)
+    if is_wide:  # Some of the rest, whose targets are negative, lie next to the group. No other threshold comes near.
+        X += (np.arange(n_rows) * 97 % n_rows)[:, None] / (2 * n_rows)
+        X[is_in_rest & (np.arange(n_rows) % 8 == 0)] = 0.75
+    return X, y
+
+
+def count_other_winners(is_wide):
+    """In how many tied tables a GPU takes another split than the CPU."""
+    model = regressor(n_estimators=1, max_depth=1, min_samples_leaf=1, l2_regularization=0.0)
+    n_different = 0
+    for seed in range(N_TIED_TABLES):
+        X, y = make_tied_table(seed, is_wide)
+        on_cpu, on_gpu = (model.set_params(device=device).fit(X, y).fingerprint_ for device in ("cpu", "cuda"))
+        n_different += on_cpu != on_gpu
+    return n_different
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_ties_that_float32_cannot_part_go_as_on_the_cpu(is_wide, monkeypatch):
+    ONE_SEARCHING_WARP.apply_limits(monkeypatch)
+    assert count_other_winners(is_wide) == 0
+
+
+def test_those_ties_need_the_margin(monkeypatch):
+    ONE_SEARCHING_WARP.apply_limits(monkeypatch)
+    with changed_kernel("score_bounds", "SCORE_MARGIN = 0x1p-19f", "SCORE_MARGIN = 0"):
+        assert count_other_winners(is_wide=True) > 0
+
+
 def first_search(X, y, monkeypatch, **parameters):
     """Fit a stump, and return the grid and the arguments of the first search."""
     searches = []
@@ -95,11 +140,9 @@ def first_search(X, y, monkeypatch, **parameters):
     return searches[0]
 
 
-def test_a_root_gives_each_wide_feature_a_block(monkeypatch):
-    Case(shapes={"processors": H100_PROCESSORS}).apply_limits(monkeypatch)
-    (n_blocks, _), values = first_search(*make_data(300, 20), monkeypatch)
-    assert values["candidates_per_node"].get().tolist() == [20]
-    assert n_blocks >= 20
+def test_a_root_gives_each_column_a_block():
+    """Some of that workload's columns are flags and small integers."""
+    assert count_root_blocks("small") == WORKLOADS["small"].features
 
 
 def test_one_hot_columns_cost_their_entries(machine, monkeypatch):

@@ -34,7 +34,7 @@ MISTAKES = {
         "best.missing_left = !missing_goes_left(",
         "candidates.missing_left",
     ),
-    "update_scores": ("routing", "scores[row] +=", "scores[row] -=", "scores"),
+    "update_scores": ("descent", "return score + tree", "return score - tree", "scores"),
 }
 
 

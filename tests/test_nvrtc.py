@@ -1,17 +1,18 @@
-"""NVIDIA's compiler accepts every kernel, spills no register, and fuses no multiply with an add. This needs no GPU."""
+"""NVIDIA's compiler accepts every kernel, and makes exact and lean machine code of it. This needs no GPU."""
 
 import re
 from importlib.resources import files
 
 import numpy as np
 import pytest
-from cupy_backends.cuda.libs import nvrtc
 
+from benchmarks.counts import machine_code
+from benchmarks.counts.machine_code import HOPPER, compile_source
 from gpuboost.engine.following import READINGS_PER_GROWTH, trace_reading
 from gpuboost.engine.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, MeanMetric
 from gpuboost.exact.functions import exp, log
 from gpuboost.exact.program import trace
-from gpuboost.kernels.cuda.source import HELPERS, OPTIONS, assemble
+from gpuboost.kernels.cuda.source import HELPERS, assemble
 from gpuboost.kernels.formulas import trace_formula
 from gpuboost.kernels.records import BRANCH
 from gpuboost.losses.base import ROW
@@ -22,12 +23,20 @@ from gpuboost.losses.survival import FORMULAS
 from tests.test_losses import EveryOperation
 
 TURING = 75
-HOPPER = 90
 
 FUSABLE_OPERATION = r"\b(?:mul|add|sub)(?:\.ftz)?\.f(?:32|64)"  # Without a rounding mode, ptxas may fuse it later.
 FUSED_OPERATION = r"\b(?:fma|mad)\.[\w.]*f(?:32|64)"
 APPROXIMATION = r"\.approx|div\.full"
 INEXACT = re.compile("|".join([FUSABLE_OPERATION, FUSED_OPERATION, APPROXIMATION]))
+# Shared memory has no such atomics, so ptxas makes a loop of compare-and-swap of each. A generic one gets that too.
+WIDE_SHARED_ATOMIC = re.compile(r"\b(?:atom|red)\.(?!global)(?:\w+\.)*(?!cas|exch)[a-z]+\.(?:[bsu]64|f32|f64)\b")
+SHARED_SUM = """
+extern "C" __global__ void add(unsigned long long* values) {
+  __shared__ unsigned long long sums[32];
+  values[threadIdx.x] = atomicAdd(&sums[values[threadIdx.x]], values[0]);
+}"""
+
+needs_disassembler = pytest.mark.skipif(machine_code.find_disassembler() is None, reason="nvdisasm is not installed")
 
 
 def loss_variant(loss, metrics):
@@ -44,6 +53,8 @@ def loss_variant(loss, metrics):
         "COUPLED": is_coupled,
         "evaluate": trace([result * ROW.weight for result in results]),
         "couple": trace([coupling]),
+        "NodeId": np.dtype(np.uint16),
+        "HAS_ENTRIES": True,
     }
 
 
@@ -90,18 +101,6 @@ VARIANTS = {
 }
 
 
-def compile_source(source, architecture, options=OPTIONS):
-    """The PTX, and what ptxas reports. Subnormals are flushed to zero, because CuPy always asks for that."""
-    program = nvrtc.createProgram(source, "kernels.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [*options, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"])
-        return nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    finally:
-        nvrtc.destroyProgram(program)
-
-
 def test_every_file_is_listed():
     """A file that has no variant here, and is no helper of one that has, would escape the other tests."""
     found = {path.name for path in files("gpuboost.kernels.cuda").iterdir() if path.name.endswith(".cu")}
@@ -115,14 +114,34 @@ def test_every_file_is_listed():
 @pytest.mark.parametrize("file", VARIANTS)
 def test_compiles_unfused_and_without_spills(file, architecture):
     for variant in VARIANTS[file]:
-        ptx, report = compile_source(assemble(file, variant), architecture)
-        spilled_bytes = re.findall(r"(\d+) bytes spill", report)
+        ptx, _, spilled_bytes = compile_source(assemble(file, variant), architecture)
         assert ".entry" in ptx
         assert INEXACT.findall(ptx) == []
-        assert set(spilled_bytes) == {"0"}
+        assert WIDE_SHARED_ATOMIC.findall(ptx) == []
+        assert set(spilled_bytes) == {0}
 
 
 def test_fusing_would_be_noticed():
     source = assemble("gradients", CLASSIFICATIONS[-1])
-    ptx, _ = compile_source(source, HOPPER, options=["--std=c++17"])
-    assert INEXACT.search(ptx)
+    assert INEXACT.search(compile_source(source, HOPPER, options=("--std=c++17",)).ptx)
+
+
+@pytest.mark.parametrize("architecture", [86, 120])
+def test_kernels_at_their_limit_of_registers_do_not_spill_on_other_cards(architecture):
+    for file, variant in [("histogram", machine_code.HISTOGRAM), ("routing", machine_code.SPARSE_DESCENT)]:
+        assert set(compile_source(assemble(file, variant), architecture).spilled_bytes) == {0}
+
+
+@needs_disassembler
+def test_busiest_loops_keep_to_their_instructions():
+    n_atomics = 3 * machine_code.CELLS_PER_TURN
+    assert 2 * n_atomics < machine_code.count_histogram_instructions() <= machine_code.MOST_HISTOGRAM_INSTRUCTIONS
+    assert machine_code.count_routing_instructions() <= machine_code.MOST_ROUTING_INSTRUCTIONS
+
+
+@needs_disassembler
+@pytest.mark.parametrize("architecture", [TURING, 120])
+def test_loop_of_compare_and_swap_would_be_noticed(architecture):
+    compiled = compile_source(SHARED_SUM, architecture)
+    assert WIDE_SHARED_ATOMIC.search(compiled.ptx)
+    assert machine_code.count_swap_loops(compiled) > 0

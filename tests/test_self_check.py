@@ -34,7 +34,7 @@ def fail_both_ways(pattern):
 
 
 def test_wrong_kernel_is_named_by_its_operation():
-    with changed_kernel("routing", "scores[row] +=", "scores[row] -="):
+    with changed_kernel("descent", "return score + tree", "return score - tree"):
         warning, _ = fail_both_ways(r"self-check.* after `update_scores`, in `scores`: entry \[0, 0\] is")
     assert "install" not in warning
 

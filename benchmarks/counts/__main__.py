@@ -7,7 +7,7 @@ from benchmarks.report import markdown_row
 from tests.standin import machine
 
 # The modules of this package that count, in the order of the table.
-TOPICS = ["set_up", "queueing", "exchange"]
+TOPICS = ["set_up", "queueing", "exchange", "launches", "machine_code"]
 
 
 def format_value(value: float) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gpuboost.engine.grower import CollectedTrees, GrownRounds, join_trees, run_cycle
+from gpuboost.engine.grower import CollectedTrees, GrownRounds, join_trees
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.protocol import FinishedTrees, Workspace
 from gpuboost.kernels.round_queue import RoundQueue
@@ -25,18 +25,6 @@ ESTIMATE_DECAY = 0.8  # A burst whose cycles were enough may have had too many, 
 class Submission(NamedTuple):
     n_cycles: int
     n_turns: int  # that they should finish
-
-
-def open_round(workspace: Workspace, queue: RoundQueue) -> None:
-    workspace.draw_samples()
-    queue.order_scores()
-    workspace.compute_gradients()
-    queue.follow_residuals()
-
-
-def run_queued_cycle(workspace: Workspace, queue: RoundQueue, n_waves: int) -> None:
-    run_cycle(workspace, n_waves, opens_next_round=False)
-    open_round(workspace, queue)
 
 
 def cut_log(log: FinishedTrees, trees: slice) -> FinishedTrees:
@@ -59,8 +47,8 @@ class QueuedGrower:
         self.submissions: deque[Submission] = deque()
         self.unfinished_round: list[CollectedTrees] = []  # the trees that it has so far
 
-        open_round(workspace, queue)
-        self.replay = workspace.record(partial(run_queued_cycle, workspace, queue, n_waves))
+        queue.open_round()
+        self.replay = workspace.record(partial(queue.run_cycle, n_waves))
 
     def count_turns(self, n_trees: int) -> int:
         """The turns that so many trees take from the start of a round."""

@@ -81,13 +81,13 @@ class RoundQueue(Protocol):
     def add_readings(self, stride: int, readings_per_growth: int, program: Program) -> None:
         """The readings of `engine/following.py`, of every `stride`-th row. The program reads READING_INPUTS."""
 
-    # Two more operations, which like the workspace's own do nothing within a round.
+    # The workspace's operations with that work among them
 
-    def order_scores(self) -> None:
-        """Before a round's gradients: compute the derivatives and the metrics that have been added."""
+    def open_round(self) -> None:
+        """If a round is due: its samples, the added derivatives and metrics, its gradients, and a reading if due."""
 
-    def follow_residuals(self) -> None:
-        """After them: take a reading, if one is due."""
+    def run_cycle(self, n_waves: int) -> None:
+        """What `run_cycle` of `engine/grower.py` does, up to and with `open_round`. Operations may share a launch."""
 
     # Running the cycles
 

@@ -27,3 +27,16 @@ __device__ inline int last_node(const Route* routes, const Split* splits, const 
   if (!is_expanded) return node;
   return child_of(route, splits[node], read_code<HAS_ENTRIES>(binned, route.locator, row));
 }
+
+// One tree's share of the buffers.
+struct GrownTree {
+  const Route* routes;        // [node]
+  const Node* nodes;          // [node]
+  const Split* splits;        // [node]
+  const NodeId* node_of_row;  // [row]
+};
+
+// A row's score after the tree.
+__device__ inline double add_leaf(double score, const GrownTree& tree, const BinnedRows& binned, i64 row) {
+  return score + tree.nodes[last_node(tree.routes, tree.splits, binned, tree.node_of_row, row)].value;
+}

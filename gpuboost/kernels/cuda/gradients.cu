@@ -2,7 +2,7 @@
 //
 // The variant gives the loss's two programs as functions of a `Row`. `evaluate` writes the gradient, the hessian and a
 // term of each of N_METRICS metrics, and `couple` writes a term of `sum_exp`. WEIGHTED says that rows have weights, and
-// COUPLED that the loss reads all of a row's outputs.
+// COUPLED that the loss reads all of a row's outputs. It also sets what descent.cu needs.
 
 constexpr int GRADIENT_RESULT = 0;
 constexpr int HESSIAN_RESULT = 1;
@@ -120,14 +120,23 @@ __device__ __forceinline__ void clear_shared(Cell* cells, int n_cells) {
 }
 
 // At the start of a round, computes the training rows' derivatives and counts their exponents, and sums the metrics
-// of the training rows and then of the validation rows.
+// of the training rows and then of the validation rows. With one output, `adds_last_tree` first does the work of
+// `update_scores` for the tree that has just been closed, which saves a launch and a pass over the scores.
 //
 // The grid is (any number of blocks, outputs). A thread takes one row at a time, and a block gathers its counts and
 // sums in shared memory.
 extern "C" __global__ void compute_gradients(
     const Settings settings,
     const LoopState* loop_state,
-    const double* __restrict__ scores,       // [output][row]
+    int adds_last_tree,
+    const Route* __restrict__ routes,        // [tree slot][node]
+    const Node* __restrict__ nodes,          // [logged tree][node]
+    const Split* __restrict__ splits,        // [logged tree][node]
+    const u8* __restrict__ by_column,        // [pack][row]
+    const int* __restrict__ entries,         // [entry]
+    const i64* __restrict__ entry_starts,    // [row and one more]
+    const NodeId* __restrict__ node_of_row,  // [tree slot][row]
+    double* __restrict__ scores,             // [output][row]
     const double* __restrict__ target,       // [output][row], or [row]
     const float* __restrict__ weight,        // [row], or null unless WEIGHTED
     const Coupling* __restrict__ couplings,  // [row], or null unless COUPLED
@@ -145,6 +154,9 @@ extern "C" __global__ void compute_gradients(
   const i64 logged_round = current_round(settings, loop_state) - loop_state->first_tree / settings.n_outputs;
   const int last_part = settings.n_rows > settings.n_train ? VALIDATION : TRAINING;
   derivatives += (i64)output * settings.n_train;
+  const BinnedRows binned = {by_column, (u32)settings.n_rows, entries, entry_starts};
+  const i64 last_in_log = log_offset(settings, loop_state, /* tree_slot */ 0) - settings.node_capacity;
+  const GrownTree last_tree = {routes, nodes + last_in_log, splits + last_in_log, node_of_row};
   clear_shared(block_counts, 2 * N_EXPONENTS);
 
   for (int part = TRAINING; part <= last_part; ++part) {
@@ -155,6 +167,10 @@ extern "C" __global__ void compute_gradients(
     const i64 stop = is_training ? settings.n_train : settings.n_rows;
     for (i64 row = start + thread_in_grid(); row < stop; row += threads_in_grid()) {
       Row inputs = read_inputs(settings, output, row, scores, target, weight, couplings, parameters, smoothing);
+      if (adds_last_tree) {
+        inputs.score = add_leaf(inputs.score, last_tree, binned, row);
+        scores[row] = inputs.score;
+      }
       if (is_training) {  // A loss that computes its derivatives from many rows has written them here.
         const float2 given = derivatives[row];
         inputs.gradient = given.x;

@@ -43,6 +43,22 @@ __device__ inline Sums sum_up_to_lane(const Sums& own) {
 // in the lowest bit alone.
 __device__ inline int sibling(int node) { return ((node - 1) ^ 1) + 1; }
 
+// Makes a node a leaf that needs no work.
+__device__ inline void start_node(Node& node, Route& route, int parent, int depth, u32 path_hash) {
+  node.parent = parent;
+  node.depth = depth;
+  node.path_hash = path_hash;
+  node.gain = 0;
+  node.left = 0;
+  node.weaker_ancestor = NO_PARENT;
+  node.n_passed_over = 0;
+  node.histogram_source = NO_HISTOGRAM;
+  node.needs_search = false;
+  node.moves_rows = false;
+  node.is_split = false;
+  route = {};
+}
+
 // Whether pruning has cut a node off, by undoing its parent's split.
 __device__ inline bool is_pruned(const Node* nodes, int node) {
   return node != ROOT && !nodes[nodes[node].parent].is_split;

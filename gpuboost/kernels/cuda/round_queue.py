@@ -16,6 +16,7 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.kernels.blocks import divide_rounding_up
+from gpuboost.kernels.cuda.cycle import grow_trees
 from gpuboost.kernels.cuda.declarations import FIXED_SUM, PART_BITS, WARP_SIZE
 from gpuboost.kernels.cuda.hazards import Hazards
 from gpuboost.kernels.cuda.launch import Records, clear, load_kernels
@@ -144,8 +145,17 @@ class CudaRoundQueue:
             load_kernels("sorting")["log_sums"].launch((1,), WARP_SIZE, values | own_values)
             first_sum += n_sums
 
-    def follow_residuals(self) -> None:
+    def open_round(self, adds_last_tree: bool = False) -> None:
+        self.workspace.draw_samples()
+        self.order_scores()
+        self.workspace.compute_gradients(adds_last_tree)
         self.launch_reading()
+
+    def run_cycle(self, n_waves: int) -> None:
+        # With several outputs, a round's trees are finished at different times. And orders need the new scores first.
+        leaves_scores_to_gradients = self.settings.n_outputs == 1 and not self.launchers
+        grow_trees(self.workspace, n_waves, updates_scores=not leaves_scores_to_gradients)
+        self.open_round(adds_last_tree=leaves_scores_to_gradients)
 
     def read_first_sums(self) -> RoundSums:
         return to_fractions(self.logged_sums.download(self.sums_per_round))

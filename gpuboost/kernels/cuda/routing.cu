@@ -2,6 +2,8 @@
 //
 // Rows never move in memory. Routing changes the node number that each holds, and lists those that a histogram needs.
 
+static_assert(ROUTING_THREADS == N_EXPONENTS, "A block of routing must be able to plant a tree.");
+
 // This and NO_TASK are told by their sign, which takes fewer instructions than a comparison with each.
 constexpr int STAYS = -1;  // in place of what a row has stored, if it does not move
 
@@ -24,13 +26,14 @@ struct RowBatch {
 };
 
 // The histogram kernels only add, and routing comes before them in every wave. A block clears a stretch at a time.
-__device__ void clear_histograms(const Settings& settings, const Sizes& sizes, int tree_slot,
-                                 const HistogramTask* tasks, int n_tasks, u64* pool) {
+template <class NodeOfTask>
+__device__ void clear_histograms(const Settings& settings, const Sizes& sizes, int tree_slot, int n_tasks,
+                                 NodeOfTask node_of_task, u64* pool) {
   const i64 n_words = (i64)count_channels(settings) * sizes.channel_length;
   const int n_stretches = divide_rounding_up(n_words, CLEARED_WORDS);
 #pragma unroll 1
   for (int index = blockIdx.x; index < n_tasks * n_stretches; index += gridDim.x) {
-    u64* words = find_histogram(settings, sizes, pool, tree_slot, tasks[index / n_stretches].node).cells;
+    u64* words = find_histogram(settings, sizes, pool, tree_slot, node_of_task(index / n_stretches)).cells;
     const i64 first = (i64)(index % n_stretches) * CLEARED_WORDS;
     const int length = min(n_words - first, (i64)CLEARED_WORDS);
 #pragma unroll 1
@@ -123,14 +126,21 @@ __device__ __forceinline__ void list_rows(const RowBatch& batch, const int* bloc
 //
 // The grid is (any number of blocks, tree slots). A block takes ROWS_PER_THREAD rows for each thread at a time.
 // A worker of a distributed fit first runs it with `only_count`, to learn from the cursors how many rows it has itself.
+//
+// A root has no rows to move. So with `plants`, once no tree is growing, the first block of each slot plants the next
+// tree while all clear its histogram. With `only_plant` as well, planting is all that happens.
 extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 3) route_rows(
     const Settings settings,
     const Sizes sizes,
     const LoopState* loop_state,
-    const TreeState* tree_states,          // [tree slot]
-    const HistogramTask* tasks,            // [tree slot][task]
+    int plants,
+    int only_plant,
+    u32* exponent_counts,                  // [output][gradient or hessian][exponent field]
+    TreeState* tree_states,                // [tree slot]
+    HistogramTask* tasks,                  // [tree slot][task]
+    Node* nodes,                           // [logged tree][node]
     const int* __restrict__ task_of_node,  // [tree slot][node]
-    const Route* __restrict__ routes,      // [tree slot][node]
+    Route* routes,                         // [tree slot][node]
     const Split* __restrict__ splits,      // [logged tree][node]
     const u8* __restrict__ by_column,      // [pack][row]
     const int* __restrict__ entries,       // [entry]
@@ -145,10 +155,19 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 3) route_rows(
 ) {
   __shared__ int block_counts[2 * MAX_WAVE_WIDTH];  // [task]
   const int tree_slot = blockIdx.y;
+  if (plants && loop_state->may_plant) {
+    if (!gets_next_tree(settings, loop_state, tree_slot)) return;
+    const bool leads = blockIdx.x == 0;
+    if (leads) plant_tree(settings, loop_state, tree_slot, exponent_counts, tree_states, nodes, routes, tasks);
+    if (!only_plant) clear_histograms(settings, sizes, tree_slot, /* n_tasks */ 1, [](int) { return ROOT; }, pool);
+    return;
+  }
   const TreeState& tree_state = tree_states[tree_slot];
   const int n_tasks = tree_state.n_tasks;
-  if (n_tasks == 0) return;
-  if (!only_count) clear_histograms(settings, sizes, tree_slot, tasks + wave_offset(settings, tree_slot), n_tasks, pool);
+  if (only_plant || n_tasks == 0) return;
+  tasks += wave_offset(settings, tree_slot);
+  auto node_of_task = [&](int task) { return tasks[task].node; };
+  if (!only_count) clear_histograms(settings, sizes, tree_slot, n_tasks, node_of_task, pool);
   if (tree_state.first_new == ROOT) return;  // The root has all drawn rows.
 
   const bool at_root = tree_state.first_new == ROOT + 1;
@@ -198,15 +217,13 @@ extern "C" __global__ void update_scores(
 ) {
   const int tree_slot = blockIdx.y;
   if (tree_states[tree_slot].status != GROWN) return;
-  routes += node_offset(settings, tree_slot);
-  nodes += log_offset(settings, loop_state, tree_slot);
-  splits += log_offset(settings, loop_state, tree_slot);
-  node_of_row += (i64)tree_slot * settings.n_rows;
-  scores += (i64)output_of(settings, loop_state, tree_slot) * settings.n_rows;
   const BinnedRows binned = {by_column, (u32)settings.n_rows, entries, entry_starts};
+  const i64 in_log = log_offset(settings, loop_state, tree_slot);
+  const GrownTree tree = {routes + node_offset(settings, tree_slot), nodes + in_log, splits + in_log,
+                          node_of_row + (i64)tree_slot * settings.n_rows};
+  scores += (i64)output_of(settings, loop_state, tree_slot) * settings.n_rows;
 #pragma unroll 4
   for (i64 row = thread_in_grid(); row < settings.n_rows; row += threads_in_grid()) {
-    const int node = last_node(routes, splits, binned, node_of_row, row);
-    scores[row] += nodes[node].value;
+    scores[row] = add_leaf(scores[row], tree, binned, row);
   }
 }

@@ -258,7 +258,8 @@ __device__ inline void keep_totals(const NodeCells& cells, const Sums& total, in
 // Writes a candidate for each group of numeric features of each new node that needs a search.
 //
 // The grid is (any number of blocks, tree slots). A block takes one item at a time, which is one group of one node.
-extern "C" __global__ void __launch_bounds__(WARP_SIZE, 16) search_splits(
+// Constrained scores need more registers, so fewer such blocks share a processor.
+extern "C" __global__ void __launch_bounds__(WARP_SIZE, CONSTRAINED ? 12 : 16) search_splits(
     const Settings settings,
     const Sizes sizes,
     const LoopState* loop_state,
@@ -300,7 +301,9 @@ extern "C" __global__ void __launch_bounds__(WARP_SIZE, 16) search_splits(
       return may_split_on(settings, nodes, splits, interaction_sets, node, feature);
     };
     if (group < groups.wide) {
-      search_wide_group(settings, search, {searched + sizes.n_narrow, sizes.n_wide, group, groups.wide}, may_use);
+      const int first_wide = groups.narrow == 0 ? 0 : sizes.n_narrow;
+      const int n_wide = sizes.n_narrow + sizes.n_wide - first_wide;
+      search_wide_group(settings, search, {searched + first_wide, n_wide, group, groups.wide}, may_use);
     } else {
       search_narrow_group(settings, search, {searched, sizes.n_narrow, group - groups.wide, groups.narrow}, may_use);
     }

@@ -28,7 +28,8 @@ class Searches:
 
         # A node's first group of numeric features also keeps its totals, so there is always one.
         most_narrow_groups = max(divide_rounding_up(len(narrow), WARP_SIZE), 0 if len(wide) else 1)
-        self.n_numeric_items = self.count_items(most_narrow_groups) + self.count_items(len(wide))
+        items_by_kind = self.count_items(most_narrow_groups) + self.count_items(len(wide))
+        self.n_numeric_items = max(items_by_kind, self.count_items(len(narrow) + len(wide)))
         self.n_subset_items = self.count_items(len(categorical))
         self.subset_threads = WARP_SIZE * (1 + int(categorical["last_bin"].max(initial=0)) // WARP_SIZE)
         variant = {"CHANNELS": count_summed_channels(settings), "CONSTRAINED": settings.constrained}

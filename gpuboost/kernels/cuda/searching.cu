@@ -8,7 +8,8 @@
 // is Settings.constrained.
 
 // Into how many groups a wave cuts each kind of feature. A block searches one group of one node, and leaves one
-// candidate. The fewer nodes a wave has, the more groups it makes, so that even a root fills the card.
+// candidate. The fewer nodes a wave has, the more groups it makes, so that even a root fills the card. If there is a block for
+// each numeric feature, the narrow ones count as wide: a warp loads all bins at once, and a thread one by one.
 struct Groups {
   int narrow;
   int wide;
@@ -20,7 +21,11 @@ struct Groups {
 
 __device__ inline Groups count_groups(const Sizes& sizes, int n_new_nodes) {
   const int most = max(sizes.wave_groups / n_new_nodes, 1);
-  return {min(sizes.most_narrow_groups, most), min(sizes.n_wide, most), min(sizes.n_categorical, most)};
+  const int categorical = min(sizes.n_categorical, most);
+  const int n_numeric = sizes.n_narrow + sizes.n_wide;
+  const bool has_block_for_each = 0 < n_numeric && n_numeric <= most;
+  if (has_block_for_each) return {/* narrow */ 0, /* wide */ n_numeric, categorical};
+  return {min(sizes.most_narrow_groups, most), min(sizes.n_wide, most), categorical};
 }
 
 __device__ inline SplitRules read_rules(const Settings& settings, const TreeState& tree_state, const Node& node) {

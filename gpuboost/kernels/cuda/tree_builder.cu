@@ -1,7 +1,8 @@
 // A growing tree's bookkeeping: which nodes wait, which expand, and what they are worth. One block keeps each tree.
 //
-// This is the twin of kernels/tree_builder.py, which is the definition and explains the queue. Two of its functions
-// stand elsewhere: `sibling` in layout.cu, and `settle_values` in refit.cu, which only some losses compile.
+// This is the twin of kernels/tree_builder.py, which is the definition and explains the queue. Some of its functions
+// stand elsewhere: `sibling` and `start_node` in layout.cu, those that start a tree in planting.cu, and `settle_values`
+// in refit.cu, which only some losses compile.
 
 // One tree slot's share of the buffers.
 struct Tree {
@@ -17,96 +18,6 @@ struct Tree {
 };
 
 __device__ inline bool has_leaf_budget(const Settings& settings) { return settings.max_splits != 0; }
-
-// Makes a node a leaf that needs no work.
-__device__ inline void start_node(Node& node, Route& route, int parent, int depth, u32 path_hash) {
-  node.parent = parent;
-  node.depth = depth;
-  node.path_hash = path_hash;
-  node.gain = 0;
-  node.left = 0;
-  node.weaker_ancestor = NO_PARENT;
-  node.n_passed_over = 0;
-  node.histogram_source = NO_HISTOGRAM;
-  node.needs_search = false;
-  node.moves_rows = false;
-  node.is_split = false;
-  route = {};
-}
-
-// About the gain of one split on pure noise: the sum of squared gradients over the sum of hessians. The factor makes up
-// for their magnitudes having been rounded down to powers of two.
-__device__ inline double estimate_noise(double sum_squared_gradients, double sum_hessians) {
-  return sum_hessians > 0 ? 1.5 * sum_squared_gradients / sum_hessians : 0;
-}
-
-// The depth limit of a round's trees.
-__device__ inline int draw_depth(const Settings& settings, u32 round_number) {
-  const int levels_off = derive_key(settings.seed, TREE_DEPTH, round_number) % ((u32)settings.depth_spread + 1);
-  return min(max(settings.given_depth - levels_off, 1), settings.max_depth);
-}
-
-// Starts a tree, whose first task is the root's histogram. If a derivative is not finite the tree is at once grown, as
-// one leaf of NaN, which the engine reports.
-__device__ inline void plant_root(const Settings& settings, const Magnitudes& gradients, const Magnitudes& hessians,
-                                  u32 path_hash, Node& root, Route& route, TreeState& tree_state, HistogramTask& task) {
-  const int n_rows = gradients.n_values;
-  const bool is_finite = gradients.are_finite && hessians.are_finite;
-  start_node(root, route, NO_PARENT, /* depth */ 0, path_hash);
-  root.count = n_rows;
-  root.value = quiet_nan();
-  root.lower = -settings.max_step;
-  root.upper = settings.max_step;
-  root.histogram_source = FROM_ROWS;
-  root.needs_search = true;
-
-  const double noise = estimate_noise(gradients.sum_of_powers, hessians.sum_of_powers);
-  const double min_hessian = ceil(settings.min_child_weight * hessians.scale);
-  tree_state.gradient_scale = gradients.scale;
-  tree_state.hessian_scale = hessians.scale;
-  tree_state.noise = settings.constrained ? noise : noise * gradients.scale * gradients.scale;
-  tree_state.min_hessian = fmin(fmax(min_hessian, 1.0), 0x1p62);  // It must be positive, and fit in 64 bits.
-  tree_state.status = is_finite ? GROWING : GROWN;
-  tree_state.n_nodes = 1;
-  tree_state.first_new = ROOT;
-  tree_state.n_queued = 0;
-  tree_state.n_settled = 0;
-  tree_state.n_tasks = is_finite ? 1 : 0;
-  tree_state.n_listed = is_finite ? n_rows : 0;
-  task = {ROOT, /* start */ 0, n_rows};
-}
-
-// Chooses the next trees' scales and makes their roots, once no tree is growing.
-//
-// The grid has a block for each tree slot. Its N_EXPONENTS threads choose the scales together, and thread 0 plants.
-extern "C" __global__ void __launch_bounds__(N_EXPONENTS, 1) plant_roots(
-    const Settings settings,
-    const LoopState* loop_state,
-    u32* exponent_counts,    // [output][gradient or hessian][exponent field]
-    TreeState* tree_states,  // [tree slot]
-    Node* nodes,             // [logged tree][node]
-    Route* routes,           // [tree slot][node]
-    HistogramTask* tasks     // [tree slot][task]
-) {
-  const int tree_slot = blockIdx.x;
-  const int output = output_of(settings, loop_state, tree_slot);
-  if (!loop_state->may_plant) return;
-  if (loop_state->tree >= loop_state->stop_tree) return;
-  if (output >= settings.n_outputs) return;  // The round has fewer trees left than there are slots.
-
-  exponent_counts += output * 2 * N_EXPONENTS;
-  const Magnitudes gradients = measure_magnitudes(exponent_counts, /* power */ 2);
-  Magnitudes hessians = {/* scale */ 1, (double)gradients.n_values, gradients.n_values, /* are_finite */ true};
-  if (!settings.constant_hessian) hessians = measure_magnitudes(exponent_counts + N_EXPONENTS, /* power */ 1);
-  if (threadIdx.x != 0) return;
-
-  const u32 path_hash = derive_key(settings.seed, NODE_FEATURES, loop_state->tree + tree_slot);
-  Node& root = nodes[log_offset(settings, loop_state, tree_slot)];
-  Route& route = routes[node_offset(settings, tree_slot)];
-  HistogramTask& task = tasks[wave_offset(settings, tree_slot)];
-  plant_root(settings, gradients, hessians, path_hash, root, route, tree_states[tree_slot], task);
-  tree_states[tree_slot].max_depth = draw_depth(settings, current_round(settings, loop_state));
-}
 
 // From a node's sums, its `sum_hessians`, and as its value the step before the learning rate.
 __device__ inline void set_step(Node& node, const Node& parent, const Settings& settings, const TreeState& tree_state) {
@@ -342,13 +253,35 @@ __device__ inline void grow_one_wave(const Tree& tree, const Candidates& candida
   }
 }
 
-// Queues the new nodes, expands the next ones, and finishes the trees that have none left.
+// Frees the slots of grown trees, and moves on to the next trees once no slot is growing. Every thread of the launch's
+// only block must call it, and the first ones take a tree slot each.
+__device__ inline void close_grown_trees(const Settings& settings, LoopState* loop_state, TreeState* tree_states) {
+  const u32 tree_slot = threadIdx.x;
+  const int status = tree_slot < settings.n_tree_slots ? tree_states[tree_slot].status : IDLE;
+  const int n_growing = __syncthreads_count(status == GROWING);
+  const int n_grown = __syncthreads_count(status == GROWN);
+  if (status == GROWN) tree_states[tree_slot].status = IDLE;
+  if (threadIdx.x != 0) return;
+
+  loop_state->may_plant = n_growing == 0;
+  loop_state->new_round = false;
+  const bool last_tree_has_just_finished = n_growing == 0 && n_grown != 0;
+  if (!last_tree_has_just_finished) return;
+  const int trees_left_in_round = settings.n_outputs - output_of(settings, loop_state, /* tree_slot */ 0);
+  loop_state->tree += min(settings.n_tree_slots, trees_left_in_round);
+  loop_state->new_round = output_of(settings, loop_state, /* tree_slot */ 0) == 0;
+  if (loop_state->new_round) loop_state->n_drawn = 0;
+}
+
+// Queues the new nodes, expands the next ones, and finishes the trees that have none left. With one tree slot it may
+// also do the work of `close_trees`.
 //
 // The grid has a block for each tree slot. Its threads share out the nodes of each stage.
 extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     const Settings settings,
     const Sizes sizes,
-    const LoopState* loop_state,
+    LoopState* loop_state,
+    int closes,
     const Split* candidates,         // [tree slot][slot_candidates]
     const int* candidates_per_node,  // [tree slot]
     TreeState* tree_states,          // [tree slot]
@@ -366,7 +299,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
 ) {
   const int tree_slot = blockIdx.x;
   TreeState tree_state = tree_states[tree_slot];
-  if (tree_state.status != GROWING) return;
 
   Tree tree;
   tree.nodes = nodes + log_offset(settings, loop_state, tree_slot);
@@ -382,31 +314,18 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
   tasks += wave_offset(settings, tree_slot);
   cursors += wave_offset(settings, tree_slot);
 
-  grow_one_wave(tree, {candidates, candidates_per_node[tree_slot]}, settings, tree_state, tasks, cursors);
-  if (threadIdx.x == 0) tree_states[tree_slot] = tree_state;
+  if (tree_state.status == GROWING) {
+    grow_one_wave(tree, {candidates, candidates_per_node[tree_slot]}, settings, tree_state, tasks, cursors);
+    if (threadIdx.x == 0) tree_states[tree_slot] = tree_state;
+  }
+  if (closes) close_grown_trees(settings, loop_state, tree_states);
 }
 
-// Frees the slots of grown trees, and moves on to the next trees once no slot is growing.
-//
-// The grid is one warp, with a thread for each tree slot.
+// The grid is one warp.
 extern "C" __global__ void close_trees(
     const Settings settings,
     LoopState* loop_state,
     TreeState* tree_states  // [tree slot]
 ) {
-  const u32 tree_slot = threadIdx.x;
-  const int status = tree_slot < settings.n_tree_slots ? tree_states[tree_slot].status : IDLE;
-  if (status == GROWN) tree_states[tree_slot].status = IDLE;
-  const int n_growing = __syncthreads_count(status == GROWING);
-  const int n_grown = __syncthreads_count(status == GROWN);
-  if (threadIdx.x != 0) return;
-
-  loop_state->may_plant = n_growing == 0;
-  loop_state->new_round = false;
-  const bool last_tree_has_just_finished = n_growing == 0 && n_grown != 0;
-  if (!last_tree_has_just_finished) return;
-  const int trees_left_in_round = settings.n_outputs - output_of(settings, loop_state, /* tree_slot */ 0);
-  loop_state->tree += min(settings.n_tree_slots, trees_left_in_round);
-  loop_state->new_round = output_of(settings, loop_state, /* tree_slot */ 0) == 0;
-  if (loop_state->new_round) loop_state->n_drawn = 0;
+  close_grown_trees(settings, loop_state, tree_states);
 }

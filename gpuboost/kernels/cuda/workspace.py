@@ -44,6 +44,8 @@ from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, HistogramTask, LoopS
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 EMPTY_PROGRAM = Program(steps=(), results=())
+# The arguments with which a kernel does more, or less, than its own operation. cycle.py explains why.
+UNFUSED = {"plants": False, "only_plant": False, "closes": False, "adds_last_tree": False}
 
 
 class CudaWorkspace:
@@ -93,6 +95,7 @@ class CudaWorkspace:
             COUPLED=inputs.coupling is not None,
             evaluate=inputs.program,
             couple=EMPTY_PROGRAM if inputs.coupling is None else inputs.coupling,
+            **descent,
         )
         return kernels
 
@@ -107,7 +110,7 @@ class CudaWorkspace:
             "locators": Records.upload(locate_features(self.inputs.cells.bins, self.bins.packing)),
             "pool": cupy.empty(pool_shape, np.int64),
         }
-        values |= self.bins.arguments | self.pack_histograms.values | self.searches.values
+        values |= UNFUSED | self.bins.arguments | self.pack_histograms.values | self.searches.values
         values |= self.allocate_derivatives() | self.allocate_row_lists() | self.allocate_trees()
         if self.entry_histograms is not None:
             values |= self.entry_histograms.values
@@ -204,15 +207,15 @@ class CudaWorkspace:
             "digit_sums": cupy.zeros((settings.n_tree_slots, settings.node_capacity, DIGIT_VALUES), np.int64),
         }
 
-    def launch_on_rows(self, name: str, grid_height: int = 1, rows_per_thread: int = 1) -> None:
+    def launch_on_rows(self, name: str, grid_height: int = 1, rows_per_thread: int = 1, **changes: bool) -> None:
         """Launch a kernel whose blocks share out the rows along the grid's first axis."""
         threads = self.shapes.row_threads
         n_blocks = self.shapes.blocks(self.settings.n_rows, threads * rows_per_thread, grid_height)
-        self.kernels[name].launch((n_blocks, grid_height), threads, self.values)
+        self.kernels[name].launch((n_blocks, grid_height), threads, self.values | changes)
 
-    def launch_on_trees(self, name: str, threads: int) -> None:
+    def launch_on_trees(self, name: str, threads: int, **changes: bool) -> None:
         """Launch a kernel that has one block for each tree slot."""
-        self.kernels[name].launch((self.settings.n_tree_slots,), threads, self.values)
+        self.kernels[name].launch((self.settings.n_tree_slots,), threads, self.values | changes)
 
     def draw_features(self) -> None:
         launch_on_items(self.kernels["draw_features"], self.searches.n_searched, self.values, self.shapes)
@@ -226,13 +229,15 @@ class CudaWorkspace:
         if self.inputs.draws_features:
             self.draw_features()
 
-    def compute_gradients(self) -> None:
+    def compute_gradients(self, adds_last_tree: bool = False) -> None:
         if self.inputs.coupling is not None:
             self.launch_on_rows("couple_outputs")
-        self.launch_on_rows("compute_gradients", grid_height=self.settings.n_outputs, rows_per_thread=2)
+        n_outputs = self.settings.n_outputs
+        self.launch_on_rows("compute_gradients", n_outputs, rows_per_thread=2, adds_last_tree=adds_last_tree)
 
     def plant_roots(self) -> None:
-        self.launch_on_trees("plant_roots", N_EXPONENTS)
+        values = self.values | {"plants": True, "only_plant": True}
+        self.kernels["route_rows"].launch((1, self.settings.n_tree_slots), ROUTING_THREADS, values)
 
     def route_rows(self) -> None:
         self.launch_routing(self.values)
@@ -260,8 +265,8 @@ class CudaWorkspace:
             self.kernels["draw_node_features"].launch(grid, self.shapes.choose_threads, self.values)
         self.searches.search(self.values)
 
-    def choose_splits(self) -> None:
-        self.launch_on_trees("choose_splits", self.shapes.choose_threads)
+    def choose_splits(self, closes: bool = False) -> None:
+        self.launch_on_trees("choose_splits", self.shapes.choose_threads, closes=closes)
 
     def refit_leaves(self) -> None:
         if not self.refits:
