@@ -12,8 +12,8 @@ from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.kernels import loading
 from gpuboost.kernels.llvm import compiler, scanning, walking
 from gpuboost.kernels.llvm import kernels as llvm_kernels
-from gpuboost.kernels.llvm.scan_layout import lay_out
-from gpuboost.kernels.records import SET_WORDS
+from gpuboost.kernels.llvm.scan_layout import CHUNK_ROWS, lay_out
+from gpuboost.kernels.records import MISSING_LEFT, SET_WORDS
 from gpuboost.kernels.sparse import SparseMatrix
 from gpuboost.losses.links import Link
 from gpuboost.model.forest import LEAF, TREE_NODE, Forest
@@ -99,6 +99,30 @@ def test_walks_and_scans_give_the_portable_bytes(dtype, has_categories, monkeypa
         ([254, 255, 256, 0, 700, 5, 31, 3000, 1], 3, 601),
     ]:
         check_all_ways(draw_forest(rng, split_counts, n_outputs, has_categories), draw_rows(rng, n_rows, dtype))
+
+
+@pytest.mark.parametrize("keeps_sets", [True, False])
+def test_a_scan_reads_only_its_own_planes(keeps_sets):
+    """A walk below the top of a large tree reads two planes if there are sets. Partial dependence takes sets away."""
+    rng = np.random.default_rng(4)
+    trees = draw_forest(rng, [3000] * 6, 1, has_categories=True).packed("float32")
+    branches = trees.branches.copy()
+    if not keeps_sets:
+        is_categorical = branches["rule"] > MISSING_LEFT
+        branches["threshold"][is_categorical] = np.inf
+        branches["rule"][is_categorical] = MISSING_LEFT
+    trees = trees._replace(branches=branches)
+
+    layout = lay_out(trees)
+    planes, _, _ = scanning.make_room(layout)
+    n_planes_read = 1 if layout.left_sets is None else 2
+    assert layout.steps_left.any()
+    assert layout.plane_starts.max() + n_planes_read * CHUNK_ROWS <= len(planes)
+
+    matrix = ArrayMatrix(draw_rows(rng, 300, "float32"))
+    scores = np.zeros((300, 1))
+    loading.llvm_kernels(1).scan(matrix, trees, scores)
+    assert scores.tobytes() == PORTABLE.predict(matrix, trees, np.zeros((1, 1))).tobytes()
 
 
 def test_a_sparse_prediction_takes_no_room_for_a_million_columns():

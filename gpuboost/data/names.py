@@ -18,7 +18,7 @@ def plain_names(names: Sequence[Hashable]) -> list[Hashable]:
 def column_name(names: Sequence[Hashable] | None, position: int) -> Hashable:
     """What the user calls a column: its name, or else its position."""
     if names is None:
-        return position
+        return int(position)  # A message would show one of NumPy's integers with its type.
     return names[position]
 
 

@@ -182,11 +182,16 @@ def describe_tests(branches: HostArray) -> tuple[HostArray, HostArray, HostArray
 
 
 def sets_with_missing(trees: PackedTrees) -> HostArray | None:
-    if len(trees.sets) == 1:
+    """`ScanLayout.left_sets`, or None if no split has a set. Partial dependence may have taken all sets away.
+
+    With sets, each step of a walk also reads the plane after its own. That is in bounds only because a categorical
+    source then comes last.
+    """
+    rules = trees.branches["rule"]
+    if not (rules >> 1).any():
         return None
     left_sets = trees.sets.astype("<u4", order="C").view(np.uint8)
     byte, bit = divmod(MISSING_BIN, 8)
-    rules = trees.branches["rule"]
     left_sets[:, byte] &= ~np.uint8(1 << bit)
     left_sets[rules[rules & MISSING_LEFT != 0] >> 1, byte] |= 1 << bit
     return left_sets
