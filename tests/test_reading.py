@@ -151,7 +151,7 @@ def test_coordinate_functions_sum_to_the_prediction(n_classes):
 
 def test_interactions_point_to_partial_dependence():
     model = regressor().fit(*make_data())
-    with pytest.raises(ValueError, match=r"interactions.*partial_dependence"):
+    with pytest.raises(ValueError, match=r"interactions, such as between \d and \d,.*partial_dependence"):
         model.coordinate_functions()
 
 

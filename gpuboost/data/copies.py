@@ -79,7 +79,7 @@ def hash_rows(bits: HostArray | csr_array, multipliers: HostArray) -> HostArray:
     return csr_array((fold_down(bits.data), bits.indices, bits.indptr), bits.shape) @ multipliers
 
 
-def stack_rows(blocks: Sequence[HostArray | csr_array]) -> csr_array:
+def join_as_sparse(blocks: Sequence[HostArray | csr_array]) -> csr_array:
     """One sparse array of blocks that are all dense or all sparse."""
     if isinstance(blocks[0], np.ndarray):
         return csr_array(np.concatenate(blocks))
@@ -166,10 +166,10 @@ class CopyFinder:
                 hashes[own][places] = hash_rows(bits, self.multipliers)
                 sampled_blocks.append(bits[np.flatnonzero(self.is_sampled[own][places])])
             if sampled_blocks:
-                samples.append(stack_rows(sampled_blocks))
+                samples.append(join_as_sparse(sampled_blocks))
             yield matrix
         self.hashes = hashes
-        self.sample = stack_rows(samples)
+        self.sample = join_as_sparse(samples)
 
     def feature_hashes(self) -> HostArray:
         """Those of all workers' rows."""
@@ -187,7 +187,7 @@ class CopyFinder:
 
     def feature_tie_chance(self) -> float:
         """The chance that two separate observations agree in all columns, as if those were independent."""
-        sample = stack_rows(self.part.communicator.allgather(self.sample))
+        sample = join_as_sparse(self.part.communicator.allgather(self.sample))
         _, distinct_rows = np.unique(hash_rows(sample, self.multipliers), return_index=True)
         # A column of zeros ties for certain, and so can be left out.
         features = np.unique(sample.indices)
