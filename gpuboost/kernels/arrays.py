@@ -3,6 +3,7 @@
 A GPU may treat a float32 subnormal as zero where a CPU does not. `flush` and `narrow_thresholds` make that harmless.
 """
 
+import math
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,6 +17,7 @@ from gpuboost.kernels.cuda.compiler import load_cupy
 DLPACK_CUDA = (2, 13)  # DLPack's codes for a GPU's own memory and for managed memory
 SMALLEST_FLOAT32 = 2.0**-126  # that is not subnormal
 LARGEST_SUBNORMAL_BITS = 0x007FFFFF
+CACHE_LINE_BYTES = 64
 NUMPY = array_namespace(np.empty(0))
 NO_CONTEXT = nullcontext()
 
@@ -99,6 +101,14 @@ def convert_like(array: Array, like: Array) -> Array:
         with device_of(array):  # CuPy makes the other library wait for the current GPU's stream.
             return xp.from_dlpack(array)
     return convert(array, xp, device(like))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type[np.integer]) -> HostArray:
+    """A NumPy array that begins with a cache line."""
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(n_bytes + CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE_BYTES
+    return memory[start : start + n_bytes].view(dtype).reshape(shape)
 
 
 def take_rows(array: Array, rows: slice | HostArray) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.arrays import narrow_thresholds
+from gpuboost.kernels.arrays import aligned_zeros, narrow_thresholds
 from gpuboost.kernels.binned import NO_ENTRIES, NOT_DENSE, BinLayout
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, kernel, macro, unsigned, widen
@@ -19,7 +19,6 @@ from gpuboost.kernels.cpu.strided import CHUNK_ROWS, flatten
 from gpuboost.kernels.packing import Packing
 from gpuboost.kernels.ragged import Ragged
 
-CACHE_LINE_BYTES = 64
 MOST_TILE_PACKS = 32  # Their cells fit in the second-level cache.
 NARROW_TILE_PACKS = 8  # A copy by pack would not speed up routing if the tile is as narrow as this,
 CACHED_BYTES = 1 << 22  # and as small.
@@ -49,11 +48,8 @@ def allocate_bins(n_rows: int, packing: Packing, compact: bool) -> Bins:
     fewest_tiles = max(divide_rounding_up(packing.n_packs, MOST_TILE_PACKS), 1)
     tile_width = max(divide_rounding_up(packing.n_packs, fewest_tiles * TILE_WIDTH_STEP), 1) * TILE_WIDTH_STEP
     n_tiles = divide_rounding_up(packing.n_packs, tile_width)
-    n_bytes = n_tiles * n_rows * tile_width
-    memory = np.zeros(CACHE_LINE_BYTES + n_bytes, np.uint8)  # The tiles begin on a cache line.
-    start = -memory.ctypes.data % CACHE_LINE_BYTES
-    by_tile = memory[start : start + n_bytes].reshape(n_tiles, n_rows, tile_width)
-    is_cheap_to_route = n_tiles == 1 and tile_width <= NARROW_TILE_PACKS and n_bytes <= CACHED_BYTES
+    by_tile = aligned_zeros((n_tiles, n_rows, tile_width), np.uint8)
+    is_cheap_to_route = n_tiles == 1 and tile_width <= NARROW_TILE_PACKS and by_tile.nbytes <= CACHED_BYTES
     n_copied_packs = 0 if compact or is_cheap_to_route else packing.n_packs
     return Bins(packing, by_tile, np.zeros((n_copied_packs, n_rows), np.uint8), NO_ENTRIES)
 

@@ -8,7 +8,8 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.intrinsics import double_bits
-from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, State
+from gpuboost.kernels.cpu.sampling import find_draw_position
+from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, State
 from gpuboost.kernels.records import LAST_VALUE_BIN, SET_WORDS, Node, Split
 from gpuboost.kernels.split_rules import (
     NO_SPLIT,
@@ -20,10 +21,14 @@ from gpuboost.kernels.split_rules import (
     draw_threshold,
     has_random_splits,
     is_better_split,
+    is_within_draw,
+    may_interact,
     missing_goes_left,
     split_score,
 )
+from gpuboost.kernels.tree_builder import log_row
 
+BINS_PER_DRAW = 32  # Scanning so many bins takes about as long as finding out whether a node has drawn their feature.
 FULL_WORD = 0xFFFFFFFF
 
 # Sums are below 2**53, so floats hold them and their differences exactly, and can stand for them in the rules.
@@ -289,3 +294,29 @@ def scan_feature(state: State, thread: int, node: Node, bins: FeatureBins, total
         try_random_threshold(node, bins, total, rules, best)
     else:
         search_thresholds(state, thread, bins, total, rules, best)
+
+
+@helper
+def may_use(state: State, node: int, feature: int) -> bool:
+    settings = state.settings[0]
+    nodes = state.nodes[log_row(state)]
+    draw_position = find_draw_position(state, feature)
+    if draw_position == NOT_DRAWN or not is_within_draw(settings, nodes[node], draw_position):
+        return False
+    return may_interact(settings, nodes, state.splits[log_row(state)], state.interaction_sets, node, feature)
+
+
+@helper
+def offer_feature(state: State, thread: int, node: int, bins: FeatureBins, total: Sums, group: int) -> None:
+    """Improve a group's candidate with a feature's splits, if the node may use the feature."""
+    record = state.nodes[log_row(state), node]
+    candidates = state.candidates[node - state.tree_state[0].first_new]
+    # Most narrow features lose anyway, so only a winner is asked about, and is undone if it was not allowed.
+    asks_first = len(bins.counts) > BINS_PER_DRAW
+    if asks_first and not may_use(state, node, bins.feature):
+        return
+    earlier = state.earlier_splits[thread]
+    earlier[0] = candidates[group]
+    scan_feature(state, thread, record, bins, total, candidates[group])
+    if not asks_first and candidates[group].feature == bins.feature and not may_use(state, node, bins.feature):
+        candidates[group] = earlier[0]

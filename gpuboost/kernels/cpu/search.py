@@ -7,48 +7,18 @@ group's best splits in `State.candidates`. `tree_builder.accept_split` then pick
 
 from gpuboost.kernels.cells import TOTAL_CELL
 from gpuboost.kernels.cpu.chunks import reset_part_status
-from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
-from gpuboost.kernels.cpu.intrinsics import count_bits_set
-from gpuboost.kernels.cpu.sampling import find_draw_position
-from gpuboost.kernels.cpu.scans import FeatureBins, add_bin, bins_at, read_rules, scan_feature
-from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS, has_sparse_sums, list_of, subtract_lists, sums_of
-from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, CellSums, State
+from gpuboost.kernels.cpu.compiler import helper, hot_helper
+from gpuboost.kernels.cpu.scans import FeatureBins, add_bin, bins_at, offer_feature
+from gpuboost.kernels.cpu.sparse_histogram import has_sparse_sums, sums_of
+from gpuboost.kernels.cpu.sparse_search import search_band
+from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
-from gpuboost.kernels.records import BY_SUBTRACTION, MISSING_BIN, RecordArray, Split
-from gpuboost.kernels.split_rules import NO_SPLIT, Sums, is_within_draw, may_interact, split_score
+from gpuboost.kernels.records import BY_SUBTRACTION
+from gpuboost.kernels.split_rules import NO_SPLIT, Sums
 from gpuboost.kernels.tree_builder import ROOT, log_row, sibling
 
 FEATURES_PER_GROUP = 4
 NO_FEATURE = -1  # of a candidate without a split
-BINS_PER_DRAW = 32  # Scanning so many bins takes about as long as finding out whether a node has drawn their feature.
-
-
-@helper
-def may_use(state: State, node: int, feature: int) -> bool:
-    settings = state.settings[0]
-    nodes = state.nodes[log_row(state)]
-    draw_position = find_draw_position(state, feature)
-    if draw_position == NOT_DRAWN or not is_within_draw(settings, nodes[node], draw_position):
-        return False
-    return may_interact(settings, nodes, state.splits[log_row(state)], state.interaction_sets, node, feature)
-
-
-@helper
-def offer_feature(state: State, thread: int, node: int, bins: FeatureBins, total: Sums, group: int) -> None:
-    """Improve a group's candidate with a feature's splits, if the node may use the feature."""
-    record = state.nodes[log_row(state), node]
-    candidates = state.candidates[node - state.tree_state[0].first_new]
-    asks_first = len(bins.counts) > BINS_PER_DRAW
-    if asks_first and not may_use(state, node, bins.feature):
-        return
-    earlier = state.earlier_splits[thread]
-    earlier[0] = candidates[group]
-    scan_feature(state, thread, record, bins, total, candidates[group])
-    if not asks_first and candidates[group].feature == bins.feature and not may_use(state, node, bins.feature):
-        candidates[group] = earlier[0]
-
-
-# Dense features
 
 
 @hot_helper
@@ -91,84 +61,12 @@ def search_dense_group(state: State, thread: int, node: int, total: Sums, group:
         offer_feature(state, thread, node, bins, total, group)
 
 
-# Sparse features
-
-
-@hot_helper
-def find_owner(state: State, cell: int) -> int:
-    """The position in `sparse_features` of a cell's feature. A table by cell would not stay in the cache."""
-    word = unsigned(cell) // unsigned(WORD_BITS)
-    n_later_bits = unsigned(WORD_BITS - 1) - unsigned(cell) % unsigned(WORD_BITS)
-    return state.owners_before[word] + count_bits_set(state.first_cell_bits[word] << n_later_bits) - 1
-
-
-@hot_helper
-def append_bin(state: State, thread: int, place: int, code: int, sums: Sums) -> None:
-    state.feature_codes[thread, unsigned(place)] = code
-    state.feature_sums[thread, COUNTS, unsigned(place)] = sums.n_rows
-    state.feature_sums[thread, GRADIENTS, unsigned(place)] = sums.gradient
-    state.feature_sums[thread, HESSIANS, unsigned(place)] = sums.hessian
-
-
-@helper
-def sparse_bins(state: State, thread: int, feature: int, items: RecordArray[CellSums], common: Sums) -> FeatureBins:
-    """A sparse feature's bins in the thread's scratch: its items of a list, with its common bin in its place."""
-    common_code = widen(state.common_codes[feature])
-    n_below = 0
-    while n_below < len(items) and state.cell_codes[items[n_below].cell] < common_code:
-        n_below += 1
-    append_bin(state, thread, n_below, common_code, common)
-    for index in range(len(items)):
-        item = items[index]
-        append_bin(state, thread, index + (index >= n_below), state.cell_codes[unsigned(item.cell)], sums_of(item))
-
-    n_places = len(items) + 1
-    if state.feature_codes[thread, n_places - 1] != MISSING_BIN:
-        append_bin(state, thread, n_places, MISSING_BIN, Sums(0, 0, 0))
-        n_places += 1
-    return bins_at(state, feature, state.feature_codes[thread], state.feature_sums[thread], 0, n_places)
-
-
-@helper
-def search_band(state: State, thread: int, node: int, total: Sums, band: int, best: Split) -> None:
-    record = state.nodes[log_row(state), node]
-    if record.histogram_source == BY_SUBTRACTION:
-        subtract_lists(state, thread, node, widen(record.parent), band)
-    items = list_of(state, node % len(state.pool), band)
-    group = len(state.candidates[0]) - state.list_lengths.shape[1] + band
-    free_rules = read_rules(state, record, 0)
-    stop = 1 if band == 0 else 0  # The first item has the totals.
-    while stop < len(items):
-        start = stop
-        rare = sums_of(items[unsigned(start)])
-        position = find_owner(state, items[unsigned(start)].cell)
-        stop_cell = state.sparse_starts[unsigned(position + 1)]
-        stop += 1
-        while stop < len(items) and items[unsigned(stop)].cell < stop_cell:
-            item = items[unsigned(stop)]
-            rare = Sums(rare.n_rows + item.count, rare.gradient + item.gradient, rare.hessian + item.hessian)
-            stop += 1
-        if rare.n_rows < free_rules.min_samples_leaf:
-            continue
-        # With one rare bin there is one way to part the rows. Its score does not depend on which side is the left, and
-        # a constraint or a penalty can only lower it. So most one-hot columns end here.
-        score_to_reach = max(best.split_score, 0.0)
-        if stop - start == 1 and split_score(rare, total, free_rules, score_to_reach, True) <= score_to_reach:
-            continue
-        feature = state.sparse_features[position]
-        common = Sums(total.n_rows - rare.n_rows, total.gradient - rare.gradient, total.hessian - rare.hessian)
-        offer_feature(state, thread, node, sparse_bins(state, thread, feature, items[start:stop], common), total, group)
-
-
-# All features
-
-
 @helper
 def sum_root(state: State) -> Sums:
     """The root's sums. The sparse part has a cell for them, and any dense feature's bins add up to them."""
-    total = Sums(0, 0, 0)
     if has_sparse_sums(state):
         return sums_of(state.sparse_pool[ROOT, TOTAL_CELL])
+    total = Sums(0, 0, 0)
     bins = dense_bins(state, ROOT, state.drawn_dense[0])
     for place in range(len(bins.counts)):
         total = add_bin(total, bins, place)
@@ -186,11 +84,11 @@ def search_group(state: State, thread: int, node: int, total: Sums, group: int) 
     best.feature = NO_FEATURE
     if record.count == 0:  # A round may draw no row at all.
         return
-    band = group - (len(state.candidates[0]) - state.list_lengths.shape[1])
-    if band < 0:
+    n_dense_groups = len(state.candidates[0]) - (len(state.band_starts) - 1)
+    if group < n_dense_groups:
         search_dense_group(state, thread, node, total, group)
     elif has_sparse_sums(state):
-        search_band(state, thread, node, total, band, best)
+        search_band(state, thread, node, total, group - n_dense_groups, group)
 
 
 def search_splits(state: State, thread: int) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.sums import N_BUCKETS
+from gpuboost.kernels.arrays import aligned_zeros
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
 from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, refit, rows, sampling, search
@@ -43,12 +44,9 @@ MOST_BLOCKS_PER_THREAD = 16
 MOST_CELL_WORDS = 2
 
 
-def aligned_zeros(n_threads: int, n_words: int) -> HostArray:
+def words_by_thread(n_threads: int, n_words: int) -> HostArray:
     """Int64 as [thread, at least so many words]. No cell straddles two cache lines, and no two threads share one."""
-    padded_words = math.ceil(n_words / LINE_WORDS) * LINE_WORDS
-    memory = np.zeros(n_threads * padded_words + LINE_WORDS, np.int64)
-    start = -memory.ctypes.data // memory.itemsize % LINE_WORDS
-    return memory[start : start + n_threads * padded_words].reshape(n_threads, padded_words)
+    return aligned_zeros((n_threads, math.ceil(n_words / LINE_WORDS) * LINE_WORDS), np.int64)
 
 
 def zero_records(shape: tuple[int, int], record: type[RecordType]) -> RecordTable[RecordType]:
@@ -167,7 +165,7 @@ class CpuWorkspace(State):
         self.part_status = np.full((len(self.tasks), n_parts), chunks.UNWRITTEN, np.int64)
         self.count_bits = np.zeros(1, np.int64)
         self.chunk_rows = np.zeros((n_threads, chunks.CHUNK_ROWS + 4 * chunks.PREFETCH_ROWS), np.uint32)
-        self.cells = aligned_zeros(n_threads, MOST_TILE_PACKS * histogram.PACK_CELLS * MOST_CELL_WORDS)
+        self.cells = words_by_thread(n_threads, MOST_TILE_PACKS * histogram.PACK_CELLS * MOST_CELL_WORDS)
 
     def allocate_sparse_histograms(self, n_threads: int) -> None:
         settings = self.inputs.settings
@@ -177,8 +175,8 @@ class CpuWorkspace(State):
         n_words = count_summed_channels(settings) - 1
         self.sparse_pool = zero_records((settings.n_histogram_slots, n_cells), CellSums)
         self.list_lengths = np.zeros((settings.n_histogram_slots, len(band_lengths)), np.int64)
-        self.sparse_cells = aligned_zeros(n_threads, stripe_room * n_words)
-        self.touched_cells = aligned_zeros(n_threads, math.ceil(stripe_room / WORD_BITS)).view(np.uint64)
+        self.sparse_cells = words_by_thread(n_threads, stripe_room * n_words)
+        self.touched_cells = words_by_thread(n_threads, math.ceil(stripe_room / WORD_BITS)).view(np.uint64)
         self.band_sums = zero_records((n_threads, band_lengths.max(initial=0) + LINE_WORDS), CellSums)
 
     def allocate_search(self, n_threads: int) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.kernels.arrays import aligned_zeros
 from gpuboost.kernels.llvm.compiler import Kernel
 from gpuboost.kernels.llvm.language import Buffer, Code, Term, Variable
 from gpuboost.kernels.llvm.scan_layout import CHUNK_ROWS, FAN_OUT, LANES, LEVEL_STARTS, SIGNED_ZERO, ScanLayout
@@ -17,7 +18,6 @@ from gpuboost.kernels.llvm.walking import N_WALKS, find_leaves
 from gpuboost.kernels.records import MISSING_BIN
 
 VECTOR_STARTS = range(0, CHUNK_ROWS, LANES)
-CACHE_LINE_BYTES = 64
 PIECE_ROWS = 32  # that all sources read in turn, while their values stay in the innermost cache
 
 
@@ -57,9 +57,7 @@ class Chunk(NamedTuple):
 
 def make_room(layout: ScanLayout) -> tuple[HostArray, ...]:
     """The last three arrays of a `Chunk`. The planes begin with a cache line, so that no vector straddles two."""
-    n_bytes = 2 * len(layout.sources) * CHUNK_ROWS
-    unaligned = np.zeros(n_bytes + CACHE_LINE_BYTES, np.int8)
-    planes = unaligned[-unaligned.ctypes.data % CACHE_LINE_BYTES :]
+    planes = aligned_zeros((2 * len(layout.sources) * CHUNK_ROWS,), np.int8)
     return planes, np.empty(CHUNK_ROWS, np.uint8), np.empty(CHUNK_ROWS, np.int32)
 
 
