@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from gpuboost.engine import booster, devices, training_data
 from gpuboost.kernels import binned, cpu, loading
 from gpuboost.kernels.binned import BinLayout
 from gpuboost.kernels.cells import NO_CELL, lay_out_cells
-from gpuboost.kernels.cpu import binning, cell_index
+from gpuboost.kernels.cpu import binning, cell_index, scans
 from gpuboost.kernels.lockstep import Lockstep
 from gpuboost.kernels.packing import pack_features
 from gpuboost.kernels.ragged import Ragged
@@ -22,6 +23,11 @@ from tests.test_batches import cut, fit_on_threads
 
 N_FEATURES = 14
 CATEGORICAL = [2, 3, 5]
+
+
+@numba.njit
+def sort_categories(keys, rough_keys, order):
+    scans.sort_categories(keys, rough_keys, order)
 
 
 def make_table(n_rows=400, seed=0):
@@ -146,6 +152,14 @@ def test_counts_do_not_overflow_beside_large_sums(monkeypatch):
     expected = outcome(model.set_params(kernels="portable").fit(X, y), X)
     force_layout(monkeypatch, 2, 0.7)
     assert_same_outcome(expected, outcome(model.set_params(kernels="tuned").fit(X, y), X))
+
+
+@given(st.lists(st.sampled_from([-1e60, -2.0, -1.0 - 1e-9, -1.0, -0.0, 0.0, 1e-60, 1.0, 1.0 + 1e-9]), max_size=N_BINS))
+def test_categories_sort_by_their_exact_keys_and_then_in_order(keys):
+    """Some of these keys are equal as float32, or in their leading bits."""
+    order = np.empty(len(keys), np.int64)
+    sort_categories(np.array(keys, np.float64), np.empty(N_BINS, np.int32), order)
+    assert order.tolist() == np.argsort(keys, kind="stable").tolist()
 
 
 def one_hot(n_rows, n_labels):

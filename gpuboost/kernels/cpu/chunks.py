@@ -22,7 +22,7 @@ from gpuboost.kernels.split_rules import Sums
 from gpuboost.kernels.tree_builder import log_row
 
 CHUNK_ROWS = 1023  # the most that ten bits can count
-PREFETCH_ROWS = 16  # how far ahead of its use a row is requested from memory
+PREFETCH_ROWS = 32  # how far ahead of its use a row is requested from memory
 
 # `State.part_status`: how far the threads have come with one tile or band of a task's histogram.
 UNWRITTEN = 0  # The pool still has an older node's sums there.

@@ -30,6 +30,7 @@ from gpuboost.kernels.tree_builder import current_output
 
 # The room for one pack's cells. Were it a power of two, the packs' low cells would compete for a few cache lines.
 PACK_CELLS = N_BINS + 12
+FEW_PACKS = 12
 FLUSH_COST = 600  # A flush takes about as long as adding this many rows.
 PIECE_WORK = 1 << 21  # This many rows times packs are worth handing to whichever thread is free.
 MOST_PIECES_PER_THREAD = 8
@@ -65,8 +66,10 @@ def add_rows(state: State, thread: int, form: CellFormat, tile: int, n_rows: int
     tile_width = state.by_tile.shape[2]
     offsets = state.tile_offsets[state.tile_starts[tile] : state.tile_starts[tile + 1]]
     derivatives = state.derivatives[current_output(state)]
+    # A wide row takes longer, so fewer of them cover the wait for memory.
+    n_ahead = PREFETCH_ROWS if len(offsets) <= FEW_PACKS else PREFETCH_ROWS // 2
     for index in range(n_rows):
-        later_row = widen(rows[index + PREFETCH_ROWS])
+        later_row = widen(rows[unsigned(index + n_ahead)])
         prefetch(tile_bytes, later_row * tile_width)
         prefetch(tile_bytes, (later_row + 1) * tile_width - 1)
         prefetch(derivatives, 2 * later_row)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
-from gpuboost.kernels.cpu.intrinsics import double_bits
+from gpuboost.kernels.cpu.intrinsics import double_bits, float_bits
 from gpuboost.kernels.cpu.sampling import find_draw_position
 from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, State
 from gpuboost.kernels.records import LAST_VALUE_BIN, SET_WORDS, Node, Split
@@ -29,6 +29,9 @@ from gpuboost.kernels.split_rules import (
 from gpuboost.kernels.tree_builder import log_row
 
 BINS_PER_DRAW = 32  # Scanning so many bins takes about as long as finding out whether a node has drawn their feature.
+INDEX_BITS = 8  # They can number a feature's categories.
+MAGNITUDE_MASK = 0x7FFFFFFF  # all but the sign of 32 bits
+KEYS_AT_ONCE = 32  # A loop over a multiple of this many runs wholly on vectors.
 FULL_WORD = 0xFFFFFFFF
 
 # Sums are below 2**53, so floats hold them and their differences exactly, and can stand for them in the rules.
@@ -209,18 +212,39 @@ def try_random_threshold(node: Node, bins: FeatureBins, total: Sums, rules: Spli
         place_unseen_values(best, n_missing, total)
 
 
+@hot_helper
+def rough_key(key: float, index: int) -> int:
+    """An int32 with an index below the leading bits of a key. It never falls as the key rises, and no two are equal."""
+    bits = float_bits(np.float32(key))
+    magnitude = (bits & MAGNITUDE_MASK) >> INDEX_BITS
+    return ((-magnitude if key < 0 else magnitude) << INDEX_BITS) + index
+
+
 @helper
-def sort_categories(categories: HostArray, keys: HostArray, sorted_categories: HostArray) -> None:
-    """Sort by key, keeping the order of ties. Each counts those before it, which needs no jump and runs on vectors."""
-    for index in range(len(categories)):
-        key = keys[index]
-        later_keys = keys[index:]
-        rank = 0
-        for other in range(index):
-            rank += keys[other] <= key
-        for other in range(len(later_keys)):
-            rank += later_keys[other] < key
-        sorted_categories[rank] = categories[index]
+def sort_categories(keys: HostArray, rough_keys: HostArray, order: HostArray) -> None:
+    """Write the indices of the keys to `order`, by rising key and then by index.
+
+    The usual sorts lose most of their time to mispredicted jumps. So each rough key counts those below it, which runs
+    on vectors, and an insertion sort then moves the few that the exact keys put elsewhere.
+    """
+    n_padded = (len(keys) + KEYS_AT_ONCE - 1) // KEYS_AT_ONCE * KEYS_AT_ONCE
+    for index in range(n_padded):
+        rough_keys[index] = rough_key(keys[index], index) if index < len(keys) else MAGNITUDE_MASK
+    for index in range(len(keys)):
+        own_key = rough_keys[index]
+        rank = np.int32(0)
+        for other in range(n_padded):
+            rank = np.int32(rank + (rough_keys[other] < own_key))
+        order[rank] = index
+
+    for start in range(1, len(keys)):
+        index = order[start]
+        place = start
+        # Equal keys have equal leading bits, and so are in the order of their indices already.
+        while place > 0 and keys[order[place - 1]] > keys[index]:
+            order[place] = order[place - 1]
+            place -= 1
+        order[place] = index
 
 
 @helper
@@ -265,7 +289,9 @@ def search_subsets(
             state.category_keys[thread, n_categories] = category_order_key(category, total, settings)
             n_categories += 1
     categories = state.categories[thread, 1, :n_categories]
-    sort_categories(unsorted[:n_categories], state.category_keys[thread, :n_categories], categories)
+    sort_categories(state.category_keys[thread, :n_categories], state.rough_keys[thread], categories)
+    for index in range(n_categories):
+        categories[index] = unsorted[categories[index]]
 
     penalty = category_penalty(n_categories, total, settings, state.tree_state[0])
     is_random = has_random_splits(settings, node)

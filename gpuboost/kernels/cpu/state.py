@@ -179,6 +179,7 @@ class State(HostState):
     split_scores: Annotated[HostArray, np.float64, "thread, place"]
     categories: Annotated[HostArray, np.int64, "thread, unsorted or sorted, category"]  # their places
     category_keys: Annotated[HostArray, np.float64, "thread, category"]  # what sorts them
+    rough_keys: Annotated[HostArray, np.int32, "thread, category"]
 
 
 Operation = Callable[[State, int], None]  # It takes the state and a thread's number.

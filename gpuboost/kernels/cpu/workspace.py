@@ -188,6 +188,7 @@ class CpuWorkspace(State):
         self.running_sums = np.empty((n_threads, 3, N_BINS))
         self.split_scores = np.empty((n_threads, N_BINS))
         self.categories = np.empty((n_threads, 2, N_BINS), np.int64)
+        self.rough_keys = np.empty((n_threads, N_BINS), np.int32)
         self.category_keys = np.empty((n_threads, N_BINS))
 
     def allocate_refit(self) -> None:
