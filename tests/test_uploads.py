@@ -94,7 +94,7 @@ def test_table_is_uploaded_once_in_few_waits(convert, machine, small_blocks):
 def test_sparse_table_is_uploaded_once(machine):
     X, y = make_table()
     uploaded, n_waits = count_set_up(regressor(device="cuda", **STUMP), csr_array(np.where(X > 1, X, 0)), y)
-    assert uploaded <= MOST_UPLOADED
+    assert 0.9 <= uploaded <= MOST_UPLOADED
     assert n_waits <= MOST_WAITS
 
 

@@ -2,8 +2,8 @@
 
 Run it as: python -m tests.standin -m benchmarks.counts.host_time OTHER_CLONE
 
-The time within the stand-in driver stands for the card's, and is left out. Each version runs in a process of its own,
-on one thread.
+Set-up lasts until the round is recorded. The time within the stand-in driver stands for the card's, and is left out.
+Each version runs in a process of its own, on one thread.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.workloads import WORKLOADS, generate
-from tests.standin import machine
+from tests.standin import api, machine
 
 SCALED_ROWS = {"tall": 2_000_000, "wide": 20_000, "big": 500_000}
 OWN_CLONE = Path(__file__).parents[2]
@@ -47,7 +47,7 @@ def measure(clone: Path, name: str, n_rows: int, repeats: int) -> float:
     import gpuboost  # noqa: F401
 
     sys.path.pop(0)  # The benchmarks must still be this clone's.
-    from benchmarks.counts.set_up import make_estimator, until_first_round, warm_up
+    from benchmarks.counts.set_up import make_estimator, until_call, warm_up
 
     warm_up(name)
     features, target = generate(WORKLOADS[name], n_rows)
@@ -56,7 +56,7 @@ def measure(clone: Path, name: str, n_rows: int, repeats: int) -> float:
     with mock.patch.object(machine, "call_alone", clock.call_driver):
         for _ in range(1 + repeats):
             began = clock.read()
-            with until_first_round():
+            with until_call(api.streamBeginCapture):
                 make_estimator(name, n_jobs=1).fit(features, target)
             seconds.append(clock.read() - began)
     return min(seconds[1:])

@@ -12,7 +12,7 @@ import gpuboost
 from benchmarks.counts import Count, counting
 from benchmarks.hardware.fits import always_on_the_gpu
 from benchmarks.workloads import WORKLOADS, generate
-from tests.standin import streams
+from tests.standin import api, machine
 
 SCALED_ROWS = {"tall": 400_000, "wide": 10_000, "big": 100_000}
 ROWS_OF_FORMS = 20_000
@@ -28,13 +28,20 @@ FORMS: dict[str, Callable[[np.ndarray], Any]] = {
 
 
 class SetUpDone(BaseException):
-    """The fit is about to record its first round."""
+    """The fit has come to its rounds."""
 
 
 @contextmanager
-def until_first_round() -> Iterator[None]:
-    """End a fit when its set-up is done. A process's first fit cannot be ended so, as it checks the kernels first."""
-    with mock.patch.object(streams.Stream, "begin_capture", side_effect=SetUpDone), suppress(SetUpDone):
+def until_call(driver_function: Callable[..., Any]) -> Iterator[None]:
+    """End a fit when it calls this. The self-check of a process's first fit would call it too, so warm up before."""
+    call_alone = machine.call_alone
+
+    def call_or_stop(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if function is driver_function:
+            raise SetUpDone
+        return call_alone(function, *arguments, **options)
+
+    with mock.patch.object(machine, "call_alone", call_or_stop), suppress(SetUpDone):
         yield
 
 
@@ -65,7 +72,7 @@ def bytes_of(*inputs: Any) -> int:
 
 def count_set_up(estimator: Any, features: Any, target: np.ndarray, **validation: Any) -> tuple[float, int]:
     """The bytes that are uploaded, over those of the input, and the waits."""
-    with counting() as counts, until_first_round():
+    with counting() as counts, until_call(api.graphLaunch):
         estimator.fit(features, target, **validation)
     return counts["bytes_to_device"] / bytes_of(features, target, *validation.values()), counts["waits"]
 
@@ -82,7 +89,7 @@ def count_inputs() -> Iterator[Count]:
     validation = {"X_val": features[::4].copy(), "y_val": target[::4].copy()}
     found.append(count_set_up(make_estimator("big"), features, target, **validation))
     found.append(count_set_up(make_estimator("big", early_stopping=True), features, target))
-    title = f"`big` at {ROWS_OF_FORMS:,} rows, the most of {', '.join(FORMS)}, validation rows and held-out rows"
+    title = f"`big` at {ROWS_OF_FORMS:,} rows, in the worst of {len(found)} forms"
     yield from describe_set_up(title, *map(max, zip(*found, strict=True)))
 
     default = gpuboost.BoostingRegressor(device="cuda")
@@ -93,6 +100,7 @@ def count_inputs() -> Iterator[Count]:
     uploaded = counts["bytes_to_device"] / bytes_of(features, target)
     yield Count("The same in a whole search with five folds: bytes uploaded over the input's", uploaded)
 
+    warm_up("text")
     features, target = generate(WORKLOADS["text"], ROWS_OF_FORMS)
     yield from describe_set_up(
         f"`text` at {ROWS_OF_FORMS:,} rows", *count_set_up(make_estimator("text"), features, target)
@@ -103,12 +111,13 @@ def count_explaining() -> Iterator[Count]:
     features, target = generate(WORKLOADS["wide"], SCALED_ROWS["wide"])
     model = make_estimator("wide", n_estimators=2, max_depth=10, min_samples_leaf=1)
     model.set_params(device="cpu").fit(features[:300], target[:300]).set_params(device="cuda")
-    for method in (model.decision_function, model.shap_values):
+    for method, kernel in ((model.decision_function, "add_trees"), (model.shap_values, "add_credits")):
+        n_before = machine.launched[kernel]
         with counting() as counts, always_on_the_gpu():
             method(features)
         title = f"`{method.__name__}` for `wide` at {len(features):,} rows"
         yield Count(f"{title}: bytes uploaded over the input's", counts["bytes_to_device"] / features.nbytes, "once")
-        yield Count(f"{title}: launches", counts["launches"])
+        yield Count(f"{title}: launches of its kernel", machine.launched[kernel] - n_before)
 
 
 def count() -> Iterator[Count]:

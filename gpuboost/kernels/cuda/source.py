@@ -28,12 +28,11 @@ OPTIONS = (
 RULE_FILES = ("common", "hashing", "layout", "split_rules")  # split_rules.cu and what it needs
 # For each file of kernels, the files that come before it.
 HELPERS = {
-    "binning": ("common", "hashing", "bin_search"),
+    "binning": ("common", "hashing", "bin_search", "stored"),
     "packs": ("common", "bin_search"),
     "sparse_binning": ("common", "codes", "bin_search"),
     "entries": ("common",),
     "gather": ("common",),
-    "stored": ("common",),
     "sampling": ("common", "hashing", "layout", "shuffled_features", "feature_draws"),
     "gradients": (*RULE_FILES, "codes", "descent"),
     "sorting": ("common", "layout", "ordered", "ndcg", "concordance"),

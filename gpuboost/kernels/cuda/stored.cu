@@ -1,6 +1,13 @@
 // Reading features from a copy of the user's own bytes, in which each column has its own type and stride.
 //
-// The variant sets `Feature`, which is float or double, and the `StoredColumn` of stored.py.
+// It is compiled with binning.cu, so that a fit need not wait for the compiler because its input has a new form.
+
+struct StoredColumn {
+  i64 start;       // These two count bytes.
+  i64 row_stride;
+  i64 kind;        // the code of NumPy's letter
+  i64 size;        // the bytes of a value
+};
 
 template <class Stored>
 __device__ inline Feature load_as_feature(const u8* cell) {
@@ -26,12 +33,12 @@ __device__ inline Feature read_cell(const u8* cell, int kind, int size) {
 // column of the patch, so its lanes agree on the type, and then writes a row of it.
 extern "C" __global__ void read_stored(
     const u8* __restrict__ memory,
-    const StoredColumn* __restrict__ columns,  // [n_columns]
+    const i64* __restrict__ columns,  // [n_columns][field of a StoredColumn]
     int n_columns,
-    const int* __restrict__ rows,              // [n_rows]: those to read. Null stands for those from `first_row` on.
+    const int* __restrict__ rows,     // [n_rows]: those to read. Null stands for those from `first_row` on.
     int first_row,
     int n_rows,
-    Feature* __restrict__ target               // [n_rows][n_columns]
+    Feature* __restrict__ target      // [n_rows][n_columns]
 ) {
   __shared__ Feature patch[TILE][TILE + 1];  // [row][column]. The padding spreads a column over all banks.
   const int lane = lane_in_warp();
@@ -45,7 +52,7 @@ extern "C" __global__ void read_stored(
       const i64 row = rows ? rows[top + lane] : first_row + top + lane;
 #pragma unroll 1
       for (int across = warp_in_block(); across < TILE && left + across < n_columns; across += warps_in_block()) {
-        const StoredColumn column = columns[left + across];
+        const StoredColumn column = ((const StoredColumn*)columns)[left + across];
         patch[lane][across] = read_cell(memory + column.start + row * column.row_stride, column.kind, column.size);
       }
     }

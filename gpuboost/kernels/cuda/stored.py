@@ -15,12 +15,10 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.blocks import Matrix, MatrixOfArrays, divide_rounding_up, spans
 from gpuboost.kernels.cuda.declarations import TILE
-from gpuboost.kernels.cuda.launch import Records, device_shapes, load_kernels
+from gpuboost.kernels.cuda.launch import device_shapes, load_kernels
 from gpuboost.kernels.cuda.staging import PARTS_PER_BUFFER, Part, Staging
 from gpuboost.kernels.cuda.transfer import gather_rows, load_row_numbers, parts_of_rows
 
-# `start` and `row_stride` count bytes. `kind` is the code of NumPy's letter, and `size` the bytes of a value.
-STORED_COLUMN = np.dtype([("start", "i8"), ("row_stride", "i4"), ("kind", "u1"), ("size", "u1")], align=True)
 READABLE_TYPES = {np.dtype(name) for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")}
 ALIGNMENT = 8  # of each array, in bytes
 
@@ -43,9 +41,9 @@ class ColumnsCopy:
     """The `Matrix` of columns that each have their own type and stride."""
 
     def __init__(self, memory: Array, columns: HostArray, n_rows: int, dtype: str) -> None:
-        """`columns` has a STORED_COLUMN record for each."""
+        """`columns` is as `Upload.describe_columns` gives it."""
         self.memory = memory
-        self.columns = Records.upload(columns)
+        self.columns = cupy.asarray(columns)
         self.shape = (n_rows, len(columns))
         self.dtype = dtype
 
@@ -60,12 +58,12 @@ class ColumnsCopy:
             n_rows = len(rows)
             arguments = {"rows": load_row_numbers(rows), "first_row": 0}
         block = cupy.empty((n_rows, n_columns), self.dtype)
-        arguments |= {"memory": self.memory, "columns": self.columns.part(slice(first_column, stop_column))}
+        arguments |= {"memory": self.memory, "columns": self.columns[first_column:stop_column]}
         arguments |= {"n_rows": n_rows, "n_columns": n_columns, "target": block}
 
         shapes = device_shapes(block.device.id)
         n_patches = divide_rounding_up(n_rows, TILE) * divide_rounding_up(n_columns, TILE)
-        kernel = load_kernels("stored", Feature=block.dtype, StoredColumn=STORED_COLUMN)["read_stored"]
+        kernel = load_kernels("binning", Feature=block.dtype)["read_stored"]
         kernel.launch((shapes.blocks(n_patches, 1),), shapes.row_threads, arguments)
         return block
 
@@ -122,7 +120,7 @@ class Upload:
             yield from parts_of_array(array, dtype, start, part_bytes)
 
     def describe_columns(self) -> HostArray:
-        """[feature]: STORED_COLUMN records."""
+        """[feature, field of the `StoredColumn` in stored.cu]."""
         records = []
         for array, dtype, start in zip(self.arrays, self.dtypes, self.starts, strict=False):
             n_rows, n_columns = array.shape
@@ -130,7 +128,7 @@ class Upload:
             row_stride, column_stride = (size, n_rows * size) if is_column_major(array) else (n_columns * size, size)
             for column in range(n_columns):
                 records.append((start + column * column_stride, row_stride, ord(dtype.kind), size))
-        return np.array(records, STORED_COLUMN)
+        return np.array(records, np.int64)
 
     def send(self, buffer_bytes: int, n_jobs: int | None) -> Matrix:
         """Make the copy."""
