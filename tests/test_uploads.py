@@ -21,7 +21,7 @@ from gpuboost.estimators.labels import GUESSING_ROWS, distinct_labels
 from gpuboost.explain import shapley
 from gpuboost.kernels import loading
 from gpuboost.kernels.arrays import flush
-from gpuboost.kernels.cuda import launch, prediction
+from gpuboost.kernels.cuda import launch, prediction, reading
 from gpuboost.kernels.cuda.kernels import CudaKernels
 from gpuboost.kernels.cuda.memory import give_back_cached_memory
 from tests.standin import memory
@@ -116,6 +116,31 @@ def test_search_uploads_a_frame_once(machine):
     expected = search.fit(frame, y).fingerprint_
     assert search.set_params(device="cuda").fit(frame, y).fingerprint_ == expected
     assert machine.counters["bytes_to_device"] <= MOST_UPLOADED * frame.memory_usage().sum()
+
+
+def test_search_keeps_no_copy_that_would_take_the_room_of_its_folds(machine, small_blocks, monkeypatch):
+    """The card has room for the table or for the folds, but not for both."""
+    monkeypatch.setattr(reading, "LARGE_BLOCK_CELLS", 0)
+    monkeypatch.setattr(CudaKernels, "limits", CudaKernels.limits._replace(log_bytes=1))
+    X, y = make_data(2000, 64)
+    search = BoostingRegressorCV(**PLAIN | STUMP, cv=5, param_grid={})
+    expected = search.fit(X, y).fingerprint_
+    monkeypatch.setattr(machine, "device_bytes", memory.bytes_in_use[0] + 2_900_000)
+    with warnings.catch_warnings(action="error"):
+        assert search.set_params(device="cuda").fit(X, y).fingerprint_ == expected
+
+
+def test_folds_of_a_trial_do_not_hold_on_to_the_block_of_the_copy(machine):
+    X, y = make_data(2000, 64)
+    dataset = Dataset.of_matrix(ArrayMatrix(X), Targets(y, None))
+    layout, _ = find_edges(dataset, np.zeros(64, int), loading.numpy_kernels(), 16, seed=0)
+    kernels = loading.cuda_kernels(0, n_jobs=1)
+    before = memory.bytes_in_use[0]
+    with kernels.scope():
+        binned = kernels.bin(kernels.upload([ArrayMatrix(X)], X.size), layout, len(X), compact=False)
+        fold = kernels.take_bins(binned, np.arange(len(X)))
+        give_back_cached_memory()
+        assert fold.storage.by_column.nbytes <= memory.bytes_in_use[0] - before < X.nbytes / 2
 
 
 def test_waits_do_not_grow_with_the_width(machine, small_blocks):

@@ -155,6 +155,8 @@ class CrossValidation:
 
     def run_on_device(self, kernels: Kernels, folds: int | list[Fold]) -> SearchResult:
         fit = self.fit
+        n_folds = folds if isinstance(folds, int) else len(folds)
+        fit.reserve(kernels, [fit.n_rows] * n_folds)  # The table stays on a GPU only if it leaves the folds their room.
         (matrix,) = kernels.upload([fit.schema.matrix(self.table, kernels, fit.owner)])
         kept_matrix = matrix if self.rows.kept_rows is None else row_subset(matrix, self.rows.kept_rows)
         whole = Dataset.of_matrix(kept_matrix, fit.targets[0])

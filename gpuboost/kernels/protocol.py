@@ -220,6 +220,7 @@ class Kernels(Formulas, Protocol):
         """The matrices, with copies on the device for the dense ones on the host, if it has room for all of those.
 
         With `n_binned_cells` there must also be room to bin so many cells, and the copies are to be dropped after that.
+        Without it they are kept, and so must leave room for the problems that `reserve` has announced.
         """
 
     def take_rows(self, array: Array, rows: slice | HostArray) -> Array:

@@ -104,7 +104,9 @@ class CudaKernels(ArrayFormulas):
         return transfer.load(array)
 
     def upload(self, matrices: Sequence[Matrix], n_binned_cells: int = 0) -> Sequence[Matrix]:
-        return self.reader.upload(matrices, n_binned_cells)
+        is_kept = n_binned_cells == 0
+        training_bytes = self.memory.estimate_announced_bytes(matrices[0].shape[1], self.limits) if is_kept else 0
+        return self.reader.upload(matrices, n_binned_cells, training_bytes)
 
     def take_rows(self, array: Array, rows: slice | HostArray) -> Array:
         if isinstance(rows, slice) or not transfer.can_gather(array):
@@ -175,6 +177,7 @@ class CudaKernels(ArrayFormulas):
         return BinnedMatrix(layout, n_rows, binner.finish())
 
     def take_bins(self, binned: BinnedMatrix[CudaBins], rows: HostArray) -> BinnedMatrix[CudaBins]:
+        give_back_cached_memory()  # Bins that took part of the block of an uploaded table would keep all of it.
         return BinnedMatrix(binned.layout, len(rows), binned.storage.take(rows, self.memory.allocate_bins, self.shapes))
 
     def count_entries(self, binned: BinnedMatrix[CudaBins]) -> HostArray:

@@ -16,6 +16,7 @@ from gpuboost.kernels.blocks import Matrix, divide_rounding_up
 from gpuboost.kernels.cuda import is_out_of_memory
 from gpuboost.kernels.cuda.declarations import TILE
 from gpuboost.kernels.protocol import FEWEST_SLOTS, Limits
+from gpuboost.kernels.records import N_BINS
 
 MEBIBYTE = 2**20
 # Rough sizes of a workspace's buffers.
@@ -28,19 +29,30 @@ BYTES_PER_CELL = 3 * 8
 HISTOGRAMS_PER_TREE_SLOT = 64
 
 
-def estimate_bin_bytes(layout: BinLayout, n_packs: int) -> float:
+def count_pack_bytes(n_packs: int) -> int:
     """For one row. Its packs are kept once by column, and once by row in whole tiles."""
+    return n_packs + divide_rounding_up(n_packs, TILE) * TILE
+
+
+def estimate_bin_bytes(layout: BinLayout, n_packs: int) -> float:
+    """For one row."""
     n_entries = math.fsum(layout.rare_shares[layout.is_sparse])
-    return n_packs + divide_rounding_up(n_packs, TILE) * TILE + BYTES_PER_ENTRY * n_entries
+    return count_pack_bytes(n_packs) + BYTES_PER_ENTRY * n_entries
 
 
-def estimate_pool_bytes(n_folds: int, n_tree_slots: int, layout: BinLayout, limits: Limits) -> int:
+def estimate_pool_bytes(n_folds: int, n_tree_slots: int, n_cells: int, limits: Limits) -> int:
     """The histograms of all folds. They share the pool's bytes, but each keeps a few histograms in any case."""
-    n_cells = np.where(layout.is_sparse, layout.n_value_bins - 1, layout.n_value_bins + 1).sum()
-    histogram_bytes = int(n_cells) * BYTES_PER_CELL
+    histogram_bytes = n_cells * BYTES_PER_CELL
     share_of_fold = max(limits.pool_bytes // n_folds, FEWEST_SLOTS * histogram_bytes)
     useful_bytes = HISTOGRAMS_PER_TREE_SLOT * n_tree_slots * histogram_bytes
     return n_folds * min(useful_bytes, share_of_fold, limits.pool_bytes)
+
+
+def estimate_workspace_bytes(row_counts: Sequence[int], n_outputs: int, n_cells: int, limits: Limits) -> int:
+    """What problems with these rows need beside their bins, if a histogram has so many cells."""
+    n_tree_slots = min(n_outputs, limits.tree_slots)
+    row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_TREE_SLOT * n_tree_slots
+    return sum(row_counts) * row_bytes + estimate_pool_bytes(len(row_counts), n_tree_slots, n_cells, limits)
 
 
 def give_back_cached_memory() -> None:
@@ -104,6 +116,14 @@ class FitMemory:
         """Announce problems with these numbers of rows, which are held at the same time."""
         self.unplaced = (row_counts, n_outputs)
 
+    def estimate_announced_bytes(self, n_features: int, limits: Limits) -> int:
+        """What the announced problems need if every feature has a pack of its own. This needs no edges."""
+        if self.unplaced is None:
+            return 0
+        row_counts, n_outputs = self.unplaced
+        bin_bytes = sum(row_counts) * count_pack_bytes(n_features)
+        return bin_bytes + estimate_workspace_bytes(row_counts, n_outputs, n_features * N_BINS, limits)
+
     def place_bins(self, layout: BinLayout, n_packs: int, limits: Limits) -> None:
         """Decide where the bins of all announced problems go. The first one's layout stands for the others'."""
         if self.unplaced is None:
@@ -111,12 +131,11 @@ class FitMemory:
         row_counts, n_outputs = self.unplaced
         self.unplaced = None
         n_rows = sum(row_counts)
-        n_tree_slots = min(n_outputs, limits.tree_slots)
         bin_bytes = math.ceil(n_rows * estimate_bin_bytes(layout, n_packs))
-        row_bytes = BYTES_PER_ROW + BYTES_PER_ROW_AND_OUTPUT * n_outputs + BYTES_PER_ROW_AND_TREE_SLOT * n_tree_slots
+        n_cells = int(np.where(layout.is_sparse, layout.n_value_bins - 1, layout.n_value_bins + 1).sum())
+        other_bytes = estimate_workspace_bytes(row_counts, n_outputs, n_cells, limits)
         if layout.is_sparse.any():
-            row_bytes += BYTES_PER_ROW_WITH_ENTRIES
-        other_bytes = n_rows * row_bytes + estimate_pool_bytes(len(row_counts), n_tree_slots, layout, limits)
+            other_bytes += n_rows * BYTES_PER_ROW_WITH_ENTRIES
 
         self.bins_on_host = not self.will_have_room(bin_bytes + other_bytes) and self.will_have_room(other_bytes)
         self.needed_bytes = other_bytes if self.bins_on_host else bin_bytes + other_bytes

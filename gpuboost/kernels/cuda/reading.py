@@ -51,15 +51,15 @@ class Reader:
         self.n_jobs = n_jobs
         self.memory = memory
 
-    def upload(self, matrices: Sequence[Matrix], n_binned_cells: int = 0) -> Sequence[Matrix]:
-        """As `Kernels.upload`."""
+    def upload(self, matrices: Sequence[Matrix], n_binned_cells: int = 0, other_bytes: int = 0) -> Sequence[Matrix]:
+        """As `Kernels.upload`. The copies must leave room for `other_bytes` too."""
         uploads = {
             index: Upload(matrix)
             for index, matrix in enumerate(matrices)
             if not isinstance(matrix, SparseMatrix) and not transfer.is_on_device(matrix)
         }
         n_bytes = sum(upload.n_bytes for upload in uploads.values())
-        if not uploads or not can_allocate(n_bytes + self.room_for_binning(matrices, n_binned_cells)):
+        if not uploads or not can_allocate(n_bytes + other_bytes + self.room_for_binning(matrices, n_binned_cells)):
             return matrices
 
         copies = list(matrices)
