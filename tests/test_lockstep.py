@@ -24,7 +24,7 @@ def test_every_operation_writes_the_same(case, monkeypatch):
 
 
 MISTAKES = {
-    "bin": ("bin_search", "/ 2] < value", "/ 2] < -value", "bins"),
+    "bin": ("packs", "patch[lane][across]);", "-patch[lane][across]);", "bins"),
     "draw_samples": ("sampling", "hash >= draw_limits[count]", "hash >= draw_limits[count] / 2", "draws"),
     "compute_gradients": ("gradients", "make_float2(gradient,", "make_float2(-gradient,", "gradients"),
     "build_histograms": ("histogram", "SHARED_PLANE_CELLS, 1u)", "SHARED_PLANE_CELLS, 2u)", "histogram of node 0"),

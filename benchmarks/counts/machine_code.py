@@ -7,6 +7,8 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -176,8 +178,10 @@ def count() -> Iterator[Count]:
     yield Count(what, count_routing_instructions(), f"at most {MOST_ROUTING_INSTRUCTIONS}")
 
     sources = [assemble(file, variant) for file, variant in HOT_FILES]
-    modules = [compile_source(source, architecture) for source in sources for architecture in ARCHITECTURES]
+    with ThreadPoolExecutor() as pool:
+        modules = list(pool.map(lambda job: compile_source(*job), product(sources, ARCHITECTURES)))
+        n_swap_loops = sum(pool.map(count_swap_loops, modules))
     oldest, *_, newest = ARCHITECTURES
     where = f"a round's kernels, on {len(ARCHITECTURES)} architectures from sm_{oldest} to sm_{newest}"
     yield Count(f"Bytes spilled in {where}", sum(sum(module.spilled_bytes) for module in modules), "0")
-    yield Count(f"Compare-and-swap loops in {where}", sum(map(count_swap_loops, modules)), "0")
+    yield Count(f"Compare-and-swap loops in {where}", n_swap_loops, "0")

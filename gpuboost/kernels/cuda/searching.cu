@@ -8,8 +8,10 @@
 // is Settings.constrained.
 
 // Into how many groups a wave cuts each kind of feature. A block searches one group of one node, and leaves one
-// candidate. The fewer nodes a wave has, the more groups it makes, so that even a root fills the card. If there is a block for
-// each numeric feature, the narrow ones count as wide: a warp loads all bins at once, and a thread one by one.
+// candidate. The fewer nodes a wave has, the more groups it makes, so that even a root fills the card.
+//
+// If there is a block for each numeric feature, the narrow ones count as wide. A warp loads all of a feature's bins at
+// once, where a thread would wait for one after another.
 struct Groups {
   int narrow;
   int wide;
