@@ -33,7 +33,7 @@ def report(model, X, y, **options):
     print(json.dumps(sorted(modules)))
 """
 SELF_CHECK = "binning gather gradients histogram packs prediction routing sampling search subsets tree_builder"
-SPARSE_CHECK = "entries entry_histogram routing sparse_binning"
+SPARSE_CHECK = "entries entry_histogram gradients routing sparse_binning"
 
 
 def compiled_by_each_fit(code):
