@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.base import clone
 
+from benchmarks.shards import fit_on_threads
 from gpuboost.data import row_sample
-from tests.shards import fit_on_threads
 from tests.support import (
     assert_same_outcome,
     has_statistics,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
+from benchmarks.shards import run_workers
 from gpuboost.data import binning, distinct, plain_quantiles, quantiles, row_sample, sampled_edges
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix, ColumnMatrix, sparse_matrix
@@ -16,7 +17,6 @@ from gpuboost.kernels.blocks import HEAD_ROWS
 from gpuboost.kernels.cpu.distinct import collect_values
 from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.sparse import SparseMatrix
-from tests.shards import run_workers
 from tests.support import regressor
 
 KERNEL_LOADERS = {

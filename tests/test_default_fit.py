@@ -8,11 +8,11 @@ import pytest
 from sklearn.base import clone
 
 import gpuboost
+from benchmarks.shards import fit_on_threads
 from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.estimators import defaults, fitting, rounds
 from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
-from tests.shards import fit_on_threads
 from tests.standin.streams import created_streams
 from tests.support import CPU, KERNEL_SETS, fit_everywhere, make_data, regressor
 from tests.test_batches import cut

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from benchmarks.counts import exchange
+from benchmarks.shards import MIXED_WORKERS, DeviceCommunicator, ThreadCommunicator, fit_on_threads, run_workers
 from gpuboost.communicator import ALONE
 from gpuboost.kernels import cpu
 from gpuboost.kernels.cpu import shard as cpu_shard
@@ -16,7 +17,6 @@ from gpuboost.kernels.cuda import shard as cuda_shard
 from gpuboost.kernels.cuda.declarations import OUTLINE
 from gpuboost.losses import Huber, Quantile
 from gpuboost.losses.residuals import weighted_quantile
-from tests.shards import MIXED_WORKERS, DeviceCommunicator, ThreadCommunicator, fit_on_threads, run_workers
 from tests.support import KERNEL_SETS, assert_same_outcome, make_data, outcome, regressor
 from tests.test_batches import cut
 from tests.test_storage import force_layout

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 import gpuboost
+from benchmarks.shards import fit_on_threads
 from gpuboost import BoostingSurvival
 from gpuboost.communicator import ALONE
 from gpuboost.export.descriptions import describe_inputs
 from gpuboost.labels.signals import Signal
 from gpuboost.labels.statistics import learn_statistic
-from tests.shards import fit_on_threads
 from tests.support import CPU, KERNEL_SETS, assert_same_outcome, classifier, fit_everywhere, outcome, regressor
 from tests.test_batches import cut
 

@@ -7,9 +7,9 @@ import cupy
 import numpy as np
 import pytest
 
+from benchmarks import shards
 from gpuboost.kernels.cuda.launch import DECLARATION
 from gpuboost.kernels.cuda.source import OPTIONS
-from tests import shards
 from tests.cases import CASES, changed_kernel
 from tests.standin.modules import KernelError
 from tests.support import KERNEL_SETS, make_data, regressor

@@ -5,9 +5,9 @@ import pytest
 from sklearn.base import clone
 
 import gpuboost
+from benchmarks.shards import fit_on_threads
 from gpuboost import losses
 from gpuboost.engine import following
-from tests.shards import fit_on_threads
 from tests.support import assert_same_outcome, fit_everywhere, make_data, outcome, regressor
 from tests.test_batches import cut
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
+from benchmarks.shards import fit_on_threads
 from gpuboost.engine import booster, devices, training_data
 from gpuboost.kernels import binned, cpu, loading
 from gpuboost.kernels.binned import BinLayout
@@ -18,7 +19,6 @@ from gpuboost.kernels.lockstep import Lockstep
 from gpuboost.kernels.packing import pack_features
 from gpuboost.kernels.ragged import Ragged
 from gpuboost.kernels.records import MISSING_BIN, N_BINS
-from tests.shards import fit_on_threads
 from tests.support import KERNEL_SETS, assert_same_outcome, classifier, fit_everywhere, make_data, outcome, regressor
 from tests.test_batches import cut
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from benchmarks.counts import Count
+from benchmarks.shards import DeviceCommunicator, ThreadCommunicator, fit_on_threads
 from gpuboost.array_types import Array
-from tests.shards import DeviceCommunicator, ThreadCommunicator, fit_on_threads
 from tests.standin import machine
 from tests.support import make_data, regressor
 

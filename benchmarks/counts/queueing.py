@@ -59,7 +59,10 @@ def run_fit(fit: Fit, device: str) -> Any:
 
 def count_idle_gaps(fit: Fit) -> tuple[int, Any]:
     """How often the card runs out of cycles within a run of the boosting loop, and the fitted estimator."""
-    with mock.patch.object(loop, "run_bursts", wraps=loop.run_bursts) as run_bursts, counting() as counters:
+    # A GPU does all these rounds within the time of one burst. The stand-in is far slower, and its speed varies.
+    as_fast_as_a_gpu = mock.patch.object(loop, "BURST_SECONDS", 1e9)
+    counting_runs = mock.patch.object(loop, "run_bursts", wraps=loop.run_bursts)
+    with as_fast_as_a_gpu, counting_runs as run_bursts, counting() as counters:
         estimator = run_fit(fit, "cuda")
     n_runs = sum(call.args[0][0].data.kernels.name == "cuda" for call in run_bursts.call_args_list)
     return counters["idle_starts"] - n_runs, estimator

@@ -12,9 +12,12 @@ from sklearn.base import clone
 
 from benchmarks.hardware import fits, sanitizer
 from benchmarks.hardware.recorder import Recorder
-from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor
+from benchmarks.shards import fit_on_threads
+from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
 from gpuboost.estimators import defaults
 from gpuboost.kernels.cuda import launch
+from gpuboost.kernels.cuda.declarations import SPAN_PLACES
+from gpuboost.kernels.cuda.hazards import MOST_EVENTS_FOR_ONE_BLOCK
 
 FIT_SECONDS = 12
 SHAP_ROWS = 20
@@ -28,6 +31,7 @@ class Case(NamedTuple):
     features: np.ndarray | csr_array
     target: np.ndarray
     fit_options: dict[str, Any]
+    is_sharded: bool = False
 
 
 def add_rare_columns(features: np.ndarray, random: np.random.Generator) -> csr_array:
@@ -62,6 +66,15 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     yield Case("the folds of a trial, on sparse input", model, add_rare_columns(features, random), target, {})
     # With fewer bins than values, even the tiny table's columns are sorted to find their edges.
     yield Case("ranking", BoostingRanker(**size, max_bins=7), features, grades, {"qid": np.arange(n_rows) // 25})
+    # Sorts and running sums take further kernels once the rows fill more than one block.
+    long_features = random.normal(size=(max(SPAN_PLACES, MOST_EVENTS_FOR_ONE_BLOCK) + n_rows, 2)).astype(np.float32)
+    long_grades = np.digitize(long_features[:, 0] + random.normal(size=len(long_features)), [-1, 1])
+    model = BoostingClassifier(**size, metrics=["auc"])
+    yield Case("AUC of three classes", model, long_features, long_grades, {})
+    model = BoostingSurvival(**size, metrics=["loss", "concordance"])
+    yield Case("survival with ties", model, long_features, 1.0 + long_grades, {})
+    model = BoostingRegressor(**size, loss="huber", max_bins=31)
+    yield Case("Huber on two workers", model, features, target, {}, is_sharded=True)
     if not tiny:
         model = BoostingRegressor(**size, subsample=1.0, monotonic_cst={0: 1})
         yield Case("squared error, monotone, float64", model, features.astype(np.float64), target, {})
@@ -69,7 +82,11 @@ def list_cases(tiny: bool) -> Iterator[Case]:
 
 def run_case(case: Case, kernel_set: dict[str, str]) -> list[Any]:
     model = clone(case.model).set_params(**kernel_set, verbose=False)
-    model.fit(case.features, case.target, **case.fit_options)
+    if case.is_sharded:
+        batches = list(zip(np.array_split(case.features, 2), np.array_split(case.target, 2), strict=True))
+        model, _ = fit_on_threads(model, batches, [], owners=[0, 1], workers=[kernel_set, kernel_set])
+    else:
+        model.fit(case.features, case.target, **case.fit_options)
     features = case.features.toarray() if isinstance(case.features, csr_array) else case.features
     if kernel_set["device"] == "cuda":
         features = cupy.asarray(features)

@@ -29,6 +29,8 @@ def upload_for_binning(parts: Sequence[Dataset], kernels: Kernels) -> Sequence[D
         return parts
     matrices_by_part = [list(part.read_matrices()) for part in parts]
     wholes = {id(whole): whole for whole in map(whole_of, chain.from_iterable(matrices_by_part))}
+    if not wholes:  # All of a worker's rows may have a weight of zero.
+        return parts
     n_binned_cells = sum(part.n_rows * part.n_features for part in parts)
     copies = dict(zip(wholes, kernels.upload(list(wholes.values()), n_binned_cells), strict=True))
 
