@@ -67,8 +67,9 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     # With fewer bins than values, even the tiny table's columns are sorted to find their edges.
     yield Case("ranking", BoostingRanker(**size, max_bins=7), features, grades, {"qid": np.arange(n_rows) // 25})
     # Sorts and running sums take further kernels once the rows fill more than one block.
-    long_features = random.normal(size=(max(SPAN_PLACES, MOST_EVENTS_FOR_ONE_BLOCK) + n_rows, 2)).astype(np.float32)
-    long_grades = np.digitize(long_features[:, 0] + random.normal(size=len(long_features)), [-1, 1])
+    n_long_rows = 2 * max(SPAN_PLACES, MOST_EVENTS_FOR_ONE_BLOCK) + n_rows
+    long_features = random.normal(size=(n_long_rows, 2)).astype(np.float32)
+    long_grades = np.digitize(long_features[:, 0] + random.normal(size=n_long_rows), [-1, 1])
     model = BoostingClassifier(**size, metrics=["auc"])
     yield Case("AUC of three classes", model, long_features, long_grades, {})
     model = BoostingSurvival(**size, metrics=["loss", "concordance"])
