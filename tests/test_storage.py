@@ -62,6 +62,7 @@ def force_layout(patch, seed, sparse_share):
     patch.setattr(cell_index, "FEWEST_BAND_CELLS", 50)
     patch.setattr(cell_index, "STRIPE_CELLS", 120 if seed % 2 else 10_000)
     patch.setattr(cell_index, "FEWEST_ENTRIES_IN_STRIPE", 1)
+    patch.setattr(cell_index, "FREE_SPARE_ENTRIES", 10 if seed % 4 else 0)
     patch.setattr(binning, "CACHED_BYTES", 0 if seed % 3 else 10_000)
 
 

@@ -5,6 +5,7 @@ describes the cells. A flush turns each pack's cells into the bins of its featur
 """
 
 from gpuboost.array_types import HostArray
+from gpuboost.kernels.cells import TOTAL_CELL
 from gpuboost.kernels.cpu.chunks import (
     CHUNK_ROWS,
     PREFETCH_ROWS,
@@ -22,7 +23,7 @@ from gpuboost.kernels.cpu.chunks import (
 )
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.intrinsics import prefetch
-from gpuboost.kernels.cpu.sparse_histogram import sum_sparse_pieces
+from gpuboost.kernels.cpu.sparse_histogram import flush_all_cells, read_stripe, rides_with_first_tile, sum_sparse_pieces
 from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, State
 from gpuboost.kernels.cpu.team import N_THREADS, next_item
 from gpuboost.kernels.records import N_BINS
@@ -34,6 +35,11 @@ FEW_PACKS = 12
 FLUSH_COST = 600  # A flush takes about as long as adding this many rows.
 PIECE_WORK = 1 << 21  # This many rows times packs are worth handing to whichever thread is free.
 MOST_PIECES_PER_THREAD = 8
+
+
+@helper
+def carries_entries(state: State, tile: int) -> bool:
+    return tile == 0 and rides_with_first_tile(state)
 
 
 @hot_helper
@@ -55,10 +61,13 @@ def add_to_packs(
 
 
 @hot_helper
-def add_rows(state: State, thread: int, form: CellFormat, tile: int, n_rows: int, skips_packs: bool) -> None:
+def add_rows(
+    state: State, thread: int, form: CellFormat, tile: int, n_rows: int, skips_packs: bool, n_entries: int
+) -> None:
     """The innermost loop of a fit: add the rows in `chunk_rows` to the cells of the tile's drawn packs.
 
-    Later rows are fetched from memory meanwhile, which is why a row's packs are all taken in one go.
+    Later rows are fetched from memory meanwhile, which is why a row's packs are all taken in one go. Each row
+    has `n_entries` entries that ride with the tile.
     """
     rows = state.chunk_rows[thread]
     words = state.cells[thread]
@@ -66,6 +75,7 @@ def add_rows(state: State, thread: int, form: CellFormat, tile: int, n_rows: int
     tile_width = state.by_tile.shape[2]
     offsets = state.tile_offsets[state.tile_starts[tile] : state.tile_starts[tile + 1]]
     derivatives = state.derivatives[current_output(state)]
+    sparse_words = state.sparse_cells[thread]
     # A wide row takes longer, so fewer of them cover the wait for memory.
     n_ahead = PREFETCH_ROWS if len(offsets) <= FEW_PACKS else PREFETCH_ROWS // 2
     for index in range(n_rows):
@@ -84,20 +94,31 @@ def add_rows(state: State, thread: int, form: CellFormat, tile: int, n_rows: int
             add_to_packs(form, words, row_bytes, offsets, skips_packs, addend, n_done, 4)
             n_done += 4
         add_to_packs(form, words, row_bytes, offsets, skips_packs, addend, n_done, len(offsets) & 3)
+        if n_entries:
+            prefetch(state.row_cells, later_row * n_entries)
+            for entry in range(n_entries):
+                add_to_cell(form, sparse_words, widen(state.row_cells[unsigned(row * n_entries + entry)]), addend)
+
+
+@hot_helper
+def add_rows_by_case(state: State, thread: int, form: CellFormat, tile: int, n_rows: int) -> None:
+    skips_packs = state.tile_starts[len(state.by_tile)] < len(state.pack_sizes)
+    n_entries = state.row_length[0] if carries_entries(state, tile) else 0
+    if skips_packs:
+        add_rows(state, thread, form, tile, n_rows, True, n_entries)
+    elif n_entries:
+        add_rows(state, thread, form, tile, n_rows, False, n_entries)
+    else:
+        add_rows(state, thread, form, tile, n_rows, False, 0)
 
 
 @helper
 def add_chunk(state: State, thread: int, form: CellFormat, tile: int, n_rows: int) -> None:
-    """Each case passes constants, and so gets a loop of its own without any test."""
-    skips_packs = state.tile_starts[len(state.by_tile)] < len(state.pack_sizes)
-    if form.n_words == 1 and skips_packs:
-        add_rows(state, thread, with_words(form, 1), tile, n_rows, True)
-    elif form.n_words == 1:
-        add_rows(state, thread, with_words(form, 1), tile, n_rows, False)
-    elif skips_packs:
-        add_rows(state, thread, with_words(form, 2), tile, n_rows, True)
+    """Each case, here and in `add_rows_by_case`, passes constants, and so gets a loop without the others' tests."""
+    if form.n_words == 1:
+        add_rows_by_case(state, thread, with_words(form, 1), tile, n_rows)
     else:
-        add_rows(state, thread, with_words(form, 2), tile, n_rows, False)
+        add_rows_by_case(state, thread, with_words(form, 2), tile, n_rows)
 
 
 @helper
@@ -148,8 +169,22 @@ def flush_shared_pack(
 
 
 @helper
+def flush_riding_cells(state: State, thread: int, form: CellFormat, task: int) -> None:
+    """Flush the sparse features' cells that were summed with the first tile. Any pack's cells give their totals."""
+    words = state.cells[thread]
+    for word in range(form.n_words):
+        total = 0
+        for cell in range(N_BINS):
+            total += words[cell * form.n_words + word]
+        state.sparse_cells[thread, TOTAL_CELL * form.n_words + word] = total
+    flush_all_cells(state, thread, form, read_stripe(state, 0), task, state.tasks[task].node % len(state.pool))
+
+
+@helper
 def flush_cells(state: State, thread: int, form: CellFormat, task: int, tile: int) -> None:
     """Move the thread's cells into a tile of a task's histogram. The first to come overwrites what was in the pool."""
+    if carries_entries(state, tile):
+        flush_riding_cells(state, thread, form, task)
     adds = lock_part(state, task, tile)
     histogram = state.pool[state.tasks[task].node % len(state.pool)]
     first_drawn = state.tile_starts[tile]

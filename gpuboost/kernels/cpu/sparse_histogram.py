@@ -36,6 +36,7 @@ from gpuboost.kernels.tree_builder import current_output, sibling
 
 ROW_WORK = 3  # Finding a row's entries takes about as long as adding so many.
 LEAST_PIECE_WORK = 1 << 13  # in entries, beyond a flush of all cells
+MOST_RIDING_CELLS = 1 << 12
 CELLS_PER_CACHE_LINE = 16
 WORD_BITS = 64
 
@@ -71,6 +72,16 @@ def entries_of_row(state: State, stripe: int, row: int) -> tuple[int, int]:
 def has_sparse_sums(state: State) -> bool:
     """Whether this round's histograms have a sparse part. Without a dense feature, that alone can give the totals."""
     return len(state.cell_codes) > TOTAL_CELL + 1 or state.n_drawn_dense[0] == 0
+
+
+@helper
+def rides_with_first_tile(state: State) -> bool:
+    """Whether the entries are added along with the first tile's packs, which saves a second visit to each row.
+
+    That needs rows of one length, and cells so few that flushing all of them costs about what the tile's flush does.
+    """
+    has_first_tile = len(state.by_tile) > 0 and state.tile_starts[1] > 0
+    return has_first_tile and state.row_length[0] > 0 and len(state.cell_codes) <= MOST_RIDING_CELLS
 
 
 @hot_helper
@@ -245,7 +256,7 @@ def sum_sparse_pieces(state: State, thread: int, first_item: int, item: int) -> 
 
     A piece of a large node ends with a flush of all its stripe's cells, so it should have more entries than those.
     """
-    if not has_sparse_sums(state):
+    if not has_sparse_sums(state) or rides_with_first_tile(state):
         return
     for number in range(len(state.stripe_bands) - 1):
         stripe = read_stripe(state, number)
