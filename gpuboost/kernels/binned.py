@@ -15,7 +15,7 @@ from scipy.sparse import coo_array, csr_array
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.ragged import Ragged, starts_of
-from gpuboost.kernels.records import MISSING_BIN, N_BINS
+from gpuboost.kernels.records import MISSING_BIN
 from gpuboost.kernels.sparse import SparseMatrix
 
 Storage = TypeVar("Storage")
@@ -115,10 +115,6 @@ class BinLayout:
         all_features = np.concatenate([stored.col, np.tile(features, n_rows)])
         values = np.concatenate([stored.data, np.zeros(n_rows * len(features), block.dtype)])
         return coo_array((values, (all_rows, all_features)), block.shape).tocsr()  # This adds up repeated entries.
-
-    def padded_edges(self, features: HostArray) -> HostArray:
-        """Those features' edges as [feature, N_BINS], filled up with infinity."""
-        return self.edges.take(features).padded(N_BINS, np.inf)
 
     def upper_edges(self, features: HostArray, codes: HostArray) -> HostArray:
         """The largest value of each of these bins. From a feature's last value bin on, that is infinity."""

@@ -78,10 +78,38 @@ def entry_goes_left(state: State, split: Split, cells: FeatureCells, row: int) -
 
 
 @helper
+def mark_by_rows(state: State, row_block: int, node: int, cells: FeatureCells, mark: int) -> None:
+    """Look the feature up in each of the node's rows. Clearing the marks needs no look-up."""
+    split = state.splits[log_row(state), node]
+    common_goes_left = bin_goes_left(split, state.common_codes[split.feature])
+    order = state.order[state.nodes[log_row(state), node].depth % 2]
+    for row_list in range(N_LISTS):
+        ranges = state.node_ranges[row_block, row_list]
+        for row in order[ranges[node, START] : ranges[node, STOP]]:
+            is_parted = mark != 0 and entry_goes_left(state, split, cells, widen(row)) != common_goes_left
+            state.marks[row] = is_parted
+
+
+@helper
+def mark_by_cells(state: State, row_block: int, split: Split, cells: FeatureCells, mark: int) -> None:
+    """Go through the block's rows of each cell that is parted from the common bin, whichever node has them."""
+    common_goes_left = bin_goes_left(split, state.common_codes[split.feature])
+    first_row = state.block_first_rows[row_block]
+    stop_row = state.block_first_rows[row_block + 1]
+    for cell in range(cells.first, cells.stop):
+        if bin_goes_left(split, state.cell_codes[cell]) == common_goes_left:
+            continue
+        stop = state.cell_starts[cell + 1]
+        entry = count_below(state.cell_rows, state.cell_starts[cell], stop, first_row)
+        while entry < stop and state.cell_rows[unsigned(entry)] < stop_row:
+            state.marks[state.cell_rows[unsigned(entry)]] = mark
+            entry += 1
+
+
+@helper
 def set_marks(state: State, row_block: int, node: int, mark: int) -> None:
     """Give a mark to the rows that a node's split parts from the common bin, within a block. Other rows may get it."""
     split = state.splits[log_row(state), node]
-    common_goes_left = bin_goes_left(split, state.common_codes[split.feature])
     cells = cells_of_feature(state, widen(split.feature))
     ranges = state.node_ranges[row_block]
     n_rows = 0
@@ -89,22 +117,12 @@ def set_marks(state: State, row_block: int, node: int, mark: int) -> None:
         n_rows += widen(ranges[row_list, node, STOP]) - widen(ranges[row_list, node, START])
     entries_per_block = (state.cell_starts[cells.stop] - state.cell_starts[cells.first]) // len(state.node_ranges)
 
-    if n_rows * SEARCH_COST < entries_per_block + (cells.stop - cells.first) * SEARCH_COST:
-        order = state.order[state.nodes[log_row(state), node].depth % 2]
-        for row_list in range(N_LISTS):
-            for row in order[ranges[row_list, node, START] : ranges[row_list, node, STOP]]:
-                is_parted = mark and entry_goes_left(state, split, cells, widen(row)) != common_goes_left
-                state.marks[row] = is_parted
-        return
-
-    stop_row = state.block_first_rows[row_block + 1]
-    for cell in range(cells.first, cells.stop):
-        if bin_goes_left(split, state.cell_codes[cell]) != common_goes_left:
-            stop = state.cell_starts[cell + 1]
-            entry = count_below(state.cell_rows, state.cell_starts[cell], stop, state.block_first_rows[row_block])
-            while entry < stop and state.cell_rows[unsigned(entry)] < stop_row:
-                state.marks[state.cell_rows[unsigned(entry)]] = mark
-                entry += 1
+    cost_by_rows = n_rows * SEARCH_COST
+    cost_by_cells = entries_per_block + (cells.stop - cells.first) * SEARCH_COST
+    if cost_by_rows < cost_by_cells:
+        mark_by_rows(state, row_block, node, cells, mark)
+    else:
+        mark_by_cells(state, row_block, split, cells, mark)
 
 
 @helper
