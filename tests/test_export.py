@@ -1,6 +1,8 @@
 """Exports are run in their own runtimes, and must predict there what the estimator predicts."""
 
 import json
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,9 @@ import pytest
 import treelite
 
 from gpuboost import BoostingRanker, BoostingSurvival
+from gpuboost.export.to_onnx import to_onnx
+from gpuboost.export.to_treelite import to_treelite
+from gpuboost.losses.links import Link
 from tests.support import PLAIN, classifier, has_statistics, make_data, regressor, telling_labels
 from tests.test_losses import EveryOperation
 
@@ -47,6 +52,11 @@ FITS = {
 }
 
 
+@cache
+def fitted(name):
+    return FITS[name]()
+
+
 class Case(NamedTuple):
     name: str
     model: object
@@ -71,7 +81,7 @@ def awkward_rows(model):
 
 @pytest.fixture(scope="module", params=FITS)
 def case(request):
-    model = FITS[request.param]()
+    model = fitted(request.param)
     rows = awkward_rows(model)
     if hasattr(model, "predict_proba"):
         predictions = model.predict_proba(rows)
@@ -99,8 +109,30 @@ def test_treelite(case):
     np.testing.assert_allclose(predictions, case.predictions[:, -width:], rtol=1e-6, atol=1e-6)
 
 
+@dataclass(frozen=True)
+class LinkWithNewField(Link):
+    shift: float = 1.0
+
+
+@pytest.mark.parametrize("export", [to_onnx, to_treelite])
+@pytest.mark.parametrize(
+    ("name", "link"),
+    [
+        ("squared", Link("cube")),
+        ("squared", Link("log", sorts_outputs=True)),
+        ("squared", LinkWithNewField()),
+        ("logistic", Link("identity", gives_classes=True)),
+        ("three classes", Link("logit", gives_classes=True, score_factor=2.0)),
+    ],
+)
+def test_unknown_link_is_refused(export, name, link):
+    model = replace(fitted(name).model_, link=link)
+    with pytest.raises(ValueError, match=f"name='{link.name}'.* cannot be exported"):
+        export(model)
+
+
 def test_metadata_is_enough_to_encode_labels():
-    model = FITS["three classes"]()
+    model = fitted("three classes")
     assert has_statistics(model)
     metadata = json.loads(model.to_onnx().metadata_props[0].value)
     rows = X[:50]

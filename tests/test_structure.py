@@ -23,7 +23,7 @@ LAYERS = [
     {"kernels"},
     {"communicator"},
     {"exact"},
-    {"array_types"},
+    {"array_types", "extras"},
 ]
 LAYER_OF = {package: layer for layer, packages in enumerate(LAYERS) for package in packages}
 

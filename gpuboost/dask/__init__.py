@@ -9,7 +9,10 @@ A fit passes through these modules:
 - `transport` carries the sums between the workers.
 """
 
-from gpuboost.dask.prediction import predict
-from gpuboost.dask.training import fit
+from gpuboost.extras import needing_extra
+
+with needing_extra("dask"):
+    from gpuboost.dask.prediction import predict
+    from gpuboost.dask.training import fit
 
 __all__ = ["fit", "predict"]

@@ -25,6 +25,7 @@ from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.task import Task
 from gpuboost.explain import coordinates, dependence, shapley, trees
 from gpuboost.explain.sparse_values import sparse_shap_values
+from gpuboost.extras import needing_extra
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
 from gpuboost.kernels.interrupts import undisturbed_clean_up
@@ -307,7 +308,8 @@ class BaseBoosting(BoostingParameters, ABC):
         shap.Explanation
             The values, with the rows' labels and dates for display.
         """
-        from gpuboost.explain.for_shap import explanation
+        with needing_extra("shap"):
+            from gpuboost.explain.for_shap import explanation
 
         return explanation(self.model_, read_request(X, self.model_.schema), to_host(self.shap_values(X)))
 
@@ -341,7 +343,8 @@ class BaseBoosting(BoostingParameters, ABC):
         onnx.ModelProto
             A graph from the input "X", as `encode` gives it, to "prediction" and the raw "score".
         """
-        from gpuboost.export.to_onnx import to_onnx
+        with needing_extra("onnx"):
+            from gpuboost.export.to_onnx import to_onnx
 
         return to_onnx(self.model_)
 
@@ -353,7 +356,8 @@ class BaseBoosting(BoostingParameters, ABC):
         treelite.Model
             It reads what `encode` gives.
         """
-        from gpuboost.export.to_treelite import to_treelite
+        with needing_extra("treelite"):
+            from gpuboost.export.to_treelite import to_treelite
 
         return to_treelite(self.model_)
 

@@ -1,9 +1,8 @@
-"""A model's categorical splits, link and inputs, in terms that any export can use."""
+"""A model's categorical splits and inputs, in terms that any export can use."""
 
 import json
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,21 +13,6 @@ from gpuboost.kernels.records import unpack_sets
 from gpuboost.model.model import Model
 
 METADATA_KEY = "gpuboost"  # An export has the text of `describe_inputs` under this name.
-INVERSE_OF_LINK = {"identity": "identity", "log": "exponential", "logit": "sigmoid"}
-
-
-class InverseLink(NamedTuple):
-    """How raw scores become predictions."""
-
-    function: str  # as Treelite names it: "identity", "exponential", "sigmoid" or "softmax"
-    score_factor: float  # The scores are multiplied by this before a sigmoid.
-
-
-def describe_link(model: Model) -> InverseLink:
-    link = model.link
-    if link.gives_classes and model.n_outputs > 1:
-        return InverseLink("softmax", 1.0)
-    return InverseLink(INVERSE_OF_LINK[link.name], link.score_factor)
 
 
 def codes_opposite_missing(model: Model) -> dict[int, HostArray]:

@@ -9,7 +9,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from gpuboost.array_types import HostArray
-from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs, describe_link
+from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs
+from gpuboost.export.links import InverseLink, inverse_link
 from gpuboost.model.model import Model
 
 ML_DOMAIN = "ai.onnx.ml"
@@ -20,12 +21,17 @@ IR_VERSION = 10  # It is the first with these operator sets, so that older runti
 BRANCH_LEQ = 0
 BRANCH_MEMBER = 6
 
-OPERATOR_OF_FUNCTION = {"identity": "Identity", "exponential": "Exp", "softmax": "Softmax"}
+OPERATORS = {
+    InverseLink.IDENTITY: "Identity",
+    InverseLink.EXPONENTIAL: "Exp",
+    InverseLink.SIGMOID: "Sigmoid",
+    InverseLink.SOFTMAX: "Softmax",
+}
 
 
 def to_onnx(model: Model) -> ModelProto:
     """A graph from "X", as [row, feature], to "prediction" and "score", as [row, output or class]."""
-    link_steps, link_constants = inverse_link(model)
+    link_steps, link_constants = apply_link(model)
     score_steps, score_constants = raw_score(model)
     steps = [tree_ensemble(model), *score_steps, *link_steps]
     constants = score_constants | link_constants
@@ -65,23 +71,23 @@ def raw_score(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:
     return steps, constants | {"last": np.array([-1], np.int64)}
 
 
-def inverse_link(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:
+def apply_link(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:
     """The steps from "score" to "prediction", and their constants by name.
 
     TreeEnsemble has a `post_transform` for this, but some runtimes ignore it.
     """
-    function, factor = describe_link(model)
-    if function == "sigmoid":
-        # For two classes, the one score is broadcast to the log-odds of each.
-        factors = [-factor, factor] if model.class_labels else [factor]
+    link = inverse_link(model, "ONNX", set(InverseLink))
+    if link is InverseLink.TWO_CLASSES:
+        # The one score is broadcast to the log-odds of each class.
+        factors = [-model.link.score_factor, model.link.score_factor]
         scale = helper.make_node("Mul", ["score", "factor"], ["logit"])
         sigmoid = helper.make_node("Sigmoid", ["logit"], ["prediction"])
         return [scale, sigmoid], {"factor": np.array(factors)}
-    if model.link.sorts_outputs:
+    if link is InverseLink.SORT:
         # ONNX has no operator that sorts, but TopK gives the k smallest in order, and k can be all of them.
         sort = helper.make_node("TopK", ["score", "all"], ["prediction", "order"], largest=0)
         return [sort], {"all": np.array([model.n_outputs], np.int64)}
-    return [helper.make_node(OPERATOR_OF_FUNCTION[function], ["score"], ["prediction"])], {}
+    return [helper.make_node(OPERATORS[link], ["score"], ["prediction"])], {}
 
 
 def tree_ensemble(model: Model) -> NodeProto:

@@ -7,16 +7,22 @@ import treelite
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
 from gpuboost.array_types import HostArray
-from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs, describe_link
+from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs
+from gpuboost.export.links import InverseLink, inverse_link
 from gpuboost.model.forest import LEAF, Forest
 from gpuboost.model.model import Model
 
 LARGEST_COUNT = 2**53
+POSTPROCESSORS = {
+    InverseLink.IDENTITY: "identity",
+    InverseLink.EXPONENTIAL: "exponential",
+    InverseLink.SIGMOID: "sigmoid",
+    InverseLink.TWO_CLASSES: "sigmoid",
+    InverseLink.SOFTMAX: "softmax",
+}
 
 
 def to_treelite(model: Model) -> treelite.Model:
-    if model.link.sorts_outputs:
-        raise ValueError("Treelite cannot sort several quantiles, so they could cross. Use to_onnx, or one quantile.")
     if model.schema.offset_column is not None:
         raise ValueError("Treelite cannot add an offset_column to the trees' sum. Use to_onnx.")
     builder = start_model(model)
@@ -29,14 +35,15 @@ def to_treelite(model: Model) -> treelite.Model:
 def start_model(model: Model) -> ModelBuilder:
     """A builder that knows all but the trees."""
     forest = model.forest
+    link = inverse_link(model, "Treelite", POSTPROCESSORS)
     outputs = forest.output_of_tree.tolist()
     zeros = [0] * forest.n_trees
 
     # In Treelite a tree adds to one class of one target. Our outputs are the classes of a single target if there are
     # more than two classes, and otherwise they are targets with one class each.
-    if len(model.class_labels) > 2:
+    if link is InverseLink.SOFTMAX:
         task = "kMultiClf"
-        n_classes_of_target = [len(model.class_labels)]
+        n_classes_of_target = [forest.n_outputs]
         annotation = TreeAnnotation(num_tree=forest.n_trees, target_id=zeros, class_id=outputs)
     else:
         task = "kBinaryClf" if model.class_labels else "kRegressor"
@@ -51,13 +58,12 @@ def start_model(model: Model) -> ModelBuilder:
         num_class=n_classes_of_target,
         leaf_vector_shape=(1, 1),
     )
-    link = describe_link(model)
     return ModelBuilder(
         threshold_type="float64",
         leaf_output_type="float64",
         metadata=metadata,
         tree_annotation=annotation,
-        postprocessor=PostProcessorFunc(name=link.function, sigmoid_alpha=link.score_factor),
+        postprocessor=PostProcessorFunc(name=POSTPROCESSORS[link], sigmoid_alpha=model.link.score_factor),
         base_scores=forest.intercept.tolist(),
         attributes={METADATA_KEY: describe_inputs(model)},
     )

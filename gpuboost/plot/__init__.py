@@ -3,8 +3,11 @@
 Each function draws on the `ax` that it is given, or else on a new figure, and returns the axes.
 """
 
-from gpuboost.plot.curves import cv_curves, learning_curves
-from gpuboost.plot.effects import coordinate_functions, importance, partial_dependence
-from gpuboost.plot.tree import tree
+from gpuboost.extras import needing_extra
+
+with needing_extra("plot"):
+    from gpuboost.plot.curves import cv_curves, learning_curves
+    from gpuboost.plot.effects import coordinate_functions, importance, partial_dependence
+    from gpuboost.plot.tree import tree
 
 __all__ = ["coordinate_functions", "cv_curves", "importance", "learning_curves", "partial_dependence", "tree"]

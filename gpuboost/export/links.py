@@ -1,0 +1,47 @@
+"""What an export must do to a model's raw scores.
+
+A link is recognised by comparing it whole with the known ones. So a new name, or a new field of `Link` that is in use,
+is refused until it is listed here. Each export then refuses the functions that it has no entry for.
+"""
+
+from collections.abc import Collection
+from enum import Enum
+
+from gpuboost.losses.links import Link
+from gpuboost.model.model import Model
+
+
+class InverseLink(Enum):
+    """A function from raw scores to predictions. Its value says what it does, for the message of a refusal."""
+
+    IDENTITY = "leave the scores as they are"
+    EXPONENTIAL = "take the exponential of each score"
+    SIGMOID = "take the sigmoid of each score"
+    TWO_CLASSES = "give the probabilities of two classes"  # whose log-odds are the score times `Link.score_factor`
+    SOFTMAX = "take the softmax of the scores"
+    SORT = "sort several quantiles, so they could cross"
+
+
+def known_links(model: Model) -> list[tuple[Link, InverseLink]]:
+    """The links that a model with these classes and outputs may have."""
+    if model.classes is None:
+        return [
+            (Link("identity"), InverseLink.IDENTITY),
+            (Link("log"), InverseLink.EXPONENTIAL),
+            (Link("logit"), InverseLink.SIGMOID),
+            (Link("identity", sorts_outputs=True), InverseLink.SORT),
+        ]
+    if model.n_outputs == 1:
+        return [(Link("logit", gives_classes=True, score_factor=model.link.score_factor), InverseLink.TWO_CLASSES)]
+    return [(Link("logit", gives_classes=True), InverseLink.SOFTMAX)]
+
+
+def inverse_link(model: Model, export: str, supported: Collection[InverseLink]) -> InverseLink:
+    """The model's inverse link, if it is among those that are `supported` by the format whose name is `export`."""
+    for link, inverse in known_links(model):
+        if link != model.link:
+            continue
+        if inverse not in supported:
+            raise ValueError(f"{export} cannot {inverse.value}. Use to_onnx.")
+        return inverse
+    raise ValueError(f"A model with the loss {model.loss_name!r} and {model.link} cannot be exported to {export}.")
