@@ -15,6 +15,7 @@ from gpuboost.engine.checkpoint import Checkpoint, Checkpointer
 from gpuboost.engine.monitor import Callback
 from gpuboost.engine.result import FitResult
 from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.rules import as_list
 from gpuboost.estimators.sharding import fit_shard
 
 
@@ -64,7 +65,7 @@ def fit_on_worker(assignment: Assignment, *batches: Batch) -> FitResult | None:
     if estimator.n_jobs is None:
         estimator.set_params(n_jobs=worker.state.nthreads)
     if estimator.callbacks:
-        estimator.set_params(callbacks=[partial(run_callbacks, estimator.callbacks, communicator)])
+        estimator.set_params(callbacks=[partial(run_callbacks, as_list(estimator.callbacks), communicator)])
 
     result = fit_shard(estimator, make_sources(assignment, batches, communicator), checkpointer)
     return result if communicator.rank == 0 else None

@@ -131,5 +131,6 @@ def identify(data: TrainingData, parameters: Parameters, monitor: Monitor) -> Id
         [describe_metric(metric, data) for metric in monitor.metrics],
         data.objective.class_labels,
         monitor.patience,
+        monitor.tol,
     ]
     return {"data": digest_of([rows, data.schema.kinds, data.schema.labels]), "parameters": digest_of(settings)}

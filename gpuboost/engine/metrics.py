@@ -76,9 +76,17 @@ class ScoreMetric:
     compute: Callable[[ScoredRows], float]
     higher_is_better: bool = False
     enqueue: Callable[[QueuedRows], ReadMetric] | None = None  # It has a queue measure what `compute` does.
+    has_direction: bool = True  # Of a user's function, `higher_is_better` is found out only if it chooses a round.
 
 
 Metric = MeanMetric | ScoreMetric
+
+
+def as_best_score(value: float, metric: Metric) -> float | None:
+    """A metric's value with the sign by which higher is better, or None if it is not known which sign that is."""
+    if isinstance(metric, ScoreMetric) and not metric.has_direction:
+        return None
+    return float(value if metric.higher_is_better else 0.0 - value)
 
 
 def loss_term(loss: Loss, row: Row) -> Value:

@@ -1,6 +1,7 @@
 """Deciding when a fit ends: by its number of rounds, by early stopping, or by a callback."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -24,13 +25,17 @@ class Monitor:
     metrics: Sequence[Metric]
     n_rounds: int  # the total to reach
     patience: int | None = None  # the rounds to go on without improvement; None for no early stopping
-    tolerance: float = 0.0  # An improvement counts if it is above this share of all that the rounds have gained.
+    # An improvement makes a new best round if it is above this share of all that the rounds have gained.
+    relative_tolerance: float = 0.0
+    tol: float = 0.0  # The fit stops when the `patience` rounds after some round have not beaten it by more than this.
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
     n_done: int = 0
     best_round: int = 0  # counted from 1
     best_value: float = math.inf  # with its sign turned if need be, so that lower is better
     first_value: float = math.inf  # the same of the first round
+    # The round and the value of each that was the best in its time, until a later one beats it by more than `tol`.
+    unbeaten: deque[tuple[int, float]] = field(default_factory=deque)
 
     @property
     def stops_early(self) -> bool:
@@ -41,7 +46,8 @@ class Monitor:
         """The rounds that are still to come, unless the deciding metric improves."""
         last_round = self.n_rounds
         if self.patience is not None:
-            last_round = min(last_round, self.best_round + self.patience)
+            first_unbeaten = self.unbeaten[0][0] if self.unbeaten else 0
+            last_round = min(last_round, first_unbeaten + self.patience)
         return max(last_round - self.n_done, 0)
 
     def track_best(self, values: HostArray) -> None:
@@ -52,13 +58,17 @@ class Monitor:
         if is_first and self.stops_early and math.isnan(value):
             raise ValueError(
                 f"Early stopping cannot go by {deciding_metric.name!r}: it is undefined on the validation rows. "
-                "Do they lack a class, or an event? Give more of them, or choose another metric."
+                "Do they lack a class or an event, or have only one value of y? "
+                "Give more of them, or choose another metric."
             )
         gained = self.first_value - self.best_value
-        least_improvement = self.tolerance * gained if math.isfinite(gained) else 0.0
+        least_improvement = self.relative_tolerance * gained if math.isfinite(gained) else 0.0
         if is_first or value < self.best_value - least_improvement:
             self.best_round = self.n_done
             self.best_value = math.inf if math.isnan(value) else float(value)
+            self.unbeaten.append((self.best_round, self.best_value))
+            while self.best_value < self.unbeaten[0][1] - self.tol:
+                self.unbeaten.popleft()
         if is_first:
             self.first_value = self.best_value
 

@@ -22,3 +22,4 @@ class FitResult:
     device: str
     kernels: str  # the kernel set's name
     members: tuple[dict[str, Any], ...] = ()  # of a combined model: each one's "weight" and "parameters"
+    best_score: float | None = None  # the first metric on held-out rows, with the sign by which higher is better

@@ -10,6 +10,7 @@ from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Checkpointer
 from gpuboost.engine.covers import with_covers
 from gpuboost.engine.loop import boost
+from gpuboost.engine.metrics import Metric, as_best_score
 from gpuboost.engine.monitor import PART_NAMES, Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.result import FitResult, History
@@ -53,6 +54,10 @@ def train(
         result = make_result(booster, max(n_rounds, booster.start.n_rounds), history, parameters)
         if start is not None:
             result = replace(result, members=start.members)
+        if monitor.stops_early:  # The history does not have the value of a warm start's model on these rows.
+            result = replace(result, best_score=0.0 - monitor.best_value)
+        else:
+            result = with_best_score(result, monitor.metrics[0])
         return with_covers(result, data, booster.start.n_rounds)
 
     try:
@@ -78,6 +83,14 @@ def train_folds(folds: Sequence[TrainingData], parameters: Parameters, monitor: 
     boost(boosters, monitor)
     used = replace(parameters, n_estimators=monitor.best_round)
     return [make_result(each, monitor.best_round, join_history({}, each, monitor), used) for each in boosters]
+
+
+def with_best_score(result: FitResult, metric: Metric) -> FitResult:
+    """Note the score that the model's last round has on any validation rows."""
+    if "validation" not in result.history:
+        return result
+    value = result.history["validation"][metric.name][result.model.forest.n_rounds - 1]
+    return replace(result, best_score=as_best_score(value, metric))
 
 
 def join_history(earlier: History, booster: Booster, monitor: Monitor) -> History:

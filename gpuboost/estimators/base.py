@@ -35,6 +35,10 @@ from gpuboost.model.model import Finish, Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
 ROUTING_HINT = "scikit-learn's searches pass it to `score` only with metadata routing and `set_score_request`."
+NO_BEST_SCORE = (
+    "This model has no best_score_. That needs held-out rows: pass X_val and y_val, set early_stopping=True, or leave "
+    "n_estimators 'auto'. And a metric function that chooses no round must be a scorer, to say which way is better."
+)
 ENCODING_BLOCK_CELLS = 1 << 22
 
 
@@ -99,6 +103,14 @@ class BaseBoosting(BoostingParameters, ABC):
     def history_(self) -> History:
         """Each metric's values for every round that was run, as {part: {metric: array}}."""
         return self._result().history
+
+    @property
+    def best_score_(self) -> float:
+        """The first metric on held-out rows, with the sign by which higher is better."""
+        best_score = self._result().best_score
+        if best_score is None:
+            raise AttributeError(NO_BEST_SCORE)
+        return best_score
 
     @property
     def parameters_(self) -> dict[str, Any]:

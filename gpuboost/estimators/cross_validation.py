@@ -22,11 +22,11 @@ from gpuboost.data.sources import Source
 from gpuboost.engine.blending import Blend, Member, as_losses, choose_blend, combine
 from gpuboost.engine.covers import with_covers
 from gpuboost.engine.loop import mean_over_folds
-from gpuboost.engine.metrics import Metric
+from gpuboost.engine.metrics import Metric, as_best_score
 from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.scoring import Scorer
-from gpuboost.engine.training import train, train_folds
+from gpuboost.engine.training import train, train_folds, with_best_score
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.estimators.defaults import (
     SPEED_UP,
@@ -97,7 +97,6 @@ class SearchResult:
     weights: list[float]  # [trial]: its weight in the model
     best_index: int  # of the best single trial
     best_params: dict[str, Any]
-    value: float  # the model's deciding metric on the held-out rows, as the mean over the folds
     higher_is_better: bool
     fold_results: list[FitResult]
     out_of_fold: HostArray
@@ -178,17 +177,17 @@ class CrossValidation:
         members_by_fold = zip(*(fold_members[number] for number in blend.weights), strict=True)
         fold_results = [combine(members, weights, metrics, is_fold=True) for members in members_by_fold]
         del fold_members, members_by_fold  # The refits need the room.
+        refitted = combine(self.refit(kernels, whole, [trials[each] for each in blend.weights]), weights, metrics)
         numbers = sorted(trials)
         return SearchResult(
             trials=[trials[number] for number in numbers],
             weights=[blend.weights.get(number, 0.0) for number in numbers],
             best_index=numbers.index(best),
             best_params=self.plain_parameters(trials[best]),
-            value=blend.value,
             higher_is_better=metrics[0].higher_is_better,
-            fold_results=fold_results,
+            fold_results=[with_best_score(result, metrics[0]) for result in fold_results],
             out_of_fold=self.predict_out_of_fold(kernels, matrix, folds, fold_results),
-            refitted=combine(self.refit(kernels, whole, [trials[each] for each in blend.weights]), weights, metrics),
+            refitted=replace(refitted, best_score=as_best_score(blend.value, metrics[0])),
         )
 
     def try_candidates(
@@ -232,7 +231,7 @@ class CrossValidation:
         parameters = self.fold_parameters(candidate)
         monitor = self.fit.make_monitor(parameters, stops_early, chooses_round=True)
         if self.is_portfolio:
-            monitor.tolerance = TRIAL_TOLERANCE
+            monitor.relative_tolerance = TRIAL_TOLERANCE
         results = train_folds(data_by_fold, parameters, monitor)
         metric = monitor.metrics[0]
         values = [result.history["validation"][metric.name] for result in results]

@@ -61,7 +61,7 @@ LARGE_DATA_SPEED_UP = 3.0
 HIGHEST_SPED_UP_RATE = 0.2
 PATIENCE_LEARNING = 2.0  # A trial ends when rounds that add up to this much learning rate have brought nothing.
 LEAST_PATIENCE = 20
-TRIAL_TOLERANCE = 1e-6  # as `Monitor.tolerance`. It ends a trial on noiseless data.
+TRIAL_TOLERANCE = 1e-6  # as `Monitor.relative_tolerance`. It ends a trial on noiseless data.
 CANDIDATE_MARGIN = 0.002  # A later candidate must lower the loss by this share, since an earlier one is simpler.
 DOUBT = 1.0  # A gain that is within this many standard errors of zero earns no rounds.
 

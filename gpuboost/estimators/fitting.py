@@ -31,7 +31,7 @@ from gpuboost.estimators.holdout import find_groups, hold_out, own_values
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
 from gpuboost.estimators.portfolio import trial_candidates
 from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
-from gpuboost.estimators.rules import RULES
+from gpuboost.estimators.rules import RULES, as_list
 from gpuboost.estimators.task import Task
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.labels.continuing import extend_schema
@@ -43,7 +43,7 @@ def check_parameters(estimator: BoostingParameters, task: Task) -> None:
     for name, rule in RULES.items():
         rule.check(name, getattr(estimator, name))
     task.loss_rule.check("loss", estimator.loss)
-    for metric in estimator.metrics:
+    for metric in as_list(estimator.metrics):
         if not callable(metric):
             task.find_metric(metric)
 
@@ -155,7 +155,8 @@ class Fit:
             metrics=self.task.make_metrics(estimator.metrics, self.objective, deciding_rows),
             n_rounds=parameters.n_estimators,
             patience=estimator.n_iter_no_change if stops_early else None,
-            callbacks=estimator.callbacks,
+            tol=float(estimator.tol) if stops_early else 0.0,
+            callbacks=as_list(estimator.callbacks),
             progress=self.progress,
             n_done=n_done,
         )

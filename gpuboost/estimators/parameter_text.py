@@ -115,9 +115,12 @@ PARAMETER_TEXT = {
         "stops.",
     ),
     "n_iter_no_change": Text("int", "The rounds without improvement after which the fit stops early."),
+    "tol": Text(
+        "float", "Rounds count as an improvement only if they beat the first metric by more than this, in its own unit."
+    ),
     "validation_fraction": Text("float", "The share of the rows that `early_stopping=True` holds out."),
     "metrics": Text(
-        "list of str or callable",
+        "str, callable or list of them",
         "What `history_` records: names, scikit-learn's scorers, or functions of `(y, prediction)` and, for weighted "
         "rows, `sample_weight`. The first decides early stopping, whichever way is better.",
     ),
@@ -125,7 +128,7 @@ PARAMETER_TEXT = {
         "bool", 'Add rounds to the fitted model, up to a total of `n_estimators`. What `"auto"` chose stays.'
     ),
     "callbacks": Text(
-        "list of callable",
+        "callable or list of callable",
         "Each is called for every round with `(n_rounds, {part: {metric: value}})`. If one returns `True`, the fit "
         "stops.",
     ),
@@ -170,6 +173,11 @@ ATTRIBUTE_TEXT = {
     ),
     "n_estimators_": Text("int", "The rounds that were kept."),
     "history_": Text("dict", '`{"train": {metric: array}, "validation": {...}}`, for every round that was run.'),
+    "best_score_": Text(
+        "float",
+        "The first metric on held-out rows: the validation rows, or the folds of a default fit or a search. Higher is "
+        "better, so a loss has its sign turned. A fit that held out no rows has none.",
+    ),
     "device_": Text("str", "Where the model was trained."),
     "kernels_": Text("str", 'The kernel set that trained it: `"portable"`, `"numba"` or `"cuda"`.'),
     "feature_importances_": Text("ndarray of shape (n_columns,)", "Each column's share of the gain of all splits."),

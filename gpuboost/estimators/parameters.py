@@ -11,6 +11,8 @@ from gpuboost.engine.devices import Placement
 from gpuboost.engine.monitor import Callback
 from gpuboost.estimators.sklearn_bases import BaseEstimator
 
+GivenMetric = str | Callable[..., float]
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingParameters(BaseEstimator):
@@ -44,10 +46,11 @@ class BoostingParameters(BaseEstimator):
     interaction_cst: Any = None
     early_stopping: bool | None = None
     n_iter_no_change: int = 50
+    tol: float = 0.0
     validation_fraction: float = 0.1
-    metrics: Sequence[str | Callable[[Any, Any], float]] = ("loss",)
+    metrics: GivenMetric | Sequence[GivenMetric] = ("loss",)
     warm_start: bool = False
-    callbacks: Sequence[Callback] = ()
+    callbacks: Callback | Sequence[Callback] = ()
     checkpoint: str | os.PathLike[str] | None = None
     device: str = "auto"
     kernels: str = "auto"

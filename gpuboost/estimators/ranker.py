@@ -19,6 +19,7 @@ from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import distinct_labels
 from gpuboost.estimators.parameter_text import Text, documented
+from gpuboost.estimators.parameters import GivenMetric
 from gpuboost.estimators.rules import NONE, integer, one_of
 from gpuboost.estimators.task import Task, rows_to_score
 from gpuboost.kernels.arrays import to_host
@@ -110,7 +111,7 @@ class BoostingRanker(BaseBoosting):
     """
 
     loss: str = "lambdarank"
-    metrics: Sequence[Any] = ("ndcg@10",)
+    metrics: GivenMetric | Sequence[GivenMetric] = ("ndcg@10",)
 
     def _make_task(self) -> Task:
         return Ranking()

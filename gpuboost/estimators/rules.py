@@ -31,6 +31,11 @@ def is_number(value: Any, kind: type = Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
+def as_list(one_or_several: Any) -> list[Any]:
+    """The items of a parameter that takes one item as well as a list or tuple of them."""
+    return list(one_or_several) if isinstance(one_or_several, list | tuple) else [one_or_several]
+
+
 def integer(low: int, high: int = 2**31 - 1) -> Rule:
     return Rule(f"an integer from {low} to {high}", lambda value: is_number(value, Integral) and low <= value <= high)
 
@@ -61,12 +66,8 @@ NAME_LIST = Rule(
     "a list or tuple of columns' names or positions",
     lambda value: isinstance(value, list | tuple) and all(map(COLUMN.accepts, value)),
 )
-METRIC_LIST = Rule(
-    "a list or tuple of at least one metric", lambda value: isinstance(value, list | tuple) and len(value) > 0
-)
-FUNCTION_LIST = Rule(
-    "a list or tuple of functions", lambda value: isinstance(value, list | tuple) and all(map(callable, value))
-)
+METRICS = Rule("a metric, or a list or tuple of at least one", lambda value: len(as_list(value)) > 0)
+FUNCTIONS = Rule("a function, or a list or tuple of functions", lambda value: all(map(callable, as_list(value))))
 PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike))
 DEVICE = Rule(
     "'auto', 'cpu', 'cuda' or 'cuda:<number>'",
@@ -103,10 +104,11 @@ RULES = {
     "interaction_cst": COLLECTION | NONE,
     "early_stopping": FLAG | NONE,
     "n_iter_no_change": integer(1),
+    "tol": NOT_NEGATIVE,
     "validation_fraction": PROPER_SHARE,
-    "metrics": METRIC_LIST,
+    "metrics": METRICS,
     "warm_start": FLAG,
-    "callbacks": FUNCTION_LIST,
+    "callbacks": FUNCTIONS,
     "checkpoint": PATH | NONE,
     "device": DEVICE,
     "kernels": one_of("auto", "tuned", "portable"),

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuboost.engine.result import FitResult, History
 from gpuboost.estimators.parameters import BoostingParameters
+from gpuboost.estimators.rules import as_list
 from gpuboost.losses import Loss
 from gpuboost.losses.regression import NAMED_LOSSES, Restored
 from gpuboost.model import container
@@ -60,7 +61,8 @@ def describe_parameters(estimator: BoostingParameters, result: FitResult) -> dic
     parameters["loss"] = describe_loss(estimator.loss)
     parameters["random_state"] = result.parameters["random_state"]  # A RandomState is no data, but the seed is.
     parameters["checkpoint"] = None
-    if all(callable(metric) for metric in estimator.metrics):
+    parameters["callbacks"] = ()
+    if all(callable(metric) for metric in as_list(estimator.metrics)):
         parameters["metrics"] = type(estimator).metrics
     return {name: to_json(value) for name, value in parameters.items()}
 
@@ -83,6 +85,8 @@ def save_estimator(estimator: BoostingParameters, result: FitResult, path: str |
     if result.members:
         header["members"] = to_json(result.members)
     arrays = dict(contents.arrays)
+    if result.best_score is not None:
+        arrays["best_score"] = np.array([result.best_score])
     for part, curves in result.history.items():
         for metric, values in curves.items():
             arrays[f"history/{part}/{metric}"] = values
@@ -99,6 +103,14 @@ def restore_history(contents: Contents, n_rounds: int) -> History:
     return history
 
 
+def restore_best_score(contents: Contents) -> float | None:
+    stored = contents.arrays.get("best_score")
+    if stored is None:
+        return None
+    require(stored.shape == (1,) and stored.dtype == np.float64, "best score")
+    return float(stored[0])
+
+
 def restore_result(contents: Contents) -> FitResult:
     model = Model.from_contents(contents)
     return FitResult(
@@ -108,4 +120,5 @@ def restore_result(contents: Contents) -> FitResult:
         device=str(contents.header["device"]),
         kernels=str(contents.header["kernels"]),
         members=tuple(dict(from_json(member)) for member in contents.header.get("members", ())),
+        best_score=restore_best_score(contents),
     )

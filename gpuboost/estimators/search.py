@@ -14,7 +14,7 @@ from gpuboost.estimators import classifier, regressor
 from gpuboost.estimators.base import BaseBoosting, not_fitted
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.cross_validation import CrossValidation, Curve
-from gpuboost.estimators.cv_results import as_score, tabulate
+from gpuboost.estimators.cv_results import tabulate
 from gpuboost.estimators.fitting import check_parameters
 from gpuboost.estimators.parameter_text import PARAMETER_TEXT, Text, documented
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
@@ -106,7 +106,7 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
             self.fold_estimators_: list[Plain] = [self._wrap(each, **fold_params) for each in found.fold_results]
             self.best_params_: dict[str, Any] = found.best_params
             self.best_index_: int = found.best_index
-            self.best_score_: float = as_score(found.value, found)
+            self.best_score_: float = self.best_estimator_.best_score_
             self.cv_results_: dict[str, HostArray] = cv_results
             self.cv_curves_: list[Curve] = [trial.curve for trial in found.trials]
             self.oof_prediction_: HostArray = found.out_of_fold

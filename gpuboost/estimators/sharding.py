@@ -11,6 +11,7 @@ from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.regressor import BoostingRegressor
+from gpuboost.estimators.rules import as_list
 
 
 def check_shardable(estimator: object) -> None:
@@ -20,7 +21,7 @@ def check_shardable(estimator: object) -> None:
     task = estimator._make_task()
     check_parameters(estimator, task)
 
-    for metric in estimator.metrics:
+    for metric in as_list(estimator.metrics):
         if callable(metric) or isinstance(task.find_metric(metric), ScoreMetric):
             name = name_of_function(metric) if callable(metric) else metric
             raise ValueError(f"The metric {name!r} cannot be sharded: it needs all scores in one place.")

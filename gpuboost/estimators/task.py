@@ -16,7 +16,7 @@ from gpuboost.data.targets import Targets
 from gpuboost.engine.metric_functions import MetricFunction
 from gpuboost.engine.metrics import Metric, ScoreMetric
 from gpuboost.engine.training_data import Objective
-from gpuboost.estimators.rules import Rule
+from gpuboost.estimators.rules import Rule, as_list
 from gpuboost.model.model import Model
 
 
@@ -71,13 +71,13 @@ class Task(ABC):
         others = "the names of scikit-learn's scorers, scorers" if self.takes_scorer_names else "scorers"
         raise ValueError(f"metrics must be among {list(self.named_metrics)}, {others} or functions, not {name!r}.")
 
-    def make_metrics(self, given: Sequence[Any], objective: Objective, deciding_rows: Targets | None) -> list[Metric]:
+    def make_metrics(self, given: Any, objective: Objective, deciding_rows: Targets | None) -> list[Metric]:
         """From the parameter `metrics`. A name that is given twice counts once.
 
         `deciding_rows` are targets like those on which the first metric chooses a round, or None if it chooses none.
         """
         by_name: dict[str, Metric] = {}
-        for metric in given:
+        for metric in as_list(given):
             if not callable(metric):
                 by_name[str(metric)] = self.find_metric(metric)
                 continue
@@ -87,9 +87,11 @@ class Task(ABC):
                 name = f"{name}_{len(by_name)}"
             higher_is_better = function.is_scorer
             is_first = not by_name
+            has_direction = function.is_scorer
             if is_first and deciding_rows is not None and not function.is_scorer:
                 higher_is_better = function.prefers_higher(objective, deciding_rows)
-            by_name[name] = ScoreMetric(name, function, higher_is_better)
+                has_direction = True
+            by_name[name] = ScoreMetric(name, function, higher_is_better, has_direction=has_direction)
         return list(by_name.values())
 
 
