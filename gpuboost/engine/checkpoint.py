@@ -3,7 +3,7 @@
 import os
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuboost.engine.booster import Booster, Rounds
 from gpuboost.engine.identity import Identity, identify
@@ -22,6 +22,11 @@ class Choice(NamedTuple):
 
     candidate: int  # a position among the sets of parameters that were tried
     n_rounds: int
+    best_score: float | None = None  # as in `FitResult`
+
+
+def read_choice(candidate: Any, n_rounds: Any, best_score: Any = None) -> Choice:
+    return Choice(int(candidate), int(n_rounds), None if best_score is None else float(best_score))
 
 
 class Checkpoint(NamedTuple):
@@ -96,7 +101,7 @@ class FileCheckpointer(Checkpointer):
             identity = dict(contents.header["checkpoint"])
             rounds = Rounds(Forest.from_tables(contents.arrays), contents.arrays["metrics"])
             choice = contents.header.get("choice")
-            return Checkpoint(identity, rounds, None if choice is None else Choice(*map(int, choice)))
+            return Checkpoint(identity, rounds, None if choice is None else read_choice(*choice))
         except (ValueError, LookupError, TypeError) as error:
             reason = error if isinstance(error, ValueError) else "it is not a checkpoint"
             raise ValueError(f"Cannot resume from {str(self.path)!r}, which is left as it is: {reason}.") from error

@@ -222,7 +222,11 @@ class Fit:
         chosen = chosen_parameters(candidates, choice)
         parameters = refine_schedule(self.estimator, chosen, self.objective.loss, self.n_rows)
         monitor = self.make_monitor(parameters, stops_early=False)
-        return train(prepare(parameters.binning), parameters, monitor, checkpointer=checkpointer)
+        result = train(prepare(parameters.binning), parameters, monitor, checkpointer=checkpointer)
+        # The trial's score says nothing of a model that a callback has cut short.
+        if validation or result.model.forest.n_rounds < parameters.n_estimators:
+            return result
+        return replace(result, best_score=choice.best_score)
 
 
 def require_same_loss(objective: Objective, model: Model) -> None:

@@ -109,7 +109,7 @@ class RoundsSearch:
             held_loss, n_rounds = self.run_trial(self.make_folds(data), trial, progress)
             has_seen_signal = has_seen_signal or n_rounds > 1
             if held_loss + defaults.CANDIDATE_MARGIN * abs(held_loss) < least_loss:
-                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds))
+                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds), 0.0 - held_loss)
                 least_loss = held_loss
         progress.announce("", later_rounds=0)
         return best
