@@ -12,7 +12,7 @@ from gpuboost.engine.following import FollowingGrower, Reader
 from gpuboost.engine.grower import Grower, GrownRounds, collect_roots, collect_trees
 from gpuboost.engine.metrics import MeanMetric, Metric, QueuedRows, ScoredRows, ScoreMetric
 from gpuboost.engine.parameters import Parameters
-from gpuboost.engine.plan import Plan, allows_large_trees, draw_limits, make_plan
+from gpuboost.engine.plan import Plan, allows_large_trees, make_plan
 from gpuboost.engine.queued import QueuedGrower
 from gpuboost.engine.training_data import TRAIN, VALIDATION, TrainingData
 from gpuboost.exact.program import Program, trace
@@ -42,6 +42,9 @@ def trace_row_program(data: TrainingData, metrics: Sequence[Metric]) -> Program:
     # A listwise loss has applied the weights itself.
     if data.targets.weight is not None and not isinstance(data.loss, ListwiseLoss):
         results = [result * ROW.weight for result in results]
+    if data.has_missing_targets:
+        has_target = ROW.target == ROW.target  # NaN alone differs from itself.
+        results = [where(has_target, result, 0) for result in results]
     return trace(results)
 
 
@@ -192,7 +195,7 @@ class Booster:
             scores=start_scores(data, forest),
             program=program,
             coupling=None if coupling is None else trace([coupling]),
-            draw_limits=draw_limits(parameters.subsample, parameters.bootstrap),
+            draw_limits=plan.draw_limits,
             communicator=data.communicator,
             n_train_of_all_workers=data.communicator.total_count(data.n_train),
             row_numbers=data.parts[TRAIN].row_numbers,

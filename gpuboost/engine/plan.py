@@ -62,6 +62,7 @@ class Plan:
     cells: CellLayout
     monotone: HostArray
     interaction_sets: HostArray
+    draw_limits: HostArray
     keeps_parents: bool
     log_rounds: int
     log_trees: int
@@ -103,6 +104,14 @@ def draw_limits(subsample: float, bootstrap: bool) -> HostArray:
         cumulative_probabilities = []
     limits = [min(round(probability * N_HASHES), N_HASHES - 1) for probability in cumulative_probabilities]
     return np.array(limits, np.int64)
+
+
+def plan_draws(parameters: Parameters, settings: Settings) -> HostArray:
+    """The `draw_limits` of a fit. Only a sample can leave rows out, so missing targets need one, even of all rows."""
+    limits = draw_limits(parameters.subsample, parameters.bootstrap)
+    if settings.has_missing_targets and len(limits) == 0:
+        return np.zeros(1, np.int64)
+    return limits
 
 
 def tree_bounds(parameters: Parameters, n_rows: int) -> TreeBounds:
@@ -258,6 +267,7 @@ def describe_data(settings: Settings, data: TrainingData) -> None:
     settings.n_categorical = int(data.schema.categorical.sum())
     settings.n_outputs = data.loss.n_outputs
     settings.n_targets = data.loss.n_outputs if data.targets.target.ndim == 2 else 1
+    settings.has_missing_targets = data.has_missing_targets
     settings.constant_hessian = has_constant_hessian(data.loss, data.targets)
     settings.refit = REFITS[data.loss.refits]
 
@@ -279,9 +289,11 @@ def set_regularization(settings: Settings, data: TrainingData, parameters: Param
 
 
 def set_sampling(settings: Settings, parameters: Parameters) -> None:
-    """Fill in how rows, features, splits and depths are drawn. `n_features` must be set."""
+    """Fill in how rows, features, splits and depths are drawn, after `describe_data`."""
     settings.seed = parameters.random_state
-    settings.n_draw_limits = len(draw_limits(parameters.subsample, parameters.bootstrap))
+    settings.n_draw_limits = len(plan_draws(parameters, settings))
+    settings.n_samples = settings.n_outputs if settings.has_missing_targets else 1
+    settings.trees_per_draw = settings.n_outputs
     settings.tree_features = max(round(parameters.max_features_per_tree * settings.n_features), 1)
     settings.node_features = max(round(parameters.max_features * settings.tree_features), 1)
     settings.random_node_limit = round(parameters.random_splits * N_HASHES)
@@ -333,6 +345,7 @@ def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
         cells=cells,
         monotone=monotone,
         interaction_sets=interaction_sets,
+        draw_limits=plan_draws(parameters, settings),
         # The kernels take this to mean that a wave sums at most half of their rows. But the child that is smaller over
         # all workers may have most of one worker's rows.
         keeps_parents=sizes.keeps_parents and not is_distributed,

@@ -133,6 +133,12 @@ class TrainingData:
         return self.targets.take(self.rows_of(part))
 
     @property
+    def has_missing_targets(self) -> bool:
+        """Whether any of this worker's rows has NaN for a target, and so is left out for that output."""
+        target = self.targets.target
+        return target.ndim == 2 and bool(np.isnan(target).any())
+
+    @property
     def gradient_shift(self) -> int:
         """The power of two by which weighted gradients are larger than in the user's units."""
         return self.weight_shift + (self.loss.degree - 1) * self.target_shift

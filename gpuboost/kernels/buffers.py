@@ -34,7 +34,7 @@ class Buffers(Protocol):
         """The round's features, rising, without the sparse ones that have no cells."""
 
     def draws(self) -> HostArray:
-        """How often the round has drawn each training row."""
+        """As [sample, training row], how often the round has drawn the row."""
 
     def derivatives(self) -> HostArray:
         """Float32 as [output, training row, gradient or hessian]. Those of rows that are not drawn mean nothing."""

@@ -151,6 +151,9 @@ class Settings(Record):
     tree_features: Int32  # the features drawn for a round's trees
     node_features: Int32  # of those, the most that are drawn for a node
     n_draw_limits: Int32  # 0 without row sampling
+    n_samples: Int32  # of rows, in a round: 1 for all of its trees, or one for each output
+    trees_per_draw: Int32  # So many consecutive trees draw their rows by the same hashes.
+    has_missing_targets: Int32  # A row is in no sample of an output for which its target is NaN.
     max_depth: Int32  # of any tree; the leaves and the rows may make it less than `given_depth`
     given_depth: Int32  # the limit from which a round takes off its draw
     depth_spread: Int32  # the largest such draw
@@ -175,7 +178,6 @@ class LoopState(Record):
     stop_tree: Int64  # From this tree on, operations do nothing.
     may_plant: Int32  # No tree is growing.
     new_round: Int32  # The round's samples and gradients are due.
-    n_drawn: Int32  # the draws of rows in this round; only the CUDA kernels count them here
 
 
 class TreeState(Record):

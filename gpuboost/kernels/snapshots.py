@@ -75,7 +75,7 @@ class Snapshots:
         return {"draws": self.buffers.draws(), "features": self.buffers.features()}
 
     def compute_gradients(self) -> Snapshot:
-        is_drawn = self.buffers.draws()[:, None] > 0
+        is_drawn = self.buffers.draws()[..., None] > 0
         # A GPU flushes subnormal derivatives, and they round to zero on any device.
         derivatives = flush(np.where(is_drawn, self.buffers.derivatives(), 0))
         # For the same reason the lowest buckets may differ, so only the totals are compared.

@@ -32,7 +32,7 @@ class TrainingInputs:
     monotone: HostArray  # [feature]: −1, 0 or 1
     interaction_sets: HostArray  # [feature, word]: a bit for each interaction set that has the feature
     parameters: HostArray  # [output]: the row input "parameter"
-    target: HostArray  # [output, row], or [1, row] if all outputs have the same
+    target: HostArray  # [target, row]. Output o has target o % n_targets, which is NaN where it is missing.
     narrow_target: NarrowTarget | None  # the same, if it has such a form
     weight: HostArray | None  # [row], float32, at most 1
     scores: HostArray  # to start from: [output, row], or [output, 1] if all rows have the same

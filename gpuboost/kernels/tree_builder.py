@@ -127,6 +127,12 @@ def current_round(state: HostState) -> int:
     return state.loop_state[0].tree // state.settings[0].n_outputs
 
 
+def draw_number(state: HostState, sample: int) -> int:
+    """The number by which one of the present round's samples draws its rows. In boosting it is the round's own."""
+    settings = state.settings[0]
+    return (current_round(state) * settings.n_outputs + sample) // settings.trees_per_draw
+
+
 def logged_round(state: HostState) -> int:
     """The present round's row in `state.buckets`. The log may begin in the middle of a round."""
     return current_round(state) - state.loop_state[0].first_tree // state.settings[0].n_outputs

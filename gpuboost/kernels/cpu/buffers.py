@@ -75,7 +75,7 @@ class CpuBuffers(HostRecords):
         return np.sort(np.append(state.dense_features[drawn_dense(state)], np.array(sparse, np.int64)))
 
     def draws(self) -> HostArray:
-        return self.state.draws[: self.settings.n_train]
+        return self.state.draws[:, : self.settings.n_train]
 
     def derivatives(self) -> HostArray:
         by_row = self.state.derivatives.reshape(self.settings.n_outputs, -1, 2)

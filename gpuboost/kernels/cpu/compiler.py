@@ -148,6 +148,7 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     split_rules.missing_goes_left,
     tree_builder.log_row,
     tree_builder.current_output,
+    tree_builder.draw_number,
     tree_builder.current_round,
     tree_builder.logged_round,
     tree_builder.may_plant,

@@ -115,7 +115,7 @@ def run_loss(state: State, thread: int, output: int, start: int, stop: int, text
 @helper
 def count_exponents(state: State, thread: int, output: int, start: int, stop: int) -> None:
     """Count a chunk's derivatives by exponent, each as often as its row is drawn."""
-    draws = state.draws[start:stop]
+    draws = state.draws[output % len(state.draws), start:stop]
     n_counted = 1 if state.settings[0].constant_hessian else N_DERIVATIVES
     for derivative in range(n_counted):
         values = state.derivatives[output, 2 * start + derivative :]

@@ -26,7 +26,8 @@ from gpuboost.kernels.tree_builder import ROOT, current_output, log_row
 def list_root_rows(state: State, row_block: int) -> None:
     """Fill a block's stretch of `order` with its drawn rows from the front, and with the others from the back."""
     first_row = state.block_first_rows[row_block]
-    draws = state.draws[first_row : state.block_first_rows[row_block + 1]]
+    sample = current_output(state) % len(state.draws)
+    draws = state.draws[sample, first_row : state.block_first_rows[row_block + 1]]
     start = state.block_first_places[row_block]
     stop = state.block_first_places[row_block + 1]
     order = state.order[0]

@@ -4,12 +4,14 @@ Each draw is a hash of the seed, the round, and the row's or feature's number. S
 shared among threads or workers.
 """
 
+import math
+
 from gpuboost.exact.hashing import ROW_SAMPLE, TREE_FEATURES, combine, derive_key, shuffle, unshuffle
 from gpuboost.kernels.cpu.compiler import helper
 from gpuboost.kernels.cpu.state import NOT_DRAWN, State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.split_rules import may_interact
-from gpuboost.kernels.tree_builder import current_round, log_row
+from gpuboost.kernels.tree_builder import current_round, draw_number, log_row
 
 
 @helper
@@ -56,14 +58,14 @@ def draw_features(state: State, thread: int) -> None:
 
 
 @helper
-def draw_block(state: State, row_block: int) -> None:
-    """Draw each training row of a block once for each limit that its hash reaches."""
+def draw_block(state: State, row_block: int, sample: int) -> None:
+    """Draw each training row of a block once for each limit that its hash reaches, unless its target is missing."""
     settings = state.settings[0]
     limits = state.draw_limits
-    key = derive_key(settings.seed, ROW_SAMPLE, current_round(state))
+    key = derive_key(settings.seed, ROW_SAMPLE, draw_number(state, sample))
     first_row = state.block_first_rows[row_block]
     stop_row = min(state.block_first_rows[row_block + 1], settings.n_train)
-    draws = state.draws[first_row:stop_row]
+    draws = state.draws[sample, first_row:stop_row]
     row_numbers = state.row_numbers[first_row:]
     is_distributed = len(row_numbers) > 0
     if len(limits) == 1:
@@ -80,6 +82,10 @@ def draw_block(state: State, row_block: int) -> None:
             for limit_index in range(len(limits)):
                 n_reached += row_hash >= limits[limit_index]
             draws[index] = n_reached
+    if settings.has_missing_targets:
+        target = state.target[sample % len(state.target), first_row:]
+        for index in range(len(draws)):
+            draws[index] = 0 if math.isnan(target[index]) else draws[index]
 
 
 def draw_rows(state: State, thread: int) -> None:
@@ -87,7 +93,8 @@ def draw_rows(state: State, thread: int) -> None:
         return
     row_block = thread
     while row_block < len(state.node_ranges):
-        draw_block(state, row_block)
+        for sample in range(len(state.draws)):
+            draw_block(state, row_block, sample)
         row_block = next_item(state.team)
 
 

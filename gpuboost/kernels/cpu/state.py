@@ -126,7 +126,7 @@ class State(HostState):
     # What a round draws; see `sampling.py`.
     draw_limits: Annotated[HostArray, np.int64, "limit"]
     row_numbers: Annotated[HostArray, np.int64, "training row"]  # It is empty unless the fit is distributed.
-    draws: Annotated[HostArray, np.uint8, "row"]  # how often the row is drawn
+    draws: Annotated[HostArray, np.uint8, "output or one, row"]  # how often the row is drawn
     feature_key: Annotated[HostArray, np.int64, "one"]  # of the round's shuffle of all features
     n_drawn_dense: Annotated[HostArray, np.int64, "one"]
     drawn_dense: Annotated[HostArray, np.int64, "drawn dense feature"]  # rising

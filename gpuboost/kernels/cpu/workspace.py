@@ -116,8 +116,8 @@ class CpuWorkspace(State):
         n_dense = len(self.dense_features)
         self.draw_limits = inputs.draw_limits
         self.row_numbers = np.empty(0, np.int64) if inputs.row_numbers is None else inputs.row_numbers
-        self.draws = np.zeros(n_rows, np.uint8)
-        self.draws[: inputs.settings.n_train] = 1
+        self.draws = np.zeros((inputs.settings.n_samples, n_rows), np.uint8)
+        self.draws[:, : inputs.settings.n_train] = 1
         self.feature_key = np.zeros(1, np.int64)
         self.n_drawn_dense = np.zeros(1, np.int64)
         self.drawn_dense = np.empty(n_dense, np.int64)

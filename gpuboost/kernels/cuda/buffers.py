@@ -60,7 +60,7 @@ class CudaBuffers:
     def draws(self) -> HostArray:
         if self.inputs.draws_rows:
             return self.values["draws"].get()
-        return np.ones(self.settings.n_train, np.uint8)
+        return np.ones((1, self.settings.n_train), np.uint8)
 
     def derivatives(self) -> HostArray:
         return self.records("derivatives").view(np.float32).reshape(self.settings.n_outputs, -1, 2)
@@ -71,7 +71,8 @@ class CudaBuffers:
         if not is_root:
             return self.values["row_lists"][0, start : start + count].get()
         if self.inputs.draws_rows:
-            return self.values["root_rows"][:count].get()
+            sample = self.records("loop_state")[0].tree % self.settings.n_samples
+            return self.values["root_rows"][sample, :count].get()
         return np.arange(count)
 
     def histogram(self, node: int) -> HostArray:

@@ -78,7 +78,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) build_entry_histograms(
     int n_hot,
     int threads_per_row,                     // a power of two, and at most a warp
     const float2* __restrict__ derivatives,  // [output][training row]: the gradient and the hessian
-    const int* __restrict__ root_rows,       // the drawn rows, or null without row sampling
+    const int* __restrict__ root_rows,       // [sample][root_list_length], or null without row sampling
+    i64 root_list_length,
     const int* __restrict__ row_lists,       // [tree slot][list_length]: the rows of each task in turn
     i64 list_length,
     int min_share,                           // the fewest rows that are worth a block
@@ -89,10 +90,12 @@ extern "C" __global__ void __launch_bounds__(1024, 1) build_entry_histograms(
   if (share.tree_slot == settings.n_tree_slots) return;
 
   const TreeState& tree_state = tree_states[share.tree_slot];
+  const int output = output_of(settings, loop_state, share.tree_slot);
+  root_rows += sample_of(settings, output) * root_list_length;
   const int* list = find_list(settings, tree_state, root_rows, row_lists + share.tree_slot * list_length);
   const float2 scales = make_float2(tree_state.gradient_scale, tree_state.hessian_scale);
   const bool leads_row = (threadIdx.x & (threads_per_row - 1)) == 0;
-  derivatives += (i64)output_of(settings, loop_state, share.tree_slot) * settings.n_train;
+  derivatives += (i64)output * settings.n_train;
 
   for_each_task(settings, share, tree_state, tasks, [&](int node, int start, int stop) {
     const EntrySink sink = {cells, hot_cells, n_hot, find_histogram(settings, sizes, pool, share.tree_slot, node)};

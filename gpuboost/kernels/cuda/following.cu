@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(1024) follow_residuals(
     const LoopState* loop_state,
     int stride,                         // Every so many-th training row is read.
     const double* __restrict__ scores,  // [output][row]
-    const double* __restrict__ target,  // [output][row], or [row]
+    const double* __restrict__ target,  // [target][row]
     const float* __restrict__ weight,   // [row], or null
     const double* first_parameters,     // [output]
     u64* magnitudes,                    // [output][sampled row]

@@ -137,10 +137,10 @@ extern "C" __global__ void compute_gradients(
     const i64* __restrict__ entry_starts,    // [row and one more]
     const NodeId* __restrict__ node_of_row,  // [tree slot][row]
     double* __restrict__ scores,             // [output][row]
-    const double* __restrict__ target,       // [output][row], or [row]
+    const double* __restrict__ target,       // [target][row]
     const float* __restrict__ weight,        // [row], or null unless WEIGHTED
     const Coupling* __restrict__ couplings,  // [row], or null unless COUPLED
-    const u8* __restrict__ draws,            // [training row], or null without row sampling
+    const u8* __restrict__ draws,            // [sample][training row], or null without row sampling
     float2* __restrict__ derivatives,        // [output][training row]: the gradient and the hessian
     const double* __restrict__ parameters,   // [output]
     const double* __restrict__ smoothing,    // [output]
@@ -154,6 +154,7 @@ extern "C" __global__ void compute_gradients(
   const i64 logged_round = current_round(settings, loop_state) - loop_state->first_tree / settings.n_outputs;
   const int last_part = settings.n_rows > settings.n_train ? VALIDATION : TRAINING;
   derivatives += (i64)output * settings.n_train;
+  draws += draw_offset(settings, output);
   const BinnedRows binned = {by_column, (u32)settings.n_rows, entries, entry_starts};
   const i64 last_in_log = log_offset(settings, loop_state, /* tree_slot */ 0) - settings.node_capacity;
   const GrownTree last_tree = {routes, nodes + last_in_log, splits + last_in_log, node_of_row};

@@ -1,6 +1,7 @@
 // Where things are in a fit's buffers, which workspace.py allocates. The kernels' comments give shapes in these words:
 //
 //   tree slot    One of the trees that grow side by side. They are those of consecutive outputs.
+//   sample       The rows that a round draws, either for all of its trees or for one output's.
 //   logged tree  One of the trees since the host last read the log. A tree grows in its place in that log.
 //   new node     A node that the last wave made, counted from TreeState.first_new.
 //   task         A new node whose histogram is summed from its rows.
@@ -89,7 +90,14 @@ __device__ inline bool is_drawn(const Settings& settings, const SearchedFeature&
 
 __device__ inline bool draws_rows(const Settings& settings) { return settings.n_draw_limits != 0; }
 
-// How often the round has drawn a training row. Without row sampling `draws` is null.
+__device__ inline int sample_of(const Settings& settings, int output) { return settings.n_samples > 1 ? output : 0; }
+
+// Where an output's sample begins in `draws`. Without row sampling that is 0, and `draws` is null.
+__device__ inline i64 draw_offset(const Settings& settings, int output) {
+  return (i64)sample_of(settings, output) * settings.n_train;
+}
+
+// How often a sample, whose `draws` these are, has a training row.
 __device__ inline int count_draws(const Settings& settings, const u8* draws, i64 row) {
   return draws_rows(settings) ? draws[row] : 1;
 }
@@ -103,9 +111,9 @@ __device__ inline int output_of(const Settings& settings, const LoopState* loop_
   return (int)(loop_state->tree % settings.n_outputs) + tree_slot;
 }
 
-// Where an output begins in `target`, whose one row may serve all outputs.
+// Where an output begins in `target`, whose rows the outputs take in turn.
 __device__ inline i64 target_offset(const Settings& settings, int output) {
-  return settings.n_targets > 1 ? (i64)output * settings.n_rows : 0;
+  return (i64)((u32)output % settings.n_targets) * settings.n_rows;
 }
 
 // Where a slot's tree begins in a buffer that is [logged tree][node].

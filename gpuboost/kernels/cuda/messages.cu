@@ -53,6 +53,7 @@ extern "C" __global__ void lay_out_own_tasks(
     const int* dense_features,        // [n_dense]
     const int* places,                // [feature]: where it stands in `searched`
     const SearchedFeature* searched,  // [place]
+    const int* n_drawn,               // [sample]
     TreeState* tree_states,           // [one]
     HistogramTask* tasks,             // [task]
     int* cursors,                     // [task]
@@ -62,7 +63,8 @@ extern "C" __global__ void lay_out_own_tasks(
   const int n_tasks = tree_states->n_tasks;
   const int n_channels = count_channels(settings);
   const bool is_root = tree_states->first_new == ROOT;
-  const int n_root_rows = draws_rows(settings) ? loop_state->n_drawn : settings.n_train;
+  const int sample = sample_of(settings, output_of(settings, loop_state, /* tree_slot */ 0));
+  const int n_root_rows = draws_rows(settings) ? n_drawn[sample] : settings.n_train;
   int n_listed = 0;
   for (int first = 0; first < n_tasks; first += blockDim.x) {
     const int task = first + threadIdx.x;

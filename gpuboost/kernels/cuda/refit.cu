@@ -125,7 +125,7 @@ extern "C" __global__ void sum_digits(
     const NodeId* leaf_of_row,     // [tree slot][training row]
     const u64* keys,               // [tree slot][training row]
     const i64* integer_weights,    // [training row]
-    const u8* draws,               // [training row], or null without row sampling
+    const u8* draws,               // [sample][training row], or null without row sampling
     const double* parameters,      // [output]: the quantile's level, or Huber's delta
     const Selection* selections,   // [tree slot][node]
     u64* digit_sums                // [tree slot][node][digit]
@@ -137,6 +137,7 @@ extern "C" __global__ void sum_digits(
   keys += (i64)tree_slot * settings.n_train;
   selections += node_offset(settings, tree_slot);
   digit_sums += node_offset(settings, tree_slot) * DIGIT_VALUES;
+  draws += draw_offset(settings, output_of(settings, loop_state, tree_slot));
   clear_cache(cache);
   __syncthreads();
 

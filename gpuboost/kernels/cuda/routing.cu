@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 3) route_rows(
     const u8* __restrict__ by_column,      // [pack][row]
     const int* __restrict__ entries,       // [entry]
     const i64* __restrict__ entry_starts,  // [row and one more]
-    const u8* __restrict__ draws,          // [training row], or null without row sampling
+    const u8* __restrict__ draws,          // [sample][training row], or null without row sampling
     NodeId* __restrict__ node_of_row,      // [tree slot][row]
     int* cursors,                          // [tree slot][task]: where the task's next row goes in the list
     int* __restrict__ row_lists,           // [tree slot][list_length]
@@ -176,6 +176,7 @@ extern "C" __global__ void __launch_bounds__(ROUTING_THREADS, 3) route_rows(
   node_of_row += (i64)tree_slot * settings.n_rows;
   splits = pin_address(splits + log_offset(settings, loop_state, tree_slot));
   cursors += wave_offset(settings, tree_slot);
+  draws += draw_offset(settings, output_of(settings, loop_state, tree_slot));
   row_lists = pin_address(row_lists + tree_slot * list_length);
 
   const u32 block_rows = ROUTING_THREADS * ROWS_PER_THREAD;

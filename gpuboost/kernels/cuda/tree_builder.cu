@@ -255,7 +255,8 @@ __device__ inline void grow_one_wave(const Tree& tree, const Candidates& candida
 
 // Frees the slots of grown trees, and moves on to the next trees once no slot is growing. Every thread of the launch's
 // only block must call it, and the first ones take a tree slot each.
-__device__ inline void close_grown_trees(const Settings& settings, LoopState* loop_state, TreeState* tree_states) {
+__device__ inline void close_grown_trees(const Settings& settings, LoopState* loop_state, TreeState* tree_states,
+                                         int* n_drawn) {
   const u32 tree_slot = threadIdx.x;
   const int status = tree_slot < settings.n_tree_slots ? tree_states[tree_slot].status : IDLE;
   const int n_growing = __syncthreads_count(status == GROWING);
@@ -270,7 +271,11 @@ __device__ inline void close_grown_trees(const Settings& settings, LoopState* lo
   const int trees_left_in_round = settings.n_outputs - output_of(settings, loop_state, /* tree_slot */ 0);
   loop_state->tree += min(settings.n_tree_slots, trees_left_in_round);
   loop_state->new_round = output_of(settings, loop_state, /* tree_slot */ 0) == 0;
-  if (loop_state->new_round) loop_state->n_drawn = 0;
+  if (!loop_state->new_round) return;
+#pragma unroll 1
+  for (int sample = 0; sample < settings.n_samples; ++sample) {
+    n_drawn[sample] = 0;
+  }
 }
 
 // Queues the new nodes, expands the next ones, and finishes the trees that have none left. With one tree slot it may
@@ -294,6 +299,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     HistogramTask* tasks,            // [tree slot][task]
     int* cursors,                    // [tree slot][task]
     int* task_of_node,               // [tree slot][node]
+    int* n_drawn,                    // [sample]
     const int* monotone,             // [feature]
     const Locator* locators          // [feature]
 ) {
@@ -318,14 +324,15 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     grow_one_wave(tree, {candidates, candidates_per_node[tree_slot]}, settings, tree_state, tasks, cursors);
     if (threadIdx.x == 0) tree_states[tree_slot] = tree_state;
   }
-  if (closes) close_grown_trees(settings, loop_state, tree_states);
+  if (closes) close_grown_trees(settings, loop_state, tree_states, n_drawn);
 }
 
 // The grid is one warp.
 extern "C" __global__ void close_trees(
     const Settings settings,
     LoopState* loop_state,
-    TreeState* tree_states  // [tree slot]
+    TreeState* tree_states,  // [tree slot]
+    int* n_drawn             // [sample]
 ) {
-  close_grown_trees(settings, loop_state, tree_states);
+  close_grown_trees(settings, loop_state, tree_states, n_drawn);
 }

@@ -163,14 +163,16 @@ class CudaWorkspace:
             "row_numbers": None,
             "draw_limits": None,
             "draws": None,
+            "n_drawn": cupy.zeros(settings.n_samples, np.int32),
             "root_rows": None,
+            "root_list_length": most_drawn,
         }
         if inputs.row_numbers is not None:
             values["row_numbers"] = cupy.asarray(inputs.row_numbers.astype(np.uint32))
         if inputs.draws_rows:
             values["draw_limits"] = cupy.asarray(inputs.draw_limits.astype(np.uint32))
-            values["draws"] = cupy.empty(settings.n_train, np.uint8)
-            values["root_rows"] = cupy.empty(most_drawn, np.int32)
+            values["draws"] = cupy.empty((settings.n_samples, settings.n_train), np.uint8)
+            values["root_rows"] = cupy.empty((settings.n_samples, most_drawn), np.int32)
         return values
 
     @property
@@ -225,7 +227,7 @@ class CudaWorkspace:
 
     def draw_samples(self) -> None:
         if self.inputs.draws_rows:
-            self.launch_on_rows("draw_rows", rows_per_thread=ROWS_PER_THREAD)
+            self.launch_on_rows("draw_rows", self.settings.n_samples, rows_per_thread=ROWS_PER_THREAD)
         if self.inputs.draws_features:
             self.draw_features()
 

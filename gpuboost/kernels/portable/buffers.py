@@ -29,12 +29,13 @@ class PortableBuffers(HostRecords):
         return self.workspace.features
 
     def draws(self) -> HostArray:
-        return np.bincount(to_host(self.workspace.drawn_rows), minlength=self.settings.n_train)
+        n_train = self.settings.n_train
+        return np.array([np.bincount(to_host(rows), minlength=n_train) for rows in self.workspace.samples])
 
     def derivatives(self) -> HostArray:
-        drawn_rows = to_host(self.workspace.drawn_rows)
         by_row = np.zeros((self.settings.n_outputs, self.settings.n_train, 2), np.float32)
         for output, (gradients, hessians) in enumerate(self.workspace.derivatives):
+            drawn_rows = to_host(self.workspace.sample_of(output))
             by_row[output, drawn_rows] = np.column_stack([to_host(gradients), to_host(hessians)])
         return by_row
 

@@ -17,14 +17,18 @@ class FeatureDraw(NamedTuple):
     positions: HostArray  # where each of them came in the draw, which a node's own draw shuffles again
 
 
-def draw_rows(training_rows: Array, inputs: TrainingInputs, round_number: int) -> Array:
-    """The drawn rows, each as often as it is drawn."""
+def draw_rows(training_rows: Array, target: Array, inputs: TrainingInputs, draw_number: int) -> Array:
+    """One sample's rows, each as often as it is drawn. `target` is that of its output, as [row]."""
     xp = array_namespace(training_rows)
     row_numbers = training_rows
     if inputs.row_numbers is not None:
         # Hashing a row's number among all workers' rows makes its draws the same however the rows are shared out.
         row_numbers = convert_like(inputs.row_numbers, training_rows)
-    hashes = combine(derive_key(inputs.settings.seed, ROW_SAMPLE, round_number), row_numbers)
+    hashes = combine(derive_key(inputs.settings.seed, ROW_SAMPLE, draw_number), row_numbers)
+    if inputs.settings.has_missing_targets:
+        has_target = ~xp.isnan(target[: training_rows.shape[0]])
+        training_rows = training_rows[has_target]
+        hashes = hashes[has_target]
     return xp.concat([training_rows[hashes >= limit] for limit in inputs.draw_limits.tolist()])
 
 

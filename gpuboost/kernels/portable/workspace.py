@@ -67,7 +67,7 @@ class PortableWorkspace(tree_builder.HostState):
             self.row_inputs["weight"] = self.load(inputs.weight)
 
         # Of the round.
-        self.drawn_rows = self.training_rows  # A row stands here once for each time that it is drawn.
+        self.samples = [self.training_rows]  # A row stands in each once for each time that it is drawn.
         all_features = np.arange(binned.layout.n_features)
         self.use_features(sampling.FeatureDraw(all_features, all_features))
         self.derivatives: list[Derivatives] = []  # [output]
@@ -101,6 +101,18 @@ class PortableWorkspace(tree_builder.HostState):
     def target_of(self, output: int) -> Array:
         return self.targets[output % len(self.targets)]
 
+    def sample_of(self, output: int) -> Array:
+        return self.samples[output % len(self.samples)]
+
+    @property
+    def drawn_rows(self) -> Array:
+        """The growing tree's sample."""
+        return self.sample_of(tree_builder.current_output(self))
+
+    def draw_rows(self, sample: int) -> Array:
+        draw_number = int(tree_builder.draw_number(self, sample))
+        return sampling.draw_rows(self.training_rows, self.target_of(sample), self.inputs, draw_number)
+
     def use_features(self, draw: sampling.FeatureDraw) -> None:
         """Make these the round's features, apart from those that cannot split."""
         has_cells = ~self.layout.is_sparse
@@ -115,7 +127,7 @@ class PortableWorkspace(tree_builder.HostState):
             return
         round_number = int(tree_builder.current_round(self))
         if self.inputs.draws_rows:
-            self.drawn_rows = sampling.draw_rows(self.training_rows, self.inputs, round_number)
+            self.samples = [self.draw_rows(sample) for sample in range(self.inputs.settings.n_samples)]
         if self.inputs.draws_features:
             self.use_features(sampling.draw_features(self.inputs.settings, round_number))
 
@@ -133,7 +145,8 @@ class PortableWorkspace(tree_builder.HostState):
         self.exponent_counts = []
         for output in range(settings.n_outputs):
             gradient, hessian, *metric_terms = self.evaluate_loss(output, row_inputs)
-            derivatives = Derivatives(xp.take(gradient, self.drawn_rows), xp.take(hessian, self.drawn_rows))
+            drawn_rows = self.sample_of(output)
+            derivatives = Derivatives(xp.take(gradient, drawn_rows), xp.take(hessian, drawn_rows))
             counts = count_derivative_exponents(derivatives, bool(settings.constant_hessian))
             self.derivatives.append(derivatives)
             self.exponent_counts.append(counts)
