@@ -11,12 +11,12 @@ from dask.delayed import Delayed
 from gpuboost.array_types import HostArray
 from gpuboost.dask.partitions import DaskCollection, check_collection, has_known_length, is_array, row_partitions
 from gpuboost.data.batches import has_no_rows
-from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.base import BaseEnsemble
 from gpuboost.estimators.rules import one_of
 from gpuboost.estimators.search import BaseSearch
 from gpuboost.kernels.arrays import to_host
 
-AnyEstimator: TypeAlias = BaseBoosting | BaseSearch[Any]
+AnyEstimator: TypeAlias = BaseEnsemble | BaseSearch[Any]
 
 METHODS = ("predict", "predict_proba", "decision_function", "apply", "shap_values")
 

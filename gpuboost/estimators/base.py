@@ -1,4 +1,7 @@
-"""`BaseBoosting`: the one base of the estimators. It holds a `FitResult`, and gives its model the user's verbs."""
+"""The bases of the estimators.
+
+`BaseEnsemble` holds a `FitResult`, and gives its model the user's verbs. `BaseBoosting` adds what a forest lacks.
+"""
 
 import os
 from abc import ABC, abstractmethod
@@ -19,7 +22,7 @@ from gpuboost.engine.progress import shows_progress
 from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources
-from gpuboost.estimators.parameters import BoostingParameters, placement_of
+from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters, placement_of
 from gpuboost.estimators.rules import FLAG, integer
 from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.task import Task
@@ -46,7 +49,7 @@ def not_fitted(estimator: object) -> NotFittedError:
     return NotFittedError(f"This {type(estimator).__name__} is not fitted yet. Call `fit` first.")
 
 
-class BaseBoosting(BoostingParameters, ABC):
+class BaseEnsemble(EnsembleParameters, ABC):
     """A fit sets `fit_result_` and nothing else. The other fitted attributes are views of it."""
 
     fit_result_: FitResult
@@ -54,6 +57,14 @@ class BaseBoosting(BoostingParameters, ABC):
     @abstractmethod
     def _make_task(self) -> Task:
         """The kind of target, with this estimator's parameters that bear on it."""
+
+    @abstractmethod
+    def _check_parameters(self) -> None:
+        """Raise ValueError for any value that is wrong whatever the data."""
+
+    @abstractmethod
+    def _train(self, sources: Sequence[Source]) -> FitResult:
+        """Fit a training source, and any validation source after it, without changing the estimator."""
 
     # Fitting
 
@@ -74,10 +85,9 @@ class BaseBoosting(BoostingParameters, ABC):
                 source.close()
 
     def _fit_sources(self, sources: Sequence[Source]) -> Self:
-        start = self.fit_result_ if self.warm_start and self.__sklearn_is_fitted__() else None
         with undisturbed_clean_up(), announcing_compilation(shows_progress(self.verbose)):
             try:
-                self.fit_result_ = fit_sources(self, self._make_task(), sources, start)
+                self.fit_result_ = self._train(sources)
             except TrainingInterrupt as interrupt:
                 self.fit_result_ = interrupt.result
                 raise KeyboardInterrupt().with_traceback(interrupt.__traceback__) from None
@@ -100,27 +110,9 @@ class BaseBoosting(BoostingParameters, ABC):
         return self._result().model
 
     @property
-    def history_(self) -> History:
-        """Each metric's values for every round that was run, as {part: {metric: array}}."""
-        return self._result().history
-
-    @property
-    def best_score_(self) -> float:
-        """The first metric on held-out rows, with the sign by which higher is better."""
-        best_score = self._result().best_score
-        if best_score is None:
-            raise AttributeError(NO_BEST_SCORE)
-        return best_score
-
-    @property
     def parameters_(self) -> dict[str, Any]:
         """The values that were used, with nothing left automatic."""
         return self._result().parameters
-
-    @property
-    def members_(self) -> list[dict[str, Any]]:
-        """The weight and the parameters of each model that a search combined into this one, if it did."""
-        return list(self._result().members)
 
     @property
     def device_(self) -> str:
@@ -382,5 +374,32 @@ class BaseBoosting(BoostingParameters, ABC):
             The file is written beside it and then renamed, so the path never holds half a file.
         """
         result = self._result()
-        check_parameters(self, self._make_task())  # With a wrong value the file would not load.
+        self._check_parameters()  # With a wrong value the file would not load.
         save_estimator(self, result, path)
+
+
+class BaseBoosting(BaseEnsemble, BoostingParameters):
+    def _check_parameters(self) -> None:
+        check_parameters(self, self._make_task())
+
+    def _train(self, sources: Sequence[Source]) -> FitResult:
+        start = self.fit_result_ if self.warm_start and self.__sklearn_is_fitted__() else None
+        return fit_sources(self, self._make_task(), sources, start)
+
+    @property
+    def history_(self) -> History:
+        """Each metric's values for every round that was run, as {part: {metric: array}}."""
+        return self._result().history
+
+    @property
+    def best_score_(self) -> float:
+        """The first metric on held-out rows, with the sign by which higher is better."""
+        best_score = self._result().best_score
+        if best_score is None:
+            raise AttributeError(NO_BEST_SCORE)
+        return best_score
+
+    @property
+    def members_(self) -> list[dict[str, Any]]:
+        """The weight and the parameters of each model that a search combined into this one, if it did."""
+        return list(self._result().members)

@@ -28,7 +28,7 @@ from gpuboost.engine.training import train
 from gpuboost.engine.training_data import Objective, TrainingData
 from gpuboost.estimators.defaults import N_FOLDS, refine_schedule, resolve_parameters
 from gpuboost.estimators.holdout import find_groups, hold_out, own_values
-from gpuboost.estimators.parameters import BoostingParameters, placement_of
+from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters, placement_of
 from gpuboost.estimators.portfolio import trial_candidates
 from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
 from gpuboost.estimators.rules import RULES, as_list
@@ -56,7 +56,7 @@ def open_checkpointer(estimator: BoostingParameters) -> FileCheckpointer | None:
     return FileCheckpointer(estimator.checkpoint)
 
 
-class Fit:
+class BaseFit:
     """A fit whose sources have had their first pass.
 
     Attributes
@@ -72,14 +72,19 @@ class Fit:
     """
 
     def __init__(
-        self, estimator: BoostingParameters, task: Task, sources: Sequence[Source], start: Model | None = None
+        self,
+        estimator: EnsembleParameters,
+        task: Task,
+        sources: Sequence[Source],
+        start: Model | None = None,
+        offset_column: str | int | None = None,
     ) -> None:
         """`sources` is the training source, and then any validation source. `start` is a warm start's model."""
         self.estimator = estimator
         self.task = task
         self.sources = sources
         self.owner = type(estimator).__name__
-        self.offsets = OffsetReader(estimator.offset_column, self.owner, None if start is None else start.schema)
+        self.offsets = OffsetReader(offset_column, self.owner, None if start is None else start.schema)
         self.progress = Progress(estimator.verbose)
         training, *validation = sources
 
@@ -111,19 +116,11 @@ class Fit:
         refuse_shared_offset(targets.offset, len(self.objective.class_labels))
         return targets._replace(target=self.task.encode_target(targets.target, self.objective, f"y{source.suffix}"))
 
-    def resolve_parameters(
-        self, estimator: BoostingParameters, stops_early: bool, start: FitResult | None = None
-    ) -> Parameters:
-        """An estimator's parameters for these rows, with its constraints checked against the columns."""
+    def check_constraints(self, estimator: EnsembleParameters) -> None:
         interaction_sets_by_feature(estimator.interaction_cst, self.schema)
         is_monotone = monotone_directions(estimator.monotonic_cst, self.schema).any()
         if is_monotone and len(self.objective.class_labels) > 2:
             raise ValueError("monotonic_cst needs at most two classes: more probabilities cannot all rise together.")
-        earlier = None if start is None else start.parameters
-        n_columns = len(self.schema.feature_columns)
-        parameters = resolve_parameters(estimator, self.objective.loss, self.n_rows, n_columns, stops_early, earlier)
-        refuse_monotone_sums(parameters.summed_columns, parameters.monotonic_cst, self.schema)
-        return parameters
 
     def choose_kernels(self, candidates: Sequence[Parameters], n_folds: int = 1) -> Kernels:
         """One kernel set for training each of these candidates so many times."""
@@ -145,6 +142,43 @@ class Fit:
             has_large_trees=allows_large_trees(parameters),
         )
 
+    def datasets(self, kernels: Kernels) -> list[Dataset]:
+        pairs = zip(self.sources, self.targets, strict=True)
+        return [source.dataset(targets, self.schema, kernels, self.owner) for source, targets in pairs]
+
+    def reserve(self, kernels: Kernels, row_counts: Sequence[int]) -> None:
+        """Tell the kernel set the rows of each model that will be trained at the same time."""
+        kernels.reserve(row_counts, self.objective.loss.n_outputs)
+
+    def prepare(
+        self, kernels: Kernels, parts: Sequence[Dataset], binning: Binning, start: Model | None = None
+    ) -> TrainingData:
+        weighted_parts = self.task.weigh(parts, self.objective)
+        is_warm_start = start is not None
+        return TrainingData(kernels, self.objective, self.schema, weighted_parts, binning, is_warm_start)
+
+
+class Fit(BaseFit):
+    """Such a fit by boosting."""
+
+    estimator: BoostingParameters
+
+    def __init__(
+        self, estimator: BoostingParameters, task: Task, sources: Sequence[Source], start: Model | None = None
+    ) -> None:
+        super().__init__(estimator, task, sources, start, estimator.offset_column)
+
+    def resolve_parameters(
+        self, estimator: BoostingParameters, stops_early: bool, start: FitResult | None = None
+    ) -> Parameters:
+        """An estimator's parameters for these rows, with its constraints checked against the columns."""
+        self.check_constraints(estimator)
+        earlier = None if start is None else start.parameters
+        n_columns = len(self.schema.feature_columns)
+        parameters = resolve_parameters(estimator, self.objective.loss, self.n_rows, n_columns, stops_early, earlier)
+        refuse_monotone_sums(parameters.summed_columns, parameters.monotonic_cst, self.schema)
+        return parameters
+
     def make_monitor(
         self, parameters: Parameters, stops_early: bool, n_done: int = 0, chooses_round: bool = False
     ) -> Monitor:
@@ -161,26 +195,11 @@ class Fit:
             n_done=n_done,
         )
 
-    def datasets(self, kernels: Kernels) -> list[Dataset]:
-        pairs = zip(self.sources, self.targets, strict=True)
-        return [source.dataset(targets, self.schema, kernels, self.owner) for source, targets in pairs]
-
     def split_off_validation(self, whole: Dataset, seed: int) -> list[Dataset]:
         """The rows to train on, and those held out."""
         groups = find_groups(self.task, CopyFinder(whole, self.schema))
         is_held = own_values(hold_out(groups, self.estimator.validation_fraction, seed), whole)
         return [whole.take(np.flatnonzero(~is_held)), whole.take(np.flatnonzero(is_held))]
-
-    def reserve(self, kernels: Kernels, row_counts: Sequence[int]) -> None:
-        """Tell the kernel set the rows of each model that will be trained at the same time."""
-        kernels.reserve(row_counts, self.objective.loss.n_outputs)
-
-    def prepare(
-        self, kernels: Kernels, parts: Sequence[Dataset], binning: Binning, start: Model | None = None
-    ) -> TrainingData:
-        weighted_parts = self.task.weigh(parts, self.objective)
-        is_warm_start = start is not None
-        return TrainingData(kernels, self.objective, self.schema, weighted_parts, binning, is_warm_start)
 
     def train_as_given(
         self,

@@ -1,4 +1,4 @@
-"""The parameters that all estimators have, with their defaults."""
+"""The parameters that all estimators have, and those of boosting, with their defaults."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -15,43 +15,14 @@ GivenMetric = str | Callable[..., float]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostingParameters(BaseEstimator):
+class EnsembleParameters(BaseEstimator):
     """parameter_text.py says what each means, and rules.py which values it may have."""
 
-    loss: Any = ""
-    n_estimators: int | str = "auto"
-    learning_rate: float | str = "auto"
-    init: str | None = None
-    max_depth: int | str | None = "auto"
-    depth_spread: int | str = "auto"
-    max_leaf_nodes: int | None = None
-    min_samples_leaf: int | str = "auto"
     max_bins: int = 255
-    l2_regularization: float | str = "auto"
-    l1_regularization: float = 0.0
-    min_split_gain: float = 0.0
-    min_child_weight: float = 1e-3
-    max_delta_step: float | str | None = "auto"
-    subsample: float | str = "auto"
-    bootstrap: bool = False
-    random_splits: float | str = "auto"
-    max_features: float | str = "auto"
-    max_features_per_tree: float = 1.0
     categorical_features: Any = "from_dtype"
     category_smoothing: float = 10.0
-    max_label_pairs: int | str = "auto"
-    summed_columns: Any = "auto"
-    offset_column: str | int | None = None
     monotonic_cst: Any = None
     interaction_cst: Any = None
-    early_stopping: bool | None = None
-    n_iter_no_change: int = 50
-    tol: float = 0.0
-    validation_fraction: float = 0.1
-    metrics: GivenMetric | Sequence[GivenMetric] = ("loss",)
-    warm_start: bool = False
-    callbacks: Callback | Sequence[Callback] = ()
-    checkpoint: str | os.PathLike[str] | None = None
     device: str = "auto"
     kernels: str = "auto"
     n_jobs: int | None = None
@@ -66,5 +37,40 @@ class BoostingParameters(BaseEstimator):
         return tags
 
 
-def placement_of(estimator: BoostingParameters) -> Placement:
+@dataclass(kw_only=True, eq=False, repr=False)
+class BoostingParameters(EnsembleParameters):
+    """Those that boosting adds."""
+
+    loss: Any = ""
+    n_estimators: int | str = "auto"
+    learning_rate: float | str = "auto"
+    init: str | None = None
+    max_depth: int | str | None = "auto"
+    depth_spread: int | str = "auto"
+    max_leaf_nodes: int | None = None
+    min_samples_leaf: int | str = "auto"
+    l2_regularization: float | str = "auto"
+    l1_regularization: float = 0.0
+    min_split_gain: float = 0.0
+    min_child_weight: float = 1e-3
+    max_delta_step: float | str | None = "auto"
+    subsample: float | str = "auto"
+    bootstrap: bool = False
+    random_splits: float | str = "auto"
+    max_features: float | str = "auto"
+    max_features_per_tree: float = 1.0
+    max_label_pairs: int | str = "auto"
+    summed_columns: Any = "auto"
+    offset_column: str | int | None = None
+    early_stopping: bool | None = None
+    n_iter_no_change: int = 50
+    tol: float = 0.0
+    validation_fraction: float = 0.1
+    metrics: GivenMetric | Sequence[GivenMetric] = ("loss",)
+    warm_start: bool = False
+    callbacks: Callback | Sequence[Callback] = ()
+    checkpoint: str | os.PathLike[str] | None = None
+
+
+def placement_of(estimator: EnsembleParameters) -> Placement:
     return Placement(estimator.device, estimator.kernels, estimator.n_jobs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuboost.engine.result import FitResult, History
-from gpuboost.estimators.parameters import BoostingParameters
+from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters
 from gpuboost.estimators.rules import as_list
 from gpuboost.losses import Loss
 from gpuboost.losses.regression import NAMED_LOSSES, Restored
@@ -56,14 +56,15 @@ def restore_loss(description: Any) -> Any:
     return NAMED_LOSSES[description["name"]](**description["arguments"])
 
 
-def describe_parameters(estimator: BoostingParameters, result: FitResult) -> dict[str, Any]:
+def describe_parameters(estimator: EnsembleParameters, result: FitResult) -> dict[str, Any]:
     parameters = estimator.get_params(deep=False)
-    parameters["loss"] = describe_loss(estimator.loss)
     parameters["random_state"] = result.parameters["random_state"]  # A RandomState is no data, but the seed is.
-    parameters["checkpoint"] = None
-    parameters["callbacks"] = ()
-    if all(callable(metric) for metric in as_list(estimator.metrics)):
-        parameters["metrics"] = type(estimator).metrics
+    if isinstance(estimator, BoostingParameters):
+        parameters["loss"] = describe_loss(estimator.loss)
+        parameters["checkpoint"] = None
+        parameters["callbacks"] = ()
+        if all(callable(metric) for metric in as_list(estimator.metrics)):
+            parameters["metrics"] = type(estimator).metrics
     return {name: to_json(value) for name, value in parameters.items()}
 
 
@@ -74,7 +75,7 @@ def restore_parameters(contents: Contents) -> dict[str, Any]:
     return parameters
 
 
-def save_estimator(estimator: BoostingParameters, result: FitResult, path: str | os.PathLike[str]) -> None:
+def save_estimator(estimator: EnsembleParameters, result: FitResult, path: str | os.PathLike[str]) -> None:
     contents = result.model.to_contents()
     header = contents.header | {
         "parameters": describe_parameters(estimator, result),

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.base import BaseEnsemble
 from gpuboost.estimators.search import BaseSearch
 
-Estimator: TypeAlias = BaseBoosting | BaseSearch[Any]
+Estimator: TypeAlias = BaseEnsemble | BaseSearch[Any]
 
 LOST_AT_LINE_BREAK = 5  # Wrapping at a space leaves about this many characters of a line unused.
 

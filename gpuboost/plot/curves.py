@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from gpuboost.array_types import HostArray
+from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.cross_validation import Curve
 from gpuboost.estimators.rules import one_of
 from gpuboost.estimators.search import BaseSearch
@@ -40,6 +41,8 @@ def learning_curves(model: Estimator, metric: str | None = None, *, ax: Axes | N
     matplotlib.axes.Axes
         The axes that were drawn on.
     """
+    if not isinstance(model, BaseBoosting | BaseSearch):
+        raise ValueError(f"{type(model).__name__} has no learning curves: only boosting measures its rounds.")
     history = model.history_
     metric_names = list(history["train"])
     one_of(*metric_names, None).check("metric", metric)
