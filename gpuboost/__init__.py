@@ -4,6 +4,8 @@ The estimators follow scikit-learn. `gpuboost.losses` has the loss objects, `gpu
 `gpuboost.dask` the distributed fit.
 """
 
+from typing import TYPE_CHECKING
+
 from gpuboost import losses
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.loading import load
@@ -11,6 +13,7 @@ from gpuboost.estimators.ranker import BoostingRanker
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.search import BoostingClassifierCV, BoostingRegressorCV
 from gpuboost.estimators.survival import BoostingSurvival
+from gpuboost.porting.advice import missing_from_package
 
 __version__ = "0.1.0"
 
@@ -25,3 +28,8 @@ __all__ = [
     "load",
     "losses",
 ]
+
+if not TYPE_CHECKING:  # A type checker that saw this would allow any name.
+
+    def __getattr__(name: str) -> object:
+        raise missing_from_package(name, __all__)

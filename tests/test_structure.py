@@ -16,7 +16,7 @@ KERNELS = PACKAGE / "kernels"
 LAYERS = [
     {"__init__", "__main__", "dask", "plot"},
     {"estimators"},
-    {"engine", "explain", "export"},
+    {"engine", "explain", "export", "porting"},
     {"model", "labels"},
     {"losses"},
     {"data"},

@@ -44,6 +44,7 @@ from gpuboost.estimators.holdout import find_groups
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.estimators.portfolio import FULL_MEMBER_WEIGHT, list_members, member_with_pairs
 from gpuboost.estimators.task import Task
+from gpuboost.estimators.wrong_names import explain_grid
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
@@ -119,7 +120,11 @@ class CrossValidation:
         self.candidates = self.list_portfolio() if self.is_portfolio else self.list_grid(param_grid)
 
     def list_grid(self, param_grid: Any) -> list[Candidate]:
-        return [self.make_candidate(changes) for changes in ParameterGrid(param_grid)]
+        grid = list(ParameterGrid(param_grid))
+        unknown = sorted({name for changes in grid for name in changes} - set(SEARCHABLE))
+        if unknown:
+            raise ValueError(explain_grid(self.search, unknown, SEARCHABLE))
+        return [self.make_candidate(changes) for changes in grid]
 
     def list_portfolio(self) -> list[Candidate]:
         candidates: list[Candidate] = []
@@ -130,9 +135,6 @@ class CrossValidation:
         return candidates
 
     def make_candidate(self, changes: dict[str, Any]) -> Candidate:
-        unknown = sorted(set(changes) - set(SEARCHABLE))
-        if unknown:
-            raise ValueError(f"param_grid cannot vary {unknown}, only {SEARCHABLE}.")
         seeded = replace(self.search, random_state=self.seed)
         changed = replace(seeded, **changes)
         check_parameters(changed, self.fit.task)

@@ -33,19 +33,24 @@ from gpuboost.estimators.portfolio import trial_candidates
 from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
 from gpuboost.estimators.rules import RULES, as_list
 from gpuboost.estimators.task import Task
+from gpuboost.estimators.wrong_names import wrong_values
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.labels.continuing import extend_schema
 from gpuboost.model.model import Model, refuse_shared_offset
+from gpuboost.porting.advice import sentences, value_advice
 
 
 def check_parameters(estimator: BoostingParameters, task: Task) -> None:
-    """Raise ValueError for any value that is wrong whatever the data."""
-    for name, rule in RULES.items():
-        rule.check(name, getattr(estimator, name))
-    task.loss_rule.check("loss", estimator.loss)
+    """Raise one ValueError for all values that are wrong whatever the data."""
+    problems = wrong_values(estimator, RULES | {"loss": task.loss_rule})
     for metric in as_list(estimator.metrics):
-        if not callable(metric):
-            task.find_metric(metric)
+        try:
+            if not callable(metric):
+                task.find_metric(metric)
+        except ValueError as error:
+            problems.append(sentences(str(error), value_advice("metrics", metric)))
+    if problems:
+        raise ValueError("\n".join(problems))
 
 
 def open_checkpointer(estimator: BoostingParameters) -> FileCheckpointer | None:

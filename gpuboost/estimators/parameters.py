@@ -9,13 +9,13 @@ import numpy as np
 
 from gpuboost.engine.devices import Placement
 from gpuboost.engine.monitor import Callback
-from gpuboost.estimators.sklearn_bases import BaseEstimator
+from gpuboost.estimators.wrong_names import ExplainsWrongNames
 
 GivenMetric = str | Callable[..., float]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class EnsembleParameters(BaseEstimator):
+class EnsembleParameters(ExplainsWrongNames):
     """parameter_text.py says what each means, and rules.py which values it may have."""
 
     max_bins: int = 255

@@ -19,9 +19,12 @@ class Rule(NamedTuple):
     wording: str
     accepts: Callable[[Any], bool]
 
+    def complaint(self, name: str, value: Any) -> str:
+        return f"{name} must be {self.wording}, not {value!r}."
+
     def check(self, name: str, value: Any) -> None:
         if not self.accepts(value):
-            raise ValueError(f"{name} must be {self.wording}, not {value!r}.")
+            raise ValueError(self.complaint(name, value))
 
     def __or__(self, other: "Rule") -> "Rule":
         return Rule(f"{self.wording} or {other.wording}", lambda value: self.accepts(value) or other.accepts(value))
