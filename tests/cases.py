@@ -157,12 +157,15 @@ CASES = {
         n_classes=2,
     ),
     "folds of a trial": Case(parameters={"n_estimators": "auto", "max_depth": 1}, n_rows=70),
-    "ranking": Case(estimator=BoostingRanker, parameters={"max_depth": 2}, n_classes=4),
+    "ranking": Case(estimator=BoostingRanker, parameters={"max_depth": 2, "metrics": ["ndcg@10", "map"]}, n_classes=4),
     "survival": Case(
         estimator=BoostingSurvival, parameters={"max_depth": 2, "metrics": ["loss", "concordance"]}, n_rows=2500
     ),
     "AUC of several classes": Case(
-        estimator=BoostingClassifier, parameters={"max_depth": 1, "metrics": ["auc"]}, n_rows=1100, n_classes=3
+        estimator=BoostingClassifier,
+        parameters={"max_depth": 1, "metrics": ["auc", "average_precision", "f1"]},
+        n_rows=1100,
+        n_classes=3,
     ),
     "more nodes than threads": Case(
         parameters=BEST_FIRST | {"max_leaf_nodes": 100, "min_samples_leaf": 1},

@@ -106,7 +106,7 @@ def test_listwise_functions_have_a_direction_too(estimator, sign):
 
 @pytest.mark.parametrize(
     ("n_classes", "name"),
-    [(0, "neg_median_absolute_error"), (2, "roc_auc"), (2, "neg_log_loss"), (2, "f1"), (3, "f1_macro")],
+    [(0, "neg_median_absolute_error"), (2, "roc_auc_ovo"), (2, "neg_brier_score"), (2, "recall"), (3, "recall_macro")],
 )
 def test_scorer_gives_what_it_gives_for_the_fitted_model(n_classes, name):
     X, y = make_data(200, 3, n_classes)

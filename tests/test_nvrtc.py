@@ -9,7 +9,8 @@ import pytest
 from benchmarks.counts import machine_code
 from benchmarks.counts.machine_code import HOPPER, compile_source
 from gpuboost.engine.following import READINGS_PER_GROWTH, trace_reading
-from gpuboost.engine.metrics import CLASSIFICATION_METRICS, REGRESSION_METRICS, MeanMetric
+from gpuboost.engine.metric_names import CLASSIFICATION_METRICS, CLASSIFICATION_SPELLINGS, REGRESSION_METRICS
+from gpuboost.engine.metrics import list_terms
 from gpuboost.exact.functions import exp, log
 from gpuboost.exact.program import trace
 from gpuboost.kernels.cuda.source import HELPERS, assemble
@@ -40,8 +41,8 @@ needs_disassembler = pytest.mark.skipif(machine_code.find_disassembler() is None
 
 
 def loss_variant(loss, metrics):
-    """The variant of gradients.cu for a loss on weighted rows, with all metrics that are a mean over rows."""
-    terms = [metric.term(loss, ROW) for metric in metrics.values() if isinstance(metric, MeanMetric)]
+    """The variant of gradients.cu for a loss on weighted rows, with the terms of all these metrics."""
+    terms = [term(loss, ROW) for term in list_terms(list(metrics.values()))]
     results = [*loss.row_derivatives(ROW), *terms]
     coupling = loss.coupling(ROW)
     is_coupled = coupling is not None
@@ -65,7 +66,10 @@ BRANCHES = [
     for is_sparse in (False, True)
 ]
 REGRESSIONS = [loss_variant(loss(), REGRESSION_METRICS) for loss in (*NAMED_LOSSES.values(), EveryOperation)]
-CLASSIFICATIONS = [loss_variant(loss, CLASSIFICATION_METRICS) for loss in (Logistic(), Exponential(), Softmax(5))]
+CLASSIFICATIONS = [
+    loss_variant(loss, CLASSIFICATION_METRICS | CLASSIFICATION_SPELLINGS)
+    for loss in (Logistic(), Exponential(), Softmax(5))
+]
 PRECISIONS = [{"Feature": np.dtype(precision)} for precision in BRANCH]
 DESCENTS = [
     {"NodeId": np.dtype(node_id), "HAS_ENTRIES": has_entries}
@@ -95,6 +99,7 @@ VARIANTS = {
     "sorting": [{}],
     "pairs": [{"evaluate": PAIR_PROGRAM}],
     "areas": [{"exponential": trace_formula(exp)}],
+    "precisions": [{}],
     "hazards": [FORMULAS],
     "following": [{"follow": trace_reading(Quantile(0.9)), "READINGS_PER_GROWTH": READINGS_PER_GROWTH}],
     "gradients": REGRESSIONS + CLASSIFICATIONS,

@@ -39,9 +39,13 @@ FITS = {
     "a search": Fit(BoostingRegressorCV, {"cv": 2, "param_grid": {"max_depth": [1, 2]}, "n_estimators": 6}),
     "leaf-wise trees": Fit(BoostingRegressor, {"max_depth": None, "max_leaf_nodes": 24, "n_estimators": 6}),
     "Huber's loss": Fit(BoostingRegressor, {"loss": "huber"}),
-    "ranking with NDCG": Fit(BoostingRanker, {}, n_classes=4, has_validation=True),
+    "ranking with NDCG and MAP": Fit(
+        BoostingRanker, {"metrics": ["ndcg@10", "map@5"]}, n_classes=4, has_validation=True
+    ),
     "survival with concordance": Fit(BoostingSurvival, {"metrics": ["loss", "concordance"]}, has_validation=True),
-    "AUC": Fit(BoostingClassifier, {"metrics": ["auc"]}, n_classes=2, has_validation=True),
+    "AUC and average precision": Fit(
+        BoostingClassifier, {"metrics": ["roc_auc", "average_precision"]}, n_classes=2, has_validation=True
+    ),
 }
 
 

@@ -65,13 +65,14 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     model = BoostingRegressor(learning_rate=0.3, max_depth=1, max_bins=31, min_samples_leaf=2)
     yield Case("the folds of a trial, on sparse input", model, add_rare_columns(features, random), target, {})
     # With fewer bins than values, even the tiny table's columns are sorted to find their edges.
-    yield Case("ranking", BoostingRanker(**size, max_bins=7), features, grades, {"qid": np.arange(n_rows) // 25})
+    model = BoostingRanker(**size, max_bins=7, metrics=["ndcg@10", "map"])
+    yield Case("ranking", model, features, grades, {"qid": np.arange(n_rows) // 25})
     # Sorts and running sums take further kernels once the rows fill more than one block.
     n_long_rows = 2 * max(SPAN_PLACES, MOST_EVENTS_FOR_ONE_BLOCK) + n_rows
     long_features = random.normal(size=(n_long_rows, 2)).astype(np.float32)
     long_grades = np.digitize(long_features[:, 0] + random.normal(size=n_long_rows), [-1, 1])
-    model = BoostingClassifier(**size, metrics=["auc"])
-    yield Case("AUC of three classes", model, long_features, long_grades, {})
+    model = BoostingClassifier(**size, metrics=["auc", "average_precision", "f1"])
+    yield Case("AUC, average precision and F1 of three classes", model, long_features, long_grades, {})
     model = BoostingSurvival(**size, metrics=["loss", "concordance"])
     yield Case("survival with ties", model, long_features, 1.0 + long_grades, {})
     model = BoostingRegressor(**size, loss="huber", max_bins=31)

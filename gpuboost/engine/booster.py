@@ -10,13 +10,13 @@ import numpy as np
 from gpuboost.array_types import Array, HostArray
 from gpuboost.engine.following import FollowingGrower, Reader
 from gpuboost.engine.grower import Grower, GrownRounds, collect_roots, collect_trees
-from gpuboost.engine.metrics import MeanMetric, Metric, QueuedRows, ScoredRows, ScoreMetric
+from gpuboost.engine.metrics import Metric, QueuedRows, ScoredRows, ScoreMetric, list_terms
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import Plan, allows_large_trees, make_plan
 from gpuboost.engine.queued import QueuedGrower
+from gpuboost.engine.term_sums import TermSums
 from gpuboost.engine.training_data import TRAIN, VALIDATION, TrainingData
 from gpuboost.exact.program import Program, trace
-from gpuboost.exact.sums import bucket_totals
 from gpuboost.exact.values import where
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
@@ -35,10 +35,10 @@ class Rounds(NamedTuple):
 
 
 def trace_row_program(data: TrainingData, metrics: Sequence[Metric]) -> Program:
-    """What the kernels compute for each row and output: the gradient, the hessian, and each mean metric's term."""
+    """What the kernels compute for each row and output: the gradient, the hessian, and the metrics' terms."""
     gradient, hessian = data.loss.tree_derivatives(ROW)
     results = [gradient, where(hessian < 0, 0, hessian)]  # This keeps a NaN, which then ends the fit with an error.
-    results += [metric.term(data.loss, ROW) for metric in metrics if isinstance(metric, MeanMetric)]
+    results += [term(data.loss, ROW) for term in list_terms(metrics)]
     # A listwise loss has applied the weights itself.
     if data.targets.weight is not None and not isinstance(data.loss, ListwiseLoss):
         results = [result * ROW.weight for result in results]
@@ -105,17 +105,14 @@ class Booster:
         self.metrics = metrics
         loss = data.loss
         program = trace_row_program(data, metrics)
-        plan = make_plan(data, parameters, n_folds)
+        self.measured_parts = range(TRAIN if keeps_trees else VALIDATION, len(data.parts))
+        self.term_sums = TermSums(data, metrics, self.measured_parts)
+        plan = make_plan(data, parameters, n_folds, self.term_sums.sums_per_tree)
         loss_parameters = loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
         self.start = self.plant_intercept(parameters, loss_parameters) if start is None else start
         self.finished = [] if resumed is None else [resumed]
         self.has_diverged = False
 
-        targets_by_part = [data.targets_of(part) for part in range(len(data.parts))]
-        # Coupled outputs share one term of a metric. Separate outputs have a term each, and are averaged.
-        terms_per_row = loss.n_outputs if loss.coupling(ROW) is None else 1
-        self.total_weights = [float(targets.total_weight) * terms_per_row for targets in targets_by_part]
-        self.measured_parts = range(TRAIN if keeps_trees else VALIDATION, len(data.parts))
         self.listwise_caches: list[ListwiseCache | None] = [None] * len(data.parts)
         self.queued_metrics: dict[tuple[int, int], ReadMetric] = {}  # by the part, and the metric's position
 
@@ -124,7 +121,7 @@ class Booster:
         self.queue = self.make_queue(inputs)
         if isinstance(loss, ListwiseLoss):
             kernels = data.kernels if self.queue is None else numpy_kernels()
-            self.listwise_caches = [loss.make_cache(targets, kernels) for targets in targets_by_part]
+            self.listwise_caches = [loss.make_cache(data.targets_of(part), kernels) for part in range(len(data.parts))]
 
         score_metrics = [metric for metric in metrics if isinstance(metric, ScoreMetric)]
         self.grower: Grower | QueuedGrower
@@ -159,7 +156,10 @@ class Booster:
         if cache is not None:
             cache.queue_derivatives(queue, data.rows_of(TRAIN))
         for part in self.measured_parts:
-            rows = QueuedRows(queue, data.rows_of(part), data.loss, data.targets_of(part), self.listwise_caches[part])
+            cache = self.listwise_caches[part]
+            rows = QueuedRows(
+                queue, data.rows_of(part), data.loss, data.targets_of(part), cache, data.objective.classes
+            )
             for index, metric in enumerate(self.metrics):
                 if isinstance(metric, ScoreMetric) and metric.enqueue is not None:
                     self.queued_metrics[part, index] = metric.enqueue(rows)
@@ -194,6 +194,7 @@ class Booster:
             weight=None if isinstance(data.loss, ListwiseLoss) else data.targets.weight,
             scores=start_scores(data, forest),
             program=program,
+            n_sum_groups=self.term_sums.n_groups,
             coupling=None if coupling is None else trace([coupling]),
             draw_limits=plan.draw_limits,
             communicator=data.communicator,
@@ -245,7 +246,7 @@ class Booster:
         return np.empty((0, len(self.data.parts), len(self.metrics)))
 
     def measure(self, own_buckets: HostArray, sums: Sequence[RoundSums]) -> HostArray:
-        """Metrics as [round, part, metric], from the kernels' sums as [round, part, mean metric, bucket].
+        """Metrics as [round, part, metric], from the kernels' sums as [round, part, sum, bucket].
 
         The metrics of a queue come from its `sums`. Other score metrics see the present scores, which is why a fit
         with any of them advances one round at a time.
@@ -254,16 +255,14 @@ class Booster:
         buckets = data.communicator.allreduce(own_buckets)
         values = np.full((len(buckets), len(data.parts), len(self.metrics)), np.nan)
         for part in self.measured_parts:
-            buckets_of_mean_metrics = iter(buckets[:, part].swapaxes(0, 1))
             for index, metric in enumerate(self.metrics):
-                if isinstance(metric, MeanMetric):
-                    means = bucket_totals(next(buckets_of_mean_metrics)) / self.total_weights[part]
-                    values[:, part, index] = metric.finish(means, data.loss, data.target_shift)
+                if not isinstance(metric, ScoreMetric):
+                    values[:, part, index] = self.term_sums.measure(metric, part, buckets[:, part])
                 elif (part, index) in self.queued_metrics:
                     values[:, part, index] = [self.queued_metrics[part, index](own) for own in sums]
                 elif len(values):
                     values[:, part, index] = metric.compute(self.scored(part))
-        return values
+        return values * [metric.factor for metric in self.metrics]
 
     def scored(self, part: int) -> ScoredRows:
         """A part's present scores and its targets, in the user's units."""

@@ -1,12 +1,15 @@
 """The metrics of a fit's history. They are built from exact sums, and so are equal on every device.
 
 A `MeanMetric` is a weighted mean of a term for each row. The term is traced into the loss's program, and the gradient
-kernel sums it in passing. A `ScoreMetric` needs all scores at once. So the host computes it after each round, unless
-the kernel set has a `RoundQueue` and the metric is one that a queue can measure.
+kernel sums it in passing. An `OutputMetric` has such terms too, but needs each output's sums apart. A `ScoreMetric`
+needs all scores at once. So the host computes it after each round, unless the kernel set has a `RoundQueue` and the
+metric is one that a queue can measure.
+
+Any metric's value is multiplied by its `factor` at the end. `metric_names.py` lists the metrics of each task.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -22,10 +25,13 @@ from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.round_queue import ReadMetric, RoundQueue, RoundSums
 from gpuboost.losses.base import Loss, Row
-from gpuboost.losses.classification import ClassLoss
+from gpuboost.losses.classification import ClassLoss, Logistic
 from gpuboost.losses.listwise import ListwiseCache
 from gpuboost.losses.ranking import Rankings
 from gpuboost.losses.survival import RiskSets
+
+Term = Callable[[Loss, Row], Value]  # one row's float32 term for one output, before its weight
+FinishSums = Callable[[HostArray], float]  # It gives a metric from its terms' weighted sums, as [term, output].
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,15 @@ class MeanMetric:
     """A weighted mean over rows, or its square root."""
 
     name: str
-    term: Callable[[Loss, Row], Value]  # one row's float32 term, before its weight
+    term: Term
     degree: int | None  # Doubling targets and scores multiplies the metric by 2**degree. None takes the loss's degree.
     takes_root: bool = False
     higher_is_better: bool = False
+    factor: float = 1.0
+
+    @property
+    def terms(self) -> tuple[Term]:
+        return (self.term,)
 
     def finish(self, means: HostArray, loss: Loss, target_shift: int) -> HostArray:
         """The metric in the user's units, from the terms' means on targets that were multiplied by 2**target_shift."""
@@ -44,6 +55,26 @@ class MeanMetric:
         scaled_values = np.sqrt(means) if self.takes_root else means
         with np.errstate(over="ignore"):
             return np.ldexp(scaled_values, -degree * target_shift)
+
+
+class SummedRows(NamedTuple):
+    """The training or the validation rows, as an `OutputMetric` sees them before the first round."""
+
+    loss: Loss
+    rows: Targets  # scaled, as the terms see them
+    classes: HostArray | None  # as `Objective.classes`
+    target_shift: int
+
+
+@dataclass(frozen=True)
+class OutputMetric:
+    """A function of each output's weighted sums of some terms."""
+
+    name: str
+    terms: tuple[Term, ...]
+    prepare: Callable[[SummedRows], FinishSums]
+    higher_is_better: bool = False
+    factor: float = 1.0
 
 
 class ScoredRows(NamedTuple):
@@ -66,6 +97,7 @@ class QueuedRows(NamedTuple):
     loss: Loss
     rows: Targets
     listwise_cache: ListwiseCache | None  # with its tables on the host
+    classes: HostArray | None  # as `Objective.classes`
 
 
 @dataclass(frozen=True)
@@ -77,9 +109,16 @@ class ScoreMetric:
     higher_is_better: bool = False
     enqueue: Callable[[QueuedRows], ReadMetric] | None = None  # It has a queue measure what `compute` does.
     has_direction: bool = True  # Of a user's function, `higher_is_better` is found out only if it chooses a round.
+    factor: float = 1.0
 
 
-Metric = MeanMetric | ScoreMetric
+Metric = MeanMetric | OutputMetric | ScoreMetric
+
+
+def list_terms(metrics: Sequence[Metric]) -> list[Term]:
+    """The terms that the gradient kernel has to sum. Metrics share those that they have in common."""
+    terms = [term for metric in metrics if not isinstance(metric, ScoreMetric) for term in metric.terms]
+    return list(dict.fromkeys(terms))
 
 
 def as_best_score(value: float, metric: Metric) -> float | None:
@@ -108,6 +147,20 @@ def absolute_error_term(loss: Loss, row: Row) -> Value:
 def accuracy_term(loss: Loss, row: Row) -> Value:
     assert isinstance(loss, ClassLoss)
     return loss.is_correct(row)
+
+
+def log_loss_term(loss: Loss, row: Row) -> Value:
+    """That of the predicted probabilities, whichever loss they are fitted with."""
+    if loss.coupling(row) is not None:
+        return loss.row_value(row)
+    score_factor = loss.prediction_link().score_factor
+    log_odds = row.score if score_factor == 1 else row.score * score_factor
+    return Logistic().row_value(row._replace(score=log_odds))
+
+
+def positive_class(classes: HostArray) -> int:
+    """Which of two classes is the positive one: the label 1, as in scikit-learn, or failing that the second."""
+    return 0 if classes.tolist()[0] == 1 else 1
 
 
 def whole_weights(weight: HostArray | None, n_rows: int) -> HostArray:
@@ -208,20 +261,29 @@ def ndcg_metric(cutoff: int | None) -> Metric:
     return ScoreMetric(name, partial(mean_ndcg, cutoff=cutoff), higher_is_better=True, enqueue=enqueue)
 
 
+def mean_precision_of_queries(scored: ScoredRows, cutoff: int | None) -> float:
+    assert isinstance(scored.listwise_cache, Rankings)
+    return scored.listwise_cache.mean_average_precision(scored.scores[:, 0], cutoff)
+
+
+def queue_mean_precision_of_queries(queued: QueuedRows, cutoff: int | None) -> ReadMetric:
+    assert isinstance(queued.listwise_cache, Rankings)
+    return queued.listwise_cache.queue_mean_average_precision(queued.queue, queued.positions, cutoff)
+
+
+def map_metric(cutoff: int | None) -> Metric:
+    """The mean average precision of each query's first `cutoff` rows, or of all of them."""
+    name = "map" if cutoff is None else f"map@{cutoff}"
+    enqueue = partial(queue_mean_precision_of_queries, cutoff=cutoff)
+    return ScoreMetric(name, partial(mean_precision_of_queries, cutoff=cutoff), higher_is_better=True, enqueue=enqueue)
+
+
 LOSS = MeanMetric("loss", loss_term, degree=None)
-REGRESSION_METRICS: dict[str, Metric] = {
-    "loss": LOSS,
-    "rmse": MeanMetric("rmse", squared_error_term, degree=1, takes_root=True),
-    "mae": MeanMetric("mae", absolute_error_term, degree=1),
-}
-CLASSIFICATION_METRICS: dict[str, Metric] = {
-    "loss": LOSS,
-    "accuracy": MeanMetric("accuracy", accuracy_term, degree=0, higher_is_better=True),
-    "auc": ScoreMetric("auc", mean_area_under_curve, higher_is_better=True, enqueue=queue_area_under_curve),
-}
-SURVIVAL_METRICS: dict[str, Metric] = {
-    "loss": ScoreMetric("loss", cox_loss, enqueue=queue_cox_loss),
-    "concordance": ScoreMetric(
-        "concordance", concordance_index, higher_is_better=True, enqueue=queue_concordance_index
-    ),
-}
+MSE = MeanMetric("mean_squared_error", squared_error_term, degree=2)
+RMSE = MeanMetric("rmse", squared_error_term, degree=1, takes_root=True)
+MAE = MeanMetric("mae", absolute_error_term, degree=1)
+LOG_LOSS = MeanMetric("log_loss", log_loss_term, degree=0)
+ACCURACY = MeanMetric("accuracy", accuracy_term, degree=0, higher_is_better=True)
+AUC = ScoreMetric("auc", mean_area_under_curve, higher_is_better=True, enqueue=queue_area_under_curve)
+COX_LOSS = ScoreMetric("loss", cox_loss, enqueue=queue_cox_loss)
+CONCORDANCE = ScoreMetric("concordance", concordance_index, higher_is_better=True, enqueue=queue_concordance_index)

@@ -23,6 +23,7 @@ from gpuboost.data.targets import Targets
 from gpuboost.engine.constraints import interaction_sets_by_feature, monotone_directions
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TRAIN, TrainingData
+from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cells import CellLayout, lay_out_cells
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, FEWEST_SLOTS, Limits
@@ -51,6 +52,7 @@ MOST_SLOTS_PER_LEAF = 4  # twice the nodes of the finished tree
 DEEPEST_TREE_IN_ONE_STEP = 16
 WAVES_IN_A_PARTIAL_STEP = 8
 MOST_LOGGED_ROUNDS = 256
+METRIC_SUM_BYTES = 2 * 8 * N_BUCKETS  # int64 buckets, for the training and the validation rows
 MOST_LOG_BYTES = 1 << 25  # To hold one whole round, the log may outgrow a kernel set's `log_bytes` up to this.
 
 
@@ -230,7 +232,7 @@ def size_buffers(bounds: TreeBounds, limits: Limits, cells: CellLayout, n_rows: 
     return BufferSizes(node_capacity, n_tree_slots, n_histogram_slots, wave_width, keeps_parents)
 
 
-def size_log(limits: Limits, n_rows: int, n_outputs: int, sizes: BufferSizes) -> tuple[int, int]:
+def size_log(limits: Limits, n_rows: int, n_outputs: int, sizes: BufferSizes, sums_per_tree: int) -> tuple[int, int]:
     """The rounds and the trees that can wait on the device before the host has to read them.
 
     Each tree has room for the most nodes that it could get. So with many outputs the log may hold only a part of a
@@ -239,6 +241,7 @@ def size_log(limits: Limits, n_rows: int, n_outputs: int, sizes: BufferSizes) ->
     tree_bytes = sizes.node_capacity * (Node.struct.itemsize + Split.struct.itemsize)
     round_bytes = n_outputs * tree_bytes
     if round_bytes <= MOST_LOG_BYTES:
+        round_bytes += n_outputs * sums_per_tree * METRIC_SUM_BYTES
         n_rounds = min(limits.log_bytes // round_bytes, limits.burst_rows // n_rows, MOST_LOGGED_ROUNDS)
         n_rounds = max(n_rounds, 1)
         return n_rounds, n_rounds * n_outputs
@@ -310,8 +313,11 @@ def plan_cells(data: TrainingData, settings: Settings) -> CellLayout:
     return lay_out_cells(data.binned.layout, entry_counts, fewest_entries)
 
 
-def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
-    """`n_folds` is the number of models that grow at the same time, and share the bytes for histograms."""
+def make_plan(data: TrainingData, parameters: Parameters, n_folds: int, sums_per_tree: int = 0) -> Plan:
+    """`n_folds` is the number of models that grow at the same time, and share the bytes for histograms.
+
+    `sums_per_tree` counts the metrics' sums that the log holds for each output apart.
+    """
     # Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
     is_distributed = data.communicator.size > 1
     limits = DISTRIBUTED_LIMITS if is_distributed else data.kernels.limits
@@ -338,7 +344,7 @@ def make_plan(data: TrainingData, parameters: Parameters, n_folds: int) -> Plan:
     settings.n_tree_slots = sizes.n_tree_slots
     settings.n_histogram_slots = sizes.n_histogram_slots
     settings.wave_width = sizes.wave_width
-    log_rounds, log_trees = size_log(limits, n_rows_of_all_workers, settings.n_outputs, sizes)
+    log_rounds, log_trees = size_log(limits, n_rows_of_all_workers, settings.n_outputs, sizes, sums_per_tree)
 
     return Plan(
         settings=settings,

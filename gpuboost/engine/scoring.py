@@ -3,12 +3,12 @@
 The kernels find the raw scores. All else runs on the host, in one written order, and so is equal on every kernel set.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.engine.metrics import MeanMetric, Metric, ScoredRows, ScoreMetric
+from gpuboost.engine.metrics import MeanMetric, Metric, OutputMetric, ScoredRows, ScoreMetric, SummedRows, Term
 from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.exact.interpreter import run_in_blocks
 from gpuboost.exact.program import trace
@@ -91,26 +91,26 @@ class Scorer:
         """[model]: the metric of raw scores as [model, output, row]."""
         if isinstance(metric, ScoreMetric):
             with self.kernels.paused():
-                return np.array([metric.compute(self.scored(own_scores.T)) for own_scores in scores])
+                return metric.factor * np.array([metric.compute(self.scored(own_scores.T)) for own_scores in scores])
         with np.errstate(over="ignore", invalid="ignore"):
-            means = self.mean_terms(metric, np.ldexp(scores, self.target_shift))
-        return metric.finish(means, self.loss, self.target_shift)
+            scaled_scores = np.ldexp(scores, self.target_shift)
+            if isinstance(metric, OutputMetric):
+                return metric.factor * self.measure_outputs(metric, scaled_scores)
+            return metric.factor * metric.finish(self.mean_terms(metric, scaled_scores), self.loss, self.target_shift)
 
     def scored(self, scores: HostArray) -> ScoredRows:
         given = self.dataset.targets
         targets = self.scaled_targets._replace(target=given.target, offset=None)
         return ScoredRows(self.loss, scores.copy(), targets, None, numpy_kernels(), self.classes, given.weight)
 
-    def mean_terms(self, metric: MeanMetric, scaled_scores: HostArray) -> HostArray:
-        """[model]: the weighted mean of the metric's terms."""
-        n_models, n_outputs, n_rows = scaled_scores.shape
+    def terms_by_output(self, term: Term, scaled_scores: HostArray) -> Iterator[HostArray]:
+        """Each output's terms as [model, row], in float64 and without weights."""
+        _, n_outputs, n_rows = scaled_scores.shape
         scores_by_output = [scaled_scores[:, output] for output in range(n_outputs)]
         target_by_output = np.broadcast_to(self.scaled_targets.target.T, (n_outputs, n_rows))
         coupling = self.loss.coupling(ROW)
         coupled_inputs = {} if coupling is None else couple_outputs(scores_by_output, trace([coupling]))
-        program = trace([metric.term(self.loss, ROW)])
-
-        terms = np.zeros((n_models, n_rows))
+        program = trace([term(self.loss, ROW)])
         for output, scores in enumerate(scores_by_output):
             inputs = {
                 "score": scores,
@@ -118,9 +118,27 @@ class Scorer:
                 "output": np.full((1, 1), float(output)),
                 "parameter": np.full((1, 1), self.loss_parameters[output]),
             }
-            terms += run_in_blocks(program, inputs | coupled_inputs)[0]
+            yield run_in_blocks(program, inputs | coupled_inputs)[0].astype(np.float64)
+
+    def measure_outputs(self, metric: OutputMetric, scaled_scores: HostArray) -> HostArray:
+        """[model]: the metric without its factor."""
+        n_models, n_outputs, _ = scaled_scores.shape
+        weight = 1.0 if self.scaled_targets.weight is None else self.scaled_targets.weight
+        sums = np.empty((n_models, len(metric.terms), n_outputs))
+        for index, term in enumerate(metric.terms):
+            for output, terms in enumerate(self.terms_by_output(term, scaled_scores)):
+                sums[:, index, output] = pairwise_sums(terms * weight)
+        finish = metric.prepare(SummedRows(self.loss, self.scaled_targets, self.classes, self.target_shift))
+        return np.array([finish(own_sums) for own_sums in sums])
+
+    def mean_terms(self, metric: MeanMetric, scaled_scores: HostArray) -> HostArray:
+        """[model]: the weighted mean of the metric's terms."""
+        n_models, n_outputs, n_rows = scaled_scores.shape
+        terms = np.zeros((n_models, n_rows))
+        for own_terms in self.terms_by_output(metric.term, scaled_scores):
+            terms += own_terms
         if self.scaled_targets.weight is not None:
             terms *= self.scaled_targets.weight
         # Coupled outputs share one term. Separate outputs have a term each, and are averaged.
-        terms_per_row = n_outputs if coupling is None else 1
+        terms_per_row = n_outputs if self.loss.coupling(ROW) is None else 1
         return pairwise_sums(terms) / (self.total_weight * terms_per_row)

@@ -12,7 +12,8 @@ from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.integers import concatenate_exactly
-from gpuboost.engine.metrics import CLASSIFICATION_METRICS
+from gpuboost.engine.metric_names import CLASSIFICATION_METRICS, CLASSIFICATION_SPELLINGS
+from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
@@ -36,6 +37,9 @@ class Classification(Task):
     name = "classification"
     loss_rule = one_of("log_loss", "exponential")
     named_metrics = CLASSIFICATION_METRICS
+
+    def list_spellings(self) -> Mapping[str, Metric]:
+        return CLASSIFICATION_SPELLINGS
 
     def objective_for(self, classes: HostArray) -> Objective:
         is_exponential = self.loss == "exponential"

@@ -1,9 +1,9 @@
 """Boosting for ranking. A target is [row, 2]: the grade of relevance, and the number of the query."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from gpuboost.data.checks import as_column, as_float_column
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.tables import require_rows
 from gpuboost.data.targets import Targets
-from gpuboost.engine.metrics import Metric, ndcg_metric
+from gpuboost.engine.metric_names import by_name
+from gpuboost.engine.metrics import Metric, map_metric, ndcg_metric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import distinct_labels
@@ -44,7 +45,7 @@ def require_one_weight_per_query(rows: Targets) -> None:
 class Ranking(Task):
     name = "ranking"
     loss_rule = one_of("lambdarank")
-    named_metrics: ClassVar[Mapping[str, Metric]] = {"ndcg": ndcg_metric(None), "ndcg@10": ndcg_metric(10)}
+    named_metrics = by_name(ndcg_metric(None), ndcg_metric(10), map_metric(None), map_metric(10))
     takes_scorer_names = False
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
@@ -80,8 +81,11 @@ class Ranking(Task):
         return target[:, 0], queries_of(target).astype(np.int64)
 
     def find_metric(self, name: Any) -> Metric:
-        with_cutoff = re.fullmatch(r"ndcg@([1-9][0-9]{0,8})", str(name))
-        return ndcg_metric(int(with_cutoff[1])) if with_cutoff else super().find_metric(name)
+        with_cutoff = re.fullmatch(r"(ndcg|map)@([1-9][0-9]{0,8})", str(name))
+        if with_cutoff is None:
+            return super().find_metric(name)
+        make_metric = ndcg_metric if with_cutoff[1] == "ndcg" else map_metric
+        return make_metric(int(with_cutoff[2]))
 
 
 @documented(loss=Text('"lambdarank"', "Each pair of a query's rows pulls by what swapping them would change in NDCG."))
@@ -89,7 +93,7 @@ class Ranking(Task):
 class BoostingRanker(BaseBoosting):
     """LambdaMART: boosted trees whose scores order the rows of each query by relevance.
 
-    Its metrics are "ndcg", and "ndcg@10" with any cutoff.
+    Its metrics are "ndcg" and "map", and "ndcg@10" and "map@10" with any cutoff.
 
     Parameters
     ----------

@@ -1,6 +1,6 @@
 """Boosting for numeric targets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +11,8 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_column, as_finite_floats
-from gpuboost.engine.metrics import REGRESSION_METRICS
+from gpuboost.engine.metric_names import DEVIANCE, REGRESSION_METRICS, REGRESSION_SPELLINGS
+from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import MAX_CLASSES
@@ -19,7 +20,7 @@ from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import Rule, one_of
 from gpuboost.estimators.sklearn_bases import RegressorMixin
 from gpuboost.estimators.task import Task
-from gpuboost.losses import Loss, Quantile
+from gpuboost.losses import Gamma, Loss, Poisson, Quantile
 from gpuboost.losses.links import LINKS
 from gpuboost.losses.regression import NAMED_LOSSES
 from gpuboost.model.model import Model
@@ -40,6 +41,12 @@ class Regression(Task):
     name = "regression"
     loss_rule = one_of(*NAMED_LOSSES) | LOSS_OBJECT
     named_metrics = REGRESSION_METRICS
+
+    def list_spellings(self) -> Mapping[str, Metric]:
+        loss = self.make_loss()
+        if isinstance(loss, Poisson | Gamma):
+            return REGRESSION_SPELLINGS | {f"mean_{loss.name}_deviance": DEVIANCE}
+        return REGRESSION_SPELLINGS
 
     def make_loss(self) -> Loss:
         """The loss for a single target. It has several outputs only for several quantiles."""

@@ -11,7 +11,7 @@ from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_finite_floats, as_float_column, as_host_array
 from gpuboost.data.tables import require_rows
-from gpuboost.engine.metrics import SURVIVAL_METRICS
+from gpuboost.engine.metric_names import SURVIVAL_METRICS
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import ROUTING_HINT, BaseBoosting
 from gpuboost.estimators.parameter_text import Text, documented

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.metrics import get_scorer, get_scorer_names
 
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
@@ -14,6 +13,7 @@ from gpuboost.data.checks import as_column, check_weights
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.targets import Targets
 from gpuboost.engine.metric_functions import MetricFunction
+from gpuboost.engine.metric_names import find_spelling
 from gpuboost.engine.metrics import Metric, ScoreMetric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.rules import Rule, as_list
@@ -63,11 +63,17 @@ class Task(ABC):
         """What is to be predicted of each row, and any query that the row must stay with."""
         return target, None
 
+    def list_spellings(self) -> Mapping[str, Metric]:
+        """Our metrics that scikit-learn has under other names than those of `named_metrics`."""
+        return {}
+
     def find_metric(self, name: Any) -> Metric:
         if isinstance(name, str) and name in self.named_metrics:
             return self.named_metrics[name]
-        if self.takes_scorer_names and isinstance(name, str) and name in get_scorer_names():
-            return ScoreMetric(name, MetricFunction(get_scorer(name)), higher_is_better=True)
+        if self.takes_scorer_names and isinstance(name, str):
+            metric = find_spelling(name, {**self.named_metrics, **self.list_spellings()})
+            if metric is not None:
+                return metric
         others = "the names of scikit-learn's scorers, scorers" if self.takes_scorer_names else "scorers"
         raise ValueError(f"metrics must be among {list(self.named_metrics)}, {others} or functions, not {name!r}.")
 
@@ -76,6 +82,7 @@ class Task(ABC):
 
         `deciding_rows` are targets like those on which the first metric chooses a round, or None if it chooses none.
         """
+        given_names = [metric for metric in as_list(given) if not callable(metric)]
         by_name: dict[str, Metric] = {}
         for metric in as_list(given):
             if not callable(metric):
@@ -83,7 +90,7 @@ class Task(ABC):
                 continue
             function = MetricFunction(metric)
             name = function.name
-            if name in by_name or name in self.named_metrics:
+            if name in by_name or name in given_names:
                 name = f"{name}_{len(by_name)}"
             higher_is_better = function.is_scorer
             is_first = not by_name

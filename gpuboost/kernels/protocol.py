@@ -116,7 +116,7 @@ class FinishedTrees(NamedTuple):
 
     nodes: HostArray  # Node records as [tree, node]
     splits: HostArray  # Split records as [tree, node]
-    buckets: HostArray  # the metrics' sums as [rounds finished, training or validation, metric, bucket]
+    buckets: HostArray  # the metrics' sums as [rounds finished, training or validation, sum, bucket]
 
 
 class Workspace(Protocol):

@@ -66,6 +66,12 @@ class RoundQueue(Protocol):
     def add_ndcg(self, rows: slice, queries: "Queries", gain_factor: HostArray) -> slice:
         """One sum, over the places, of the expected gain times that factor."""
 
+    def add_hits(self, rows: slice, queries: "Queries", hit_factor: HostArray) -> slice:
+        """One sum, over the places of the relevant rows, of the query's relevant rows so far times that factor.
+
+        The queries' gains are 1 for a relevant row, and else 0. All calls for the same rows pass the same queries.
+        """
+
     def add_cox_derivatives(self, rows: slice, tables: RiskTables) -> None:
         """Derivatives as `RiskSets.derivatives` gives them. There must be a step, here and in the next method."""
 
@@ -77,6 +83,9 @@ class RoundQueue(Protocol):
 
     def add_areas(self, rows: slice, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> slice:
         """For each of those classes one sum: the half wins of its rows over the others."""
+
+    def add_precisions(self, rows: slice, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> slice:
+        """For each of those classes one sum: over its rows, of the weight times the precision at the row's score."""
 
     def add_readings(self, stride: int, readings_per_growth: int, program: Program) -> None:
         """The readings of `engine/following.py`, of every `stride`-th row. The program reads READING_INPUTS."""

@@ -36,7 +36,8 @@ class TrainingInputs:
     narrow_target: NarrowTarget | None  # the same, if it has such a form
     weight: HostArray | None  # [row], float32, at most 1
     scores: HostArray  # to start from: [output, row], or [output, 1] if all rows have the same
-    program: Program  # from the row inputs to the gradient, the hessian, and then each metric's term
+    program: Program  # from the row inputs to the gradient, the hessian, and then the metrics' terms
+    n_sum_groups: int  # 1 if a term has one sum over all outputs, or their number if each has its own
     coupling: Program | None  # from "score" and "max_score" to an output's term of "sum_exp"
     draw_limits: HostArray  # A row is drawn once for each limit that its hash reaches.
     communicator: Communicator
@@ -51,6 +52,11 @@ class TrainingInputs:
     @property
     def n_metrics(self) -> int:
         return len(self.program.results) - N_DERIVATIVES
+
+    @property
+    def n_metric_sums(self) -> int:
+        """Of a round and a part. They are in the order of [group, term]."""
+        return self.n_sum_groups * self.n_metrics
 
     @property
     def is_distributed(self) -> bool:

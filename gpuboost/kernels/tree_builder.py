@@ -67,7 +67,7 @@ class HostState:
     interaction_sets: HostArray  # [feature, word]
     nodes: RecordTable[Node]  # [logged tree, node]
     splits: RecordTable[Split]  # [logged tree, node]: the best split of each node that has a gain
-    buckets: HostArray  # [logged round, training or validation, metric, bucket]
+    buckets: HostArray  # [logged round, training or validation, metric sum, bucket]
     candidates: RecordTable[Split]  # [new node, group of features]: the best split within each group
     tasks: RecordArray[HistogramTask]  # the histograms that the next wave sums from rows
     queue: HostArray  # [position]: a node's number
@@ -85,7 +85,7 @@ class HostState:
         self.interaction_sets = inputs.interaction_sets
         self.nodes = cast(RecordTable[Node], np.zeros(log_shape, Node.struct))
         self.splits = cast(RecordTable[Split], np.zeros(log_shape, Split.struct))
-        self.buckets = np.zeros((inputs.log_rounds + 1, 2, inputs.n_metrics, N_BUCKETS), np.int64)
+        self.buckets = np.zeros((inputs.log_rounds + 1, 2, inputs.n_metric_sums, N_BUCKETS), np.int64)
         self.candidates = cast(RecordTable[Split], np.zeros((most_new_nodes, candidates_per_node), Split.struct))
         self.tasks = cast(RecordArray[HistogramTask], np.zeros(most_new_nodes, HistogramTask.struct))
         self.queue = np.zeros(settings.node_capacity, np.int64)

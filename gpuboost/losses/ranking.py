@@ -1,4 +1,4 @@
-"""LambdaMART, and the normalised discounted cumulative gain (NDCG) that it climbs.
+"""LambdaMART, the normalised discounted cumulative gain (NDCG) that it climbs, and mean average precision (MAP).
 
 A query's rows are put in order of falling score. The row at position p, counted from 0, adds its gain times that
 position's discount to the query's DCG:
@@ -20,6 +20,7 @@ computed once.
 """
 
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -57,20 +58,20 @@ def trace_pair_program() -> Program:
 PAIR_PROGRAM = trace_pair_program()
 
 
-class NdcgTables(NamedTuple):
-    """All that the mean NDCG at one cutoff needs besides the scores."""
+class MeanTables(NamedTuple):
+    """All that the mean NDCG or the MAP at one cutoff needs besides the scores."""
 
-    gain_factor: Array  # [place], on the device: the NDCG weight times the query's sample weight
+    factor: Array  # [place], on the device: what a unit there adds to its query's value, times the query's weight
     weight_without_gain: float  # the sample weight of the queries that have no relevant row
     total_weight: float  # the sample weight of all queries
 
-    def mean(self, weighted_ndcg_sum: Fraction) -> float:
-        """The mean NDCG, from the sum over the queries that have a relevant row."""
-        return (float(weighted_ndcg_sum) + self.weight_without_gain) / self.total_weight
+    def mean(self, weighted_sum: Fraction) -> float:
+        """The mean over all queries, from the sum over those that have a relevant row. The others count as 1."""
+        return (float(weighted_sum) + self.weight_without_gain) / self.total_weight
 
 
 class Rankings:
-    """Rows grouped by query, with the tables from which their derivatives and their NDCG are computed.
+    """Rows grouped by query, with the tables from which their derivatives and their metrics are computed.
 
     Attributes
     ----------
@@ -106,7 +107,10 @@ class Rankings:
         self.ideal_gain = gain[rows_in_ideal_order]
         self.weight = weight[rows_by_query]
         self.row_scale = kernels.load(weight / PAIR_SCALE)
-        self.tables_by_cutoff: dict[int | None, NdcgTables] = {}
+        self.ndcg_tables: dict[int | None, MeanTables] = {}  # by the cutoff
+        self.map_tables: dict[int | None, MeanTables] = {}
+        self.query_of_row = query_of_row
+        self.is_relevant = relevance > 0
 
         # For pairs, the ideal DCG stops at the truncation level but the discounts go on below it. The first position's
         # discount is 1, so its NDCG weight is one over that ideal DCG.
@@ -150,15 +154,15 @@ class Rankings:
 
         With tied scores it is the mean over all orders of the tied rows. A query without a relevant row counts as 1.
         """
-        if cutoff not in self.tables_by_cutoff:
-            self.tables_by_cutoff[cutoff] = self.make_ndcg_tables(cutoff)
-        tables = self.tables_by_cutoff[cutoff]
-        return tables.mean(fixed_point_sum(self.expected_gains(scores) * tables.gain_factor))
+        if cutoff not in self.ndcg_tables:
+            self.ndcg_tables[cutoff] = self.make_tables(self.ndcg_weights(cutoff))
+        tables = self.ndcg_tables[cutoff]
+        return tables.mean(fixed_point_sum(self.expected_gains(scores) * tables.factor))
 
     def queue_ndcg(self, queue: RoundQueue, rows: slice, cutoff: int | None) -> ReadMetric:
         """Have the queue measure `ndcg` on these rows of its fit."""
-        tables = self.make_ndcg_tables(cutoff)
-        own = queue.add_ndcg(rows, self.queries, tables.gain_factor)
+        tables = self.make_tables(self.ndcg_weights(cutoff))
+        own = queue.add_ndcg(rows, self.queries, tables.factor)
         return lambda sums: tables.mean(*sums[own])
 
     def expected_gains(self, scores: Array) -> Array:
@@ -180,13 +184,50 @@ class Rankings:
         run_lengths = xp.astype(bounds[1:] - bounds[:-1], xp.float64)
         return xp.take(run_gains / run_lengths, run_of_place)
 
-    def make_ndcg_tables(self, cutoff: int | None) -> NdcgTables:
-        ndcg_weight = self.ndcg_weights(cutoff)
+    @cached_property
+    def hit_queries(self) -> Queries:
+        """Those of MAP. As in XGBoost and LightGBM, any grade above 0 is a hit, and tied rows keep the user's order."""
+        rows = np.argsort(self.query_of_row, kind="stable")
+        gain = self.is_relevant.astype(np.float64)
+        return self.queries._replace(rows=self.kernels.load(rows), gain=self.kernels.load(gain))
+
+    def hit_weights(self, cutoff: int | None) -> HostArray:
+        """As `ndcg_weights`, for each hit up to a place that has one.
+
+        A query's average precision is the sum of the precisions at its hits, over the most hits that it could have.
+        """
+        most_hits = np.bincount(self.query_of_row, weights=self.is_relevant)[self.query]
+        is_counted = most_hits > 0
+        if cutoff is not None:
+            most_hits = np.minimum(most_hits, cutoff)
+            is_counted &= self.position < cutoff
+        return np.divide(1, most_hits * (self.position + 1), out=np.zeros(len(most_hits)), where=is_counted)
+
+    def mean_average_precision(self, scores: Array, cutoff: int | None) -> float:
+        """The weighted mean over the queries of the average precision of their first `cutoff` rows."""
+        if cutoff not in self.map_tables:
+            self.map_tables[cutoff] = self.make_tables(self.hit_weights(cutoff))
+        tables = self.map_tables[cutoff]
+        xp = array_namespace(scores)
+        queries = self.hit_queries
+        is_hit = xp.take(queries.gain, self.kernels.rank_rows(scores, queries))
+        hits_before = xp.cumulative_sum(xp.astype(is_hit, xp.int64), include_initial=True)
+        hits_in_query = hits_before[1:] - xp.take(hits_before, xp.take(queries.starts, queries.query))
+        return tables.mean(fixed_point_sum(xp.astype(hits_in_query, xp.float64) * is_hit * tables.factor))
+
+    def queue_mean_average_precision(self, queue: RoundQueue, rows: slice, cutoff: int | None) -> ReadMetric:
+        """Have the queue measure `mean_average_precision` on these rows of its fit."""
+        tables = self.make_tables(self.hit_weights(cutoff))
+        own = queue.add_hits(rows, self.hit_queries, tables.factor)
+        return lambda sums: tables.mean(*sums[own])
+
+    def make_tables(self, place_weight: HostArray) -> MeanTables:
+        """From `ndcg_weights` or `hit_weights`."""
         first_places = self.starts[:-1]
         query_weight = self.weight[first_places]
-        has_no_gain = ndcg_weight[first_places] == 0
-        return NdcgTables(
-            gain_factor=self.kernels.load(ndcg_weight * self.weight),
+        has_no_gain = place_weight[first_places] == 0
+        return MeanTables(
+            factor=self.kernels.load(place_weight * self.weight),
             weight_without_gain=float(fixed_point_sum(np.where(has_no_gain, query_weight, 0.0))),
             total_weight=float(fixed_point_sum(query_weight)),
         )

@@ -126,11 +126,14 @@ def count_exponents(state: State, thread: int, output: int, start: int, stop: in
 
 
 @helper
-def add_metric_terms(state: State, thread: int, start: int, stop: int) -> None:
+def add_metric_terms(state: State, thread: int, output: int, start: int, stop: int) -> None:
     """Add a chunk's metric terms, as integers, to the thread's buckets."""
     buckets = state.thread_buckets[thread]
     n_training_rows = state.settings[0].n_train - start
-    for metric in range(state.chunk_metric_terms.shape[1]):
+    n_metrics = state.chunk_metric_terms.shape[1]
+    for metric in range(n_metrics):
+        # Unless each output has sums of its own, they all wrap round to the first one's.
+        first_bucket = (output * n_metrics + metric) * N_BUCKETS % buckets.shape[1]
         terms = state.chunk_metric_terms[thread, metric]
         for index in range(stop - start):
             bits = float_bits(terms[index])
@@ -138,7 +141,7 @@ def add_metric_terms(state: State, thread: int, start: int, stop: int) -> None:
             shift = (bits >> FRACTION_BITS) & ((1 << SHIFT_BITS) - 1)
             bucket = bits >> (FRACTION_BITS + SHIFT_BITS)
             is_validation = index >= n_training_rows
-            buckets[unsigned(is_validation), unsigned(metric * N_BUCKETS + bucket)] += significand << shift
+            buckets[unsigned(is_validation), unsigned(first_bucket + bucket)] += significand << shift
 
 
 @helper
@@ -173,7 +176,7 @@ def gradient_operation(program: Program, coupling: Program | None, is_weighted: 
                 for output in range(len(state.scores)):
                     run_loss(state, thread, output, start, stop, text, is_weighted)
                     count_exponents(state, thread, output, start, stop)
-                    add_metric_terms(state, thread, start, stop)
+                    add_metric_terms(state, thread, output, start, stop)
             row_block = next_item(state.team)
         merge_buckets(state, thread)
 

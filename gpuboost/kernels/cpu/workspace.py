@@ -109,7 +109,7 @@ class CpuWorkspace(State):
         self.chunk_argmax = np.zeros((n_threads, gradients.CHUNK_ROWS))
         self.chunk_sum_exp = np.zeros((n_threads, gradients.CHUNK_ROWS), np.float32)
         self.chunk_metric_terms = np.zeros((n_threads, inputs.n_metrics, gradients.CHUNK_ROWS), np.float32)
-        self.thread_buckets = np.zeros((n_threads, 2, inputs.n_metrics * N_BUCKETS), np.int64)
+        self.thread_buckets = np.zeros((n_threads, 2, inputs.n_metric_sums * N_BUCKETS), np.int64)
 
     def allocate_samples(self, n_rows: int) -> None:
         inputs = self.inputs

@@ -145,7 +145,8 @@ extern "C" __global__ void compute_gradients(
     const double* __restrict__ parameters,   // [output]
     const double* __restrict__ smoothing,    // [output]
     u32* exponent_counts,                    // [output][gradient or hessian][exponent field]
-    u64* buckets                             // [logged round][training or validation][metric][bucket]
+    int n_sum_groups,                        // 1, or the number of outputs if each has sums of its own
+    u64* buckets                             // [logged round][training or validation][group][metric][bucket]
 ) {
   __shared__ u32 block_counts[2 * N_EXPONENTS];
   __shared__ u64 block_sums[N_METRIC_SUMS * BUCKET_COPIES + 1];  // There may be no metric, but no array may be empty.
@@ -190,7 +191,8 @@ extern "C" __global__ void compute_gradients(
       count_exponents(block_counts, settings, gradient, hessian, count_draws(settings, draws, row));
     }
     __syncthreads();
-    flush_metric_sums(block_sums, buckets + (logged_round * 2 + part) * N_METRIC_SUMS);
+    const i64 group = (logged_round * 2 + part) * n_sum_groups + (n_sum_groups == 1 ? 0 : output);
+    flush_metric_sums(block_sums, buckets + group * N_METRIC_SUMS);
     __syncthreads();
   }
   flush_exponent_counts(block_counts, exponent_counts + output * 2 * N_EXPONENTS);

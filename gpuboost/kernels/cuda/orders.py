@@ -1,4 +1,4 @@
-"""The launches that sort the scores within a recorded cycle, for ranking, AUC and the concordance index.
+"""The launches that sort the scores within a recorded cycle, for ranking and for the metrics of orders.
 
 `ordered.cu` explains places and segments. Each class allocates its buffers when it is made, and then only launches.
 """
@@ -108,11 +108,11 @@ class Sorter:
         values["keys"], values["merged_keys"] = values["merged_keys"], values["keys"]
         values["rows"], values["merged_rows"] = values["merged_rows"], values["rows"]
 
-    def sum_in_order(self, amounts: Array) -> None:
-        """Leave the prefix sums of int64 amounts, as [row], for `sum_before` to read."""
+    def sum_in_order(self, amounts: Array, **buffers: Array) -> None:
+        """Leave the prefix sums of int64 amounts, as [row], for `sum_before` to read. `buffers` replace the part's."""
         n_spans = divide_rounding_up(self.part.n_rows + 1, SPAN_PLACES)
-        self.part.launch_on_spans(self.kernels["sum_within_spans"], n_spans, amounts=amounts)
-        self.part.launch_on_spans(self.kernels["sum_over_spans"], 1)
+        self.part.launch_on_spans(self.kernels["sum_within_spans"], n_spans, amounts=amounts, **buffers)
+        self.part.launch_on_spans(self.kernels["sum_over_spans"], 1, **buffers)
 
 
 class RankedQueries:
@@ -152,6 +152,28 @@ class RankedQueries:
         part.sum_terms(sums, 1, part.n_rows)
 
 
+class RankedHits:
+    """As `RankedQueries`, for mean average precision, which has an order of ties and gains of its own."""
+
+    def __init__(self, part: Part, queries: Queries) -> None:
+        self.part = part
+        self.sorter = Sorter(part, queries.query, queries.rows)
+        self.kernel = load_kernels("precisions")["list_hit_terms"]
+        self.is_relevant = upload(queries.gain, np.int64)
+        part.values["terms"] = cupy.empty(part.n_rows, np.float64)
+
+    def rank(self) -> None:
+        self.sorter.sort(is_falling=True)
+        self.sorter.sum_in_order(self.is_relevant)
+
+    def prepare(self, hit_factor: HostArray) -> Callable[[Records], None]:
+        return partial(self.measure, upload(hit_factor, np.float64))
+
+    def measure(self, hit_factor: Array, sums: Records) -> None:
+        self.part.launch(self.kernel, self.part.n_rows, hit_factor=hit_factor, sums=sums)
+        self.part.sum_terms(sums, 1, self.part.n_rows)
+
+
 class Areas:
     """The half wins of some classes. With one output the scores are sorted, and else each class's probabilities."""
 
@@ -182,10 +204,30 @@ class Areas:
             own_sum = sums.part(slice(index, index + 1))
             if part.n_outputs > 1:
                 part.launch(self.kernels["single_out_class"], part.n_rows, positive_class=positive_class)
-            self.sorter.sort()
+            # A single score speaks against the first class.
+            self.sorter.sort(is_falling=part.n_outputs == 1 and positive_class == 0)
             self.sorter.sum_in_order(part.values["negative_weights"])
-            part.launch(self.kernels["list_area_terms"], part.n_rows, positive_class=positive_class, sums=own_sum)
+            self.list_terms(positive_class, own_sum)
             part.sum_terms(own_sum, 1, part.n_rows)
+
+    def list_terms(self, positive_class: int, own_sum: Records) -> None:
+        self.part.launch(self.kernels["list_area_terms"], self.part.n_rows, positive_class=positive_class, sums=own_sum)
+
+
+class Precisions(Areas):
+    """The same for the area under the curve of precision against recall."""
+
+    def __init__(self, part: Part, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> None:
+        super().__init__(part, classes, whole_weight, positives)
+        self.kernel = load_kernels("precisions")["list_precision_terms"]
+        part.values["all_span_sums"] = cupy.empty_like(part.values["span_sums"])
+        part.values["all_place_sums"] = cupy.empty_like(part.values["place_sums"])
+
+    def list_terms(self, positive_class: int, own_sum: Records) -> None:
+        values = self.part.values
+        buffers = {"span_sums": values["all_span_sums"], "place_sums": values["all_place_sums"]}
+        self.sorter.sum_in_order(values["whole_weights"], **buffers)
+        self.part.launch(self.kernel, self.part.n_rows, sums=own_sum)
 
 
 class Concordance:

@@ -21,7 +21,7 @@ from gpuboost.kernels.cuda.declarations import FIXED_SUM, PART_BITS, WARP_SIZE
 from gpuboost.kernels.cuda.hazards import Hazards
 from gpuboost.kernels.cuda.launch import Records, clear, load_kernels
 from gpuboost.kernels.cuda.memory import pin
-from gpuboost.kernels.cuda.orders import Areas, Concordance, Part, RankedQueries
+from gpuboost.kernels.cuda.orders import Areas, Concordance, Part, Precisions, RankedHits, RankedQueries
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.interrupts import holding_signals
 from gpuboost.kernels.protocol import FinishedTrees, Queries
@@ -67,6 +67,7 @@ class CudaRoundQueue:
         self.settings = workspace.settings
         # These are by the first of their rows, so that derivatives and metrics share them.
         self.ranked_queries: dict[int, RankedQueries] = {}
+        self.ranked_hits: dict[int, RankedHits] = {}
         self.hazards: dict[int, Hazards] = {}
         self.launchers: list[Callable[[], None]] = []  # of `order_scores`, in order
         self.metric_sums: list[Records] = []
@@ -105,6 +106,12 @@ class CudaRoundQueue:
     def add_ndcg(self, rows: slice, queries: Queries, gain_factor: HostArray) -> slice:
         return self.add_metric(self.rank_queries(rows, queries).prepare_ndcg(gain_factor), 1)
 
+    def add_hits(self, rows: slice, queries: Queries, hit_factor: HostArray) -> slice:
+        if rows.start not in self.ranked_hits:
+            self.ranked_hits[rows.start] = RankedHits(self.part(rows), queries)
+            self.launchers.append(self.ranked_hits[rows.start].rank)
+        return self.add_metric(self.ranked_hits[rows.start].prepare(hit_factor), 1)
+
     def add_cox_derivatives(self, rows: slice, tables: RiskTables) -> None:
         hazards = self.find_hazards(rows, tables)
         self.launchers.append(hazards.derive)
@@ -118,6 +125,9 @@ class CudaRoundQueue:
 
     def add_areas(self, rows: slice, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> slice:
         return self.add_metric(Areas(self.part(rows), classes, whole_weight, positives).measure, len(positives))
+
+    def add_precisions(self, rows: slice, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> slice:
+        return self.add_metric(Precisions(self.part(rows), classes, whole_weight, positives).measure, len(positives))
 
     def add_readings(self, stride: int, readings_per_growth: int, program: Program) -> None:
         n_outputs = self.settings.n_outputs

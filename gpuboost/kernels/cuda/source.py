@@ -38,6 +38,7 @@ HELPERS = {
     "sorting": ("common", "layout", "ordered", "ndcg", "concordance"),
     "pairs": ("common", "ordered"),
     "areas": ("common", "ordered"),
+    "precisions": ("common", "ordered"),
     "hazards": ("common", "ordered"),
     "following": ("common", "layout"),
     "routing": (*RULE_FILES, "instructions", "codes", "descent", "scales", "planting"),

@@ -145,7 +145,8 @@ class CudaWorkspace:
             "couplings": None if inputs.coupling is None else Records.zeros(settings.n_rows, COUPLING),
             "derivatives": Records.zeros(settings.n_outputs * settings.n_train, VECTORS["float2"]),
             "exponent_counts": cupy.zeros((settings.n_outputs, 2, N_EXPONENTS), np.uint32),
-            "buckets": cupy.zeros((inputs.log_rounds + 1, 2, inputs.n_metrics, N_BUCKETS), np.int64),
+            "buckets": cupy.zeros((inputs.log_rounds + 1, 2, inputs.n_metric_sums, N_BUCKETS), np.int64),
+            "n_sum_groups": inputs.n_sum_groups,
         }
 
     def allocate_row_lists(self) -> dict[str, Any]:

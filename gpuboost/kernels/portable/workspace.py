@@ -150,7 +150,8 @@ class PortableWorkspace(tree_builder.HostState):
             counts = count_derivative_exponents(derivatives, bool(settings.constant_hessian))
             self.derivatives.append(derivatives)
             self.exponent_counts.append(counts)
-            add_metric_terms(buckets, metric_terms, settings.n_train)
+            first_sum = output % self.inputs.n_sum_groups * len(metric_terms)
+            add_metric_terms(buckets[:, first_sum:], metric_terms, settings.n_train)
 
     def evaluate_loss(self, output: int, row_inputs: dict[str, Array]) -> list[Array]:
         """For one output: the gradient, the hessian and each metric's term, as [row]."""
