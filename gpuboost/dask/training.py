@@ -69,8 +69,8 @@ def fit(
     Raises
     ------
     ValueError
-        If the fit needs all rows in one place: with "auc" or a function as a metric, with `warm_start`, and for any
-        other kind of estimator.
+        If the fit needs all rows in one place: with "auc", "average_precision" or a function as a metric, with
+        `warm_start`, and for any other kind of estimator.
     RuntimeError
         If workers are lost in three attempts in a row without a finished round.
     """

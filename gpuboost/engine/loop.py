@@ -24,6 +24,8 @@ BURST_GROWTH = 8  # A burst has at most this many times the rounds of the one be
 BURSTS_IN_QUEUE = 2  # of boosters that run ahead. Together they take BURST_SECONDS.
 # While early stopping may end the fit with the rounds in the queue, the next burst is only this share of those.
 DOUBTFUL_SHARE = 1 / 8
+# A callback may end the fit at any round. So beyond BURST_GROWTH rounds, a burst adds only this share to those done.
+WATCHED_SHARE = 1 / 2
 
 
 class DivergenceError(ValueError):
@@ -68,6 +70,8 @@ class Pace:
     def next_burst(self) -> int:
         monitor = self.monitor
         n_rounds = min(self.burst_size, self.count_useful_rounds())
+        if monitor.callbacks:
+            n_rounds = min(n_rounds, max(int(WATCHED_SHARE * monitor.n_done), BURST_GROWTH))
         # Rounds that earlier bursts have left unfinished count towards this one.
         wanted = min(monitor.n_done + self.rounds_in_queue + n_rounds, monitor.n_rounds)
         n_new = max(wanted - self.n_allowed, 0)

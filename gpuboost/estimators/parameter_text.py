@@ -121,8 +121,8 @@ PARAMETER_TEXT = {
     "validation_fraction": Text("float", "The share of the rows that `early_stopping=True` holds out."),
     "metrics": Text(
         "str, callable or list of them",
-        "What `history_` records: names, scikit-learn's scorers, or functions of `(y, prediction)` and, for weighted "
-        "rows, `sample_weight`. The first decides early stopping, whichever way is better.",
+        "What `history_` records: names, scikit-learn's too, scorers, or functions of `(y, prediction)` and, for "
+        "weighted rows, `sample_weight`. The first decides early stopping, whichever way is better.",
     ),
     "warm_start": Text(
         "bool", 'Add rounds to the fitted model, up to a total of `n_estimators`. What `"auto"` chose stays.'
