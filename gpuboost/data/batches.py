@@ -69,7 +69,7 @@ class BatchDigest(NamedTuple):
 
 
 def checksum(values: Any, running: int = 0) -> int:
-    if issparse(values):
+    if issparse(values) and values.format in ("csr", "csc"):
         for part in (values.indptr, values.indices, values.data):
             running = checksum(part, running)
         return running

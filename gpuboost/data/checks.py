@@ -5,6 +5,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.exceptions import DataConversionWarning
 
 from gpuboost.array_types import HostArray
@@ -17,7 +18,9 @@ TARGET_NAMES = ("y", "time")  # and the same with a suffix, for validation data
 
 
 def as_host_array(values: Any) -> HostArray:
-    """An array of any library, a series, a frame or a list."""
+    """An array of any library, a series, a frame, a sparse matrix or a list."""
+    if issparse(values):
+        return values.toarray()
     array = as_array(values)
     if array is not None:
         return to_host(array)
@@ -58,10 +61,14 @@ def as_column(values: Any, name: str, n_rows: int, may_be_matrix: bool = False) 
     return column
 
 
+def refuse_unreal(values: HostArray, name: str) -> None:
+    if values.dtype.kind in "cmM":
+        raise ValueError(f"Complex data not supported, nor dates and durations: {name} has type {values.dtype}.")
+
+
 def as_finite_floats(column: HostArray, name: str) -> HostArray:
     """The values as float64, unless they are float32 already."""
-    if column.dtype.kind in "cmM":
-        raise ValueError(f"Complex data not supported, nor dates and durations: {name} has type {column.dtype}.")
+    refuse_unreal(column, name)
     try:
         floats = column if column.dtype == np.float32 else column.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:

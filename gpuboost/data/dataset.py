@@ -71,6 +71,14 @@ class Dataset:
             self, read_matrices=read_subsets, targets=self.targets.take(rows), row_numbers=self.renumber(rows)
         )
 
+    def having(self, column: int) -> "Dataset":
+        """The rows that have a target in this column."""
+        rows = self.targets.rows_with(column)
+        has_all_rows = isinstance(rows, slice)
+        if all(self.communicator.allgather(has_all_rows)):
+            return self
+        return self.take(np.arange(self.n_rows)[rows])
+
     def renumber(self, rows: HostArray) -> HostArray | None:
         """The numbers that these rows get when every worker drops its other rows."""
         if self.row_numbers is None:

@@ -22,6 +22,7 @@ from gpuboost.data.offsets import OffsetReader
 from gpuboost.data.schema import Schema
 from gpuboost.data.summary import ColumnSummary
 from gpuboost.data.tables import MAX_ROWS, Table, read_table, require_rows
+from gpuboost.data.target_matrix import has_any_target, has_gaps
 from gpuboost.data.targets import Targets
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
@@ -31,6 +32,15 @@ VALIDATION = "_val"
 
 # Takes a batch, its number of rows and the suffix, and returns its checked target.
 ReadTarget = Callable[[Batch, int, str], HostArray]
+
+
+def rows_that_count(targets: Targets) -> HostArray | None:
+    """The rows that have a weight above zero and some target, or None if all do. A fit never sees the others."""
+    counts = None if targets.weight is None else targets.weight > 0
+    if has_gaps(targets.target):
+        has_target = has_any_target(targets.target)
+        counts = has_target if counts is None else counts & has_target
+    return None if counts is None or counts.all() else np.flatnonzero(counts)
 
 
 class Source:
@@ -55,7 +65,7 @@ class Source:
         self.tables: list[Table] = []  # A table is read once, since that may convert columns.
 
         # `scan` fills these in.
-        self.kept_rows: list[HostArray | None] = []  # by batch: the rows whose weight is above zero, or None for all
+        self.kept_rows: list[HostArray | None] = []  # by batch, as `rows_that_count` gives them
         self.kept_counts: list[int] = []
         self.summary: ColumnSummary | None = None
         self.data_like: Array = np.empty(0)  # an empty array of the library and on the device of the features
@@ -86,7 +96,7 @@ class Source:
     def scan(
         self, read_target: ReadTarget, offsets: OffsetReader, categorical_features: Any, start: Schema | None = None
     ) -> Targets:
-        """The first pass. It returns the targets as the user gave them, without the rows whose weight is zero.
+        """The first pass. It returns the targets as the user gave them, of the rows that count.
 
         The columns are summarised unless `categorical_features` is None. `start` is that of a warm start's model.
         """
@@ -121,7 +131,7 @@ class Source:
         offset = offsets.read(table, batch.offset, f"offset{self.suffix}")
         targets = Targets(target, weight, offset)
 
-        kept_rows = None if weight is None or weight.all() else np.flatnonzero(weight)
+        kept_rows = rows_that_count(targets)
         if kept_rows is not None:
             targets = targets.take(kept_rows)
         elif self.is_streamed:
@@ -134,7 +144,8 @@ class Source:
         n_rows = self.communicator.total_count(sum(self.kept_counts))
         if n_rows == 0 and self.communicator.total_count(len(self.kept_counts)):
             raise ValueError(
-                f"sample_weight{self.suffix} is zero for every row: at least one weight must be above zero."
+                f"sample_weight{self.suffix} is zero for every row, or else all of y{self.suffix} is missing: at least "
+                "one row must have a target, and a weight above zero."
             )
         if not 0 < n_rows <= MAX_ROWS:
             raise ValueError(

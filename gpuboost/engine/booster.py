@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuboost.array_types import Array, HostArray
+from gpuboost.data.targets import Targets
 from gpuboost.engine.following import FollowingGrower, Reader
 from gpuboost.engine.grower import Grower, GrownRounds, collect_roots, collect_trees
 from gpuboost.engine.metrics import Metric, QueuedRows, ScoredRows, ScoreMetric, list_terms
@@ -17,7 +18,7 @@ from gpuboost.engine.queued import QueuedGrower
 from gpuboost.engine.term_sums import TermSums
 from gpuboost.engine.training_data import TRAIN, VALIDATION, TrainingData
 from gpuboost.exact.program import Program, trace
-from gpuboost.exact.values import where
+from gpuboost.exact.values import as_value, where
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.kernels.round_queue import ReadMetric, RoundQueue, RoundSums
@@ -36,16 +37,32 @@ class Rounds(NamedTuple):
 
 def trace_row_program(data: TrainingData, metrics: Sequence[Metric]) -> Program:
     """What the kernels compute for each row and output: the gradient, the hessian, and the metrics' terms."""
-    gradient, hessian = data.loss.tree_derivatives(ROW)
+    has_label_weights = data.targets.label_weights is not None
+    row = ROW._replace(target=where(ROW.target > 0, as_value(1, "float64"), 0)) if has_label_weights else ROW
+    gradient, hessian = data.loss.tree_derivatives(row)
     results = [gradient, where(hessian < 0, 0, hessian)]  # This keeps a NaN, which then ends the fit with an error.
-    results += [term(data.loss, ROW) for term in list_terms(metrics)]
+    results += [term(data.loss, row) for term in list_terms(metrics)]
     # A listwise loss has applied the weights itself.
     if data.targets.weight is not None and not isinstance(data.loss, ListwiseLoss):
         results = [result * ROW.weight for result in results]
+    if has_label_weights:
+        results = [result * abs(ROW.target).astype("float32") for result in results]
     if data.has_missing_targets:
         has_target = ROW.target == ROW.target  # NaN alone differs from itself.
         results = [where(has_target, result, 0) for result in results]
     return trace(results)
+
+
+def kernel_targets(targets: Targets) -> HostArray:
+    """[column, row]. Where labels have weights, an entry is its weight, with a minus sign if the label is 0.
+
+    The kernels know of only one weight for each row. This way the program can apply one for each entry.
+    """
+    by_column = np.atleast_2d(targets.target.T)
+    if targets.label_weights is None:
+        return by_column
+    weight_of_no, weight_of_yes = targets.label_weights.T[:, :, None]
+    return by_column * weight_of_yes - (1 - by_column) * weight_of_no
 
 
 def listwise_derivatives(listwise_cache: ListwiseCache, n_train: int, scores: Array) -> tuple[Array, Array]:
@@ -182,7 +199,7 @@ class Booster:
         data = self.data
         forest = self.result().forest
         coupling = data.loss.coupling(ROW)
-        target_by_column = np.atleast_2d(data.targets.target.T)[: plan.settings.n_targets]
+        target_by_column = kernel_targets(data.targets)[: plan.settings.n_targets]
         return TrainingInputs(
             settings=plan.settings,
             cells=plan.cells,

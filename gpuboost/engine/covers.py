@@ -27,23 +27,45 @@ def with_covers(result: FitResult, data: TrainingData, n_earlier_rounds: int = 0
     The earlier rounds of a warm start keep what they have, since they may have been fitted to other rows.
     """
     forest = result.model.forest
-    weight = data.parts[TRAIN].targets.weight
-    if weight is None or forest.n_rounds == n_earlier_rounds:
+    targets = data.parts[TRAIN].targets
+    if targets.weight is None or forest.n_rounds == n_earlier_rounds:
         return result
     added = forest.rounds(n_earlier_rounds, forest.n_rounds)
-    added = replace(added, weight_sums=sum_weights(added, data, weight))
+    if targets.differs_by_column:
+        added = replace(added, weight_sums=sum_weights_by_output(added, data))
+    else:
+        added = replace(added, weight_sums=sum_weights(added, data, targets.weight))
     whole = Forest.join([forest.rounds(0, n_earlier_rounds), added])
     return replace(result, model=replace(result.model, forest=whole))
 
 
-def sum_weights(forest: Forest, data: TrainingData, weight: HostArray) -> HostArray:
-    """[node]: its cover over all workers' rows. `weight` is that of this worker's training rows."""
+def sum_weights_by_output(forest: Forest, data: TrainingData) -> HostArray:
+    """[node]: its cover, where each output has rows or weights of its own."""
+    targets = data.parts[TRAIN].targets
+    as_one_output = replace(forest, intercept=forest.intercept[:1])  # Each tree is then a round.
+    sums_by_output = []
+    for output in range(forest.n_outputs):
+        own_trees = as_one_output.take_rounds(np.arange(output, forest.n_trees, forest.n_outputs))
+        weight = targets.of_column(output).weight
+        assert weight is not None
+        sums_by_output.append(sum_weights(own_trees, data, weight, targets.rows_with(output)))
+    sums = np.empty(len(forest.nodes))
+    sums[np.argsort(forest.output_of_node, kind="stable")] = np.concatenate(sums_by_output)
+    return sums
+
+
+def sum_weights(
+    forest: Forest, data: TrainingData, weight: HostArray, rows: slice | HostArray = slice(None)
+) -> HostArray:
+    """[node]: its cover over all workers' rows. `weight` is that of these of this worker's training rows."""
     units, exponent = whole_weights(weight, data.communicator, TOTAL_BITS)
     if common_weight(weight, data.communicator) is not None:
         # Equal weights explain exactly as no weights do, and need no walk.
         sums = forest.nodes["count"] * data.communicator.max_magnitude(units)
     else:
-        own_sums = data.kernels.sum_by_leaf(data.binned, trees_on_bins(forest, data.binned.layout), units)
+        amounts = np.zeros(data.n_train, np.int64)
+        amounts[rows] = units
+        own_sums = data.kernels.sum_by_leaf(data.binned, trees_on_bins(forest, data.binned.layout), amounts)
         sums = add_up_children(forest, data.communicator.allreduce(own_sums))
     return np.ldexp(sums, min(exponent, LARGEST_EXPONENT), dtype=np.float64)
 

@@ -124,7 +124,9 @@ def describe_metric(metric: Metric, data: TrainingData) -> list[Any]:
 
 
 def identify(data: TrainingData, parameters: Parameters, monitor: Monitor) -> Identity:
-    rows = [hash_dataset(part) for part in data.parts]
+    rows: list[Any] = [hash_dataset(part) for part in data.parts]
+    if data.targets.label_weights is not None:
+        rows.append([data.targets.label_weights.tolist(), data.weight_shift])
     settings = [
         describe_parameters(parameters, data.schema),
         describe_loss(data, monitor.metrics),

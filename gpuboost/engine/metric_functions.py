@@ -7,7 +7,7 @@ are right, and others that are wrong in several ways.
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +16,13 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import get_scorer
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.target_matrix import has_gaps
 from gpuboost.data.targets import Targets
 from gpuboost.engine.metrics import ScoredRows
 from gpuboost.engine.training_data import Objective
 from gpuboost.kernels.arrays import to_host
+from gpuboost.losses.classification import ClassLoss
+from gpuboost.model.model import MULTILABEL
 from gpuboost.model.rows import squeeze
 
 SCORER_CLASS = type(get_scorer("r2"))  # scikit-learn gives it no public name.
@@ -72,6 +75,22 @@ class FixedClassifier(ClassifierMixin, BaseEstimator):
         return self.predicted.scores
 
 
+class FixedMultilabel(FixedClassifier):
+    """The same for several labels. scikit-learn would take the classes 0 and 1, of two labels, for those of one."""
+
+    def __init__(self, predicted: Predicted) -> None:
+        super().__init__(predicted, classes_=np.tile([0, 1], (2, 1)))
+
+    def predict(self, _: None) -> HostArray:
+        return (self.predicted.scores > 0).astype(np.int64)
+
+
+def mean_of_defined(values: Iterable[float]) -> float:
+    """An output for which a metric is undefined, as the AUC is for a label without positive rows, does not count."""
+    defined = [value for value in values if not math.isnan(value)]
+    return math.fsum(defined) / len(defined) if defined else math.nan
+
+
 def function_within(metric: Callable[..., float]) -> Callable[..., float]:
     return metric._score_func if isinstance(metric, SCORER_CLASS) else metric
 
@@ -88,6 +107,27 @@ def parameters_of(function: Callable[..., float]) -> dict[str, inspect.Parameter
         return dict(inspect.signature(function).parameters)
     except ValueError:  # Some compiled functions do not tell.
         return {}
+
+
+def present_by_column(rows: Targets, predicted: Predicted) -> Iterator[tuple[Targets, Predicted]]:
+    """For each column of targets that has any, those rows' targets and results, as matrices of one column."""
+    for column, own in enumerate(rows._replace(label_weights=None).by_column()):
+        if own.n_rows:
+            own_results = (values[rows.rows_with(column), column, None] for values in predicted)
+            yield own._replace(target=own.target[:, None]), Predicted(*own_results)
+
+
+def join_columns(columns: Sequence[tuple[Targets, Predicted]]) -> tuple[Targets, Predicted]:
+    """One below the other."""
+    all_rows, all_results = zip(*columns, strict=True)
+    weight = None if all_rows[0].weight is None else np.concatenate([rows.weight for rows in all_rows])
+    joined = Targets(np.concatenate([rows.target for rows in all_rows]), weight)
+    return joined, Predicted(*map(np.concatenate, zip(*all_results, strict=True)))
+
+
+def repeat_column(rows: Targets, predicted: Predicted, n_copies: int) -> tuple[Targets, Predicted]:
+    target, *results = (np.repeat(values, n_copies, axis=1) for values in (rows.target, *predicted))
+    return rows._replace(target=target), Predicted(*results)
 
 
 class MetricFunction:
@@ -108,17 +148,38 @@ class MetricFunction:
         scores = to_host(squeeze(scored.scores)) if self.is_scorer else predictions
         rows = Targets(scored.rows.target, scored.given_weight)
         with scored.kernels.paused():
+            if rows.target.ndim == 2 and isinstance(scored.loss, ClassLoss):
+                return self.call_on_labels(rows, Predicted(predictions, scores))
             return self.call(rows, Predicted(predictions, scores), scored.classes)
 
     def call(self, rows: Targets, predicted: Predicted, classes: HostArray | None) -> float:
         """The function gets labels in place of class numbers, and copies, since it may change its arguments."""
-        target = rows.target.copy() if classes is None else classes[rows.target]
+        if has_gaps(rows.target):
+            return mean_of_defined(self.call(*column, classes) for column in present_by_column(rows, predicted))
+        if classes is None:
+            return self.evaluate(rows.target.copy(), rows, FixedRegressor(predicted), predicted.predictions)
+        predictions = predicted.predictions[:, 1] if len(classes) == 2 else predicted.predictions
+        return self.evaluate(classes[rows.target], rows, FixedClassifier(predicted, classes), predictions)
+
+    def call_on_labels(self, rows: Targets, predicted: Predicted) -> float:
+        """The same for a matrix of labels."""
+        if not has_gaps(rows.target):
+            return self.evaluate(rows.target.astype(np.int64), rows, FixedMultilabel(predicted), predicted.predictions)
+        columns = list(present_by_column(rows, predicted))
+        average = self.metric._kwargs.get("average") if isinstance(self.metric, SCORER_CLASS) else None
+        if average in ("samples", "weighted"):
+            raise ValueError(f"The metric {self.name!r} cannot have average={average!r} where labels are missing.")
+        if average == "micro":
+            columns = [join_columns(columns)]
+        # In one column scikit-learn would see two classes, and average over those. In two equal ones it sees a label.
+        n_copies = 2 if self.is_scorer else 1
+        return mean_of_defined(self.call_on_labels(*repeat_column(*column, n_copies)) for column in columns)
+
+    def evaluate(self, target: HostArray, rows: Targets, estimator: BaseEstimator, predictions: HostArray) -> float:
+        """A scorer is given the estimator, and a function the predictions."""
         options = self.weight_options(rows)
         if self.is_scorer:
-            estimator = FixedRegressor(predicted) if classes is None else FixedClassifier(predicted, classes)
             return float(self.metric(estimator, None, target, **options))
-        has_two_classes = classes is not None and len(classes) == 2
-        predictions = predicted.predictions[:, 1] if has_two_classes else predicted.predictions
         try:
             return float(self.metric(target, predictions, **options))
         except Exception as error:
@@ -141,7 +202,10 @@ class MetricFunction:
         """The metric of the right predictions, and then of each of the wrong ones."""
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")  # They would be about predictions that the user's model never made.
-            return [self.call(rows, predicted, objective.classes) for predicted in make_trials(objective, rows.target)]
+            trials = make_trials(objective, rows.target)
+            if objective.task == MULTILABEL:
+                return [self.call_on_labels(rows, predicted) for predicted in trials]
+            return [self.call(rows, predicted, objective.classes) for predicted in trials]
 
     def prefers_higher(self, objective: Objective, rows: Targets) -> bool:
         """Whether higher is better. All wrong predictions that the function tells from the right ones must agree."""
@@ -167,7 +231,7 @@ def right_predictions(objective: Objective, target: HostArray) -> HostArray:
         return target[:, :1]
     if objective.task == "survival":
         return -rankdata(target[:, :1], axis=0) / len(target)  # The earlier the time, the higher the risk.
-    by_column = target.reshape(len(target), -1).astype(np.float64)
+    by_column = np.nan_to_num(target.reshape(len(target), -1).astype(np.float64), nan=np.nanmin(target))
     return np.broadcast_to(by_column, (len(target), objective.loss.n_outputs))
 
 
@@ -175,7 +239,9 @@ def make_trials(objective: Objective, target: HostArray) -> list[Predicted]:
     """Predictions that are right, that are given to the wrong rows, and that are too high or too low as well."""
     right = right_predictions(objective, target)
     lowest, highest = right.min(), right.max()
-    if lowest == highest:
+    if objective.task == MULTILABEL:
+        lowest, highest = 0.0, 1.0
+    elif lowest == highest:
         margin = abs(highest) / 2 or 1.0
         lowest, highest = lowest - margin, highest + margin
 
@@ -197,6 +263,8 @@ def make_trials(objective: Objective, target: HostArray) -> list[Predicted]:
 
 def with_scores(predictions: HostArray, objective: Objective) -> Predicted:
     """Only a classifier's scores are ever read."""
+    if objective.task == MULTILABEL:
+        return Predicted(predictions, np.log(predictions / (1 - predictions)))
     if objective.classes is None:
         return Predicted(predictions, predictions)
     scores = np.log(predictions)

@@ -95,9 +95,21 @@ def micro_f1(confusion: Confusion) -> float:
 F1_AVERAGES = {"macro": macro_f1, "weighted": weighted_f1, "micro": micro_f1}
 
 
+def prepare_f1_of_labels(rows: Targets, average: str) -> FinishSums:
+    """For a matrix of labels. The macro average is over all that have entries, even if none of those is a 1."""
+    totals = np.array([class_weights(own, 2) for own in rows.by_column()])  # [label, 0 or 1]
+    support = totals[:, 1]
+    if not support.any():
+        return undefined
+    if average == "macro":
+        return lambda sums: mean_of(read_confusion(sums, support).f1_by_class()[totals.any(axis=1)])
+    return lambda sums: F1_AVERAGES[average](read_confusion(sums, support))
+
+
 def prepare_f1(summed: SummedRows, average: str | None) -> FinishSums:
     """Without an `average` it is the positive class's F1, or with more than two classes the macro average."""
-    assert summed.classes is not None
+    if summed.classes is None:
+        return prepare_f1_of_labels(summed.rows, average or "macro")
     support = class_weights(summed.rows, len(summed.classes))
     if average is None and summed.loss.n_outputs == 1:
         positive = positive_class(summed.classes)
@@ -116,16 +128,19 @@ def f1_metric(average: str | None) -> OutputMetric:
 
 def rows_by_output(summed: SummedRows) -> Iterator[Targets]:
     """Each output's rows, with its target as [row]."""
-    rows = summed.rows
-    for target in np.broadcast_to(rows.target.T, (summed.loss.n_outputs, rows.n_rows)):
-        yield rows._replace(target=target)
+    return map(summed.rows.of_column, range(summed.loss.n_outputs))
+
+
+def sum_weights(summed: SummedRows) -> HostArray:
+    """[output]. It is 0 for one whose targets are all missing here, which then counts in no mean."""
+    return np.array([float(rows.total_weight) for rows in rows_by_output(summed)])
 
 
 def total_sum_of_squares(rows: Targets) -> float:
     """The weighted sum of squared deviations from the mean. It is exactly 0 for a constant, whose mean may round."""
     if rows.communicator.max_magnitude(rows.target) > LARGEST_SQUARED_TARGET:
         return math.inf
-    if are_all_equal(rows):
+    if rows.total_weight == 0 or are_all_equal(rows):
         return 0.0
     deviations = rows.target - rows.mean(rows.target)
     return rows.mean(deviations * deviations) * float(rows.total_weight)
@@ -136,23 +151,26 @@ def prepare_r2(summed: SummedRows) -> FinishSums:
     total_squares = np.array([total_sum_of_squares(rows) for rows in rows_by_output(summed)])
     if not total_squares.any():
         return undefined
+    has_rows = sum_weights(summed) > 0
 
     def finish(sums: HostArray) -> float:
         (squared_errors,) = sums
         with np.errstate(all="ignore"):
             unexplained_shares = np.where(total_squares > 0, squared_errors / total_squares, squared_errors > 0)
-        return 1 - mean_of(unexplained_shares)
+        return 1 - mean_of(unexplained_shares[has_rows])
 
     return finish
 
 
 def prepare_mean_rmse(summed: SummedRows) -> FinishSums:
-    total_weights = np.array([float(rows.total_weight) for rows in rows_by_output(summed)])
+    total_weights = sum_weights(summed)
+    has_rows = total_weights > 0
 
     def finish(sums: HostArray) -> float:
         (squared_errors,) = sums
+        roots = np.sqrt(squared_errors[has_rows] / total_weights[has_rows])
         with np.errstate(over="ignore"):
-            return float(np.ldexp(mean_of(np.sqrt(squared_errors / total_weights)), -summed.target_shift))
+            return float(np.ldexp(mean_of(roots), -summed.target_shift))
 
     return finish
 

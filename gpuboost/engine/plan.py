@@ -29,6 +29,7 @@ from gpuboost.kernels.cells import CellLayout, lay_out_cells
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, FEWEST_SLOTS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
 from gpuboost.losses import Loss
+from gpuboost.model.model import MULTILABEL
 
 # Sorting L levels by noise gains about (2/π)(L − 1) times what one split on noise does, so many levels would
 # win over real signal. With several classes the noise is misjudged, and a penalty was measured to do harm.
@@ -287,7 +288,8 @@ def set_regularization(settings: Settings, data: TrainingData, parameters: Param
     settings.min_samples_leaf = min(parameters.min_samples_leaf, LARGEST_INT32)
     settings.max_step = scaled(max_step, data.target_shift)
     settings.category_smoothing = scaled(parameters.category_smoothing, 0)
-    if data.loss.n_outputs == 1 and parameters.category_smoothing > 0:
+    is_each_tree_alone = data.loss.n_outputs == 1 or data.objective.task == MULTILABEL
+    if is_each_tree_alone and parameters.category_smoothing > 0:
         settings.category_penalty = CATEGORY_PENALTY
 
 

@@ -26,10 +26,18 @@ def exponent_of(value: float) -> int:
 
 
 def choose_target_shift(targets: Targets) -> int:
-    largest = targets.communicator.max_magnitude(targets.target)
+    largest = max(targets.communicator.max_magnitude(own.target) for own in targets.by_column())
     if targets.offset is not None:
         largest = max(largest, targets.communicator.max_magnitude(targets.offset))
     return min(TARGET_BITS - exponent_of(largest), LARGEST_SHIFT)
+
+
+def unit_of_weights(targets: Targets) -> float:
+    """The weight that counts as 1 beside the penalties: the median, unless that is above 1."""
+    if targets.weight is None:
+        return 1.0
+    middle = (targets.communicator.total_count(targets.n_rows) - 1) // 2
+    return min(targets.communicator.order_statistic(targets.weight, middle), 1.0)
 
 
 def scale_weights(targets: Targets) -> tuple[HostArray, int]:
@@ -41,10 +49,8 @@ def scale_weights(targets: Targets) -> tuple[HostArray, int]:
     if targets.weight is None:
         return np.ones(targets.n_rows, np.float32), 0
     communicator = targets.communicator
-    middle = (communicator.total_count(targets.n_rows) - 1) // 2
-    median = communicator.order_statistic(targets.weight, middle)
     # Dividing by the median could overflow, so its fraction is divided by and its exponent goes into the shift.
-    median_fraction, median_exponent = math.frexp(min(median, 1.0))
+    median_fraction, median_exponent = math.frexp(unit_of_weights(targets))
     headroom = exponent_of(communicator.max_magnitude(targets.weight)) + 1
     weight = np.maximum(np.ldexp(targets.weight, -headroom) / median_fraction, LIGHTEST_WEIGHT)
     return weight.astype(np.float32), median_exponent - headroom

@@ -45,7 +45,9 @@ class Scorer:
         self.dataset = data.encoded_parts[part]
         self.scaled_targets = data.targets_of(part)
         self.target_shift = data.target_shift
-        self.total_weight = float(self.scaled_targets.total_weight)
+        # Coupled outputs share one term of a metric. Separate outputs have a term each, and are averaged.
+        terms_per_row = self.loss.n_outputs if self.loss.coupling(ROW) is None else 1
+        self.weight_of_terms = self.scaled_targets.weight_of_terms(terms_per_row)
         self.loss_parameters = data.loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
 
     def raw_scores(self, forest: Forest) -> HostArray:
@@ -104,21 +106,28 @@ class Scorer:
         return ScoredRows(self.loss, scores.copy(), targets, None, numpy_kernels(), self.classes, given.weight)
 
     def terms_by_output(self, term: Term, scaled_scores: HostArray) -> Iterator[HostArray]:
-        """Each output's terms as [model, row], in float64 and without weights."""
-        _, n_outputs, n_rows = scaled_scores.shape
+        """Each output's terms as [model, row], in float64 and without the rows' weights. A missing target has 0."""
+        _, n_outputs, _ = scaled_scores.shape
         scores_by_output = [scaled_scores[:, output] for output in range(n_outputs)]
-        target_by_output = np.broadcast_to(self.scaled_targets.target.T, (n_outputs, n_rows))
+        unweighted = self.scaled_targets._replace(weight=None)
         coupling = self.loss.coupling(ROW)
         coupled_inputs = {} if coupling is None else couple_outputs(scores_by_output, trace([coupling]))
         program = trace([term(self.loss, ROW)])
         for output, scores in enumerate(scores_by_output):
+            rows = unweighted.rows_with(output)
+            own = unweighted.of_column(output)
             inputs = {
-                "score": scores,
-                "target": target_by_output[None, output],
+                "score": scores[:, rows],
+                "target": own.target[None],
                 "output": np.full((1, 1), float(output)),
                 "parameter": np.full((1, 1), self.loss_parameters[output]),
             }
-            yield run_in_blocks(program, inputs | coupled_inputs)[0].astype(np.float64)
+            terms = np.zeros(scores.shape)
+            if own.n_rows:
+                terms[:, rows] = run_in_blocks(program, inputs | coupled_inputs)[0]
+            if own.weight is not None:
+                terms[:, rows] *= own.weight
+            yield terms
 
     def measure_outputs(self, metric: OutputMetric, scaled_scores: HostArray) -> HostArray:
         """[model]: the metric without its factor."""
@@ -133,12 +142,10 @@ class Scorer:
 
     def mean_terms(self, metric: MeanMetric, scaled_scores: HostArray) -> HostArray:
         """[model]: the weighted mean of the metric's terms."""
-        n_models, n_outputs, n_rows = scaled_scores.shape
+        n_models, _, n_rows = scaled_scores.shape
         terms = np.zeros((n_models, n_rows))
         for own_terms in self.terms_by_output(metric.term, scaled_scores):
             terms += own_terms
         if self.scaled_targets.weight is not None:
             terms *= self.scaled_targets.weight
-        # Coupled outputs share one term. Separate outputs have a term each, and are averaged.
-        terms_per_row = n_outputs if self.loss.coupling(ROW) is None else 1
-        return pairwise_sums(terms) / (self.total_weight * terms_per_row)
+        return pairwise_sums(terms) / self.weight_of_terms

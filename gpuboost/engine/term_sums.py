@@ -32,7 +32,7 @@ class TermSums:
         self.finishers: dict[tuple[int, str], FinishSums] = {}  # by the part, and the metric's name
         for part in parts:
             targets = data.targets_of(part)
-            self.total_weights[part] = float(targets.total_weight) * terms_per_row
+            self.total_weights[part] = targets.weight_of_terms(terms_per_row)
             summed = SummedRows(loss, targets, data.objective.classes, data.target_shift)
             self.finishers |= {(part, metric.name): metric.prepare(summed) for metric in output_metrics}
 

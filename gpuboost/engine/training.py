@@ -123,6 +123,7 @@ def make_model(data: TrainingData, forest: Forest) -> Model:
         loss_parameters=loss.defining_parameters(),
         link=loss.prediction_link(),
         classes=data.objective.classes,
+        output_names=data.objective.output_names,
         has_offset=data.targets.offset is not None,
     )
     if isinstance(loss, Quantile):

@@ -14,10 +14,11 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.binning import find_edges
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.schema import Schema
+from gpuboost.data.target_matrix import describe_column, has_gaps
 from gpuboost.data.targets import Targets
 from gpuboost.data.uploading import upload_for_binning
 from gpuboost.engine.parameters import Binning
-from gpuboost.engine.scaling import choose_target_shift, refuse_outliers, rough_median, scale_weights
+from gpuboost.engine.scaling import choose_target_shift, exponent_of, refuse_outliers, rough_median, scale_weights
 from gpuboost.engine.summing import add_sum_features
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.training_inputs import NarrowTarget
@@ -37,6 +38,7 @@ class Objective:
     task: str  # as `Model.task`
     loss: Loss
     classes: HostArray | None = None  # A classifier's targets are positions in these.
+    output_names: tuple[str, ...] = ()  # as `Model.output_names`
 
     @property
     def class_labels(self) -> list[Any]:
@@ -80,6 +82,7 @@ class TrainingData:
         self.communicator = parts[TRAIN].communicator
         self.n_train = parts[TRAIN].n_rows
 
+        self.refuse_empty_outputs()
         self.target_shift = 0
         self.weight_shift = 0
         self.targets = self.join_targets()
@@ -135,8 +138,7 @@ class TrainingData:
     @property
     def has_missing_targets(self) -> bool:
         """Whether any of this worker's rows has NaN for a target, and so is left out for that output."""
-        target = self.targets.target
-        return target.ndim == 2 and bool(np.isnan(target).any())
+        return has_gaps(self.targets.target)
 
     @property
     def gradient_shift(self) -> int:
@@ -147,6 +149,15 @@ class TrainingData:
     def gain_shift(self) -> int:
         """The same for gains, which are squared gradients over hessians."""
         return 2 * self.gradient_shift - self.weight_shift
+
+    def refuse_empty_outputs(self) -> None:
+        training = self.parts[TRAIN].targets
+        if training.target.ndim == 1:
+            return
+        counts = self.communicator.allreduce(np.count_nonzero(~np.isnan(training.target), axis=0))
+        if not counts.all():
+            column = describe_column(int(np.argmin(counts)), self.objective.output_names)
+            raise ValueError(f"In y, {column} is missing in all training rows whose weight is above zero.")
 
     def join_targets(self) -> Targets:
         """All parts' targets in new arrays, with the weights scaled."""
@@ -165,7 +176,13 @@ class TrainingData:
             refuse_outliers(weights[TRAIN].astype(np.float64), "sample_weight", self.communicator)
             weight = np.concatenate(weights)
             self.weight_shift = shifts[TRAIN]
-        return Targets(target, weight, offset, self.communicator)
+
+        label_weights = given[TRAIN].label_weights
+        if label_weights is not None:  # Like the rows' weights, they become float32 of at most 1.
+            headroom = exponent_of(label_weights.max())
+            label_weights = np.ldexp(label_weights, -headroom).astype(np.float32)
+            self.weight_shift -= headroom
+        return Targets(target, weight, offset, self.communicator, label_weights)
 
     def join_narrow_targets(self) -> NarrowTarget | None:
         """All parts' targets, if they were given as class numbers or as float32, and are to go to a GPU."""
@@ -189,11 +206,11 @@ class TrainingData:
 
     def refuse_target_outliers(self) -> None:
         training = self.targets_of(TRAIN)
-        for column in np.atleast_2d(training.target.T):
-            deviations = column - rough_median(column, self.parts[TRAIN])
+        for column, own in enumerate(training.by_column()):
+            deviations = own.target - rough_median(own.target, self.parts[TRAIN].having(column))
             np.abs(deviations, out=deviations)
-            if training.weight is not None:
-                deviations *= training.weight
+            if own.weight is not None:
+                deviations *= own.weight
             refuse_outliers(deviations, "y", self.communicator)
 
     def encode_labels(self, schema: Schema, binning: Binning, is_warm_start: bool) -> Encoding:

@@ -13,10 +13,11 @@ from sklearn.exceptions import NotFittedError
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.batches import Batch, has_no_rows, is_validation_given, open_batches
-from gpuboost.data.checks import as_column, check_weights
+from gpuboost.data.checks import check_weights
 from gpuboost.data.requests import read_request
 from gpuboost.data.sources import VALIDATION, Source, StreamedSource
 from gpuboost.data.tables import require_rows
+from gpuboost.data.target_matrix import column_names, in_order, read_columns, require_columns
 from gpuboost.engine import devices
 from gpuboost.engine.progress import shows_progress
 from gpuboost.engine.result import FitResult, History
@@ -191,7 +192,9 @@ class BaseEnsemble(EnsembleParameters, ABC):
         require_rows(predicted.shape, "X")
         n_rows = predicted.shape[0]
         weight = check_weights(sample_weight, "sample_weight", n_rows)
-        target = as_column(y, "y", n_rows, may_be_matrix=True)
+        target = in_order(read_columns(y, "y", n_rows), column_names(y), self.model_.output_names)
+        if predicted.ndim == 2:
+            require_columns(target, "y", predicted.shape[1])
         return metric(target, to_host(predicted), sample_weight=weight)
 
     def predict_batches(self, batches: Any, method: str = "predict") -> Iterator[Array]:

@@ -1,7 +1,7 @@
 """Boosting for class labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +12,13 @@ from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.integers import concatenate_exactly
+from gpuboost.data.target_matrix import read_columns, require_columns
+from gpuboost.data.targets import Targets
+from gpuboost.engine.label_metrics import CLASSES_OF_A_LABEL, for_several_labels
 from gpuboost.engine.metric_names import CLASSIFICATION_METRICS, CLASSIFICATION_SPELLINGS
 from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
+from gpuboost.estimators import multilabel
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
 from gpuboost.estimators.parameter_text import Text, documented
@@ -22,7 +26,9 @@ from gpuboost.estimators.rules import one_of
 from gpuboost.estimators.sklearn_bases import ClassifierMixin
 from gpuboost.estimators.task import Task
 from gpuboost.losses.classification import Exponential, Logistic, Softmax
-from gpuboost.model.model import Model
+from gpuboost.model.model import MULTILABEL, Model
+
+ClassWeight = Mapping[Any, float] | Sequence[Mapping[Any, float]] | str | None
 
 LOSS_TEXT = Text(
     '"log_loss" or "exponential"', "The log loss gives logistic or softmax probabilities. The other is AdaBoost's."
@@ -32,7 +38,7 @@ LOSS_TEXT = Text(
 @dataclass(frozen=True)
 class Classification(Task):
     loss: str
-    class_weight: Mapping[Any, float] | str | None
+    class_weight: ClassWeight
 
     name = "classification"
     loss_rule = one_of("log_loss", "exponential")
@@ -49,36 +55,51 @@ class Classification(Task):
             raise ValueError(f"loss='exponential' needs two classes, but y has {len(classes)}.")
         return Objective(self.name, Softmax(len(classes)), classes)
 
+    def multilabel_objective(self, n_labels: int) -> Objective:
+        return Objective(MULTILABEL, self.objective_for(CLASSES_OF_A_LABEL).loss.for_targets(n_labels))
+
+    def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
+        return read_columns(batch.target, f"y{suffix}", n_rows)
+
     def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
+        if target.ndim == 2:
+            return self.multilabel_objective(target.shape[1])
         labels_by_worker = communicator.allgather(distinct_labels(target, "y"))
         return self.objective_for(find_classes(concatenate_exactly(labels_by_worker)))
 
     def continue_objective(self, model: Model) -> Objective:
-        assert model.classes is not None
+        if model.classes is None:
+            return self.multilabel_objective(model.n_outputs)
         return self.objective_for(model.classes)
 
     def encode_target(self, target: HostArray, objective: Objective, name: str) -> HostArray:
-        assert objective.classes is not None
+        if objective.classes is None:
+            return multilabel.encode_label_matrix(target, objective, name)
+        require_columns(target, name, 1)
         return encode_labels(target, objective.classes, name)
 
     def weigh(self, parts: Sequence[Dataset], objective: Objective) -> Sequence[Dataset]:
         if self.class_weight is None:
             return parts
-        assert objective.classes is not None
+        if objective.classes is None:
+            return multilabel.with_label_weights(parts, self.class_weight)
         factor_of_class = weigh_classes(self.class_weight, objective.classes, parts[0].targets)
-        weighted_parts = []
-        for part in parts:
-            weight = factor_of_class[part.targets.target]
-            if part.targets.weight is not None:
-                weight *= part.targets.weight
-            weighted_parts.append(part.with_weight(weight))
-        return weighted_parts
+        return [replace(part, targets=part.targets.weighted_by_class(factor_of_class)) for part in parts]
+
+    def strata(self, target: HostArray) -> HostArray:
+        return target if target.ndim == 1 else multilabel.label_strata(target)
 
     def kinds(self, target: HostArray) -> HostArray:
-        return target[:, None]
+        return target[:, None] if target.ndim == 1 else multilabel.label_kinds(target)
+
+    def make_metrics(self, given: Any, objective: Objective, deciding_rows: Targets | None) -> list[Metric]:
+        metrics = super().make_metrics(given, objective, deciding_rows)
+        return list(map(for_several_labels, metrics)) if objective.task == MULTILABEL else metrics
 
 
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
+    if predicted.ndim == 2:
+        return multilabel.subset_accuracy(y, predicted, sample_weight)
     # scikit-learn refuses labels that are objects other than text, and compares some integer types as floats.
     has_objects = y.dtype == object and not isinstance(y[0], str) and not isinstance(predicted[0], str)
     are_integers = y.dtype.kind in "iu" and isinstance(predicted[0], int | np.integer)
@@ -92,7 +113,7 @@ def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None
 class BoostingClassifier(ClassifierMixin, BaseBoosting):
     """Gradient-boosted classification trees, equal bit for bit on every device.
 
-    Two classes grow one tree a round. More grow one for each class.
+    Two classes grow one tree a round. More grow one for each class, and a 0/1 matrix one for each label.
 
     Parameters
     ----------
@@ -113,17 +134,22 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
     """
 
     loss: str = "log_loss"
-    class_weight: Mapping[Any, float] | str | None = None
+    class_weight: ClassWeight = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        tags.target_tags.multi_output = True
+        return tags
 
     def _make_task(self) -> Task:
         return Classification(self.loss, self.class_weight)
 
     @property
     def classes_(self) -> HostArray:
-        """The labels, sorted."""
-        classes = self.model_.classes
-        assert classes is not None
-        return classes
+        """The labels, sorted. Those of a 0/1 matrix are its columns' positions."""
+        model = self.model_
+        return np.arange(model.n_outputs) if model.classes is None else model.classes
 
     def fit(
         self,
@@ -143,12 +169,12 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
         ----------
         X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
             The features. Text, categories, dates and missing values are taken as they are.
-        y : array-like of shape (n_rows,)
-            The class labels.
+        y : array-like of shape (n_rows,), or array-like or sparse matrix of shape (n_rows, n_labels)
+            The class labels, or a 0/1 matrix. A missing entry of that leaves its row out for that label.
         sample_weight : array-like of shape (n_rows,), optional
             Each row's weight, which must not be negative.
         offset : array-like of shape (n_rows,), optional
-            Added to each row's raw score. It needs two classes.
+            Added to each row's raw score. It needs two classes, or a 0/1 matrix.
         X_val, y_val, sample_weight_val, offset_val : optional
             The same for validation rows. Their metrics are tracked, and by default the fit stops early by them.
 
@@ -193,8 +219,8 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
 
         Returns
         -------
-        array of float64, of shape (n_rows,) for two classes, and else (n_rows, n_classes)
-            For two classes under the log loss, a score is the log-odds of the second.
+        array of float64, of shape (n_rows,) for two classes, and else (n_rows, n_classes or n_labels)
+            Under the log loss, a score is the log-odds of the second of two classes, or of a label.
         """
         return self._predict(X, self.model_.raw_scores, offset, n_estimators)
 
@@ -212,7 +238,7 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
 
         Returns
         -------
-        array of float64, of shape (n_rows, n_classes)
+        array of float64, of shape (n_rows, n_classes or n_labels)
             In the order of `classes_`, and in the library and on the device of `X` if that is an array.
         """
         return self._predict(X, self.model_.predictions, offset, n_estimators)
@@ -231,10 +257,12 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
 
         Returns
         -------
-        array of shape (n_rows,)
-            The labels: numbers in the library and on the device of `X`, and others in NumPy.
+        array of shape (n_rows,) or (n_rows, n_labels)
+            The labels, or a 0/1 matrix: numbers in the library and on the device of `X`, and others in NumPy.
         """
         model = self.model_
+        if model.task == MULTILABEL:
+            return self._predict(X, model.likely_labels, offset, n_estimators)
         return model.labels_of(self._predict(X, model.likeliest_classes, offset, n_estimators))
 
     def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
@@ -249,10 +277,12 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
 
         Yields
         ------
-        array of shape (n_rows,)
+        array of shape (n_rows,) or (n_rows, n_labels)
             What `predict` gives with one round, with two, and so on.
         """
         model = self.model_
+        if model.task == MULTILABEL:
+            return self._staged_predict(X, model.likely_labels, offset)
         return map(model.labels_of, self._staged_predict(X, model.likeliest_classes, offset))
 
     def staged_predict_proba(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
@@ -267,7 +297,7 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
 
         Yields
         ------
-        array of float64, of shape (n_rows, n_classes)
+        array of float64, of shape (n_rows, n_classes or n_labels)
             What `predict_proba` gives with one round, with two, and so on.
         """
         return self._staged_predict(X, self.model_.predictions, offset)
@@ -279,8 +309,8 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
         ----------
         X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
             The features, with the columns of the fit.
-        y : array-like of shape (n_rows,)
-            The class labels.
+        y : array-like of shape (n_rows,), or array-like or sparse matrix of shape (n_rows, n_labels)
+            The class labels, or a 0/1 matrix.
         sample_weight : array-like of shape (n_rows,), optional
             Each row's weight, which must not be negative.
         offset : array-like of shape (n_rows,), optional
@@ -289,6 +319,6 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
         Returns
         -------
         float
-            The weighted share of the rows that are predicted right.
+            The weighted share of the rows that are predicted right, in all labels that are not missing.
         """
         return self._score(accuracy, self.predict(X, offset=offset), y, sample_weight, offset)

@@ -12,7 +12,8 @@ from gpuboost.data.batches import Batch
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.offsets import OffsetReader
-from gpuboost.data.sources import Source
+from gpuboost.data.sources import TRAINING, Source
+from gpuboost.data.target_matrix import column_names, in_order
 from gpuboost.data.targets import Targets
 from gpuboost.engine import devices
 from gpuboost.engine.checkpoint import Checkpointer, FileCheckpointer
@@ -91,6 +92,7 @@ class BaseFit:
         self.owner = type(estimator).__name__
         self.offsets = OffsetReader(offset_column, self.owner, None if start is None else start.schema)
         self.progress = Progress(estimator.verbose)
+        self.output_names = () if start is None else start.output_names
         training, *validation = sources
 
         if start is None:
@@ -100,6 +102,8 @@ class BaseFit:
             self.objective = task.continue_objective(start)
             require_same_loss(self.objective, start)
             targets = training.scan(self.read_target, self.offsets, estimator.categorical_features, start.schema)
+        self.output_names = max(training.communicator.allgather(self.output_names), key=len)
+        self.objective = replace(self.objective, output_names=self.output_names)
         self.targets = [self.encode(targets, training)]
         for source in validation:
             validation_targets = source.scan(self.read_target, self.offsets, categorical_features=None)
@@ -115,7 +119,13 @@ class BaseFit:
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         if batch.target is None:
             raise ValueError(f"{self.owner} requires y to be passed, but the target y is None.")
-        return self.task.read_target(batch, n_rows, suffix)
+        target = self.task.read_target(batch, n_rows, suffix)
+        if target.ndim == 1:
+            return target
+        names = column_names(batch.target)
+        if suffix == TRAINING and not self.output_names:
+            self.output_names = names
+        return in_order(target, names, self.output_names)
 
     def encode(self, targets: Targets, source: Source) -> Targets:
         refuse_shared_offset(targets.offset, len(self.objective.class_labels))

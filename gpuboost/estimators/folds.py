@@ -43,10 +43,12 @@ class GivenRows(NamedTuple):
     def stratified_folds(self, groups: Groups, n_folds: int, seed: int) -> list[Fold]:
         """A row's copies are in its own fold, so there are no more folds than rows besides copies."""
         n_folds = min(n_folds, groups.n_groups)
+        fold_of_group = groups.deal(n_folds, seed)
+        groups.keep_each_target(fold_of_group)
         # Rows of weight zero get a fold too, so that they get an out-of-fold prediction.
         fold_of_row = np.arange(self.n_rows) % n_folds
         kept_rows = slice(None) if self.kept_rows is None else self.kept_rows
-        fold_of_row[kept_rows] = groups.deal(n_folds, seed)[groups.of_row]
+        fold_of_row[kept_rows] = fold_of_group[groups.of_row]
         return [
             Fold(np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold)) for fold in range(n_folds)
         ]

@@ -23,6 +23,7 @@ class Groups(NamedTuple):
     of_row: HostArray  # [row]: its group
     strata: HostArray  # [group], as `Task.strata`
     kinds: HostArray  # [group, column], as `Task.kinds`
+    has_target: HostArray = np.empty((0, 0), bool)  # [group, column], for the columns that have missing entries
 
     @property
     def n_groups(self) -> int:
@@ -47,6 +48,13 @@ class Groups(NamedTuple):
             is_spread = np.isin(np.arange(len(first_groups)), kind[is_in_another_fold])
             fold_of_group[first_groups[~is_spread]] = NO_FOLD
 
+    def keep_each_target(self, fold_of_group: HostArray) -> None:
+        """The same for the rows that have a target which others lack. Without any, its output cannot be fitted."""
+        for column in self.has_target.T:
+            groups = np.flatnonzero(column)
+            if len(np.unique(fold_of_group[groups])) == 1:
+                fold_of_group[groups[0]] = NO_FOLD
+
 
 def find_groups(task: Task, finder: CopyFinder) -> Groups:
     """The groups of the finder's rows."""
@@ -57,7 +65,9 @@ def find_groups(task: Task, finder: CopyFinder) -> Groups:
     _, queries = task.split_queries(target)
     keys = originals if queries is None else find_original_queries(queries, originals)
     _, first_rows, group_of_row = np.unique(keys, return_index=True, return_inverse=True)
-    return Groups(group_of_row, task.strata(target)[first_rows], task.kinds(target)[first_rows])
+    has_target = ~np.isnan(target[first_rows]).reshape(len(first_rows), -1)
+    has_target = has_target[:, ~has_target.all(axis=0)]
+    return Groups(group_of_row, task.strata(target)[first_rows], task.kinds(target)[first_rows], has_target)
 
 
 def find_original_queries(queries: HostArray, originals: HostArray) -> HostArray:

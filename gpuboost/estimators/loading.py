@@ -11,10 +11,12 @@ from gpuboost.estimators.regressor import BoostingRegressor, Regression
 from gpuboost.estimators.saving import restore_parameters, restore_result
 from gpuboost.estimators.survival import BoostingSurvival, Survival
 from gpuboost.model import container
+from gpuboost.model.model import MULTILABEL
 
 ESTIMATOR_OF_TASK: dict[str, type[BaseBoosting]] = {
     Regression.name: BoostingRegressor,
     Classification.name: BoostingClassifier,
+    MULTILABEL: BoostingClassifier,
     Ranking.name: BoostingRanker,
     Survival.name: BoostingSurvival,
 }

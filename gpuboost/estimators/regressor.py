@@ -10,7 +10,9 @@ from sklearn.metrics import r2_score
 from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
-from gpuboost.data.checks import as_column, as_finite_floats
+from gpuboost.data.checks import as_finite_floats
+from gpuboost.data.target_matrix import has_gaps, read_columns, refuse_entries, require_columns
+from gpuboost.data.targets import Targets
 from gpuboost.engine.metric_names import DEVIANCE, REGRESSION_METRICS, REGRESSION_SPELLINGS
 from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
@@ -18,6 +20,7 @@ from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import Rule, one_of
+from gpuboost.estimators.several_targets import mean_over_targets, strata_with_gaps
 from gpuboost.estimators.sklearn_bases import RegressorMixin
 from gpuboost.estimators.task import Task
 from gpuboost.losses import Gamma, Loss, Poisson, Quantile
@@ -25,6 +28,7 @@ from gpuboost.losses.links import LINKS
 from gpuboost.losses.regression import NAMED_LOSSES
 from gpuboost.model.model import Model
 
+MISSING_KIND = 2  # in `Task.kinds`, beside the targets that are above zero and those that are not
 LOSS_OBJECT = Rule("a gpuboost.losses.Loss object", lambda value: isinstance(value, Loss))
 LOSS_TEXT = Text(
     "str or gpuboost.losses.Loss",
@@ -59,7 +63,7 @@ class Regression(Task):
         return loss
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
-        return as_column(batch.target, f"y{suffix}", n_rows, may_be_matrix=True)
+        return read_columns(batch.target, f"y{suffix}", n_rows)
 
     def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
         loss = self.make_loss()
@@ -81,12 +85,30 @@ class Regression(Task):
     def encode_target(self, target: HostArray, objective: Objective, name: str) -> HostArray:
         loss = objective.loss
         has_several_targets = loss.n_outputs > 1 and not loss.prediction_link().sorts_outputs
-        expected_shape = (len(target), loss.n_outputs) if has_several_targets else (len(target),)
-        if target.shape != expected_shape:
-            raise ValueError(f"{name} has shape {target.shape}, but the model needs {expected_shape}.")
+        require_columns(target, name, loss.n_outputs if has_several_targets else 1)
+        if has_gaps(target):
+            refuse_entries(target, np.isinf(target), f"{name} must be finite or missing", objective.output_names)
+            for own in Targets(target, None).by_column():
+                if own.n_rows:
+                    loss.check_target(own.target, name)
+            return target
         floats = as_finite_floats(target, name)
         loss.check_target(floats, name)
         return floats
+
+    def strata(self, target: HostArray) -> HostArray:
+        return strata_with_gaps(target) if has_gaps(target) else super().strata(target)
+
+    def kinds(self, target: HostArray) -> HostArray:
+        if target.ndim == 1:
+            return super().kinds(target)
+        return np.where(np.isnan(target), np.uint8(MISSING_KIND), super().kinds(target))
+
+
+def r2(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
+    if has_gaps(y):
+        return mean_over_targets(r2_score, y, predicted, sample_weight)
+    return r2_score(y, predicted, sample_weight=sample_weight)
 
 
 @documented(loss=LOSS_TEXT)
@@ -142,7 +164,7 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
         X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
             The features. Text, categories, dates and missing values are taken as they are.
         y : array-like of shape (n_rows,) or (n_rows, n_targets)
-            The targets. Each column gets its own trees.
+            The targets. Each column gets its own trees, which leave out the rows whose entry in it is missing.
         sample_weight : array-like of shape (n_rows,), optional
             Each row's weight, which must not be negative.
         offset : array-like of shape (n_rows,), optional
@@ -237,4 +259,4 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
         if len(levels) > 1:
             nearest_to_median = int(np.abs(levels - 0.5).argmin())
             predicted = predicted[:, nearest_to_median]
-        return self._score(r2_score, predicted, y, sample_weight, offset)
+        return self._score(r2, predicted, y, sample_weight, offset)

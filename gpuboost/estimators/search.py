@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -12,7 +12,7 @@ from gpuboost.engine.progress import shows_progress
 from gpuboost.engine.result import FitResult, History
 from gpuboost.estimators import classifier, regressor
 from gpuboost.estimators.base import BaseBoosting, not_fitted
-from gpuboost.estimators.classifier import BoostingClassifier
+from gpuboost.estimators.classifier import BoostingClassifier, ClassWeight
 from gpuboost.estimators.cross_validation import CrossValidation, Curve
 from gpuboost.estimators.cv_results import tabulate
 from gpuboost.estimators.fitting import check_parameters
@@ -299,9 +299,12 @@ class BoostingClassifierCV(ClassifierMixin, BaseSearch[BoostingClassifier]):
     """
 
     loss: str = "log_loss"
-    class_weight: Mapping[Any, float] | str | None = None
+    class_weight: ClassWeight = None
 
     _plain_class = BoostingClassifier
+
+    def __sklearn_tags__(self) -> Any:
+        return self._make_plain().__sklearn_tags__()
 
     decision_function = delegate(BoostingClassifier.decision_function)
     predict_proba = delegate(BoostingClassifier.predict_proba)

@@ -29,7 +29,7 @@ def explanation(model: Model, table: Table, values: HostArray) -> shap.Explanati
     if not schema.is_numeric:
         display_data = in_words(schema, data)
 
-    output_names = None
+    output_names = [plain_text(name) for name in model.output_names] or None
     if len(model.class_labels) > 2:  # Two classes share one output.
         output_names = [plain_text(label) for label in model.class_labels]
 

@@ -82,7 +82,10 @@ class RoundQueue(Protocol):
         """For each bit of the exit ranks two sums: the half wins, and the pairs."""
 
     def add_areas(self, rows: slice, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> slice:
-        """For each of those classes one sum: the half wins of its rows over the others."""
+        """For each of those classes one sum: the half wins of its rows over the others.
+
+        For a matrix of labels, here and in the next method, both arrays are [label, row] and `positives` are labels.
+        """
 
     def add_precisions(self, rows: slice, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> slice:
         """For each of those classes one sum: over its rows, of the weight times the precision at the row's score."""

@@ -46,14 +46,15 @@ class HidingRule:
     def count_positions(self, codes: HostArray, n_labels: int, own_feature: int) -> int:
         """The number of positions to hide in a column, given the codes of this worker's rows."""
         usual = min(n_labels // LABELS_PER_HIDDEN_POSITION, MOST_HIDDEN_POSITIONS)
-        first, second = pairs_with_equal_codes(self.sample.gather(codes[self.rows]))
+        target = np.atleast_2d(self.sample.gather(self.sample.targets.target).T)[0]
+        has_target = ~np.isnan(target)
+        first, second = pairs_with_equal_codes(self.sample.gather(codes[self.rows])[has_target])
         if len(first) < FEWEST_PAIRS:
             return usual
-        target = np.atleast_2d(self.sample.gather(self.sample.targets.target).T)[0]
-        affordable = (1 - explained_share(target, first, second)) / (1 - HARMLESS_SHARE)
+        affordable = (1 - explained_share(target[has_target], first, second)) / (1 - HARMLESS_SHARE)
         if affordable >= 1:
             return usual
-        others = np.delete(self.sampled_features, own_feature, axis=0)
+        others = np.delete(self.sampled_features, own_feature, axis=0)[:, has_target]
         needed = max((explained_share(values, first, second) for values in others), default=0.0)
         return math.ceil(max(usual * affordable, MOST_HIDDEN_POSITIONS * needed, 1))
 

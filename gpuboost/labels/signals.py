@@ -6,7 +6,7 @@ counts it compares claims with exposure, and for survival it compares events wit
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from gpuboost.exact.interpreter import run_in_blocks
 from gpuboost.exact.program import trace
 from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.losses.base import ROW, Loss
-from gpuboost.losses.classification import Softmax, class_weights
+from gpuboost.losses.classification import ClassLoss, Softmax, class_weights
 from gpuboost.losses.listwise import ListwiseLoss
 from gpuboost.losses.ranking import LambdaRank
 from gpuboost.losses.regression import SquaredError
@@ -36,8 +36,32 @@ class Signal(NamedTuple):
 
 def label_signals(loss: Loss, dataset: Dataset, rows: Targets, target_shift: int) -> Iterator[Signal]:
     """About one signal for each output. `rows` are the dataset's targets, multiplied by 2**target_shift."""
+    is_multilabel = isinstance(loss, ClassLoss) and rows.target.ndim == 2
+    if is_multilabel or rows.differs_by_column:
+        yield from signals_by_column(loss, dataset, rows, target_shift)
+        return
     for residual, hessian in islice(unweighted_signals(loss, dataset, rows, target_shift), MOST_SIGNALS):
         yield standardize(residual, hessian, rows)
+
+
+def signals_by_column(loss: Loss, dataset: Dataset, rows: Targets, target_shift: int) -> Iterator[Signal]:
+    """The signals of a fit to each column of targets alone. A row without that target says nothing in them."""
+    if isinstance(loss, ClassLoss):
+        own_counts = np.array([np.count_nonzero(rows.target == value, axis=0) for value in (0, 1)])
+        n_telling_rows = rows.communicator.allreduce(own_counts).min(axis=0)
+    else:
+        n_telling_rows = rows.communicator.allreduce(np.count_nonzero(~np.isnan(rows.target), axis=0))
+    most_telling = np.argsort(-n_telling_rows, kind="stable")[:MOST_SIGNALS]
+    columns = sorted(most_telling[n_telling_rows[most_telling] > 0].tolist())
+
+    def signals_of(column: int) -> Iterator[Signal]:
+        for own in label_signals(loss.for_targets(1), dataset.having(column), rows.of_column(column), target_shift):
+            of_all_rows = np.zeros((len(own), rows.n_rows))
+            of_all_rows[:, rows.rows_with(column)] = own
+            yield Signal(*of_all_rows)
+
+    # Each column's first signal comes before any column's second.
+    return islice(chain.from_iterable(zip(*map(signals_of, columns), strict=True)), MOST_SIGNALS)
 
 
 def unweighted_signals(loss: Loss, dataset: Dataset, rows: Targets, target_shift: int) -> Iterator[Signal]:

@@ -175,7 +175,7 @@ class Loss:
         Parameters
         ----------
         y : ndarray of shape (n_rows,) or (n_rows, n_targets)
-            The training or the validation targets.
+            The training or the validation targets. If some are missing, it is called for each column without those.
         name : str
             The argument that they were passed as, such as "y" or "y_val", for use in the message.
 
@@ -264,9 +264,8 @@ class Loss:
         """
         if not self.is_users_own:
             return 0
-        outputs = [rows._replace(target=target) for target in np.atleast_2d(rows.target.T)]
         # Equal targets may leave nothing to learn, which is no fault of the loss.
-        hessians = [self.first_hessian(output) for output in outputs if not curvature.are_all_equal(output)]
+        hessians = [self.first_hessian(output) for output in rows.by_column() if not curvature.are_all_equal(output)]
         return curvature.penalty_exponent(min(hessians, default=1.0), self.name)
 
     def first_hessian(self, rows: Targets) -> float:
@@ -323,10 +322,7 @@ class Loss:
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
         """The constant scores with the least loss, as [output]. `parameters` is from `row_parameters`."""
         # Either each output has its own column of targets, or all share one, as several quantiles do.
-        target_by_output = np.broadcast_to(rows.target.T, (self.n_outputs, rows.n_rows))
-        constants = []
-        for target, parameter in zip(target_by_output, parameters, strict=True):
-            constants.append(self.best_constant(rows._replace(target=target), parameter))
+        constants = [self.best_constant(rows.of_column(output), each) for output, each in enumerate(parameters)]
         return np.array(constants)
 
     def first_guess(self, rows: Targets) -> float:

@@ -1,6 +1,7 @@
 """Losses for classification. A row's target is the number of its class, from 0, as a float.
 
-Two classes have one output, whose score speaks for class 1. More classes have an output each.
+Two classes have one output, whose score speaks for class 1. More classes have an output each. A matrix of
+labels has an output for each column, under a loss for two classes.
 """
 
 from abc import ABC, abstractmethod
@@ -85,16 +86,31 @@ class Logistic(ClassLoss):
         return gradient, hessian
 
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
-        if rows.offset is not None:  # There is no closed form then.
+        if rows.target.ndim == 1:
             return super().intercept(rows, parameters)
-        log_odds = np.diff(log_priors(rows, 2))
-        return log_odds / self.log_odds_per_score
+        pairs = zip(rows.by_column(), parameters, strict=True)
+        return np.array([self.intercept_of_label(own, parameter) for own, parameter in pairs])
+
+    def intercept_of_label(self, rows: Targets, parameter: float) -> float:
+        """A label that is all 0 or all 1 has no best constant. It starts as if half a row had the other value."""
+        counts = rows.communicator.allreduce(count_classes(rows.target, 2))
+        if counts.all():
+            return self.best_constant(rows, parameter)
+        log_of_no, log_of_yes = apply(log, counts + 0.5)
+        mean_offset = 0.0 if rows.offset is None else rows.mean(rows.offset)
+        return float(log_of_yes - log_of_no) / self.log_odds_per_score - mean_offset
+
+    def best_constant(self, rows: Targets, parameter: float) -> float:
+        if rows.offset is not None:  # There is no closed form then.
+            return super().best_constant(rows, parameter)
+        log_of_no, log_of_yes = log_priors(rows, 2)
+        return float(log_of_yes - log_of_no) / self.log_odds_per_score
 
     def is_correct(self, row: Row) -> Value:
         return where(row.score > 0, row.target, 1 - row.target).astype("float32")
 
     def prediction_link(self) -> Link:
-        return Link(self.link, gives_classes=True, score_factor=self.log_odds_per_score)
+        return Link(self.link, gives_classes=self.n_outputs == 1, score_factor=self.log_odds_per_score)
 
 
 class Exponential(Logistic):

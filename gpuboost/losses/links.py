@@ -48,7 +48,7 @@ class Link:
     name: str = "identity"
     # The predictions are probabilities of classes: of two classes for one output, and else of one for each output.
     gives_classes: bool = False
-    # The log-odds of two classes are this times the score.
+    # The log-odds of two classes, or of a label, are this times the score.
     score_factor: float = 1.0
     # The outputs are quantiles at rising levels. Sorting keeps them from crossing, and never raises the loss.
     sorts_outputs: bool = False
@@ -64,4 +64,6 @@ class Link:
             return array_namespace(scores).sort(scores + 0.0, axis=1)
         if self.name == "identity":
             return scores
+        if self.score_factor != 1:
+            scores = scores * self.score_factor
         return formulas.apply(INVERSE_LINKS[self.name], scores)

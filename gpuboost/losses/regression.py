@@ -276,8 +276,7 @@ class Huber(Loss):
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
         """Each output's delta, in the unit of the scaled targets."""
         if self.delta is None:
-            target_by_output = np.atleast_2d(rows.target.T)
-            return np.array([default_huber_delta(rows._replace(target=target)) for target in target_by_output])
+            return np.array([default_huber_delta(own) for own in rows.by_column()])
         scaled_delta = self.delta * 2.0**target_shift
         return np.full(self.n_outputs, min(max(scaled_delta, SMALLEST_DELTA), LARGEST_DELTA))
 
@@ -390,7 +389,7 @@ class Tweedie(Loss):
         above 0, and the penalties keep their plain meaning. For the same data in a unit that makes y tiny, they shrink
         with it. Rows with y = 0 are left out, so that rare events alone do not weaken the penalties.
         """
-        target = rows.target if rows.target.ndim == 1 else rows.target.max(axis=1)
+        target = rows.target if rows.target.ndim == 1 else np.nanmax(rows.target, axis=1)
         positive_share = rows.mean((target > 0).astype(np.float64))
         n_positive = rows.communicator.total_count(np.count_nonzero(target))
         if positive_share == 0:

@@ -32,6 +32,9 @@ from gpuboost.model.rows import EncodedRows, squeeze
 # Turns raw scores as [row, output] into a result, on their device.
 Finish = Callable[[Array, Formulas], Array]
 
+# The task of a classifier that was fitted to a 0/1 matrix. Its model has no classes, but a probability for each output.
+MULTILABEL = "multilabel"
+
 
 def survival_from_log_hazard(log_cumulative_hazard: Value) -> Value:
     return exp(-exp(log_cumulative_hazard))
@@ -46,7 +49,7 @@ def refuse_shared_offset(offset: HostArray | None, n_classes: int) -> None:
 class Model:
     """A fitted model. It never changes, holds no code, and lives on the host."""
 
-    task: str  # "regression", "classification", "ranking" or "survival"
+    task: str  # "regression", "classification", "multilabel", "ranking" or "survival"
     forest: Forest
     schema: Schema
     typical_values: Ragged  # [feature]: some of its values in training, rising, for grids and plots
@@ -54,6 +57,7 @@ class Model:
     loss_parameters: Mapping[str, Any] = field(default_factory=dict)  # those of `Loss.defining_parameters` it knows
     link: Link
     classes: HostArray | None = None
+    output_names: tuple[str, ...] = ()  # the columns of a target that was a data frame
     quantiles: tuple[float, ...] = ()  # the levels, under the quantile loss
     # Of a survival model, as [2, time]: the event times, and the logarithm of the cumulative hazard at each.
     baseline: HostArray = field(default_factory=lambda: np.empty((2, 0)))
@@ -167,6 +171,11 @@ class Model:
         xp = namespace_of(scores)
         return xp.astype(scores[:, 0] > 0, xp.int64)
 
+    def likely_labels(self, scores: Array, formulas: Formulas) -> Array:
+        """As [row, label], 1 where a label is likelier than not, and else 0."""
+        xp = namespace_of(scores)
+        return xp.astype(scores > 0, xp.int64)
+
     def survival_curves(self, scores: Array, formulas: Formulas, times: HostArray) -> Array:
         """The probability of no event up to each time, as [row, time]."""
         event_times, log_cumulative_hazard = self.baseline
@@ -193,7 +202,7 @@ class Model:
         return arrays | {"baseline": self.baseline} | sections.schema_arrays(self.schema)
 
     def to_contents(self) -> Contents:
-        header = {
+        header: dict[str, Any] = {
             "task": self.task,
             "loss": self.loss_name,
             "loss_parameters": dict(self.loss_parameters),
@@ -203,6 +212,8 @@ class Model:
             "has_offset": self.has_offset,
             "has_censoring": self.has_censoring,
         }
+        if self.output_names:
+            header["output_names"] = self.output_names
         return Contents(header | sections.describe_schema(self.schema), self.arrays())
 
     @classmethod
@@ -220,6 +231,8 @@ class Model:
         if classes is not None:
             require(forest.n_outputs == (1 if len(classes) == 2 else len(classes)), "number of outputs")
         require(len(quantiles) < 2 or len(quantiles) == forest.n_outputs, "number of outputs")
+        if header["task"] == MULTILABEL:
+            require(link.name == "logit" and forest.n_outputs > 1, "link")
         return cls(
             task=str(header["task"]),
             forest=forest,
@@ -229,6 +242,7 @@ class Model:
             loss_parameters=dict(header["loss_parameters"]),
             link=link,
             classes=classes,
+            output_names=sections.restore_output_names(header.get("output_names", []), forest.n_outputs),
             quantiles=quantiles,
             baseline=sections.restore_baseline(arrays),
             has_offset=bool(header["has_offset"]),

@@ -174,6 +174,12 @@ def restore_classes(description: Mapping[str, Any] | None) -> HostArray | None:
     return np.array(labels, dtype)
 
 
+def restore_output_names(names: Any, n_outputs: int) -> tuple[str, ...]:
+    are_text = has_no_repeats(names) and all(isinstance(name, str) for name in names)
+    require(are_text and len(names) in (0, n_outputs), "output names")
+    return tuple(names)
+
+
 def typical_value_arrays(typical_values: Ragged) -> dict[str, HostArray]:
     return {"typical_values": typical_values.values, "typical_value_starts": typical_values.starts}
 

@@ -160,10 +160,9 @@ def draw_effect(ax: Axes, model: Model, across: ColumnAxis, values: HostArray, *
 
 
 def output_names(model: Model) -> list[str]:
-    """For a model with several outputs: its classes, or else the outputs' numbers."""
-    if model.classes is None:
-        return [str(output) for output in range(model.n_outputs)]
-    return [plain_text(label, width=20, lines=1) for label in model.classes]
+    """For a model with several outputs: its classes, its targets' names, or else the outputs' numbers."""
+    names = model.output_names if model.classes is None else list(model.classes)
+    return [plain_text(name, width=20, lines=1) for name in names or range(model.n_outputs)]
 
 
 def coordinate_functions(

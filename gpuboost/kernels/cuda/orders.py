@@ -175,7 +175,7 @@ class RankedHits:
 
 
 class Areas:
-    """The half wins of some classes. With one output the scores are sorted, and else each class's probabilities."""
+    """The half wins of some classes. A softmax's probabilities are sorted, and else the scores themselves."""
 
     def __init__(self, part: Part, classes: HostArray, whole_weight: HostArray, positives: list[int]) -> None:
         self.part = part
@@ -186,7 +186,13 @@ class Areas:
         values["classes"] = upload(classes, np.int32)
         values["whole_weights"] = upload(whole_weight, np.int64)
         values["terms"] = cupy.empty(part.n_rows, np.float64)
-        if part.n_outputs == 1:
+        self.values_by_label: list[dict[str, Array]] = []
+        if classes.ndim == 2:
+            values["negative_weights"] = upload(whole_weight * (classes != 1), np.int64)
+            by_label = {name: values[name] for name in ("classes", "whole_weights", "negative_weights")}
+            by_label["values"] = values["scores"][:, values["first_row"] : values["first_row"] + part.n_rows]
+            self.values_by_label = [{name: each[label] for name, each in by_label.items()} for label in positives]
+        elif part.n_outputs == 1:
             (positive_class,) = positives
             values["negative_weights"] = upload(whole_weight * (classes != positive_class), np.int64)
         else:
@@ -198,17 +204,25 @@ class Areas:
 
     def measure(self, sums: Records) -> None:
         part = self.part
+        if self.values_by_label:
+            for index, own_values in enumerate(self.values_by_label):
+                part.values |= own_values
+                self.measure_class(1, sums.part(slice(index, index + 1)))
+            return
         if part.n_outputs > 1:
             part.launch(self.kernels["sum_exponentials"], part.n_rows)
         for index, positive_class in enumerate(self.positives):
-            own_sum = sums.part(slice(index, index + 1))
             if part.n_outputs > 1:
                 part.launch(self.kernels["single_out_class"], part.n_rows, positive_class=positive_class)
-            # A single score speaks against the first class.
-            self.sorter.sort(is_falling=part.n_outputs == 1 and positive_class == 0)
-            self.sorter.sum_in_order(part.values["negative_weights"])
-            self.list_terms(positive_class, own_sum)
-            part.sum_terms(own_sum, 1, part.n_rows)
+            self.measure_class(positive_class, sums.part(slice(index, index + 1)))
+
+    def measure_class(self, positive_class: int, own_sum: Records) -> None:
+        part = self.part
+        # A single score speaks against the first class.
+        self.sorter.sort(is_falling=part.n_outputs == 1 and positive_class == 0)
+        self.sorter.sum_in_order(part.values["negative_weights"])
+        self.list_terms(positive_class, own_sum)
+        part.sum_terms(own_sum, 1, part.n_rows)
 
     def list_terms(self, positive_class: int, own_sum: Records) -> None:
         self.part.launch(self.kernels["list_area_terms"], self.part.n_rows, positive_class=positive_class, sums=own_sum)
