@@ -1,6 +1,5 @@
 """One model in the making. It sets up a workspace, takes rounds from the grower, and gives them the user's units."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -72,19 +71,20 @@ def listwise_derivatives(listwise_cache: ListwiseCache, n_train: int, scores: Ar
 
 def start_scores(data: TrainingData, forest: Forest) -> HostArray:
     """All rows' scaled scores after a forest, as [output, row], or as [output, 1] if they are the same for all rows."""
-    scores = forest.intercept[None, :]
+    shifts, origins = data.score_scale
+    scores = (forest.intercept + origins)[None, :]
     if forest.n_rounds or data.targets.offset is not None:
         scores = np.repeat(scores, data.targets.n_rows, axis=0)
     for part, dataset in enumerate(data.encoded_parts):
         own_scores = scores[data.rows_of(part)]
         if dataset.targets.offset is not None:
-            own_scores += dataset.targets.offset[:, None]
+            own_scores += data.loss.prediction_link().offset_by_output(dataset.targets.offset, forest.n_outputs)
         if forest.n_rounds == 0:
             continue
         # Prediction adds the trees in the order of training, so a fit that goes on from here gets the same bits.
         for rows, matrix in dataset.matrices_with_rows():
             own_scores[rows] = to_host(data.kernels.predict(matrix, forest.packed(matrix.dtype), own_scores[rows]))
-    return np.ldexp(scores.T, data.target_shift, order="C")
+    return np.ldexp(scores.T, shifts[:, None], order="C")
 
 
 class Booster:
@@ -188,7 +188,7 @@ class Booster:
         if parameters.init == "zero":
             return Forest.empty(np.zeros(data.loss.n_outputs))
         scaled_intercept = data.loss.intercept(data.targets_of(TRAIN), loss_parameters)
-        return Forest.empty(np.ldexp(scaled_intercept, -data.target_shift))
+        return Forest.empty(data.score_scale.in_users_units(scaled_intercept))
 
     def scores_after(self, n_rounds: int) -> HostArray:
         return start_scores(self.data, self.result().forest.rounds(0, n_rounds))
@@ -248,8 +248,9 @@ class Booster:
     def in_users_units(self, finished_trees: GrownRounds) -> Forest:
         data = self.data
         nodes, sizes, sets, *_ = finished_trees
+        shift_of_node = np.repeat(np.resize(data.score_scale.shifts, len(sizes)), sizes)
         with np.errstate(over="ignore"):
-            nodes["value"] = np.ldexp(nodes["value"], -data.target_shift)
+            nodes["value"] = np.ldexp(nodes["value"], -shift_of_node)
             nodes["weight"] = np.ldexp(nodes["weight"], -data.weight_shift)
             nodes["gain"] = np.ldexp(nodes["gain"], -data.gain_shift)
         return Forest(self.start.intercept, nodes, sizes, sets)
@@ -285,7 +286,7 @@ class Booster:
         """A part's present scores and its targets, in the user's units."""
         data = self.data
         scaled_scores = self.workspace.read_scores()[:, data.rows_of(part)].T
-        scores = scaled_scores * math.ldexp(1.0, -data.target_shift)
+        scores = data.score_scale.in_users_units(scaled_scores)
         targets = data.targets_of(part)._replace(target=data.parts[part].targets.target, offset=None)
         cache = self.listwise_caches[part]
         given_weight = data.parts[part].targets.weight

@@ -232,6 +232,8 @@ def right_predictions(objective: Objective, target: HostArray) -> HostArray:
     if objective.task == "survival":
         return -rankdata(target[:, :1], axis=0) / len(target)  # The earlier the time, the higher the risk.
     by_column = np.nan_to_num(target.reshape(len(target), -1).astype(np.float64), nan=np.nanmin(target))
+    if objective.loss.prediction_link().has_spread:
+        return by_column
     return np.broadcast_to(by_column, (len(target), objective.loss.n_outputs))
 
 

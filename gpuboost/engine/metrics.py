@@ -19,6 +19,7 @@ from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.targets import Targets
+from gpuboost.exact.functions import LN_2
 from gpuboost.exact.sums import fixed_point_sum, integer_weights
 from gpuboost.exact.values import Value
 from gpuboost.kernels.arrays import convert_like
@@ -53,6 +54,8 @@ class MeanMetric:
         """The metric in the user's units, from the terms' means on targets that were multiplied by 2**target_shift."""
         degree = loss.value_degree if self.degree is None else self.degree
         scaled_values = np.sqrt(means) if self.takes_root else means
+        if self.degree is None and loss.prediction_link().has_spread:
+            return scaled_values - target_shift * LN_2  # Scaling the targets adds to a log-likelihood.
         with np.errstate(over="ignore"):
             return np.ldexp(scaled_values, -degree * target_shift)
 

@@ -127,8 +127,8 @@ def f1_metric(average: str | None) -> OutputMetric:
 
 
 def rows_by_output(summed: SummedRows) -> Iterator[Targets]:
-    """Each output's rows, with its target as [row]."""
-    return map(summed.rows.of_column, range(summed.loss.n_outputs))
+    """Each output's rows, with its target as [row]. A spread has none."""
+    return map(summed.rows.of_column, range(summed.loss.n_terms))
 
 
 def sum_weights(summed: SummedRows) -> HostArray:
@@ -154,7 +154,7 @@ def prepare_r2(summed: SummedRows) -> FinishSums:
     has_rows = sum_weights(summed) > 0
 
     def finish(sums: HostArray) -> float:
-        (squared_errors,) = sums
+        squared_errors = sums[0, : len(has_rows)]
         with np.errstate(all="ignore"):
             unexplained_shares = np.where(total_squares > 0, squared_errors / total_squares, squared_errors > 0)
         return 1 - mean_of(unexplained_shares[has_rows])
@@ -167,7 +167,7 @@ def prepare_mean_rmse(summed: SummedRows) -> FinishSums:
     has_rows = total_weights > 0
 
     def finish(sums: HostArray) -> float:
-        (squared_errors,) = sums
+        squared_errors = sums[0, : len(has_rows)]
         roots = np.sqrt(squared_errors[has_rows] / total_weights[has_rows])
         with np.errstate(over="ignore"):
             return float(np.ldexp(mean_of(roots), -summed.target_shift))

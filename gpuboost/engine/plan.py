@@ -273,6 +273,7 @@ def describe_data(settings: Settings, data: TrainingData) -> None:
     settings.n_targets = data.loss.n_outputs if data.targets.target.ndim == 2 else 1
     settings.has_missing_targets = data.has_missing_targets
     settings.constant_hessian = has_constant_hessian(data.loss, data.targets)
+    settings.n_free_outputs = int(data.loss.prediction_link().has_spread)
     settings.refit = REFITS[data.loss.refits]
 
 
@@ -288,7 +289,8 @@ def set_regularization(settings: Settings, data: TrainingData, parameters: Param
     settings.min_samples_leaf = min(parameters.min_samples_leaf, LARGEST_INT32)
     settings.max_step = scaled(max_step, data.target_shift)
     settings.category_smoothing = scaled(parameters.category_smoothing, 0)
-    is_each_tree_alone = data.loss.n_outputs == 1 or data.objective.task == MULTILABEL
+    link = data.loss.prediction_link()
+    is_each_tree_alone = data.loss.n_outputs == 1 or data.objective.task == MULTILABEL or link.has_spread
     if is_each_tree_alone and parameters.category_smoothing > 0:
         settings.category_penalty = CATEGORY_PENALTY
 

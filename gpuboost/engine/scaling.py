@@ -5,19 +5,47 @@ Multiplying by a power of two is exact, so a model does not depend on the unit o
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuboost.array_types import HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.targets import Targets
+from gpuboost.exact.functions import LN_2
+from gpuboost.kernels.arrays import convert_like
+from gpuboost.losses import Loss
+from gpuboost.losses.residuals import standard_deviation
 
 TARGET_BITS = 20  # Targets are scaled to about 2**20, which leaves float32 room for small and for squared residuals.
+LEAST_DEVIATION = 2.0**-20  # of targets at that scale. A smaller one is mostly their rounding.
 LARGEST_SHIFT = 1000  # The factor must itself be a finite float.
 LIGHTEST_WEIGHT = 2.0**-100  # beside the heaviest. A GPU would flush a subnormal one to zero.
 WIDEST_RANGE = 2.0**44  # of a total to an ordinary value, which then keeps 8 of an exact sum's 53 bits
 MEDIAN_SAMPLE_ROWS = 10_000
+
+
+class ScoreScale(NamedTuple):
+    """A score of the scaled targets is (the user's score + origin) × 2**shift. Both arrays are [output].
+
+    Scaling the targets multiplies a mean, but adds to the logarithm of a spread.
+    """
+
+    shifts: HostArray
+    origins: HostArray
+
+    @classmethod
+    def of(cls, loss: Loss, target_shift: int) -> "ScoreScale":
+        moves_with_target = loss.prediction_link().moves_with_target(loss.n_outputs)
+        shifts = np.where(moves_with_target, target_shift, 0).astype(np.intc)
+        # Adding −0.0 changes no number, not even the sign of a zero.
+        return cls(shifts, np.where(moves_with_target, -0.0, target_shift * LN_2))
+
+    def in_users_units(self, scaled_scores: Array) -> Array:
+        """The scores are [row, output] or [output], on any device."""
+        scores = scaled_scores * convert_like(np.ldexp(1.0, -self.shifts), scaled_scores)
+        return scores - convert_like(self.origins, scores) if self.origins.any() else scores
 
 
 def exponent_of(value: float) -> int:
@@ -30,6 +58,14 @@ def choose_target_shift(targets: Targets) -> int:
     if targets.offset is not None:
         largest = max(largest, targets.communicator.max_magnitude(targets.offset))
     return min(TARGET_BITS - exponent_of(largest), LARGEST_SHIFT)
+
+
+def choose_standard_shift(targets: Targets) -> int:
+    """The shift that makes the targets' standard deviation about 1."""
+    first_shift = choose_target_shift(targets)  # With it no square overflows.
+    offset = None if targets.offset is None else np.ldexp(targets.offset, first_shift)
+    deviation = standard_deviation(targets._replace(target=np.ldexp(targets.target, first_shift), offset=offset))
+    return min(first_shift - exponent_of(max(deviation, LEAST_DEVIATION)), LARGEST_SHIFT)
 
 
 def unit_of_weights(targets: Targets) -> float:

@@ -45,16 +45,16 @@ class Scorer:
         self.dataset = data.encoded_parts[part]
         self.scaled_targets = data.targets_of(part)
         self.target_shift = data.target_shift
-        # Coupled outputs share one term of a metric. Separate outputs have a term each, and are averaged.
-        terms_per_row = self.loss.n_outputs if self.loss.coupling(ROW) is None else 1
-        self.weight_of_terms = self.scaled_targets.weight_of_terms(terms_per_row)
+        self.score_scale = data.score_scale
+        self.weight_of_terms = self.scaled_targets.weight_of_terms(self.loss.n_terms)
         self.loss_parameters = data.loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
 
     def raw_scores(self, forest: Forest) -> HostArray:
         """[output, row], with the offset."""
-        n_rows = self.dataset.n_rows
         offset = self.dataset.targets.offset
-        start = forest.intercept[:, None] + (np.zeros(n_rows) if offset is None else offset)
+        if offset is None:
+            offset = np.zeros(self.dataset.n_rows)
+        start = forest.intercept[:, None] + self.loss.prediction_link().offset_by_output(offset, forest.n_outputs).T
         if forest.n_rounds == 0:
             return start
         (leaf_sums,) = self.sum_leaves(forest, np.arange(forest.n_rounds)[None, :])
@@ -94,8 +94,9 @@ class Scorer:
         if isinstance(metric, ScoreMetric):
             with self.kernels.paused():
                 return metric.factor * np.array([metric.compute(self.scored(own_scores.T)) for own_scores in scores])
+        shifts, origins = self.score_scale
         with np.errstate(over="ignore", invalid="ignore"):
-            scaled_scores = np.ldexp(scores, self.target_shift)
+            scaled_scores = np.ldexp(scores + origins[:, None], shifts[:, None])
             if isinstance(metric, OutputMetric):
                 return metric.factor * self.measure_outputs(metric, scaled_scores)
             return metric.factor * metric.finish(self.mean_terms(metric, scaled_scores), self.loss, self.target_shift)
@@ -118,6 +119,7 @@ class Scorer:
             own = unweighted.of_column(output)
             inputs = {
                 "score": scores[:, rows],
+                "other_score": scores_by_output[(output + 1) % n_outputs][:, rows],
                 "target": own.target[None],
                 "output": np.full((1, 1), float(output)),
                 "parameter": np.full((1, 1), self.loss_parameters[output]),

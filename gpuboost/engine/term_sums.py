@@ -12,7 +12,6 @@ from gpuboost.array_types import HostArray
 from gpuboost.engine.metrics import FinishSums, MeanMetric, Metric, OutputMetric, SummedRows, list_terms
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.exact.sums import N_BUCKETS, bucket_totals
-from gpuboost.losses.base import ROW
 
 
 class TermSums:
@@ -26,13 +25,11 @@ class TermSums:
         output_metrics = [metric for metric in metrics if isinstance(metric, OutputMetric)]
         self.n_groups = loss.n_outputs if output_metrics else 1
 
-        # Coupled outputs share one term of a metric. Separate outputs have a term each, and are averaged.
-        terms_per_row = loss.n_outputs if loss.coupling(ROW) is None else 1
         self.total_weights: dict[int, float] = {}
         self.finishers: dict[tuple[int, str], FinishSums] = {}  # by the part, and the metric's name
         for part in parts:
             targets = data.targets_of(part)
-            self.total_weights[part] = targets.weight_of_terms(terms_per_row)
+            self.total_weights[part] = targets.weight_of_terms(loss.n_terms)
             summed = SummedRows(loss, targets, data.objective.classes, data.target_shift)
             self.finishers |= {(part, metric.name): metric.prepare(summed) for metric in output_metrics}
 

@@ -18,7 +18,15 @@ from gpuboost.data.target_matrix import describe_column, has_gaps
 from gpuboost.data.targets import Targets
 from gpuboost.data.uploading import upload_for_binning
 from gpuboost.engine.parameters import Binning
-from gpuboost.engine.scaling import choose_target_shift, exponent_of, refuse_outliers, rough_median, scale_weights
+from gpuboost.engine.scaling import (
+    ScoreScale,
+    choose_standard_shift,
+    choose_target_shift,
+    exponent_of,
+    refuse_outliers,
+    rough_median,
+    scale_weights,
+)
 from gpuboost.engine.summing import add_sum_features
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.training_inputs import NarrowTarget
@@ -141,6 +149,10 @@ class TrainingData:
         return has_gaps(self.targets.target)
 
     @property
+    def score_scale(self) -> ScoreScale:
+        return ScoreScale.of(self.loss, self.target_shift)
+
+    @property
     def gradient_shift(self) -> int:
         """The power of two by which weighted gradients are larger than in the user's units."""
         return self.weight_shift + (self.loss.degree - 1) * self.target_shift
@@ -194,7 +206,8 @@ class TrainingData:
 
     def scale_target(self) -> None:
         """For a loss under which the scores scale with the target."""
-        self.target_shift = choose_target_shift(self.targets_of(TRAIN))
+        choose_shift = choose_standard_shift if self.loss.prediction_link().has_spread else choose_target_shift
+        self.target_shift = choose_shift(self.targets_of(TRAIN))
         factor = math.ldexp(1.0, self.target_shift)
         for values in (self.targets.target, self.targets.offset):
             if values is not None:

@@ -321,7 +321,7 @@ class CrossValidation:
     ) -> HostArray:
         """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does."""
         objective = self.fit.objective
-        width = objective.loss.n_outputs if objective.classes is None else len(objective.classes)
+        width = objective.loss.n_terms if objective.classes is None else len(objective.classes)
         sums = np.zeros((self.rows.n_rows, width))
         counts = np.zeros((self.rows.n_rows, 1))
         offset = self.fit.offsets.read(self.table, self.batch.offset)

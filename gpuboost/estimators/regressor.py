@@ -19,7 +19,7 @@ from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameter_text import Text, documented
-from gpuboost.estimators.rules import Rule, one_of
+from gpuboost.estimators.rules import FLAG, Rule, one_of
 from gpuboost.estimators.several_targets import mean_over_targets, strata_with_gaps
 from gpuboost.estimators.sklearn_bases import RegressorMixin
 from gpuboost.estimators.task import Task
@@ -32,8 +32,8 @@ MISSING_KIND = 2  # in `Task.kinds`, beside the targets that are above zero and 
 LOSS_OBJECT = Rule("a gpuboost.losses.Loss object", lambda value: isinstance(value, Loss))
 LOSS_TEXT = Text(
     "str or gpuboost.losses.Loss",
-    'One of "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma" and "tweedie", or a loss '
-    "object.",
+    'One of "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie" and "normal", or a '
+    "loss object.",
 )
 
 
@@ -53,7 +53,7 @@ class Regression(Task):
         return REGRESSION_SPELLINGS
 
     def make_loss(self) -> Loss:
-        """The loss for a single target. It has several outputs only for several quantiles."""
+        """The loss for a single target. It has several outputs only for several quantiles, or with a spread."""
         if (self.quantile is not None) != (self.loss == "quantile"):
             raise ValueError("loss='quantile' and quantile, a number between 0 and 1 or a list of such, go together.")
         if self.quantile is not None:
@@ -68,7 +68,7 @@ class Regression(Task):
     def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
         loss = self.make_loss()
         if target.ndim == 2:
-            if loss.n_outputs > 1:
+            if loss.prediction_link().sorts_outputs:
                 raise ValueError(f"Several quantiles need a single target, but y has {target.shape[1]} columns.")
             loss = loss.for_targets(target.shape[1])
         if loss.n_outputs > MAX_CLASSES:
@@ -77,14 +77,14 @@ class Regression(Task):
 
     def continue_objective(self, model: Model) -> Objective:
         loss = self.make_loss()
-        has_several_targets = model.n_outputs > 1 and not model.link.sorts_outputs
+        has_several_targets = model.n_outputs > 1 and not model.link.shares_target
         if has_several_targets and loss.n_outputs == 1:
             loss = loss.for_targets(model.n_outputs)
         return Objective(self.name, loss)
 
     def encode_target(self, target: HostArray, objective: Objective, name: str) -> HostArray:
         loss = objective.loss
-        has_several_targets = loss.n_outputs > 1 and not loss.prediction_link().sorts_outputs
+        has_several_targets = loss.n_outputs > 1 and not loss.prediction_link().shares_target
         require_columns(target, name, loss.n_outputs if has_several_targets else 1)
         if has_gaps(target):
             refuse_entries(target, np.isinf(target), f"{name} must be finite or missing", objective.output_names)
@@ -109,6 +109,10 @@ def r2(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> f
     if has_gaps(y):
         return mean_over_targets(r2_score, y, predicted, sample_weight)
     return r2_score(y, predicted, sample_weight=sample_weight)
+
+
+def as_pair(means_and_spreads: Array) -> tuple[Array, Array]:
+    return means_and_spreads[0, :], means_and_spreads[1, :]
 
 
 @documented(loss=LOSS_TEXT)
@@ -199,7 +203,9 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
         """
         return self._fit_batches(batches, validation)
 
-    def predict(self, X: Any, *, offset: Any = None, n_estimators: int | None = None) -> Array:
+    def predict(
+        self, X: Any, *, offset: Any = None, n_estimators: int | None = None, return_std: bool = False
+    ) -> Array:
         """Predict the targets.
 
         Parameters
@@ -210,15 +216,22 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
             Added to each row's raw score.
         n_estimators : int, optional
             Use only so many of the first rounds.
+        return_std : bool, default=False
+            Whether to give each row's standard deviation too. It needs ``loss="normal"``.
 
         Returns
         -------
-        array of float64, of shape (n_rows,) or (n_rows, n_outputs)
-            It is in the library and on the device of `X` if that is an array, and else in NumPy.
+        prediction : array of float64, of shape (n_rows,) or (n_rows, n_outputs)
+            It is in the library and on the device of `X` if that is an array, and else in NumPy. Under the normal
+            loss it is the mean, of shape (n_rows,).
+        std : array of float64, of shape (n_rows,)
+            Only with `return_std`.
         """
+        if self._wants_std(return_std):
+            return as_pair(self._predict(X, self.model_.means_and_spreads, offset, n_estimators))
         return self._predict(X, self.model_.predictions, offset, n_estimators)
 
-    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Array]:
+    def staged_predict(self, X: Any, *, offset: Any = None, return_std: bool = False) -> Iterator[Array]:
         """Predict the targets after each round.
 
         Parameters
@@ -227,13 +240,26 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
             The features, with the columns of the fit.
         offset : array-like of shape (n_rows,), optional
             Added to each row's raw score.
+        return_std : bool, default=False
+            As for `predict`.
 
         Yields
         ------
-        array of float64
+        array of float64, or a pair of them
             What `predict` gives with one round, with two, and so on.
         """
+        if self._wants_std(return_std):
+            return map(as_pair, self._staged_predict(X, self.model_.means_and_spreads, offset))
         return self._staged_predict(X, self.model_.predictions, offset)
+
+    def _wants_std(self, return_std: bool) -> bool:
+        FLAG.check("return_std", return_std)
+        if return_std and not self.model_.link.has_spread:
+            raise ValueError(
+                f"return_std needs loss='normal', but the model has the {self.model_.loss_name} loss. "
+                "For a range around the predictions of any loss, use predict_interval."
+            )
+        return bool(return_std)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """Compute the coefficient of determination, R².

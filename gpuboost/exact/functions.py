@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpuboost.exact.values import Value, as_value, clip_magnitude
 
+LN_2 = 0.6931471805599453
 LOG2_E = 1.4426950408889634  # 1 / ln 2
 
 

@@ -10,6 +10,7 @@ from gpuboost.data.tables import Table
 from gpuboost.explain.shapley import expected_value
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.loading import numpy_kernels
+from gpuboost.losses.links import MEAN_AND_SPREAD
 from gpuboost.model.model import Model
 
 
@@ -32,6 +33,8 @@ def explanation(model: Model, table: Table, values: HostArray) -> shap.Explanati
     output_names = [plain_text(name) for name in model.output_names] or None
     if len(model.class_labels) > 2:  # Two classes share one output.
         output_names = [plain_text(label) for label in model.class_labels]
+    elif model.link.has_spread:
+        output_names = list(MEAN_AND_SPREAD)
 
     shape_without_columns = (len(values), *values.shape[2:])
     return shap.Explanation(

@@ -69,7 +69,9 @@ def shap_values(model: Model, rows: EncodedRows) -> Array:
             "Pass fewer rows, or call shap_values with sparse_output=True to leave out the columns that no tree tests."
         ) from error
     if rows.offset is not None:
-        values[:, model.schema.offset_column, :] = convert_like(rows.offset[:, None], values)
+        values[:, model.schema.offset_column, :] = convert_like(
+            model.link.offset_by_output(rows.offset, model.n_outputs), values
+        )
     return values
 
 

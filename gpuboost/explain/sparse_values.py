@@ -58,7 +58,7 @@ def sparse_shap_values(model: Model, rows: EncodedRows) -> list[csr_array]:
         for column in columns:
             values[:, slots.of_player(column)] += PAIR_SHARE * values[:, slots.of_player(player)]
     if schema.offset_column is not None and rows.offset is not None:
-        values[:, slots.of_player(schema.offset_column)] = rows.offset[:, None]
+        values[:, slots.of_player(schema.offset_column)] = model.link.offset_by_output(rows.offset, model.n_outputs)
 
     by_output = (slots.of_output(output, n_columns) for output in range(model.n_outputs))
     return [spread_out(values[:, own_slots], columns, n_columns) for own_slots, columns in by_output]

@@ -3,6 +3,7 @@
 # What a loss's programs may read for one row and one output, with each value's type.
 ROW_INPUTS = {
     "score": "float64",  # the raw score
+    "other_score": "float64",  # that of the next output, or else of the first: so of two outputs, the other one's
     "target": "float64",
     "weight": "float32",
     "output": "float64",  # the output's number

@@ -163,6 +163,7 @@ class Settings(Record):
     n_targets: Int32  # 1, or one for each output
     refit: Int32
     constrained: Int32  # L1 or monotone constraints hold, so a split is scored at the steps that they allow.
+    n_free_outputs: Int32  # Monotone constraints do not hold for so many of the last outputs, such as a spread.
     interaction_words: Int32  # the 32-bit words in a feature's mask of interaction sets; 0 without constraints
     n_tree_slots: Int32  # the trees of a round that grow side by side
     node_capacity: Int32  # the most nodes of one tree, with those that pruning will drop

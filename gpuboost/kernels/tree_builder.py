@@ -123,6 +123,18 @@ def current_output(state: HostState) -> int:
     return state.loop_state[0].tree % state.settings[0].n_outputs
 
 
+def is_free_output(state: HostState) -> bool:
+    """Whether the growing tree is exempt from the monotone constraints."""
+    return current_output(state) >= state.settings[0].n_outputs - state.settings[0].n_free_outputs
+
+
+def monotone_direction(state: HostState, feature: int) -> int:
+    """A feature's constraint in the growing tree: −1, 0 or 1."""
+    if state.monotone[feature] != 0 and is_free_output(state):
+        return 0
+    return state.monotone[feature]
+
+
 def current_round(state: HostState) -> int:
     return state.loop_state[0].tree // state.settings[0].n_outputs
 
@@ -372,7 +384,7 @@ def expand(state: HostState, node: int, first_child: int) -> None:
             child.needs_search = True
             child.histogram_source = FROM_ROWS
             parent.moves_rows = True
-    bound_children(parent, left, right, split, state.monotone[split.feature])
+    bound_children(parent, left, right, split, monotone_direction(state, split.feature))
     left.value *= settings.learning_rate
     right.value *= settings.learning_rate
 
@@ -471,7 +483,9 @@ def settle_values(state: HostState) -> None:
         node = nodes[index]
         if node.is_split:
             split = splits[index]
-            bound_children(node, nodes[node.left], nodes[node.left + 1], split, state.monotone[split.feature])
+            bound_children(
+                node, nodes[node.left], nodes[node.left + 1], split, monotone_direction(state, split.feature)
+            )
         is_surplus = index != ROOT and not nodes[node.parent].is_split
         if is_surplus:
             node.value = nodes[node.parent].value

@@ -20,8 +20,10 @@ from gpuboost.kernels.loading import numpy_kernels
 from gpuboost.losses.base import ROW, Loss
 from gpuboost.losses.classification import ClassLoss, Softmax, class_weights
 from gpuboost.losses.listwise import ListwiseLoss
+from gpuboost.losses.normal import Normal
 from gpuboost.losses.ranking import LambdaRank
 from gpuboost.losses.regression import SquaredError
+from gpuboost.losses.residuals import target_less_offset
 
 MOST_SIGNALS = 16
 RANK_SAMPLE_ROWS = 10_000
@@ -75,12 +77,17 @@ def unweighted_signals(loss: Loss, dataset: Dataset, rows: Targets, target_shift
         yield Signal(relevance_within_query(rows), ones)
     elif isinstance(loss, ListwiseLoss):
         yield listwise_signal(loss, rows)
+    elif isinstance(loss, Normal):
+        values = target_less_offset(rows)
+        deviations = values - rows.mean(values)
+        yield Signal(deviations, ones)
+        yield Signal(rough_ranks(np.abs(deviations), dataset), ones)  # This is for the spread.
     elif loss.link != "identity" or isinstance(loss, SquaredError):
         yield from derivatives_at_intercept(loss, rows, target_shift)
     else:
         # A robust loss's gradient tells only on which side of the intercept a target lies. Its rank tells how far.
         for target in np.atleast_2d(rows.target.T):
-            yield Signal(rough_ranks(target if rows.offset is None else target - rows.offset, dataset), ones)
+            yield Signal(rough_ranks(target_less_offset(rows._replace(target=target)), dataset), ones)
         for residual, _ in derivatives_at_intercept(loss, rows, target_shift):
             yield Signal(residual, ones)
 

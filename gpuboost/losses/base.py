@@ -45,6 +45,7 @@ class Row(NamedTuple):
     """One output of one row, as traced values; `ROW_INPUTS` explains the fields. The engine applies the weight."""
 
     score: Value
+    other_score: Value
     target: Value
     weight: Value
     output: Value
@@ -199,6 +200,11 @@ class Loss:
     def value_degree(self) -> int:
         """As `degree`, for `row_value`."""
         return self.degree
+
+    @property
+    def n_terms(self) -> int:
+        """The terms of a metric that a row has. Separate outputs have one each, and coupled ones share one."""
+        return self.n_outputs if self.coupling(ROW) is None else 1
 
     def defining_parameters(self) -> dict[str, Any]:
         """What tells this loss from others of its name, as JSON values. A warm start must keep them."""

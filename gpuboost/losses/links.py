@@ -7,9 +7,10 @@ probability. The functions here use the traced `exp`, so that predictions too ar
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from array_api_compat import array_namespace
 
-from gpuboost.array_types import Array
+from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.functions import exp
 from gpuboost.exact.values import Value, where
 from gpuboost.kernels.formulas import ARRAY_FORMULAS, Formulas
@@ -38,6 +39,7 @@ def sigmoid(log_odds: Value) -> Value:
 
 INVERSE_LINKS: dict[str, Callable[[Value], Value]] = {"log": exp, "logit": sigmoid}
 LINKS = ("identity", *INVERSE_LINKS)  # what `Loss.link` may be
+MEAN_AND_SPREAD = ("mean", "log std")  # what readers are told of the outputs of a model with a spread
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,21 @@ class Link:
     score_factor: float = 1.0
     # The outputs are quantiles at rising levels. Sorting keeps them from crossing, and never raises the loss.
     sorts_outputs: bool = False
+    # The two outputs are the mean, which is the prediction, and the logarithm of the standard deviation.
+    has_spread: bool = False
+
+    @property
+    def shares_target(self) -> bool:
+        """Whether several outputs describe one numeric target."""
+        return self.sorts_outputs or self.has_spread
+
+    def moves_with_target(self, n_outputs: int) -> HostArray:
+        """[output]: whether it takes the offset and the targets' scale. A spread does not."""
+        return np.array([True, False]) if self.has_spread else np.ones(n_outputs, bool)
+
+    def offset_by_output(self, offset: HostArray, n_outputs: int) -> HostArray:
+        """What an offset, as [row], adds to the raw scores, as [row, output]."""
+        return np.where(self.moves_with_target(n_outputs), offset[:, None], 0.0)
 
     def predictions(self, scores: Array, formulas: Formulas = ARRAY_FORMULAS) -> Array:
         """From float64 scores as [row, output] to [row, output] or [row, class], on the same device."""
@@ -62,6 +79,8 @@ class Link:
         if self.sorts_outputs:
             # Adding zero turns −0.0 into 0.0. The two are equal, so libraries could sort them either way.
             return array_namespace(scores).sort(scores + 0.0, axis=1)
+        if self.has_spread:
+            return array_namespace(scores).asarray(scores[:, :1], copy=True)  # A view would not be contiguous.
         if self.name == "identity":
             return scores
         if self.score_factor != 1:

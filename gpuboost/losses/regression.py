@@ -22,7 +22,8 @@ from gpuboost.exact.values import Value, as_value, clip_magnitude, where
 from gpuboost.losses.base import LARGEST_MEAN, SMALLEST_MEAN, Loss, Row
 from gpuboost.losses.curvature import SMALLEST_HESSIAN_EXPONENT
 from gpuboost.losses.links import Link
-from gpuboost.losses.residuals import typical_magnitude, weighted_quantile
+from gpuboost.losses.normal import Normal
+from gpuboost.losses.residuals import target_less_offset, typical_magnitude, weighted_quantile
 
 UNIT_HESSIAN = as_value(1, "float32")
 
@@ -48,12 +49,6 @@ def log_target(row: Row) -> Value:
     """The target's logarithm. It is finite even at zero, so that target × log(target) is zero there."""
     capped = where(row.target < LARGEST_MEAN, row.target, LARGEST_MEAN)
     return log(where(row.target > SMALLEST_MEAN, capped, SMALLEST_MEAN))
-
-
-def target_less_offset(rows: Targets) -> HostArray:
-    if rows.offset is None:
-        return rows.target
-    return rows.target - rows.offset
 
 
 class SquaredError(Loss):
@@ -520,5 +515,5 @@ class Restored(Loss):
 # The losses that a regressor's `loss` and a model file may give by name.
 NAMED_LOSSES: dict[str, type[Loss]] = {
     loss_class.name: loss_class
-    for loss_class in (SquaredError, AbsoluteError, Huber, Quantile, Poisson, Gamma, Tweedie)
+    for loss_class in (SquaredError, AbsoluteError, Huber, Quantile, Poisson, Gamma, Tweedie, Normal)
 }

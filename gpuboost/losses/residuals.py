@@ -1,4 +1,4 @@
-"""Order statistics of residuals, which no outlier can move far and no order of the rows can change.
+"""Statistics of residuals, which no order of the rows can change.
 
 Each worker gives its own rows, and all get the answer for all rows.
 """
@@ -9,7 +9,21 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.communicator import Communicator
+from gpuboost.data.targets import Targets
 from gpuboost.exact.sums import integer_weights
+
+
+def target_less_offset(rows: Targets) -> HostArray:
+    if rows.offset is None:
+        return rows.target
+    return rows.target - rows.offset
+
+
+def standard_deviation(rows: Targets) -> float:
+    """The weighted one of the targets less their offsets."""
+    values = target_less_offset(rows)
+    deviations = values - rows.mean(values)
+    return math.sqrt(rows.mean(deviations * deviations))
 
 
 def weighted_quantile(values: HostArray, weight: HostArray | None, level: float, communicator: Communicator) -> float:

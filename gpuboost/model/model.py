@@ -123,7 +123,7 @@ class Model:
         if offset is None:
             return intercept
         refuse_shared_offset(offset, len(self.class_labels))
-        return intercept + offset[:, None]
+        return intercept + self.link.offset_by_output(offset, self.n_outputs)
 
     def predict(self, rows: EncodedRows, finish: Finish) -> Array:
         """`finish` of the rows' raw scores, in the user's library and on the user's device."""
@@ -163,6 +163,12 @@ class Model:
     def predictions(self, scores: Array, formulas: Formulas) -> Array:
         """Values or probabilities, as [row] or as [row, output or class]."""
         return squeeze(self.link.predictions(scores, formulas))
+
+    def means_and_spreads(self, scores: Array, formulas: Formulas) -> Array:
+        """The means and the standard deviations, as [2, row]."""
+        xp = array_namespace(scores)
+        spreads = formulas.apply(exp, xp.asarray(scores[:, 1:], copy=True))
+        return xp.stack([scores[:, 0], spreads[:, 0]])
 
     def likeliest_classes(self, scores: Array, formulas: Formulas) -> Array:
         """Each row's class number."""
@@ -231,6 +237,7 @@ class Model:
         if classes is not None:
             require(forest.n_outputs == (1 if len(classes) == 2 else len(classes)), "number of outputs")
         require(len(quantiles) < 2 or len(quantiles) == forest.n_outputs, "number of outputs")
+        require(not link.has_spread or forest.n_outputs == 2, "number of outputs")
         if header["task"] == MULTILABEL:
             require(link.name == "logit" and forest.n_outputs > 1, "link")
         return cls(

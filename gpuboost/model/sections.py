@@ -130,6 +130,7 @@ def restore_link(description: Mapping[str, Any]) -> Link:
     link = Link(**description)
     require(link.name in LINKS and isinstance(link.score_factor, float), "link")
     require(isinstance(link.gives_classes, bool) and isinstance(link.sorts_outputs, bool), "link")
+    require(link.has_spread is False or link == Link(has_spread=True), "link")
     return link
 
 

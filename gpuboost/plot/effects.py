@@ -13,6 +13,7 @@ from gpuboost.estimators.rules import integer
 from gpuboost.explain.coordinates import StepFunction
 from gpuboost.explain.dependence import find_columns, is_pair
 from gpuboost.explain.grids import default_grid
+from gpuboost.losses.links import MEAN_AND_SPREAD
 from gpuboost.model.model import Model
 from gpuboost.plot.canvas import Estimator, axes_or_new, column_text, plain_text
 from gpuboost.plot.column_axis import ColumnAxis
@@ -122,7 +123,7 @@ def select_output(values: HostArray, output: int | None, n_outputs: int) -> Host
     """One output's values. They have a last axis for the outputs only if there are several."""
     if output is None and n_outputs == 1:
         return values
-    integer(0, n_outputs - 1).check("output, the position of a class,", output)
+    integer(0, n_outputs - 1).check("output, the position of a class or of another output,", output)
     if n_outputs == 1:
         return values
     return values[..., output]
@@ -160,7 +161,9 @@ def draw_effect(ax: Axes, model: Model, across: ColumnAxis, values: HostArray, *
 
 
 def output_names(model: Model) -> list[str]:
-    """For a model with several outputs: its classes, its targets' names, or else the outputs' numbers."""
+    """For a model with several outputs: its classes, its targets' names, its mean and spread, or else numbers."""
+    if model.link.has_spread:
+        return list(MEAN_AND_SPREAD)
     names = model.output_names if model.classes is None else list(model.classes)
     return [plain_text(name, width=20, lines=1) for name in names or range(model.n_outputs)]
 

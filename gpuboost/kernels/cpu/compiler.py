@@ -149,6 +149,7 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     tree_builder.log_row,
     tree_builder.current_output,
     tree_builder.draw_number,
+    tree_builder.is_free_output,
     tree_builder.current_round,
     tree_builder.logged_round,
     tree_builder.may_plant,
@@ -179,6 +180,7 @@ SHARED_HOT_HELPERS: tuple[Callable[..., Any], ...] = (
     split_rules.category_order_key,
     split_rules.bin_goes_left,
     split_rules.value_goes_left,
+    tree_builder.monotone_direction,
 )
 for _function in SHARED_HELPERS:
     helper(_function)

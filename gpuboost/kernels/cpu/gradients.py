@@ -37,6 +37,7 @@ class RowInputs(NamedTuple):
     """The values that `program_inputs.ROW_INPUTS` names."""
 
     score: float
+    other_score: float
     target: float
     weight: np.float32
     output: float
@@ -81,6 +82,7 @@ def couple_outputs(state: State, thread: int, start: int, stop: int, coupling_te
 def run_loss(state: State, thread: int, output: int, start: int, stop: int, text: str, is_weighted: bool) -> None:
     """For a chunk of rows and one output, store the derivatives, and leave the metrics' terms in the scratch."""
     scores = state.scores[output, start:stop]
+    other_scores = state.scores[(output + 1) % len(state.scores), start:stop]
     target = state.target[output % len(state.target), start:stop]
     weight = state.weight[start:stop]
     parameter = state.parameters[output]
@@ -94,6 +96,7 @@ def run_loss(state: State, thread: int, output: int, start: int, stop: int, text
         # LLVM drops the loads of those inputs that the program does not read.
         inputs = RowInputs(
             score=scores[index],
+            other_score=other_scores[index],
             target=target[index],
             weight=weight[index] if is_weighted else np.float32(1),
             output=float(output),

@@ -26,7 +26,7 @@ from gpuboost.kernels.split_rules import (
     missing_goes_left,
     split_score,
 )
-from gpuboost.kernels.tree_builder import log_row
+from gpuboost.kernels.tree_builder import log_row, monotone_direction
 
 BINS_PER_DRAW = 32  # Scanning so many bins takes about as long as finding out whether a node has drawn their feature.
 INDEX_BITS = 8  # They can number a feature's categories.
@@ -313,7 +313,7 @@ def search_subsets(
 @hot_helper
 def scan_feature(state: State, thread: int, node: Node, bins: FeatureBins, total: Sums, best: Split) -> None:
     """Improve `best` with the splits that a feature offers a node."""
-    rules = read_rules(state, node, widen(state.monotone[bins.feature]))
+    rules = read_rules(state, node, monotone_direction(state, bins.feature))
     if state.categorical[bins.feature]:
         search_subsets(state, thread, node, bins, total, rules, best)
     elif has_random_splits(state.settings[0], node):

@@ -55,6 +55,7 @@ __device__ __forceinline__ Row read_inputs(const Settings& settings, int output,
                                            const double* parameters, const double* smoothing) {
   Row inputs = {};
   inputs.score = scores[(i64)output * settings.n_rows + row];
+  inputs.other_score = scores[(i64)((output + 1) % settings.n_outputs) * settings.n_rows + row];
   inputs.target = target[target_offset(settings, output) + row];
   inputs.parameter = parameters[output];
   inputs.smoothing = smoothing[output];

@@ -111,6 +111,13 @@ __device__ inline int output_of(const Settings& settings, const LoopState* loop_
   return (int)(loop_state->tree % settings.n_outputs) + tree_slot;
 }
 
+// Where a tree's directions begin in `monotone`, which is [bound or free output][feature]. Its second row is zero.
+__device__ inline int monotone_offset(const Settings& settings, const LoopState* loop_state, int tree_slot) {
+  if (settings.n_free_outputs == 0) return 0;
+  const bool is_free = output_of(settings, loop_state, tree_slot) >= settings.n_outputs - settings.n_free_outputs;
+  return is_free ? settings.n_features : 0;
+}
+
 // Where an output begins in `target`, whose rows the outputs take in turn.
 __device__ inline i64 target_offset(const Settings& settings, int output) {
   return (i64)((u32)output % settings.n_targets) * settings.n_rows;

@@ -234,7 +234,7 @@ extern "C" __global__ void settle_values(
     const LoopState* loop_state,
     const TreeState* tree_states,  // [tree slot]
     const Split* splits,           // [logged tree][node]
-    const int* monotone,           // [feature]
+    const int* monotone,           // [bound or free output][feature]
     Node* nodes                    // [logged tree][node]
 ) {
   const int tree_slot = blockIdx.x;
@@ -242,6 +242,7 @@ extern "C" __global__ void settle_values(
   if (threadIdx.x != 0 || !needs_refit(tree_state)) return;
   nodes += log_offset(settings, loop_state, tree_slot);
   splits += log_offset(settings, loop_state, tree_slot);
+  monotone += monotone_offset(settings, loop_state, tree_slot);
 
   // An inner node's step is the mean of its children's.
   for (int index = tree_state.n_nodes - 1; index >= ROOT; --index) {

@@ -266,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(WARP_SIZE, CONSTRAINED ? 12 : 16) s
     const TreeState* tree_states,     // [tree slot]
     const SearchedFeature* searched,  // [place]
     const u8* sparse_codes,           // [sparse cell]
-    const int* monotone,              // [feature]
+    const int* monotone,              // [bound or free output][feature]
     const u32* interaction_sets,      // [feature][word]
     const Split* splits,              // [logged tree][node]
     Node* nodes,                      // [logged tree][node]
@@ -283,6 +283,7 @@ extern "C" __global__ void __launch_bounds__(WARP_SIZE, CONSTRAINED ? 12 : 16) s
   nodes += log_offset(settings, loop_state, tree_slot);
   splits += log_offset(settings, loop_state, tree_slot);
   candidates += candidate_offset(sizes, tree_slot);
+  if (CONSTRAINED) monotone += monotone_offset(settings, loop_state, tree_slot);
 
   for (int item = blockIdx.x; item < n_new_nodes * groups.numeric(); item += gridDim.x) {
     const int new_node = item / groups.numeric();

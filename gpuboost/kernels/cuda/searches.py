@@ -54,7 +54,7 @@ class Searches:
             "places": cupy.asarray(places),
             "dense_features": cupy.asarray(layout.dense_features.astype(np.int32)),
             "sparse_codes": cupy.asarray(inputs.cells.sparse_codes),
-            "monotone": cupy.asarray(inputs.monotone),
+            "monotone": cupy.asarray(np.stack([inputs.monotone, np.zeros_like(inputs.monotone)])),
             "interaction_sets": cupy.asarray(inputs.interaction_sets),
             "candidates": Records.zeros(settings.n_tree_slots * self.sizes["slot_candidates"], Split.struct),
             "candidates_per_node": cupy.zeros(settings.n_tree_slots, np.int32),

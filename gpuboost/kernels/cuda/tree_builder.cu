@@ -300,7 +300,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
     int* cursors,                    // [tree slot][task]
     int* task_of_node,               // [tree slot][node]
     int* n_drawn,                    // [sample]
-    const int* monotone,             // [feature]
+    const int* monotone,             // [bound or free output][feature]
     const Locator* locators          // [feature]
 ) {
   const int tree_slot = blockIdx.x;
@@ -314,7 +314,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) choose_splits(
   tree.arrivals = arrivals + 2 * wave_offset(settings, tree_slot);
   tree.chosen = chosen + wave_offset(settings, tree_slot);
   tree.task_of_node = task_of_node + node_offset(settings, tree_slot);
-  tree.monotone = monotone;
+  tree.monotone = monotone + monotone_offset(settings, loop_state, tree_slot);
   tree.locators = locators;
   candidates += candidate_offset(sizes, tree_slot);
   tasks += wave_offset(settings, tree_slot);

@@ -157,6 +157,7 @@ class PortableWorkspace(tree_builder.HostState):
         """For one output: the gradient, the hessian and each metric's term, as [row]."""
         output_inputs = {
             "score": self.scores[output],
+            "other_score": self.scores[(output + 1) % len(self.scores)],
             "target": self.target_of(output),
             "output": self.load(np.array([float(output)])),
             "parameter": self.load(self.parameters[[output]]),
@@ -268,6 +269,7 @@ class PortableWorkspace(tree_builder.HostState):
         own_histograms = self.xp.stack([self.pool[self.slot(node)] for node in searched], axis=1)
         best = np.zeros(len(searched), Split.struct)
         best["split_score"] = NO_SPLIT
+        monotone = np.zeros_like(self.monotone) if tree_builder.is_free_output(self) else self.monotone
         for band in self.bands:
             own_features = self.features[band.positions]
             context = SplitContext(
@@ -275,7 +277,7 @@ class PortableWorkspace(tree_builder.HostState):
                 tree_state=self.tree,
                 nodes=nodes[searched],
                 features=own_features,
-                monotone=self.monotone[own_features],
+                monotone=monotone[own_features],
                 may_use=may_use[:, band.positions],
             )
             search = search_subsets if band.is_categorical else search_thresholds

@@ -1,0 +1,140 @@
+"""The normal loss: a mean and a spread from one fit."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import metrics
+
+import gpuboost
+from gpuboost.model.model import Model
+from tests.support import assert_same_outcome, fit_everywhere, make_data, outcome, regressor
+
+
+def noisy_data(n_rows, seed=0):
+    """Features, targets and their true spreads. The mean rises with the first column, and the spread falls with it."""
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, (n_rows, 3))
+    spread = np.exp(-X[:, 0]) / 2
+    return X, 3 * X[:, 0] + 2 * (X[:, 1] > 0) + spread * rng.normal(size=n_rows), spread
+
+
+X, y, SPREAD = noisy_data(1000)
+NEW_X, NEW_Y, NEW_SPREAD = noisy_data(2000, seed=1)
+WEIGHT = 1.0 + np.arange(len(y)) % 3
+OFFSET = 10 * np.sin(np.arange(len(y)))
+
+
+def normal(**parameters):
+    return regressor(**{"loss": "normal", "n_estimators": 25, "max_depth": 2} | parameters)
+
+
+def test_equal_bytes_everywhere():
+    X, y = make_data(200, 3, missing=0.05)
+    model = normal(
+        n_estimators=4, learning_rate=1.0, monotonic_cst=[1, 0, 0], metrics=["loss", "rmse", "r2"], subsample=0.8
+    )
+    rows = {"sample_weight": WEIGHT[:200], "offset": OFFSET[:200] / 10}
+    fit_everywhere(model, X, y, is_costly=True, X_val=X[:50], y_val=y[:50], offset_val=OFFSET[:50] / 10, **rows)
+
+
+def test_learns_the_spread():
+    mean, std = normal().fit(X, y).predict(NEW_X, return_std=True)
+    assert mean.shape == std.shape == NEW_Y.shape
+    assert np.corrcoef(std, NEW_SPREAD)[0, 1] > 0.9
+    assert 0.9 < np.std((NEW_Y - mean) / std) < 1.2
+
+
+def test_many_rounds_do_not_collapse_the_spread():
+    mean, std = normal(n_estimators=300, learning_rate=0.1, max_depth=6).fit(X, y).predict(NEW_X, return_std=True)
+    assert np.std((NEW_Y - mean) / std) < 1.8
+
+
+def test_intercept_and_metrics_with_weights_and_offsets():
+    model = normal(metrics=["loss", "rmse", "r2"]).fit(X, y + OFFSET, WEIGHT, offset=OFFSET)
+    first_mean = np.average(y, weights=WEIGHT)
+    first_variance = np.average((y - first_mean) ** 2, weights=WEIGHT)
+    np.testing.assert_allclose(model.model_.forest.intercept, [first_mean, np.log(first_variance) / 2], rtol=1e-6)
+
+    mean, std = model.predict(X, offset=OFFSET, return_std=True)
+    plain_mean, plain_std = model.predict(X, return_std=True)
+    np.testing.assert_allclose(mean - plain_mean, OFFSET, atol=1e-12)
+    np.testing.assert_array_equal(std, plain_std)
+    history = model.history_["train"]
+    assert history["loss"][-1] == pytest.approx(-np.average(stats.norm.logpdf(y + OFFSET, mean, std), weights=WEIGHT))
+    assert history["rmse"][-1] == pytest.approx(metrics.root_mean_squared_error(y, plain_mean, sample_weight=WEIGHT))
+    assert history["r2"][-1] == pytest.approx(metrics.r2_score(y + OFFSET, mean, sample_weight=WEIGHT))
+    assert model.score(X, y + OFFSET, offset=OFFSET) == pytest.approx(metrics.r2_score(y + OFFSET, mean))
+
+
+def test_metric_functions_see_the_mean():
+    model = normal(n_estimators=3, metrics=[metrics.mean_absolute_error]).fit(X, y, X_val=NEW_X, y_val=NEW_Y)
+    expected = metrics.mean_absolute_error(NEW_Y, model.predict(NEW_X))
+    assert model.history_["validation"]["mean_absolute_error"][-1] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-200, 0), (1e200, 0), (3.0, 1e8)])
+def test_any_scale_and_shift(scale, shift):
+    expected_mean, expected_std = normal().fit(X, y).predict(X, return_std=True)
+    mean, std = normal().fit(X, y * scale + shift).predict(X, return_std=True)
+    np.testing.assert_allclose((mean - shift) / scale, expected_mean, atol=1e-4)
+    np.testing.assert_allclose(std / scale, expected_std, rtol=1e-4)
+
+
+@pytest.mark.parametrize("constant", [0.0, 0.1, -3e12])
+def test_constant_target(constant):
+    mean, std = normal().fit(X, np.full(len(X), constant)).predict(X, return_std=True)
+    np.testing.assert_allclose(mean, constant, rtol=1e-12)
+    assert 0 < std.min() <= std.max() < 1e-9 * (abs(constant) + 1)
+
+
+def test_an_outlier_widens_only_its_own_neighbourhood():
+    spoilt = np.where(np.arange(len(y)) == 0, 1e3, y)
+    mean, std = normal().fit(X, spoilt).predict(NEW_X, return_std=True)
+    assert np.median(np.abs(mean - NEW_Y)) < 1
+    assert np.median(std) < 2 < std.max()
+
+
+def test_monotone_constraints_leave_the_spread_free():
+    model = normal(monotonic_cst=[1, 0, 0]).fit(X, y)
+    mean, log_spread = model.partial_dependence(0).values.T
+    assert (np.diff(mean) >= -1e-12).all()
+    assert log_spread[0] - log_spread[-1] > 1
+
+
+def test_warm_start_and_stages_equal_one_fit():
+    whole = normal().fit(X, y)
+    continued = normal(n_estimators=12, warm_start=True).fit(X, y)
+    twelfth_stage = list(whole.staged_predict(X, return_std=True))[11]
+    np.testing.assert_array_equal(twelfth_stage, continued.predict(X, return_std=True))
+    assert_same_outcome(outcome(whole, X), outcome(continued.set_params(n_estimators=25).fit(X, y), X))
+
+
+def test_shap_values_by_output_with_an_offset_column():
+    table = np.column_stack([X, OFFSET])
+    model = normal(offset_column=3).fit(table, y + OFFSET)
+    mean, std = model.predict(table, return_std=True)
+    values = model.shap_values(table)
+    np.testing.assert_allclose(values.sum(axis=1) + model.expected_value_, np.c_[mean, np.log(std)], atol=1e-9)
+    sparse_values = np.stack([each.toarray() for each in model.shap_values(table, sparse_output=True)], axis=-1)
+    np.testing.assert_allclose(sparse_values, values, atol=1e-12)
+
+
+def test_saving(tmp_path):
+    model = normal(loss=gpuboost.losses.Normal()).fit(X, y)
+    model.save(tmp_path / "model")
+    for copy in (gpuboost.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
+        np.testing.assert_array_equal(copy.predict(X, return_std=True), model.predict(X, return_std=True))
+
+    without_spread = replace(regressor().fit(X, y).model_, link=model.model_.link)
+    with pytest.raises(ValueError, match="number of outputs"):
+        Model.from_contents(without_spread.to_contents())
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match=r"return_std needs loss='normal'.*squared_error.*predict_interval"):
+        regressor().fit(X, y).predict(X, return_std=True)
+    with pytest.raises(ValueError, match="needs a single target, but y has 2 columns"):
+        normal().fit(X, np.column_stack([y, y]))
