@@ -138,7 +138,7 @@ def test_sparse_chunks(client):
     assert gpuboost.dask.predict(model, chunks).compute().tobytes() == expected.predict(X).tobytes()
 
 
-@pytest.mark.parametrize("method", ["predict", "predict_proba", "shap_values"])
+@pytest.mark.parametrize("method", ["predict", "predict_proba", "shap_values", "shap_interaction_values"])
 def test_prediction_of_frames_with_empty_partitions(client, method):
     model = clone(MODEL).fit(*TRAINING)
     expected = getattr(model, method)(FEATURES.query("wood == 'yew'"))

@@ -54,7 +54,13 @@ def test_planned_launches_cover_the_work_in_order_and_within_their_bounds(n_rows
 
 
 @pytest.mark.parametrize(
-    ("method", "kernel"), [("decision_function", "add_trees"), ("apply", "add_trees"), ("shap_values", "add_credits")]
+    ("method", "kernel"),
+    [
+        ("decision_function", "add_trees"),
+        ("apply", "add_trees"),
+        ("shap_values", "add_credits"),
+        ("shap_interaction_values", "add_interactions"),
+    ],
 )
 def test_long_work_is_cut_into_launches_with_the_same_result(method, kernel, machine, no_self_check, monkeypatch):
     X, y = make_data(400, 4, n_classes=3, missing=0.1)

@@ -86,6 +86,7 @@ VARIANTS = {
     "covers": [{}],
     "prediction": BRANCHES,
     "shap": [variant | {"MAX_DEPTH": 8} for variant in BRANCHES],
+    "interactions": [variant | {"MAX_DEPTH": 8} for variant in BRANCHES],
     "sampling": [{}],
     "node_features": [{}],
     "tree_builder": [{}],

@@ -16,6 +16,8 @@ from tests.support import KERNEL_SETS, make_data, regressor
 from tests.test_batches import cut
 from tests.test_sparse import make_table, sparse_on_gpu
 
+N_INTERACTION_ROWS = 3
+
 
 @pytest.fixture
 def checker(machine, no_self_check, monkeypatch):
@@ -36,6 +38,9 @@ def run_case(case, monkeypatch):
     on_gpu = cupy.asarray(rows.T.copy()).T
     assert model.apply(on_gpu).get().tobytes() == model.apply(rows).tobytes()
     assert model.shap_values(on_gpu).get().tobytes() == model.shap_values(rows).tobytes()
+    few = slice(N_INTERACTION_ROWS)
+    interactions = model.shap_interaction_values(rows[few])
+    assert model.shap_interaction_values(on_gpu[few]).get().tobytes() == interactions.tobytes()
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -51,7 +56,8 @@ def test_sparse_rows_keep_the_rules(checker):
     model = regressor(n_estimators=2, max_depth=3).fit(X, y)
     assert model.apply(sparse_on_gpu(X)).get().tobytes() == model.apply(X).tobytes()
     assert model.shap_values(sparse_on_gpu(X)).get().tobytes() == model.shap_values(X).tobytes()
-    assert checker.launched["add_trees"] == checker.launched["add_credits"] == 1
+    assert model.strongest_interactions(sparse_on_gpu(X)) == model.strongest_interactions(X)
+    assert [checker.launched[kernel] for kernel in ("add_trees", "add_credits", "add_interactions")] == [1, 1, 1]
 
 
 def run_shards():

@@ -93,7 +93,8 @@ def run_case(case: Case, kernel_set: dict[str, str]) -> list[Any]:
     if kernel_set["device"] == "cuda":
         features = cupy.asarray(features)
     shap_values = cupy.asnumpy(model.shap_values(features[:SHAP_ROWS]))
-    return [fits.digests_of(model, fits.predict(model, features)), shap_values.tobytes()]
+    interactions = cupy.asnumpy(model.shap_interaction_values(features[:SHAP_ROWS]))
+    return [fits.digests_of(model, fits.predict(model, features)), shap_values.tobytes(), interactions.tobytes()]
 
 
 def declared_kernels() -> set[str]:

@@ -24,10 +24,10 @@ from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters, placement_of
-from gpuboost.estimators.rules import FLAG, integer
+from gpuboost.estimators.rules import FLAG, NONE, integer
 from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.task import Task
-from gpuboost.explain import coordinates, dependence, shapley, trees
+from gpuboost.explain import coordinates, dependence, interactions, shapley, trees
 from gpuboost.explain.sparse_values import sparse_shap_values
 from gpuboost.extras import needing_extra
 from gpuboost.kernels.arrays import flush, to_host
@@ -301,6 +301,55 @@ class BaseEnsemble(EnsembleParameters, ABC):
                 by_output = sparse_shap_values(self.model_, rows)
                 return by_output if len(by_output) > 1 else by_output[0]
             return rows.deliver(squeeze(shapley.shap_values(self.model_, rows)))
+
+    def shap_interaction_values(self, X: Any, *, columns: Any = None) -> Array:
+        """Compute exact path-dependent SHAP interaction values, in the form that shap and XGBoost give.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        columns : list of str or int, optional
+            The names or positions of the columns to keep, in their order along both axes. No value depends on this
+            choice. By default all are kept.
+
+        Returns
+        -------
+        array of shape (n_rows, n_columns, n_columns) or (n_rows, n_columns, n_columns, n_outputs)
+            A symmetric matrix for each row. The two entries of a pair each have half of its interaction, and the
+            diagonal has the main effects. With all columns, a sum over either axis gives `shap_values`.
+        """
+        rows = self._encode_rows(X, devices.shap_kernels)
+        with rows.kernels.active():
+            return rows.deliver(squeeze(interactions.interaction_values(self.model_, rows, columns)))
+
+    def strongest_interactions(
+        self, X: Any, top: int = 20, *, sample_weight: Any = None, output: int | None = None
+    ) -> list[interactions.Interaction]:
+        """Find the pairs of columns that interact most. This never holds a matrix for each row, so it suits any table.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The rows to take the mean over, with the columns of the fit.
+        top : int, default=20
+            The most pairs to give.
+        sample_weight : array-like of shape (n_rows,), optional
+            The weights of the rows in that mean.
+        output : int, optional
+            Of several classes or outputs, the position of the one to go by. By default their strengths are added.
+
+        Returns
+        -------
+        list of Interaction
+            The strongest first, and none of strength zero. Each has the columns `first` and `second`, and their
+            `strength`: the mean magnitude of the sum of their two entries in `shap_interaction_values`.
+        """
+        integer(1).check("top", top)
+        (integer(0, self.model_.n_outputs - 1) | NONE).check("output", output)
+        rows = self._encode_rows(X, devices.shap_kernels)
+        with rows.kernels.active():
+            return interactions.strongest_interactions(self.model_, rows, top, sample_weight, output)
 
     def explain(self, X: Any) -> Any:
         """Compute the SHAP values for the shap library's plots. This needs the `shap` extra.

@@ -130,6 +130,8 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
     coordinate_functions = delegate(BaseBoosting.coordinate_functions)
     tree_table = delegate(BaseBoosting.tree_table)
     shap_values = delegate(BaseBoosting.shap_values)
+    shap_interaction_values = delegate(BaseBoosting.shap_interaction_values)
+    strongest_interactions = delegate(BaseBoosting.strongest_interactions)
     explain = delegate(BaseBoosting.explain)
     encode = delegate(BaseBoosting.encode)
     to_onnx = delegate(BaseBoosting.to_onnx)

@@ -93,58 +93,69 @@ def all_walks(model: Model, slot_of_node: HostArray) -> Iterator[Walk]:
 
     The edges that leave a node credit its slot, which is a place among a row's values.
     """
-    forest = model.forest
     players = player_of_node(model)
+    for part, first_node in forest_parts(model.forest):
+        edges = list_edges(part, players[first_node:], slot_of_node[first_node:], first_node)
+        for points, coefficients in quadrature_parts(edges.most_columns):
+            yield make_walk(edges, points, coefficients)
+
+
+def forest_parts(forest: Forest) -> Iterator[tuple[Forest, int]]:
+    """Runs of whole rounds with about NODES_AT_ONCE nodes, each with the number of its first node."""
     rounds_at_once = forest.n_rounds * NODES_AT_ONCE // max(len(forest.nodes), 1)
     for rounds in spans(forest.n_rounds, rounds_at_once):
-        part = forest.rounds(rounds.start, rounds.stop)
-        first_node = forest.starts[rounds.start * forest.n_outputs]
-        yield from make_walks(part, players[first_node:], slot_of_node[first_node:], first_node)
+        yield forest.rounds(rounds.start, rounds.stop), forest.starts[rounds.start * forest.n_outputs]
 
 
-def make_walks(forest: Forest, columns: HostArray, slots: HostArray, first_node: int) -> Iterator[Walk]:
-    """Walks over the same edges, one for every N_POINTS points that the quadrature needs.
+class EdgeList(NamedTuple):
+    """The edges of some trees in depth-first order, with all that does not depend on the quadrature's points."""
 
-    `forest` is a part of the model's, and begins at its node `first_node`. `columns` and `slots` are [node].
-    """
+    nodes: HostArray  # [edge]: the node that it enters
+    records: HostArray  # [edge]: its `Edge`
+    tree_starts: HostArray  # each tree's first edge, and then the number of edges
+    fraction: HostArray  # [edge, 1]: the share of its parent's cover that took it
+    z_before: HostArray  # [edge, 1]: its column's z above it
+    z: HostArray  # [edge, 1]: that times the fraction
+    most_columns: int  # on a path
+
+
+def list_edges(forest: Forest, columns: HostArray, slots: HostArray, first_node: int) -> EdgeList:
+    """`forest` is a part of the model's, and begins at its node `first_node`. `columns` and `slots` are [node]."""
     links = link_nodes(forest, columns)
     order = depth_first_edges(forest, links)
-    edges = edge_records(forest, links, order, slots, first_node)
-    tree_starts = forest.starts - np.arange(len(forest.starts))  # Each tree has one edge fewer than it has nodes.
-
     covers = forest.covers
     fraction_of_parent = np.divide(covers, covers[links.parent], out=np.ones(len(covers)), where=links.parent != NONE)
     shares = shares_passing(forest, links, fraction_of_parent)
-    fraction = fraction_of_parent[order, None]
-    z = shares[order, None]
-    z_before = shares[links.earlier[order], None]
+    return EdgeList(
+        nodes=order,
+        records=edge_records(forest, links, order, slots, first_node),
+        tree_starts=forest.starts - np.arange(len(forest.starts)),  # Each tree has one edge fewer than it has nodes.
+        fraction=fraction_of_parent[order, None],
+        z_before=shares[links.earlier[order], None],
+        z=shares[order, None],
+        most_columns=most_columns_on_a_path(forest, links),
+    )
 
-    # With d columns on a path the polynomial's degree is d − 1, and n points are exact up to the degree 2n − 1.
-    n_walks = math.ceil(most_columns_on_a_path(forest, links) / (2 * N_POINTS))
-    points, coefficients = gauss_legendre(n_walks * N_POINTS)
-    for span in spans(len(points), N_POINTS):
-        factors, credits = tabulate_cases(points[span], fraction, z, z_before)
-        yield Walk(edges, factors, credits * coefficients[span], tree_starts)
 
-
-def tabulate_cases(t: HostArray, fraction: HostArray, z: HostArray, z_before: HostArray) -> tuple[HostArray, HostArray]:
-    """The factors and the credits, each as [edge, case, point].
-
-    `t` is [point], and the rest are [edge, 1]. `fraction` is the share of its parent's cover that took the edge, which
-    turns its column's `z_before` into `z`.
-    """
+def make_walk(edges: EdgeList, t: HostArray, coefficients: HostArray) -> Walk:
+    """Tabulate the factors and the credits at N_POINTS of the quadrature's points."""
+    z, z_before = edges.z, edges.z_before
     term_before = z_before + t * (1 - z_before)  # of a row that has passed so far
     term_if_failing = z * (1 - t)
     term_if_passing = z + t * (1 - z)
     # In case 0 the term goes from z_before × (1 − t) to z × (1 − t), so only the fraction is left.
-    factors = np.broadcast_arrays(fraction, term_if_failing / term_before, term_if_passing / term_before)
+    factors = np.broadcast_arrays(edges.fraction, term_if_failing / term_before, term_if_passing / term_before)
 
-    # These are (o − z) / term. With o = 0 that is the same for any z, so in case 0 the earlier edge has done it all.
-    ratio_before = (1 - z_before) / term_before
-    ratio_if_failing = -1 / (1 - t)
-    ratio_if_passing = (1 - z) / term_if_passing
+    # With o = 0 the ratio is the same for any z, so in case 0 the earlier edge has done it all.
+    _, ratio_before = ratios_of(t, z_before)
+    ratio_if_failing, ratio_if_passing = ratios_of(t, z)
     credits = [np.zeros_like(ratio_before), ratio_if_failing - ratio_before, ratio_if_passing - ratio_before]
-    return np.stack(factors, axis=1), np.stack(credits, axis=1)
+    return Walk(edges.records, np.stack(factors, axis=1), np.stack(credits, axis=1) * coefficients, edges.tree_starts)
+
+
+def ratios_of(t: HostArray, z: HostArray) -> tuple[HostArray, HostArray]:
+    """(o − z) / term: as [point] for o = 0, and as [edge, point] for o = 1. `z` is [edge, 1]."""
+    return -1 / (1 - t), (1 - z) / (z + t * (1 - z))
 
 
 # The shape of the trees
@@ -241,6 +252,15 @@ def most_columns_on_a_path(forest: Forest, links: Links) -> int:
 
 
 # The quadrature
+
+
+def quadrature_parts(most_columns: int) -> Iterator[tuple[HostArray, HostArray]]:
+    """The points and coefficients that paths with so many columns need, N_POINTS for each walk."""
+    # With d columns on a path the polynomial's degree is d − 1, and n points are exact up to the degree 2n − 1.
+    n_walks = math.ceil(most_columns / (2 * N_POINTS))
+    points, coefficients = gauss_legendre(n_walks * N_POINTS)
+    for span in spans(len(points), N_POINTS):
+        yield points[span], coefficients[span]
 
 
 @cache

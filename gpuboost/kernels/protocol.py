@@ -111,6 +111,16 @@ class Walk(NamedTuple):
     tree_starts: HostArray  # each tree's first edge, and then the number of edges
 
 
+class PairWalk(NamedTuple):
+    """A walk in which each split also credits its partners; `explain/pair_walks.py` has the method."""
+
+    walk: Walk
+    ratios: HostArray  # [edge, case, point]
+    partner_starts: HostArray  # each edge's first partner, and then their number. Only right edges have any.
+    partner_depths: HostArray  # [partner]: the depth of an edge above the split
+    partner_slots: HostArray  # [partner]: the place among a row's values of that edge's column with the split's
+
+
 class FinishedTrees(NamedTuple):
     """What the trees since `open_log` have left behind, with the nodes that pruning has dropped."""
 
@@ -286,6 +296,9 @@ class Kernels(Formulas, Protocol):
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
         """The sum of the walks' credits as [row, column, output]. `shape` is the last two of these."""
+
+    def add_interactions(self, matrix: Matrix, trees: PackedTrees, walks: Iterable[PairWalk], n_slots: int) -> Array:
+        """The sum of the walks' credits, to single columns and to pairs, as [slot, row]."""
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
         """The rows by query, then by falling score, then as in `queries.rows`."""

@@ -20,7 +20,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.program import Program
 from gpuboost.kernels.binned import NO_ENTRIES, BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix, divide_rounding_up, spans
-from gpuboost.kernels.cpu import covers, distinct, ranking, shapley, sorting
+from gpuboost.kernels.cpu import covers, distinct, interactions, ranking, shapley, sorting
 from gpuboost.kernels.cpu.binning import Bins, allocate_bins, bin_dense_block, bin_sparse_block, make_coding
 from gpuboost.kernels.cpu.entries import count_bins, take_entries
 from gpuboost.kernels.cpu.shard import CpuShard
@@ -31,6 +31,7 @@ from gpuboost.kernels.protocol import (
     BinnedTrees,
     Limits,
     PackedTrees,
+    PairWalk,
     Queries,
     Smoothness,
     SortedColumns,
@@ -51,6 +52,7 @@ LARGEST_FREE_PACK = 32
 
 RANKED_ROWS_PER_CALL = 1 << 14
 SHAP_ROWS_PER_BLOCK = 256
+INTERACTION_ROWS_PER_BLOCK = 64  # With fewer, LLVM passes over its vector loops, and a row takes four times as long.
 
 # One call that sums by leaf takes at most so many trees and rows, which is a small fraction of a second.
 SUMMED_TREES_PER_CALL = 32
@@ -181,6 +183,23 @@ class CpuKernels(LlvmKernels):
         for walk in walks:
             self.map(partial(explain_rows, walk), blocks)
         return values.reshape(matrix.shape[0], n_columns, n_outputs)
+
+    def add_interactions(self, matrix: Matrix, trees: PackedTrees, walks: Iterable[PairWalk], n_slots: int) -> Array:
+        n_rows = matrix.shape[0]
+        values = np.zeros((n_slots, n_rows))
+        max_depth = int(trees.depths.max(initial=0))
+        if isinstance(matrix, SparseMatrix):
+            matrix, trees = shapley.only_tested_features(matrix, trees)
+
+        def explain_rows(pairs: PairWalk, rows: slice) -> None:
+            block = self.read_block(matrix, rows)
+            stack = interactions.make_stack(max_depth, len(block))
+            interactions.add_interactions(block, trees.branches, trees.sets, pairs, values, rows.start, stack)
+
+        blocks = list(spans(n_rows, INTERACTION_ROWS_PER_BLOCK))
+        for pairs in walks:
+            self.map(partial(explain_rows, pairs), blocks)
+        return values
 
     def map_queries(self, function: Callable[[HostArray], None], queries: Queries) -> None:
         """Cut the queries into ranges. Call the function with each range's starts, and the start after them."""

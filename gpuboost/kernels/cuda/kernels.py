@@ -1,8 +1,8 @@
 """The CUDA kernel set. Importing this module imports CuPy.
 
 `Kernels` describes the methods. The search for edges is launched from `edges.py`, binning from `binner.py`, training
-from `workspace.py`, and prediction and SHAP from `prediction.py`. A launch takes the kernel's arguments as a dict, by
-their names in the CUDA source.
+from `workspace.py`, prediction from `prediction.py`, and SHAP from `shap.py`. A launch takes the kernel's arguments as
+a dict, by their names in the CUDA source.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,6 +25,7 @@ from gpuboost.kernels.cuda.launch import device_shapes
 from gpuboost.kernels.cuda.memory import FitMemory, give_back_cached_memory
 from gpuboost.kernels.cuda.reading import Reader
 from gpuboost.kernels.cuda.round_queue import CudaRoundQueue
+from gpuboost.kernels.cuda.shap import Walker
 from gpuboost.kernels.cuda.shard import CudaShard
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from gpuboost.kernels.formulas import ArrayFormulas
@@ -35,6 +36,7 @@ from gpuboost.kernels.protocol import (
     Item,
     Limits,
     PackedTrees,
+    PairWalk,
     Queries,
     Result,
     Smoothness,
@@ -207,9 +209,12 @@ class CudaKernels(ArrayFormulas):
         self, matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], shape: tuple[int, int]
     ) -> Array:
         n_columns, n_outputs = shape
-        n_values = n_columns * n_outputs
-        values = prediction.add_shap_values(matrix, trees, walks, n_values, self.reader.blocks_for_trees, self.shapes)
-        return values.reshape(matrix.shape[0], n_columns, n_outputs)
+        walker = Walker(matrix, trees, self.reader.blocks_for_trees, self.shapes)
+        values = walker.add_shap_values(walks, n_columns * n_outputs)
+        return values.T.reshape(matrix.shape[0], n_columns, n_outputs)
+
+    def add_interactions(self, matrix: Matrix, trees: PackedTrees, walks: Iterable[PairWalk], n_slots: int) -> Array:
+        return Walker(matrix, trees, self.reader.blocks_for_trees, self.shapes).add_interactions(walks, n_slots)
 
     # A fit ranks within its recorded cycle, in `orders.py`. So these two need no tuning.
 

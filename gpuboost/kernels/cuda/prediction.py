@@ -1,7 +1,6 @@
-"""Launching prediction, sums by leaf, and SHAP. In each, a thread takes one row through the trees."""
+"""Launching prediction and sums by leaf. In each, a thread takes one row through the trees."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, repeat
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -14,14 +13,12 @@ from gpuboost.kernels.cuda.bins import CudaBins, locate_features
 from gpuboost.kernels.cuda.declarations import WARP_SIZE
 from gpuboost.kernels.cuda.launch import DEFAULT_SHARED_BYTES, Kernel, Records, Shapes, load_kernels
 from gpuboost.kernels.cuda.transfer import SparseBlock, load_broadcast
-from gpuboost.kernels.protocol import BinnedTrees, PackedTrees, Walk
+from gpuboost.kernels.protocol import BinnedTrees, PackedTrees
 from gpuboost.kernels.sparse import SparseMatrix
 
 THREADS = 128
 RESIDENT_THREADS = 2048  # the most that a processor holds at once
 BUSY_THREADS = 1024  # enough to keep it busy
-SHALLOWEST_STACK = 8  # of SHAP. Deeper ones double, so that few variants are compiled.
-SHAP_TABLE_BYTES = 1 << 26  # room for the tables of one walk, and of the next
 
 Blocks = Iterator[tuple[slice, Array | SparseBlock]]  # slices of rows, with their features
 ReadBlocks = Callable[[Matrix, int, int], Blocks]  # as `Reader.blocks_for_trees`
@@ -131,45 +128,3 @@ def sum_by_leaf(binned: BinnedMatrix[CudaBins], trees: BinnedTrees, amounts: Hos
         values |= {"roots": roots[own_trees], "n_trees": own_trees.stop - own_trees.start}
         launch_on_rows(kernel, rows.stop - rows.start, values, shapes)
     return sums.get().view(np.int64)
-
-
-def passes_over(matrix: Matrix, read_blocks: ReadBlocks) -> Iterator[Iterable[tuple[slice, Array | SparseBlock]]]:
-    """The matrix's blocks, again and again. If one block can hold all rows, it is read only once."""
-    n_rows = matrix.shape[0]
-    while True:
-        blocks = read_blocks(matrix, n_rows, SHAP_TABLE_BYTES)
-        rows, block = next(blocks)
-        if rows.stop == n_rows:
-            yield from repeat([(rows, block), *blocks])
-        yield chain([(rows, block)], blocks)
-        del block  # The next pass needs its room.
-
-
-def add_shap_values(
-    matrix: Matrix, trees: PackedTrees, walks: Iterable[Walk], n_values: int, read_blocks: ReadBlocks, shapes: Shapes
-) -> Array:
-    """The sum of the walks' credits as [row, column and output]."""
-    deepest = int(trees.depths.max(initial=SHALLOWEST_STACK))
-    stack_depth = 1 << (deepest - 1).bit_length()
-    kernel = load_kernels("shap", **variant_for(matrix, trees), MAX_DEPTH=stack_depth)["add_credits"]
-    result = cupy.zeros((n_values, matrix.shape[0]), np.float64)
-    if result.size == 0:
-        return result.T
-    values = {
-        "branches": Records.upload(trees.branches),
-        "sets": cupy.asarray(trees.sets),
-        "values": result,
-        "all_rows": matrix.shape[0],
-    }
-    for walk, blocks in zip(walks, passes_over(matrix, read_blocks), strict=False):
-        edges = Records.upload(walk.edges)
-        factors = cupy.asarray(walk.factors)
-        credits = cupy.asarray(walk.credits)
-        for block_rows, block in blocks:
-            for own_trees, rows in plan_launches(len(block), walk.tree_starts * steps_per_node(block), shapes):
-                own = slice(int(walk.tree_starts[own_trees.start]), int(walk.tree_starts[own_trees.stop]))
-                values |= describe_rows(block[rows]) | {"first_row": block_rows.start + rows.start}
-                values |= {"edges": edges.part(own), "n_edges": own.stop - own.start}
-                values |= {"factors": factors[own], "credits": credits[own]}
-                launch_on_rows(kernel, rows.stop - rows.start, values, shapes)
-    return result.T

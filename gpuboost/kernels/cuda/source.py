@@ -52,7 +52,8 @@ HELPERS = {
     "messages": ("common", "layout"),
     "prediction": (*RULE_FILES, "feature_rows"),
     "covers": ("common", "codes"),
-    "shap": (*RULE_FILES, "feature_rows"),
+    "shap": (*RULE_FILES, "feature_rows", "path"),
+    "interactions": (*RULE_FILES, "feature_rows", "path"),
 }
 
 

@@ -47,7 +47,7 @@ from gpuboost.kernels.portable.columns import (
 from gpuboost.kernels.portable.covers import sum_by_leaf
 from gpuboost.kernels.portable.feature_blocks import feature_blocks
 from gpuboost.kernels.portable.prediction import add_trees
-from gpuboost.kernels.portable.shap import add_credits
+from gpuboost.kernels.portable.shap import add_credits, add_interactions
 from gpuboost.kernels.portable.shard import PortableShard
 from gpuboost.kernels.portable.workspace import PortableWorkspace
 from gpuboost.kernels.protocol import (
@@ -55,6 +55,7 @@ from gpuboost.kernels.protocol import (
     Item,
     Limits,
     PackedTrees,
+    PairWalk,
     Queries,
     Result,
     Smoothness,
@@ -264,6 +265,14 @@ class PortableKernels(ArrayFormulas):
             for rows, block in feature_blocks(matrix, self.limits.block_cells, like=values):
                 add_credits(block, trees, branches, walk, values, rows)
         return xp.reshape(values.T, (n_rows, n_columns, n_outputs))
+
+    def add_interactions(self, matrix: Matrix, trees: PackedTrees, walks: Iterable[PairWalk], n_slots: int) -> Array:
+        values = self.xp.zeros((n_slots, matrix.shape[0]), dtype=self.xp.float64, device=self.array_device)
+        branches = load_branches(trees, like=values)
+        for pairs in walks:
+            for rows, block in feature_blocks(matrix, self.limits.block_cells, like=values):
+                add_interactions(block, trees, branches, pairs, values, rows)
+        return values
 
     def rank_rows(self, scores: Array, queries: Queries) -> Array:
         return ranking.rank_rows(scores, queries)

@@ -1,5 +1,9 @@
-"""SHAP values: a block of rows walks the trees' edges together, depth first. `explain/shapley.py` has the method."""
+"""SHAP values and interaction values: a block of rows walks the trees' edges together, depth first.
 
+`explain/shapley.py` and `explain/pair_walks.py` have the method.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuboost.array_types import Array
@@ -7,7 +11,7 @@ from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.portable.branches import Branches
 from gpuboost.kernels.portable.feature_blocks import FeatureBlock
 from gpuboost.kernels.portable.split_rules import value_goes_left
-from gpuboost.kernels.protocol import PackedTrees, Walk
+from gpuboost.kernels.protocol import PackedTrees, PairWalk, Walk
 from gpuboost.kernels.records import MISSING_LEFT, N_POINTS, Edge
 
 
@@ -26,12 +30,41 @@ def add_credits(
     block: FeatureBlock, trees: PackedTrees, branches: Branches, walk: Walk, values: Array, rows: slice
 ) -> None:
     """Add a walk's credits for a block of rows to those `rows` of `values`, which is [column and output, row]."""
+    for number, credit, _ in close_edges(block, trees, branches, walk, like=values):
+        credited = walk.edges[number].credited
+        values[credited, rows] = values[credited, rows] + sum_points(credit)
+
+
+def add_interactions(
+    block: FeatureBlock, trees: PackedTrees, branches: Branches, pairs: PairWalk, values: Array, rows: slice
+) -> None:
+    """The same for single columns and for pairs, with `values` as [slot, row]."""
+    ratios = convert_like(pairs.ratios, values)
+    left_credits = []  # of the splits whose right edges are open, from the root down
+    for number, credit, path in close_edges(block, trees, branches, pairs.walk, like=values):
+        edge = pairs.walk.edges[number]
+        if not edge.right:
+            left_credits.append(credit)
+            continue
+        split_credit = left_credits.pop() + credit
+        values[edge.credited, rows] = values[edge.credited, rows] + sum_points(split_credit)
+        for partner in range(pairs.partner_starts[number], pairs.partner_starts[number + 1]):
+            above = path[pairs.partner_depths[partner]]
+            ratio = block.xp.take(ratios[above.number, ...], above.case, axis=0)
+            slot = int(pairs.partner_slots[partner])
+            values[slot, rows] = values[slot, rows] + sum_points(split_credit * ratio)
+
+
+def close_edges(
+    block: FeatureBlock, trees: PackedTrees, branches: Branches, walk: Walk, like: Array
+) -> Iterator[tuple[int, Array, list[OpenEdge]]]:
+    """Walk the edges. As each closes, give its number, its credit as [row, point], and the path above it."""
     xp = block.xp
-    factors = convert_like(walk.factors, values)
-    credits = convert_like(walk.credits, values)
+    factors = convert_like(walk.factors, like)
+    credits = convert_like(walk.credits, like)
 
     # The path is indexed by depth. Its first entry stands above all roots: every row follows it, and it never closes.
-    ones = xp.ones((block.n_rows, N_POINTS), dtype=xp.float64, device=values.device)
+    ones = xp.ones((block.n_rows, N_POINTS), dtype=xp.float64, device=like.device)
     path = [OpenEdge(number=-1, follows=ones[:, 0] > 0, case=None, product=ones, leaf_sum=ones)]
     edge: Edge
     for number, edge in enumerate(walk.edges):
@@ -46,9 +79,8 @@ def add_credits(
 
         for _ in range(edge.n_closed):
             closed = path.pop()
-            terms = xp.take(credits[closed.number, ...], closed.case, axis=0) * closed.leaf_sum
-            credited = walk.edges[closed.number].credited
-            values[credited, rows] = values[credited, rows] + sum_points(terms)
+            credit = xp.take(credits[closed.number, ...], closed.case, axis=0) * closed.leaf_sum
+            yield closed.number, credit, path
             path[-1].leaf_sum = path[-1].leaf_sum + closed.leaf_sum
 
 

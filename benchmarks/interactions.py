@@ -1,0 +1,73 @@
+"""The speed of SHAP interaction values beside XGBoost's, for shallow and deep trees and few and many columns.
+
+Each library explains its own model, fitted with matched settings, so each row also gives the two models' leaves.
+XGBoost's interaction values would take minutes for the larger models, so both libraries get fewer rows there.
+"""
+
+import argparse
+from typing import NamedTuple
+
+import numpy as np
+import xgboost
+
+from benchmarks.peers import MAX_BINS, Task, gpuboost_model, xgboost_parameters
+from benchmarks.timing import Work, medians_in_turn
+from benchmarks.workloads import Workload, generate
+
+TIMED_REPEATS = 3
+TRAINING_ROWS = 20_000
+
+
+class Case(NamedTuple):
+    columns: int
+    trees: int
+    depth: int  # 0 means no limit.
+    explained_rows: int
+
+
+CASES = {
+    "stumps": Case(columns=8, trees=300, depth=1, explained_rows=1000),
+    "shallow": Case(columns=8, trees=100, depth=3, explained_rows=1000),
+    "medium": Case(columns=28, trees=100, depth=6, explained_rows=20),
+    "deep": Case(columns=28, trees=10, depth=30, explained_rows=10),
+    "wide": Case(columns=300, trees=20, depth=6, explained_rows=10),
+}
+
+
+def compare(case: Case, device: str, threads: int) -> str:
+    """A row of the table."""
+    task = Task(Workload(TRAINING_ROWS, case.columns, classes=0, trees=case.trees, depth=case.depth), device, threads)
+    X, y = generate(task.workload)
+    ours = gpuboost_model(task).fit(X, y)
+    theirs = xgboost.train(xgboost_parameters(task), xgboost.QuantileDMatrix(X, y, max_bin=MAX_BINS), case.trees)
+    our_leaves = np.count_nonzero(ours.model_.forest.is_leaf)
+    their_leaves = sum(tree.count("leaf=") for tree in theirs.get_dump())
+
+    rows = X[: case.explained_rows]
+    works: list[Work] = [
+        lambda: ours.shap_interaction_values(rows),
+        lambda: theirs.predict(xgboost.DMatrix(rows), pred_interactions=True),
+    ]
+    ours.shap_interaction_values(rows)  # The first call compiles.
+    our_seconds, their_seconds = medians_in_turn(works, TIMED_REPEATS, device)
+    return (
+        f"| {case.columns} | {case.trees} of depth {case.depth} | {our_leaves:,}, {their_leaves:,} | {len(rows):,} "
+        f"| {1000 * our_seconds:,.1f} ms | {1000 * their_seconds:,.0f} ms | {their_seconds / our_seconds:.0f} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"some of {', '.join(CASES)}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+
+    print("| Columns | Trees | Leaves: ours, theirs | Rows | gpuboost | XGBoost | Times as fast |")
+    print("|---|---|---|---|---|---|---|")
+    for name in options.cases:
+        print(compare(CASES[name], options.device, options.threads), flush=True)
+
+
+if __name__ == "__main__":
+    main()
