@@ -83,14 +83,15 @@ def test_choice_of_kernels_does_not_depend_on_earlier_calls():
     def for_prediction(n_rows, n_trees):
         return devices.prediction_kernels(automatic, X, n_rows, n_trees).name
 
-    def for_shap(n_rows, n_trees):
-        return devices.shap_kernels(automatic, X, n_rows, n_trees).name
+    def for_shap(n_rows, n_trees, n_nodes=0):
+        return devices.shap_kernels(automatic, X, n_rows, n_trees, n_nodes).name
 
     def for_fit(n_trees):
         return devices.training_kernels(automatic, X, devices.fit_seconds(100, 6, n_trees, 4, 16), []).name
 
     assert for_fit(n_trees=1000) == "numba"
     assert for_shap(n_rows=1, n_trees=300) == "numba"
+    assert for_shap(n_rows=1, n_trees=10, n_nodes=100_000) == "numba"
     assert for_shap(n_rows=10**6, n_trees=10) == "numba"
     assert {for_fit(n_trees=10) for _ in range(1000)} == {"portable"}
     assert {for_shap(n_rows=1, n_trees=10) for _ in range(10_000)} == {"portable"}

@@ -24,6 +24,7 @@ FORKED = Fault("CUDA cannot be used in a child forked after its parent used it; 
 NUMBA_START_SECONDS = 0.25  # what a fit would take on the portable kernels
 NUMBA_SHAP_SECONDS = 0.02
 EXPLANATION_PASSES = 50  # SHAP, or a partial dependence, costs about as much as this many predictions.
+USUAL_TREE_NODES = 128  # That holds for SHAP with trees of up to about this size.
 # A host batch is predicted on the GPU if the portable kernels would take this long, and so LLVM's some milliseconds.
 GPU_BATCH_SECONDS = 2.0
 
@@ -190,10 +191,12 @@ def dependence_kernels(placement: Placement, data_like: Array, n_rows: int, n_tr
     return prediction_kernels(placement, data_like, EXPLANATION_PASSES * n_rows, n_trees)
 
 
-def shap_kernels(placement: Placement, data_like: Array, n_rows: int, n_trees: int) -> Kernels:
+def shap_kernels(placement: Placement, data_like: Array, n_rows: int, n_trees: int, n_nodes: int = 0) -> Kernels:
+    """A row visits every node of the trees, so a large tree counts as several."""
     if placement.kernels == "portable":
         return PortableKernels(data_like, placement.n_jobs)
-    portable_seconds = EXPLANATION_PASSES * prediction_seconds(n_rows, n_trees)
+    n_usual_trees = max(n_trees, n_nodes // USUAL_TREE_NODES)
+    portable_seconds = EXPLANATION_PASSES * prediction_seconds(n_rows, n_usual_trees)
     index = predicting_gpu(placement, data_like, portable_seconds)
     if index is not None:
         return loading.cuda_kernels(index, placement.n_jobs)

@@ -6,6 +6,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -172,6 +173,9 @@ class BaseEnsemble(EnsembleParameters, ABC):
             kernels = choose_kernels(placement_of(self), table.data_like, n_rows, model.forest.n_trees)
         return model.encode(table, kernels, type(self).__name__, offset)
 
+    def _encode_rows_for_shap(self, features: Any) -> EncodedRows:
+        return self._encode_rows(features, partial(devices.shap_kernels, n_nodes=len(self.model_.forest.nodes)))
+
     def _predict(self, features: Any, finish: Finish, offset: Any = None, n_estimators: int | None = None) -> Array:
         model = self.model_
         if n_estimators is not None:
@@ -295,7 +299,7 @@ class BaseEnsemble(EnsembleParameters, ABC):
             itself.
         """
         FLAG.check("sparse_output", sparse_output)
-        rows = self._encode_rows(X, devices.shap_kernels)
+        rows = self._encode_rows_for_shap(X)
         with rows.kernels.active():
             if sparse_output:
                 by_output = sparse_shap_values(self.model_, rows)
@@ -319,7 +323,7 @@ class BaseEnsemble(EnsembleParameters, ABC):
             A symmetric matrix for each row. The two entries of a pair each have half of its interaction, and the
             diagonal has the main effects. With all columns, a sum over either axis gives `shap_values`.
         """
-        rows = self._encode_rows(X, devices.shap_kernels)
+        rows = self._encode_rows_for_shap(X)
         with rows.kernels.active():
             return rows.deliver(squeeze(interactions.interaction_values(self.model_, rows, columns)))
 
@@ -347,7 +351,7 @@ class BaseEnsemble(EnsembleParameters, ABC):
         """
         integer(1).check("top", top)
         (integer(0, self.model_.n_outputs - 1) | NONE).check("output", output)
-        rows = self._encode_rows(X, devices.shap_kernels)
+        rows = self._encode_rows_for_shap(X)
         with rows.kernels.active():
             return interactions.strongest_interactions(self.model_, rows, top, sample_weight, output)
 
