@@ -3,6 +3,7 @@
 import compileall
 import gc
 import importlib
+import os
 import pkgutil
 import signal
 from contextlib import suppress
@@ -15,6 +16,7 @@ from gpuboost.engine import devices
 from tests import backend, standin
 
 backend.choose()
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # No test may touch the network. Child processes inherit this.
 
 # A process of pytest-xdist takes a whole file at a time, since tests that follow each other need the same kernels, and
 # would compile them twice if they ran side by side. These long files go first, so that the processes end together.

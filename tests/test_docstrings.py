@@ -8,6 +8,7 @@ import pytest
 
 import gpuboost
 import gpuboost.dask
+import gpuboost.mlflow
 import gpuboost.plot
 from gpuboost.estimators.parameter_text import ATTRIBUTE_TEXT, PARAMETER_TEXT, format_default
 from tests.support import ROOT
@@ -16,7 +17,7 @@ ESTIMATORS = [getattr(gpuboost, name) for name in gpuboost.__all__ if name.start
 
 
 def exported():
-    for module in (gpuboost, gpuboost.losses, gpuboost.plot, gpuboost.dask):
+    for module in (gpuboost, gpuboost.losses, gpuboost.plot, gpuboost.dask, gpuboost.mlflow):
         for name in module.__all__:
             member = getattr(module, name)
             if inspect.isclass(member) or inspect.isfunction(member):

@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+import lightgbm
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import treelite
+from sklearn.base import is_classifier
 
 from gpuboost import BoostingRanker, BoostingSurvival
-from gpuboost.export.to_onnx import to_onnx
+from gpuboost.export.to_lightgbm import to_lightgbm
+from gpuboost.export.to_onnx import to_onnx, to_onnx_of_columns
 from gpuboost.export.to_treelite import to_treelite
 from gpuboost.losses.links import Link
 from tests.support import PLAIN, classifier, has_statistics, make_data, regressor, telling_labels
@@ -21,6 +24,7 @@ from tests.test_losses import EveryOperation
 N_ROWS = 900
 NUMERIC_COLUMNS = [0, 3]
 UNSEEN_LABEL = 999
+EXTREME_VALUES = [np.inf, -np.inf, 0.0, -0.0, 1e-35, -1e-35, 5e-324, 1e308]
 OPTIONS = {"categorical_features": [1, 2, 4], "category_smoothing": 0}
 
 
@@ -41,6 +45,7 @@ FITS = {
     "lone leaves": lambda: regressor(min_split_gain=1e9).fit(X, Y),
     "two outputs": lambda: regressor(**OPTIONS).fit(X, np.column_stack([Y, Y * Y])),
     "poisson": lambda: regressor(**OPTIONS, loss="poisson").fit(X, Y),
+    "two poisson outputs": lambda: regressor(loss="poisson").fit(X, np.column_stack([Y, Y * Y])),
     "own loss": lambda: regressor(**OPTIONS, loss=EveryOperation()).fit(X, Y),
     # These levels are so close that their raw scores cross.
     "quantiles": lambda: regressor(**OPTIONS, loss="quantile", quantile=[0.49, 0.5, 0.51]).fit(X, Y),
@@ -50,6 +55,7 @@ FITS = {
     "ranker": lambda: BoostingRanker(**PLAIN).fit(X, GRADES, qid=np.arange(N_ROWS) // 9),
     "survival": lambda: BoostingSurvival(**PLAIN).fit(X, np.abs(Y)),
 }
+REFUSED_BY_LIGHTGBM = {"quantiles": "cannot sort", "two poisson outputs": "exponential .* of several outputs"}
 
 
 @cache
@@ -60,6 +66,7 @@ def fitted(name):
 class Case(NamedTuple):
     name: str
     model: object
+    rows: np.ndarray
     encoded_rows: np.ndarray
     predictions: np.ndarray  # [row, output or class]
 
@@ -74,6 +81,7 @@ def awkward_rows(model):
         just_above = np.nextafter(thresholds, np.inf)
         just_below = np.nextafter(thresholds, -np.inf)
         moved_rows[:, column] = np.resize(np.concatenate([thresholds, just_above, just_below]), len(moved_rows))
+    rows[:300:3, 0] = np.resize(EXTREME_VALUES, 100)
     rows[::7, 2] = UNSEEN_LABEL
     rows[::11, 4] = UNSEEN_LABEL
     return rows
@@ -87,7 +95,7 @@ def case(request):
         predictions = model.predict_proba(rows)
     else:
         predictions = model.predict(rows)
-    return Case(request.param, model, model.encode(rows), predictions.reshape(N_ROWS, -1))
+    return Case(request.param, model, rows, model.encode(rows), predictions.reshape(N_ROWS, -1))
 
 
 def test_onnx(case):
@@ -96,6 +104,29 @@ def test_onnx(case):
     session = onnxruntime.InferenceSession(exported.SerializeToString(), providers=["CPUExecutionProvider"])
     (predictions,) = session.run(["prediction"], {"X": case.encoded_rows})
     np.testing.assert_allclose(predictions, case.predictions, rtol=1e-9, atol=1e-9)
+
+
+def test_onnx_of_columns(case):
+    exported = case.model.to_onnx(inputs="columns")
+    onnx.checker.check_model(exported, full_check=True)
+    session = onnxruntime.InferenceSession(exported.SerializeToString(), providers=["CPUExecutionProvider"])
+    predictions, _, *labels = session.run(None, {f"x{column}": values for column, values in enumerate(case.rows.T)})
+    np.testing.assert_allclose(predictions, case.predictions, rtol=1e-9, atol=1e-9)
+    if is_classifier(case.model):
+        np.testing.assert_array_equal(labels[0], case.model.predict(case.rows), strict=True)
+
+
+def test_lightgbm(case):
+    if case.name in REFUSED_BY_LIGHTGBM:
+        with pytest.raises(ValueError, match=REFUSED_BY_LIGHTGBM[case.name]):
+            case.model.to_lightgbm()
+        return
+    booster = case.model.to_lightgbm()
+    for each in (booster, lightgbm.Booster(model_str=booster.model_to_string())):
+        predictions = each.predict(case.encoded_rows).reshape(N_ROWS, -1)
+        width = predictions.shape[1]  # Of two classes, LightGBM gives only the second's probability.
+        np.testing.assert_allclose(predictions, case.predictions[:, -width:], rtol=1e-9, atol=1e-9)
+    assert len(booster.dump_model()["tree_info"]) == case.model.model_.forest.n_trees
 
 
 def test_treelite(case):
@@ -114,7 +145,7 @@ class LinkWithNewField(Link):
     shift: float = 1.0
 
 
-@pytest.mark.parametrize("export", [to_onnx, to_treelite])
+@pytest.mark.parametrize("export", [to_lightgbm, to_onnx, to_onnx_of_columns, to_treelite])
 @pytest.mark.parametrize(
     ("name", "link"),
     [

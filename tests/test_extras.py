@@ -7,12 +7,14 @@ from tests.support import ROOT, run_python
 # By extra: the libraries that it installs, and a use of it.
 USES = {
     "dask": (["dask", "distributed"], "import gpuboost.dask"),
+    "lightgbm": (["lightgbm"], "model.to_lightgbm()"),
+    "mlflow": (["mlflow", "pandas"], "import gpuboost.mlflow"),
     "onnx": (["onnx"], "model.to_onnx()"),
     "plot": (["matplotlib"], "import gpuboost.plot"),
     "shap": (["shap"], "model.explain(X)"),
     "treelite": (["treelite"], "model.to_treelite()"),
 }
-OTHER_EXTRAS = {"cuda12", "cuda13", "lint", "test", "lightgbm"}
+OTHER_EXTRAS = {"cuda12", "cuda13", "lint", "test"}
 
 WITHOUT_EXTRAS = """
 import sys

@@ -14,6 +14,7 @@ KERNELS = PACKAGE / "kernels"
 
 # A package may import only those on later lines.
 LAYERS = [
+    {"mlflow"},
     {"__init__", "__main__", "dask", "plot"},
     {"estimators"},
     {"engine", "explain", "export", "porting"},

@@ -25,11 +25,12 @@ from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters, placement_of
-from gpuboost.estimators.rules import FLAG, NONE, integer
+from gpuboost.estimators.rules import FLAG, NONE, integer, one_of
 from gpuboost.estimators.saving import save_estimator
 from gpuboost.estimators.task import Task
 from gpuboost.explain import coordinates, dependence, interactions, shapley, trees
 from gpuboost.explain.sparse_values import sparse_shap_values
+from gpuboost.export.near_zero import move_out_of_zone
 from gpuboost.extras import needing_extra
 from gpuboost.kernels.arrays import flush, to_host
 from gpuboost.kernels.blocks import row_blocks
@@ -387,26 +388,54 @@ class BaseEnsemble(EnsembleParameters, ABC):
         -------
         ndarray of float64, of shape (n_rows, n_features)
             Dates are seconds, and missing numbers are NaN. A column of labels may give several. An `offset_column`
-            follows the features.
+            follows the features. A number within 1e-35 of zero, which LightGBM takes for zero, is moved just beyond
+            that if a split parts it from zero.
         """
         encoded = self._encode_rows(X, devices.encoding_kernels)
         matrix = encoded.matrix
         blocks = [flush(to_host(matrix.read(rows))) for _, rows, _ in row_blocks([matrix], ENCODING_BLOCK_CELLS)]
         features = np.concatenate([np.empty((0, matrix.shape[1])), *blocks], dtype=np.float64)
+        move_out_of_zone(features, self.model_.forest)
         return features if encoded.offset is None else np.column_stack([features, encoded.offset])
 
-    def to_onnx(self) -> Any:
+    def to_lightgbm(self) -> Any:
+        """Export the model to LightGBM, and so to every tool that reads its format. This needs the `lightgbm` extra.
+
+        Returns
+        -------
+        lightgbm.Booster
+            It reads what `encode` gives.
+
+        Raises
+        ------
+        ValueError
+            If the format cannot express the model, as with an `offset_column` or several quantiles.
+        """
+        with needing_extra("lightgbm"):
+            from gpuboost.export.to_lightgbm import to_lightgbm
+
+        return to_lightgbm(self.model_)
+
+    def to_onnx(self, *, inputs: str = "matrix") -> Any:
         """Export the model to ONNX. This needs the `onnx` extra.
+
+        Parameters
+        ----------
+        inputs : {"matrix", "columns"}, default="matrix"
+            The graph takes either the one input "X", as `encode` gives it, or an input for each column, under its name
+            and with its labels as they are.
 
         Returns
         -------
         onnx.ModelProto
-            A graph from the input "X", as `encode` gives it, to "prediction" and the raw "score".
+            A graph with the outputs "prediction" and the raw "score". With `inputs="columns"`, a classifier's also has
+            the predicted "label".
         """
+        one_of("matrix", "columns").check("inputs", inputs)
         with needing_extra("onnx"):
-            from gpuboost.export.to_onnx import to_onnx
+            from gpuboost.export.to_onnx import to_onnx, to_onnx_of_columns
 
-        return to_onnx(self.model_)
+        return to_onnx(self.model_) if inputs == "matrix" else to_onnx_of_columns(self.model_)
 
     def to_treelite(self) -> Any:
         """Export the model to Treelite. This needs the `treelite` extra.

@@ -134,6 +134,7 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
     strongest_interactions = delegate(BaseBoosting.strongest_interactions)
     explain = delegate(BaseBoosting.explain)
     encode = delegate(BaseBoosting.encode)
+    to_lightgbm = delegate(BaseBoosting.to_lightgbm)
     to_onnx = delegate(BaseBoosting.to_onnx)
     to_treelite = delegate(BaseBoosting.to_treelite)
     save = delegate(BaseBoosting.save)

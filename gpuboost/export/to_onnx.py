@@ -1,21 +1,21 @@
 """An ONNX graph in double precision: a TreeEnsemble, the intercept, and the link.
 
-X  --TreeEnsemble-->  sums  --Add intercept-->  score  --inverse link-->  prediction
+matrix  --TreeEnsemble-->  sums  --add the intercept-->  score  --inverse link-->  prediction
 
-The offset of a model with an `offset_column` is the last column of X, and is added with the intercept.
+The matrix is either the input "X", or is made from an input for each column. Any offset is its last column, and is
+added with the intercept.
 """
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.columns import REAL_DTYPE_KINDS
 from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs
 from gpuboost.export.links import InverseLink, inverse_link
+from gpuboost.export.onnx_columns import ColumnInputs
+from gpuboost.export.onnx_graph import TEXT, Graph, integers
 from gpuboost.model.model import Model
-
-ML_DOMAIN = "ai.onnx.ml"
-OPERATOR_SETS = {"": 21, ML_DOMAIN: 5}  # by domain; version 5 brought TreeEnsemble
-IR_VERSION = 10  # It is the first with these operator sets, so that older runtimes can load the file.
 
 # TreeEnsemble's numbers for the two tests that splits make.
 BRANCH_LEQ = 0
@@ -31,67 +31,70 @@ OPERATORS = {
 
 def to_onnx(model: Model) -> ModelProto:
     """A graph from "X", as [row, feature], to "prediction" and "score", as [row, output or class]."""
-    link_steps, link_constants = apply_link(model)
-    score_steps, score_constants = raw_score(model)
-    steps = [tree_ensemble(model), *score_steps, *link_steps]
-    constants = score_constants | link_constants
-    n_inputs = len(model.schema.column_of_feature) + (model.schema.offset_column is not None)
-
-    if model.class_labels:
-        prediction_width = len(model.class_labels)
-    else:
-        prediction_width = model.n_outputs
-    graph = helper.make_graph(
-        steps,
-        name="gpuboost",
-        inputs=[declare_matrix("X", n_inputs)],
-        outputs=[declare_matrix("prediction", prediction_width), declare_matrix("score", model.n_outputs)],
-        initializer=[numpy_helper.from_array(values, name) for name, values in constants.items()],
-    )
-    operator_sets = [helper.make_opsetid(domain, version) for domain, version in OPERATOR_SETS.items()]
-    exported = helper.make_model(graph, opset_imports=operator_sets, ir_version=IR_VERSION, producer_name="gpuboost")
-    helper.set_model_props(exported, {METADATA_KEY: describe_inputs(model)})
-    return exported
+    graph = Graph()
+    has_offset = model.schema.offset_column is not None
+    matrix = graph.input("X", np.float64, len(model.schema.column_of_feature) + has_offset)
+    add_outputs(graph, model, raw_score(graph, model, matrix, has_offset))
+    return graph.to_model({METADATA_KEY: describe_inputs(model)})
 
 
-def declare_matrix(name: str, width: int) -> ValueInfoProto:
-    """An input or output of float64, with any number of rows."""
-    return helper.make_tensor_value_info(name, TensorProto.DOUBLE, [None, width])
+def to_onnx_of_columns(model: Model) -> ModelProto:
+    """A graph from the columns, each as [row], to the same outputs and a classifier's "label"."""
+    graph = Graph()
+    columns = ColumnInputs(graph, model)
+    score = raw_score(graph, model, columns.matrix(), has_offset=columns.offset is not None)
+    add_outputs(graph, model, score)
+    if model.classes is not None:
+        add_label(graph, model, score)
+    return graph.to_model({METADATA_KEY: columns.describe()})
 
 
-def raw_score(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:
-    """The steps from "sums" to "score", and their constants by name."""
-    constants = {"intercept": model.forest.intercept}
-    if model.schema.offset_column is None:
-        return [helper.make_node("Add", ["sums", "intercept"], ["score"])], constants
-    steps = [
-        helper.make_node("Gather", ["X", "last"], ["offset"], axis=1),
-        helper.make_node("Sum", ["sums", "intercept", "offset"], ["score"]),
-    ]
-    return steps, constants | {"last": np.array([-1], np.int64)}
+def raw_score(graph: Graph, model: Model, matrix: str, has_offset: bool) -> str:
+    score = graph.step("Add", tree_ensemble(graph, model, matrix), model.forest.intercept)
+    if not has_offset:
+        return score
+    return graph.step("Add", score, graph.step("Gather", matrix, integers(-1), axis=1))
 
 
-def apply_link(model: Model) -> tuple[list[NodeProto], dict[str, HostArray]]:
-    """The steps from "score" to "prediction", and their constants by name.
-
-    TreeEnsemble has a `post_transform` for this, but some runtimes ignore it.
-    """
+def add_outputs(graph: Graph, model: Model, score: str) -> None:
+    """The outputs "prediction" and "score". TreeEnsemble has a `post_transform`, but some runtimes ignore it."""
     link = inverse_link(model, "ONNX", set(InverseLink))
+    width = model.n_outputs
     if link is InverseLink.TWO_CLASSES:
         # The one score is broadcast to the log-odds of each class.
-        factors = [-model.link.score_factor, model.link.score_factor]
-        scale = helper.make_node("Mul", ["score", "factor"], ["logit"])
-        sigmoid = helper.make_node("Sigmoid", ["logit"], ["prediction"])
-        return [scale, sigmoid], {"factor": np.array(factors)}
-    if link is InverseLink.SORT:
+        factors = np.array([-model.link.score_factor, model.link.score_factor])
+        prediction = graph.step("Sigmoid", graph.step("Mul", score, factors))
+        width = len(factors)
+    elif link is InverseLink.SORT:
         # ONNX has no operator that sorts, but TopK gives the k smallest in order, and k can be all of them.
-        sort = helper.make_node("TopK", ["score", "all"], ["prediction", "order"], largest=0)
-        return [sort], {"all": np.array([model.n_outputs], np.int64)}
-    return [helper.make_node(OPERATORS[link], ["score"], ["prediction"])], {}
+        prediction = graph.step("TopK", score, integers(model.n_outputs), n_results=2, largest=0)
+    else:
+        prediction = graph.step(OPERATORS[link], score)
+    graph.output("prediction", prediction, np.float64, width)
+    graph.output("score", score, np.float64, model.n_outputs)
 
 
-def tree_ensemble(model: Model) -> NodeProto:
-    """The step from "X" to "sums". The operator lists splits and leaves apart, and numbers each kind from 0."""
+def add_label(graph: Graph, model: Model, score: str) -> None:
+    """The output "label", as `Model.likeliest_classes` chooses it."""
+    if model.n_outputs > 1:
+        class_numbers = graph.step("ArgMax", score, axis=1, keepdims=0)
+    else:
+        is_second = graph.step("Greater", graph.step("Squeeze", score, integers(1)), np.array(0.0))
+        class_numbers = graph.cast(is_second, np.int64)
+    classes = plain_classes(model)
+    graph.output("label", graph.step("Gather", classes, class_numbers), classes.dtype)
+
+
+def plain_classes(model: Model) -> HostArray:
+    """The classes in a type that ONNX has: numbers and truth values as they are, and all else as text."""
+    assert model.classes is not None
+    if model.classes.dtype.kind in REAL_DTYPE_KINDS:
+        return model.classes
+    return model.classes.astype(str).astype(TEXT)
+
+
+def tree_ensemble(graph: Graph, model: Model, matrix: str) -> str:
+    """Each output's sum of leaves. The operator lists splits and leaves apart, and numbers each kind from 0."""
     forest = model.forest
     is_leaf = forest.is_leaf
     # A tree must start at a split. So a root that is a leaf is listed as a split too, with both branches to itself.
@@ -113,11 +116,9 @@ def tree_ensemble(model: Model) -> NodeProto:
     missing_is_true = missing_left & ~is_categorical
     modes = np.where(is_categorical, BRANCH_MEMBER, BRANCH_LEQ).astype(np.uint8)
 
-    return helper.make_node(
+    return graph.step(
         "TreeEnsemble",
-        ["X"],
-        ["sums"],
-        domain=ML_DOMAIN,
+        matrix,
         n_targets=forest.n_outputs,
         tree_roots=split_number[forest.starts[:-1]].tolist(),
         nodes_featureids=np.where(is_leaf[splits], 0, nodes["feature"]).tolist(),
