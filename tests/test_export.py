@@ -52,6 +52,7 @@ FITS = {
     "logistic": lambda: classifier(**OPTIONS).fit(X, Y > 6),
     "exponential": lambda: classifier(**OPTIONS, loss="exponential").fit(X, Y > 6),
     "three classes": lambda: classifier(**OPTIONS).fit(X, GRADES),
+    "several labels": lambda: classifier(loss="exponential").fit(X, np.column_stack([Y > 6, GRADES == 1])),
     "ranker": lambda: BoostingRanker(**PLAIN).fit(X, GRADES, qid=np.arange(N_ROWS) // 9),
     "survival": lambda: BoostingSurvival(**PLAIN).fit(X, np.abs(Y)),
 }

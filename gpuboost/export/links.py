@@ -12,27 +12,31 @@ from gpuboost.model.model import Model
 
 
 class InverseLink(Enum):
-    """A function from raw scores to predictions. Its value says what it does, for the message of a refusal."""
+    """A function from raw scores to predictions. Its value says what it does, for the message of a refusal.
+
+    Under SIGMOID and TWO_CLASSES, the log-odds are the score times `Link.score_factor`.
+    """
 
     IDENTITY = "leave the scores as they are"
     EXPONENTIAL = "take the exponential of each score"
     SIGMOID = "take the sigmoid of each score"
-    TWO_CLASSES = "give the probabilities of two classes"  # whose log-odds are the score times `Link.score_factor`
+    TWO_CLASSES = "give the probabilities of two classes"
     SOFTMAX = "take the softmax of the scores"
     SORT = "sort several quantiles, so they could cross"
 
 
 def known_links(model: Model) -> list[tuple[Link, InverseLink]]:
     """The links that a model with these classes and outputs may have."""
+    factor = model.link.score_factor
     if model.classes is None:
         return [
             (Link("identity"), InverseLink.IDENTITY),
             (Link("log"), InverseLink.EXPONENTIAL),
-            (Link("logit"), InverseLink.SIGMOID),
+            (Link("logit", score_factor=factor), InverseLink.SIGMOID),
             (Link("identity", sorts_outputs=True), InverseLink.SORT),
         ]
     if model.n_outputs == 1:
-        return [(Link("logit", gives_classes=True, score_factor=model.link.score_factor), InverseLink.TWO_CLASSES)]
+        return [(Link("logit", gives_classes=True, score_factor=factor), InverseLink.TWO_CLASSES)]
     return [(Link("logit", gives_classes=True), InverseLink.SOFTMAX)]
 
 

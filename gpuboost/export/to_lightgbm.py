@@ -34,7 +34,7 @@ NO_OBJECTIVE = "custom"  # LightGBM then predicts the raw scores.
 OBJECTIVES: dict[InverseLink, tuple[str, str | None]] = {
     InverseLink.IDENTITY: ("regression", NO_OBJECTIVE),
     InverseLink.EXPONENTIAL: ("poisson", None),
-    InverseLink.SIGMOID: ("cross_entropy", "multiclassova"),
+    InverseLink.SIGMOID: ("binary", "multiclassova"),
     InverseLink.TWO_CLASSES: ("binary", None),
     InverseLink.SOFTMAX: ("multiclass", "multiclass"),
 }

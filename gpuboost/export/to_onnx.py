@@ -15,18 +15,13 @@ from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, d
 from gpuboost.export.links import InverseLink, inverse_link
 from gpuboost.export.onnx_columns import ColumnInputs
 from gpuboost.export.onnx_graph import TEXT, Graph, integers
-from gpuboost.model.model import Model
+from gpuboost.model.model import MULTILABEL, Model
 
 # TreeEnsemble's numbers for the two tests that splits make.
 BRANCH_LEQ = 0
 BRANCH_MEMBER = 6
 
-OPERATORS = {
-    InverseLink.IDENTITY: "Identity",
-    InverseLink.EXPONENTIAL: "Exp",
-    InverseLink.SIGMOID: "Sigmoid",
-    InverseLink.SOFTMAX: "Softmax",
-}
+OPERATORS = {InverseLink.IDENTITY: "Identity", InverseLink.EXPONENTIAL: "Exp", InverseLink.SOFTMAX: "Softmax"}
 
 
 def to_onnx(model: Model) -> ModelProto:
@@ -44,7 +39,10 @@ def to_onnx_of_columns(model: Model) -> ModelProto:
     columns = ColumnInputs(graph, model)
     score = raw_score(graph, model, columns.matrix(), has_offset=columns.offset is not None)
     add_outputs(graph, model, score)
-    if model.classes is not None:
+    if model.task == MULTILABEL:
+        is_likely = graph.step("Greater", score, np.array(0.0))
+        graph.output("label", graph.cast(is_likely, np.int64), np.int64, model.n_outputs)
+    elif model.classes is not None:
         add_label(graph, model, score)
     return graph.to_model({METADATA_KEY: columns.describe()})
 
@@ -65,6 +63,8 @@ def add_outputs(graph: Graph, model: Model, score: str) -> None:
         factors = np.array([-model.link.score_factor, model.link.score_factor])
         prediction = graph.step("Sigmoid", graph.step("Mul", score, factors))
         width = len(factors)
+    elif link is InverseLink.SIGMOID:
+        prediction = graph.step("Sigmoid", graph.step("Mul", score, np.array(model.link.score_factor)))
     elif link is InverseLink.SORT:
         # ONNX has no operator that sorts, but TopK gives the k smallest in order, and k can be all of them.
         prediction = graph.step("TopK", score, integers(model.n_outputs), n_results=2, largest=0)

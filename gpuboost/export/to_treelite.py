@@ -10,7 +10,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs
 from gpuboost.export.links import InverseLink, inverse_link
 from gpuboost.model.forest import LEAF, Forest
-from gpuboost.model.model import Model
+from gpuboost.model.model import MULTILABEL, Model
 
 LARGEST_COUNT = 2**53
 POSTPROCESSORS = {
@@ -46,7 +46,7 @@ def start_model(model: Model) -> ModelBuilder:
         n_classes_of_target = [forest.n_outputs]
         annotation = TreeAnnotation(num_tree=forest.n_trees, target_id=zeros, class_id=outputs)
     else:
-        task = "kBinaryClf" if model.class_labels else "kRegressor"
+        task = "kBinaryClf" if model.task in ("classification", MULTILABEL) else "kRegressor"
         n_classes_of_target = [1] * forest.n_outputs
         annotation = TreeAnnotation(num_tree=forest.n_trees, target_id=outputs, class_id=zeros)
 
