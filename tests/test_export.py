@@ -163,6 +163,21 @@ def test_unknown_link_is_refused(export, name, link):
         export(model)
 
 
+def test_mean_and_spread():
+    model = regressor(loss="normal", offset_column=0, kernels="portable").fit(np.nan_to_num(X), Y)
+    rows = np.nan_to_num(X[:50])
+    mean, std = model.predict(rows, return_std=True)
+    session = onnxruntime.InferenceSession(model.to_onnx().SerializeToString(), providers=["CPUExecutionProvider"])
+    outputs = session.run(["prediction", "std"], {"X": model.encode(rows)})
+    np.testing.assert_allclose(np.hstack(outputs), np.column_stack([mean, std]))
+
+    model.set_params(offset_column=None).fit(X, Y)
+    mean, std = model.predict(rows, return_std=True)
+    scores = np.column_stack([mean, np.log(std)])
+    np.testing.assert_allclose(model.to_lightgbm().predict(rows), scores, rtol=0, atol=1e-9)
+    np.testing.assert_allclose(treelite.gtil.predict(model.to_treelite(), rows)[:, :, 0], scores, rtol=0, atol=1e-6)
+
+
 def test_metadata_is_enough_to_encode_labels():
     model = fitted("three classes")
     assert has_statistics(model)

@@ -428,8 +428,8 @@ class BaseEnsemble(EnsembleParameters, ABC):
         Returns
         -------
         onnx.ModelProto
-            A graph with the outputs "prediction" and the raw "score". With `inputs="columns"`, a classifier's also has
-            the predicted "label".
+            A graph with the outputs "prediction" and the raw "score", and under the normal loss "std". With
+            `inputs="columns"`, a classifier's also has the predicted "label".
         """
         one_of("matrix", "columns").check("inputs", inputs)
         with needing_extra("onnx"):

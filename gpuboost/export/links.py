@@ -23,6 +23,7 @@ class InverseLink(Enum):
     TWO_CLASSES = "give the probabilities of two classes"
     SOFTMAX = "take the softmax of the scores"
     SORT = "sort several quantiles, so they could cross"
+    MEAN_AND_SPREAD = "give a mean and a spread"  # A format with no such link gives the two raw scores.
 
 
 def known_links(model: Model) -> list[tuple[Link, InverseLink]]:
@@ -34,6 +35,7 @@ def known_links(model: Model) -> list[tuple[Link, InverseLink]]:
             (Link("log"), InverseLink.EXPONENTIAL),
             (Link("logit", score_factor=factor), InverseLink.SIGMOID),
             (Link("identity", sorts_outputs=True), InverseLink.SORT),
+            (Link("identity", has_spread=True), InverseLink.MEAN_AND_SPREAD),
         ]
     if model.n_outputs == 1:
         return [(Link("logit", gives_classes=True, score_factor=factor), InverseLink.TWO_CLASSES)]

@@ -37,6 +37,7 @@ OBJECTIVES: dict[InverseLink, tuple[str, str | None]] = {
     InverseLink.SIGMOID: ("binary", "multiclassova"),
     InverseLink.TWO_CLASSES: ("binary", None),
     InverseLink.SOFTMAX: ("multiclass", "multiclass"),
+    InverseLink.MEAN_AND_SPREAD: (NO_OBJECTIVE, NO_OBJECTIVE),
 }
 # By the link's objective and our loss: an objective that predicts the same, and names the loss better.
 CLOSER_OBJECTIVES = {

@@ -51,11 +51,16 @@ def raw_score(graph: Graph, model: Model, matrix: str, has_offset: bool) -> str:
     score = graph.step("Add", tree_ensemble(graph, model, matrix), model.forest.intercept)
     if not has_offset:
         return score
-    return graph.step("Add", score, graph.step("Gather", matrix, integers(-1), axis=1))
+    offset = graph.step("Gather", matrix, integers(-1), axis=1)
+    takes_offset = model.link.moves_with_target(model.n_outputs).astype(np.float64)
+    return graph.step("Add", score, graph.step("Mul", offset, takes_offset))
 
 
 def add_outputs(graph: Graph, model: Model, score: str) -> None:
-    """The outputs "prediction" and "score". TreeEnsemble has a `post_transform`, but some runtimes ignore it."""
+    """The outputs "prediction", "score" and any "std".
+
+    TreeEnsemble has a `post_transform` for the link, but some runtimes ignore it.
+    """
     link = inverse_link(model, "ONNX", set(InverseLink))
     width = model.n_outputs
     if link is InverseLink.TWO_CLASSES:
@@ -68,10 +73,15 @@ def add_outputs(graph: Graph, model: Model, score: str) -> None:
     elif link is InverseLink.SORT:
         # ONNX has no operator that sorts, but TopK gives the k smallest in order, and k can be all of them.
         prediction = graph.step("TopK", score, integers(model.n_outputs), n_results=2, largest=0)
+    elif link is InverseLink.MEAN_AND_SPREAD:
+        prediction = graph.step("Gather", score, integers(0), axis=1)
+        width = 1
     else:
         prediction = graph.step(OPERATORS[link], score)
     graph.output("prediction", prediction, np.float64, width)
     graph.output("score", score, np.float64, model.n_outputs)
+    if link is InverseLink.MEAN_AND_SPREAD:
+        graph.output("std", graph.step("Exp", graph.step("Gather", score, integers(1), axis=1)), np.float64, 1)
 
 
 def add_label(graph: Graph, model: Model, score: str) -> None:

@@ -19,6 +19,7 @@ POSTPROCESSORS = {
     InverseLink.SIGMOID: "sigmoid",
     InverseLink.TWO_CLASSES: "sigmoid",
     InverseLink.SOFTMAX: "softmax",
+    InverseLink.MEAN_AND_SPREAD: "identity",
 }
 
 
