@@ -105,6 +105,15 @@ def test_macro_f1_passes_over_a_class_that_is_neither_present_nor_predicted():
     assert model.best_score_ == pytest.approx(metrics.f1_score(y[rows], model.predict(X[rows]), average="macro"))
 
 
+@pytest.mark.filterwarnings("ignore:No positive class", "ignore::sklearn.exceptions.UndefinedMetricWarning")
+def test_label_without_positive_validation_rows_counts_as_in_scikit_learn():
+    y = np.column_stack([Y > 2, X[:, 0] > 1, np.arange(N_ROWS) > N_ROWS - 9]).astype(int)
+    names = ["average_precision", *F1_NAMES]
+    model = classifier(**PORTABLE, metrics=["f1", *names], early_stopping=False).fit(X, y, **with_validation(y))
+    assert_scorers_agree(model, names, y)
+    assert model.best_score_ == last_values(model, "validation")["f1_macro"]
+
+
 @pytest.mark.parametrize("loss", ["poisson", "gamma"])
 def test_metrics_under_a_log_link(loss):
     names = [*REGRESSION_NAMES, f"neg_mean_{loss}_deviance"]

@@ -5,15 +5,16 @@ The metric is the weighted mean of those precisions.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from gpuboost.array_types import Array, HostArray
-from gpuboost.engine.metrics import QueuedRows, ScoredRows, ScoreMetric, positive_class, whole_weights
+from gpuboost.engine.metrics import QueuedRows, ScoredRows, ScoreMetric, positive_class, queue_mean, whole_weights
 from gpuboost.exact.sums import fixed_point_sum
 from gpuboost.kernels.arrays import convert_like
-from gpuboost.kernels.round_queue import ReadMetric, RoundSums
+from gpuboost.kernels.round_queue import ReadMetric
 
 
 def sort_with_weights(scores: Array, whole_weight: HostArray | None) -> tuple[Array, Array]:
@@ -69,16 +70,8 @@ def queue_average_precision(queued: QueuedRows) -> ReadMetric:
     whole_weight = whole_weights(queued.rows.weight, len(target))
     has_one_output = queued.loss.n_outputs == 1
     positives = [positive_class(queued.classes)] if has_one_output else np.unique(target).astype(int).tolist()
-    supports = [int(whole_weight[target == code].sum()) for code in positives]
-    if not all(supports):
-        return lambda _: math.nan
-    own = queued.queue.add_precisions(queued.positions, target, whole_weight, positives)
-
-    def read_mean(sums: RoundSums) -> float:
-        values = [float(total / support) for total, support in zip(sums[own], supports, strict=True)]
-        return math.fsum(values) / len(values)
-
-    return read_mean
+    supports = {code: int(whole_weight[target == code].sum()) for code in positives}
+    return queue_mean(partial(queued.queue.add_precisions, queued.positions, target, whole_weight), supports)
 
 
 AVERAGE_PRECISION = ScoreMetric(

@@ -1,7 +1,7 @@
 """The metrics that need all scores, for a matrix of labels. A label counts with the rows that have an entry for it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -21,10 +21,11 @@ from gpuboost.engine.metrics import (
     ScoredRows,
     ScoreMetric,
     count_pairs,
+    queue_mean,
     whole_weights,
 )
 from gpuboost.kernels.arrays import convert_like, to_host
-from gpuboost.kernels.round_queue import ReadMetric, RoundSums
+from gpuboost.kernels.round_queue import ReadMetric
 
 CLASSES_OF_A_LABEL = np.array([0, 1])
 
@@ -43,8 +44,14 @@ def by_label(scored: ScoredRows) -> Iterator[ScoredRows]:
         yield scored._replace(loss=loss, scores=scores, rows=own, classes=CLASSES_OF_A_LABEL, given_weight=None)
 
 
-def mean_over_labels(compute: Callable[[ScoredRows], float], scored: ScoredRows) -> float:
-    return mean_of_defined(map(compute, by_label(scored)))
+def mean_area(scored: ScoredRows) -> float:
+    return mean_of_defined(map(AUC.compute, by_label(scored)))
+
+
+def mean_precision(scored: ScoredRows) -> float:
+    """As in scikit-learn, a label without a positive row counts as 0, if any other has one."""
+    values = np.array([AVERAGE_PRECISION.compute(own) for own in by_label(scored)])
+    return math.nan if np.isnan(values).all() else math.fsum(np.nan_to_num(values)) / len(values)
 
 
 def label_tables(rows: Targets) -> tuple[HostArray, HostArray]:
@@ -55,30 +62,19 @@ def label_tables(rows: Targets) -> tuple[HostArray, HostArray]:
     return rows.target.T == 1, whole_weight
 
 
-def queue_mean(add_sums: Callable[[list[int]], slice], divisors: Sequence[int]) -> ReadMetric:
-    """The mean of each label's sum over its divisor. The metric is undefined for a label whose divisor is 0."""
-    labels = [label for label, divisor in enumerate(divisors) if divisor]
-    if not labels:
-        return lambda _: math.nan
-    own = add_sums(labels)
-
-    def read_mean(sums: RoundSums) -> float:
-        return mean_of_defined(float(total / divisors[label]) for label, total in zip(labels, sums[own], strict=True))
-
-    return read_mean
-
-
 def queue_areas(queued: QueuedRows) -> ReadMetric:
     is_positive, whole_weight = label_tables(queued.rows)
     half_wins_of_all_pairs = [2 * n_pairs for n_pairs in map(count_pairs, whole_weight, is_positive)]
     add_sums = partial(queued.queue.add_areas, queued.positions, is_positive, whole_weight)
-    return queue_mean(add_sums, half_wins_of_all_pairs)
+    return queue_mean(add_sums, dict(enumerate(half_wins_of_all_pairs)))
 
 
 def queue_precisions(queued: QueuedRows) -> ReadMetric:
     is_positive, whole_weight = label_tables(queued.rows)
-    supports = (whole_weight * is_positive).sum(axis=1).tolist()
-    return queue_mean(partial(queued.queue.add_precisions, queued.positions, is_positive, whole_weight), supports)
+    supports = (whole_weight * is_positive).sum(axis=1)
+    n_without_positives = int(np.count_nonzero(whole_weight.any(axis=1) & (supports == 0)))
+    add_sums = partial(queued.queue.add_precisions, queued.positions, is_positive, whole_weight)
+    return queue_mean(add_sums, dict(enumerate(supports.tolist())), n_zeros=n_without_positives)
 
 
 def are_all_right(target: HostArray, predicted: HostArray) -> HostArray:
@@ -95,7 +91,8 @@ def for_several_labels(metric: Metric) -> Metric:
     """A classifier's metric for a matrix of labels, as scikit-learn defines it. Most serve as they are."""
     if isinstance(metric, MeanMetric) and metric.term is ACCURACY.term:
         return ScoreMetric(metric.name, share_all_right, higher_is_better=True)
-    for of_two_classes, enqueue in [(AUC, queue_areas), (AVERAGE_PRECISION, queue_precisions)]:
-        if isinstance(metric, ScoreMetric) and metric.compute is of_two_classes.compute:
-            return replace(metric, compute=partial(mean_over_labels, metric.compute), enqueue=enqueue)
+    if isinstance(metric, ScoreMetric) and metric.compute is AUC.compute:
+        return replace(metric, compute=mean_area, enqueue=queue_areas)
+    if isinstance(metric, ScoreMetric) and metric.compute is AVERAGE_PRECISION.compute:
+        return replace(metric, compute=mean_precision, enqueue=queue_precisions)
     return metric

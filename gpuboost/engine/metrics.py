@@ -9,7 +9,7 @@ Any metric's value is multiplied by its `factor` at the end. `metric_names.py` l
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -211,20 +211,29 @@ def mean_area_under_curve(scored: ScoredRows) -> float:
     return math.fsum(areas) / len(areas)
 
 
+def queue_mean(add_sums: Callable[[list[int]], slice], divisors: Mapping[int, int], n_zeros: int = 0) -> ReadMetric:
+    """The mean over some classes or labels of each one's sum over its divisor, and over so many more that count as 0.
+
+    Where the divisor is 0 the metric is undefined. Those are left out, and if they are all, the mean is NaN.
+    """
+    defined = {number: divisor for number, divisor in divisors.items() if divisor}
+    if not defined:
+        return lambda _: math.nan
+    own = add_sums(list(defined))
+
+    def read_mean(sums: RoundSums) -> float:
+        values = [float(total / divisor) for total, divisor in zip(sums[own], defined.values(), strict=True)]
+        return math.fsum(values) / (len(values) + n_zeros)
+
+    return read_mean
+
+
 def queue_area_under_curve(queued: QueuedRows) -> ReadMetric:
     classes = queued.rows.target
     whole_weight = whole_weights(queued.rows.weight, len(classes))
     positives = [1] if queued.loss.n_outputs == 1 else np.unique(classes).astype(int).tolist()
-    pairs = [count_pairs(whole_weight, classes == code) for code in positives]
-    if not all(pairs):
-        return lambda _: math.nan
-    own = queued.queue.add_areas(queued.positions, classes, whole_weight, positives)
-
-    def read_mean_area(sums: RoundSums) -> float:
-        areas = [float(half_wins / (2 * all_pairs)) for half_wins, all_pairs in zip(sums[own], pairs, strict=True)]
-        return math.fsum(areas) / len(areas)
-
-    return read_mean_area
+    most_half_wins = {code: 2 * count_pairs(whole_weight, classes == code) for code in positives}
+    return queue_mean(partial(queued.queue.add_areas, queued.positions, classes, whole_weight), most_half_wins)
 
 
 def cox_loss(scored: ScoredRows) -> float:
