@@ -88,6 +88,10 @@ def outcome(model, X):
         "rounds": model.n_estimators_,
     }
     found |= {(part, name): values.tobytes() for part, each in model.history_.items() for name, values in each.items()}
+    if model.model_.is_calibrated:
+        coverage = model.model_.calibration.highest_coverage * 0.9
+        found |= {name: array.tobytes() for name, array in model.model_.calibration.arrays().items()}
+        found["intervals"] = model.predict_interval(X, coverage).tobytes() if coverage > 0 else None
     return found
 
 

@@ -18,7 +18,15 @@ from gpuboost.kernels.arrays import to_host
 
 AnyEstimator: TypeAlias = BaseEnsemble | BaseSearch[Any]
 
-METHODS = ("predict", "predict_proba", "decision_function", "apply", "shap_values", "shap_interaction_values")
+METHODS = (
+    "predict",
+    "predict_interval",
+    "predict_proba",
+    "decision_function",
+    "apply",
+    "shap_values",
+    "shap_interaction_values",
+)
 
 
 def predict_partition(
@@ -44,8 +52,8 @@ def predict(
     X : Dask array or data frame of shape (n_rows, n_columns)
         The features, with the columns of the fit. Partitions may be empty.
     method : str, default="predict"
-        The estimator's method to apply: "predict", "predict_proba", "decision_function", "apply", "shap_values" or
-        "shap_interaction_values".
+        The estimator's method to apply: "predict", "predict_interval", "predict_proba", "decision_function", "apply",
+        "shap_values" or "shap_interaction_values".
     offset : Dask array or series of shape (n_rows,), optional
         Added to each row's raw score, if the method takes an offset. With a data frame it must be partitioned alike.
 

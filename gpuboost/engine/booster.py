@@ -10,6 +10,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.engine.following import FollowingGrower, Reader
 from gpuboost.engine.grower import Grower, GrownRounds, collect_roots, collect_trees
+from gpuboost.engine.held_out import ScoreLog
 from gpuboost.engine.metrics import Metric, QueuedRows, ScoredRows, ScoreMetric, list_terms
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.plan import Plan, allows_large_trees, make_plan
@@ -94,6 +95,8 @@ class Booster:
     ----------
     start : Forest
         The trees that were there before this fit, with the intercept.
+    n_rounds : int
+        Those of `start`, and all that have been added.
     has_diverged : bool
         Whether a round had a gradient or a leaf that is not finite. No round from that one on is kept.
     most_rounds : int
@@ -111,23 +114,27 @@ class Booster:
         resumed: Rounds | None = None,
         n_folds: int = 1,
         keeps_trees: bool = True,
+        score_log: ScoreLog | None = None,
     ) -> None:
         """`start` is a model to add to. `resumed` is what this very fit had finished when it was cut off.
 
         `n_folds` counts the boosters that advance together. Without `keeps_trees`, only the validation metrics are
-        wanted, and the training metrics are NaN.
+        wanted, and the training metrics are NaN. A `score_log` gets its rows' scores after each round.
         """
         self.data = data
         self.keeps_trees = keeps_trees
+        self.score_log = score_log
         self.metrics = metrics
         loss = data.loss
         program = trace_row_program(data, metrics)
         self.measured_parts = range(TRAIN if keeps_trees else VALIDATION, len(data.parts))
         self.term_sums = TermSums(data, metrics, self.measured_parts)
-        plan = make_plan(data, parameters, n_folds, self.term_sums.sums_per_tree)
+        n_logged_rows = 0 if score_log is None else score_log.n_rows
+        plan = make_plan(data, parameters, n_folds, self.term_sums.sums_per_tree, n_logged_rows)
         loss_parameters = loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
         self.start = self.plant_intercept(parameters, loss_parameters) if start is None else start
         self.finished = [] if resumed is None else [resumed]
+        self.n_rounds = self.start.n_rounds + (0 if resumed is None else len(resumed.metrics))
         self.has_diverged = False
 
         self.listwise_caches: list[ListwiseCache | None] = [None] * len(data.parts)
@@ -222,6 +229,7 @@ class Booster:
             first_tree=forest.n_trees,
             log_rounds=plan.log_rounds,
             log_trees=plan.log_trees,
+            logged_rows=np.empty(0, np.int64) if self.score_log is None else self.score_log.rows,
         )
 
     def close_burst(self) -> HostArray:
@@ -242,6 +250,9 @@ class Booster:
 
         # The first sums are from before the first round.
         values = self.measure(finished_trees.buckets[1 : n_rounds + 1], finished_trees.sums[:n_rounds])
+        if self.score_log is not None:
+            self.score_log.add(self.n_rounds, finished_trees.scores[1 : n_rounds + 1])
+        self.n_rounds += n_rounds
         self.finished.append(Rounds(forest.rounds(0, n_rounds if self.keeps_trees else 0), values))
         return values
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuboost.engine.booster import Booster, Rounds
+from gpuboost.engine.held_out import HeldOut, restore_held_out
 from gpuboost.engine.identity import Identity, identify
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
@@ -23,10 +24,11 @@ class Choice(NamedTuple):
     candidate: int  # a position among the sets of parameters that were tried
     n_rounds: int
     best_score: float | None = None  # as in `FitResult`
+    held_out: HeldOut | None = None  # the predictions of a regression's trial
 
 
-def read_choice(candidate: Any, n_rounds: Any, best_score: Any = None) -> Choice:
-    return Choice(int(candidate), int(n_rounds), None if best_score is None else float(best_score))
+def read_choice(held_out: HeldOut | None, candidate: Any, n_rounds: Any, best_score: Any = None) -> Choice:
+    return Choice(int(candidate), int(n_rounds), None if best_score is None else float(best_score), held_out)
 
 
 class Checkpoint(NamedTuple):
@@ -101,7 +103,8 @@ class FileCheckpointer(Checkpointer):
             identity = dict(contents.header["checkpoint"])
             rounds = Rounds(Forest.from_tables(contents.arrays), contents.arrays["metrics"])
             choice = contents.header.get("choice")
-            return Checkpoint(identity, rounds, None if choice is None else read_choice(*choice))
+            held_out = restore_held_out(contents.arrays, rounds.forest.n_outputs)
+            return Checkpoint(identity, rounds, None if choice is None else read_choice(held_out, *choice))
         except (ValueError, LookupError, TypeError) as error:
             reason = error if isinstance(error, ValueError) else "it is not a checkpoint"
             raise ValueError(f"Cannot resume from {str(self.path)!r}, which is left as it is: {reason}.") from error
@@ -116,7 +119,11 @@ class FileCheckpointer(Checkpointer):
         began = time.monotonic()
         forest, metrics = checkpoint.rounds
         arrays = forest.tables() | {"metrics": metrics}
-        header = {"checkpoint": checkpoint.identity, "choice": checkpoint.choice}
+        header: dict[str, Any] = {"checkpoint": checkpoint.identity, "choice": None}
+        if checkpoint.choice is not None:
+            *header["choice"], held_out = checkpoint.choice
+            if held_out is not None:
+                arrays |= held_out.arrays()
         container.write(self.path, container.Contents(header, arrays))
         seconds = time.monotonic() - began
         self.next_save_time = time.monotonic() + max(SAVE_SECONDS, WORK_PER_SAVE * seconds)

@@ -10,7 +10,7 @@ the gradients of the round after that.
 A kernel set with a `RoundQueue` takes the same readings itself, within its recorded cycle.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -54,11 +54,16 @@ def trace_reading(loss: Loss) -> Program:
     return trace(loss.follow_residuals(**reading))
 
 
+def join_logs(logs: Sequence[HostArray]) -> HostArray:
+    """Each stretch's log begins with an entry from before its first round."""
+    return np.concatenate([logs[0][:1], *(own[1:] for own in logs)])
+
+
 def join_stretches(stretches: list[GrownRounds]) -> GrownRounds:
-    """Consecutive rounds as one burst. Each stretch's first sums of metrics are from before its first round."""
-    nodes, sizes, sets, buckets, _ = zip(*stretches, strict=True)
-    all_buckets = np.concatenate([buckets[0][:1], *(own[1:] for own in buckets)])
-    return GrownRounds(np.concatenate(nodes), np.concatenate(sizes), np.concatenate(sets), all_buckets)
+    """Consecutive rounds as one burst."""
+    nodes, sizes, sets, buckets, scores, _ = zip(*stretches, strict=True)
+    trees = np.concatenate(nodes), np.concatenate(sizes), np.concatenate(sets)
+    return GrownRounds(*trees, join_logs(buckets), join_logs(scores))
 
 
 class Reader:
@@ -128,7 +133,8 @@ class FollowingGrower(Grower):
         stretches = []
         while True:
             stretch = super().close_burst(collect)
-            stretches.append(stretch._replace(buckets=stretch.buckets.copy()))  # The next stretch overwrites them.
+            # The next stretch overwrites the log.
+            stretches.append(stretch._replace(buckets=stretch.buckets.copy(), scores=stretch.scores.copy()))
             if self.next_tree == self.stop_round * self.n_outputs:
                 return join_stretches(stretches)
             self.open_stretch()

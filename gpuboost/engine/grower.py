@@ -35,6 +35,7 @@ class GrownRounds(NamedTuple):
     sizes: HostArray
     sets: HostArray
     buckets: HostArray  # as in `FinishedTrees`
+    scores: HostArray  # the same
     sums: Sequence[RoundSums] = ()  # [round]: of the metrics that a `RoundQueue` has measured
 
 
@@ -119,7 +120,7 @@ class Grower:
             log = self.wait_for_log()
             parts.append(collect(log))
             if self.next_tree >= self.stop_tree:
-                return GrownRounds(*join_trees(parts), log.buckets)
+                return GrownRounds(*join_trees(parts), log.buckets, log.scores)
             self.open_log()
             self.queue_cycles()
 

@@ -76,15 +76,21 @@ def hash_features(matrix: Matrix, row_numbers: HostArray) -> int:
     return total
 
 
-def hash_dataset(dataset: Dataset) -> int:
-    """The same for the features, targets, weights and offsets of all workers' rows."""
-    total = sum(hash_features(matrix, dataset.numbers_of(rows)) for rows, matrix in dataset.matrices_with_rows())
+def hash_targets(dataset: Dataset) -> int:
+    """The same for the targets, weights and offsets of all workers' rows."""
+    total = 0
     for rows in spans(dataset.n_rows, BLOCK_CELLS):
         targets = dataset.targets.take(rows)
         for array_number, values in enumerate([targets.target, targets.weight, targets.offset], start=FEATURES + 1):
             if values is not None:
                 total += hash_block(values, dataset.numbers_of(rows), array_number)
     return dataset.communicator.total_count(total) % 2**64
+
+
+def hash_dataset(dataset: Dataset) -> int:
+    """The same with their features."""
+    total = sum(hash_features(matrix, dataset.numbers_of(rows)) for rows, matrix in dataset.matrices_with_rows())
+    return (dataset.communicator.total_count(total) + hash_targets(dataset)) % 2**64
 
 
 def digest_of(description: Any) -> str:

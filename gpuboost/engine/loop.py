@@ -128,6 +128,9 @@ def run_bursts(boosters: Sequence[Booster], monitor: Monitor, after_burst: Calla
                 f"The fit diverged: a gradient or leaf in round {monitor.n_done + 1} is not finite. "
                 "Lower learning_rate or max_delta_step."
             )
+        for booster in boosters:
+            if booster.score_log is not None:
+                booster.score_log.forget(monitor)
         after_burst()
         pace.note_time(time.perf_counter() - began, len(rounds))
 

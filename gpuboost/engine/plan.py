@@ -46,6 +46,7 @@ DEEPEST_FULL_TREE = 31  # Such a tree already has more leaves than a fit can hav
 ROOM_FOR_SPECULATION = 4  # the nodes that there is room for, for each one that a tree under a leaf budget keeps
 
 BYTES_PER_CELL = 3 * 8  # a count, a gradient and a hessian, as int64
+BYTES_PER_SCORE = 8
 SLOTS_FOR_SIX_LEVELS = 48  # what a full tree of depth 6 needs, and may have however few the rows are
 SMALL_POOL_CELLS = 1 << 20  # So many sparse cells may be kept however few the entries are.
 MOST_SLOTS_PER_LEAF = 4  # twice the nodes of the finished tree
@@ -233,14 +234,16 @@ def size_buffers(bounds: TreeBounds, limits: Limits, cells: CellLayout, n_rows: 
     return BufferSizes(node_capacity, n_tree_slots, n_histogram_slots, wave_width, keeps_parents)
 
 
-def size_log(limits: Limits, n_rows: int, n_outputs: int, sizes: BufferSizes, sums_per_tree: int) -> tuple[int, int]:
+def size_log(
+    limits: Limits, n_rows: int, n_outputs: int, sizes: BufferSizes, sums_per_tree: int, n_logged_rows: int
+) -> tuple[int, int]:
     """The rounds and the trees that can wait on the device before the host has to read them.
 
     Each tree has room for the most nodes that it could get. So with many outputs the log may hold only a part of a
     round, which is some whole turns of the tree slots.
     """
     tree_bytes = sizes.node_capacity * (Node.struct.itemsize + Split.struct.itemsize)
-    round_bytes = n_outputs * tree_bytes
+    round_bytes = n_outputs * (tree_bytes + n_logged_rows * BYTES_PER_SCORE)
     if round_bytes <= MOST_LOG_BYTES:
         round_bytes += n_outputs * sums_per_tree * METRIC_SUM_BYTES
         n_rounds = min(limits.log_bytes // round_bytes, limits.burst_rows // n_rows, MOST_LOGGED_ROUNDS)
@@ -317,10 +320,13 @@ def plan_cells(data: TrainingData, settings: Settings) -> CellLayout:
     return lay_out_cells(data.binned.layout, entry_counts, fewest_entries)
 
 
-def make_plan(data: TrainingData, parameters: Parameters, n_folds: int, sums_per_tree: int = 0) -> Plan:
+def make_plan(
+    data: TrainingData, parameters: Parameters, n_folds: int, sums_per_tree: int = 0, n_logged_rows: int = 0
+) -> Plan:
     """`n_folds` is the number of models that grow at the same time, and share the bytes for histograms.
 
     `sums_per_tree` counts the metrics' sums that the log holds for each output apart.
+    `n_logged_rows` counts all workers' rows whose scores are logged after each round.
     """
     # Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
     is_distributed = data.communicator.size > 1
@@ -348,7 +354,9 @@ def make_plan(data: TrainingData, parameters: Parameters, n_folds: int, sums_per
     settings.n_tree_slots = sizes.n_tree_slots
     settings.n_histogram_slots = sizes.n_histogram_slots
     settings.wave_width = sizes.wave_width
-    log_rounds, log_trees = size_log(limits, n_rows_of_all_workers, settings.n_outputs, sizes, sums_per_tree)
+    log_rounds, log_trees = size_log(
+        limits, n_rows_of_all_workers, settings.n_outputs, sizes, sums_per_tree, n_logged_rows
+    )
 
     return Plan(
         settings=settings,

@@ -83,7 +83,7 @@ class QueuedGrower:
         rounds = None
         if n_of_finished_rounds:
             parts = [*self.unfinished_round, collect(cut_log(log, slice(n_of_finished_rounds)))]
-            rounds = GrownRounds(*join_trees(parts), log.buckets, sums)
+            rounds = GrownRounds(*join_trees(parts), log.buckets, log.scores, sums)
             self.unfinished_round = []
         if n_trees > n_of_finished_rounds:
             self.unfinished_round.append(collect(cut_log(log, slice(n_of_finished_rounds, None))))

@@ -9,6 +9,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Checkpointer
 from gpuboost.engine.covers import with_covers
+from gpuboost.engine.evidence import Evidence
 from gpuboost.engine.loop import boost
 from gpuboost.engine.metrics import Metric, as_best_score
 from gpuboost.engine.monitor import PART_NAMES, Monitor
@@ -37,10 +38,17 @@ def train(
     monitor: Monitor,
     start: FitResult | None = None,
     checkpointer: Checkpointer | None = None,
+    evidence: Evidence | None = None,
 ) -> FitResult:
-    """Boost until the monitor is done. `start` is the fit that a warm start adds to."""
+    """Boost until the monitor is done. `start` is the fit that a warm start adds to.
+
+    With `evidence` the model is calibrated.
+    """
     resumed = None if checkpointer is None else checkpointer.resume(data, parameters, monitor)
-    booster = Booster(data, parameters, monitor.metrics, None if start is None else start.model.forest, resumed)
+    start_model = None if start is None else start.model
+    start_forest = None if start_model is None else start_model.fitted_forest
+    score_log = None if evidence is None else evidence.make_log(data)
+    booster = Booster(data, parameters, monitor.metrics, start_forest, resumed, score_log=score_log)
     if resumed is not None:
         monitor.catch_up(resumed.metrics)
 
@@ -58,6 +66,8 @@ def train(
             result = replace(result, best_score=0.0 - monitor.best_value)
         else:
             result = with_best_score(result, monitor.metrics[0])
+        if evidence is not None:
+            result = replace(result, model=evidence.calibrate(result.model, booster, parameters, start_model))
         return with_covers(result, data, booster.start.n_rounds)
 
     try:

@@ -20,7 +20,9 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import row_subset
 from gpuboost.data.sources import Source
 from gpuboost.engine.blending import Blend, Member, as_losses, choose_blend, combine
+from gpuboost.engine.calibrating import calibrate
 from gpuboost.engine.covers import with_covers
+from gpuboost.engine.held_out import HeldOut
 from gpuboost.engine.loop import mean_over_folds
 from gpuboost.engine.metrics import Metric, as_best_score
 from gpuboost.engine.parameters import Binning, Parameters
@@ -180,6 +182,8 @@ class CrossValidation:
         fold_results = [combine(members, weights, metrics, is_fold=True) for members in members_by_fold]
         del fold_members, members_by_fold  # The refits need the room.
         refitted = combine(self.refit(kernels, whole, [trials[each] for each in blend.weights]), weights, metrics)
+        out_of_fold, held_scores = self.predict_out_of_fold(kernels, matrix, folds, fold_results)
+        refitted = self.calibrated(refitted, held_scores)
         numbers = sorted(trials)
         return SearchResult(
             trials=[trials[number] for number in numbers],
@@ -188,7 +192,7 @@ class CrossValidation:
             best_params=self.plain_parameters(trials[best]),
             higher_is_better=metrics[0].higher_is_better,
             fold_results=[with_best_score(result, metrics[0]) for result in fold_results],
-            out_of_fold=self.predict_out_of_fold(kernels, matrix, folds, fold_results),
+            out_of_fold=out_of_fold,
             refitted=replace(refitted, best_score=as_best_score(blend.value, metrics[0])),
         )
 
@@ -318,11 +322,16 @@ class CrossValidation:
 
     def predict_out_of_fold(
         self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], results: Sequence[FitResult]
-    ) -> HostArray:
-        """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does."""
+    ) -> tuple[HostArray, HostArray]:
+        """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does.
+
+        The second array has the raw scores of the last such fold, as [row, output], if the task has a use for them.
+        """
         objective = self.fit.objective
         width = objective.loss.n_terms if objective.classes is None else len(objective.classes)
         sums = np.zeros((self.rows.n_rows, width))
+        keeps_scores = self.fit.task.evidence() is not None
+        held_scores = np.full((self.rows.n_rows if keeps_scores else 0, objective.loss.n_outputs), np.nan)
         counts = np.zeros((self.rows.n_rows, 1))
         offset = self.fit.offsets.read(self.table, self.batch.offset)
         for fold, result in zip(folds, results, strict=True):
@@ -332,8 +341,19 @@ class CrossValidation:
             scores = EncodedRows(kernels, held, result_like=sums).add_trees(model.forest, start)
             sums[fold.held_rows] += to_host(model.link.predictions(scores))
             counts[fold.held_rows] += 1
+            if keeps_scores:
+                held_scores[fold.held_rows] = to_host(scores)
         with np.errstate(invalid="ignore"):
-            return squeeze(sums / counts)
+            return squeeze(sums / counts), held_scores
+
+    def calibrated(self, refitted: FitResult, held_scores: HostArray) -> FitResult:
+        evidence = self.fit.task.evidence()
+        if evidence is None:
+            return refitted
+        kept_scores = held_scores if self.rows.kept_rows is None else held_scores[self.rows.kept_rows]
+        targets = self.fit.targets[0]
+        held_out = HeldOut(kept_scores, targets.target, targets.weight)
+        return replace(refitted, model=calibrate(refitted.model, held_out, evidence.shifts_quantiles))
 
 
 def group_by_binning(candidates: Sequence[Parameters]) -> dict[Binning, list[int]]:

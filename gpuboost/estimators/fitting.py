@@ -229,11 +229,14 @@ class Fit(BaseFit):
         n_done = 0 if start_model is None else start_model.forest.n_rounds
         monitor = self.make_monitor(parameters, stops_early, n_done)
         parts = self.datasets(kernels)
+        # A warm start's earlier rounds may have learnt the rows that it splits off.
+        has_unseen_validation = len(parts) > 1 or (stops_early and start is None)
         if stops_early and len(parts) == 1:
             parts = self.split_off_validation(parts[0], parameters.random_state)
         self.reserve(kernels, [sum(part.n_rows for part in parts)])
         data = self.prepare(kernels, parts, parameters.binning, start_model)
-        return train(data, parameters, monitor, start, checkpointer)
+        evidence = self.task.evidence(has_unseen_validation=has_unseen_validation)
+        return train(data, parameters, monitor, start, checkpointer, evidence)
 
     def choose_and_train(
         self, kernels: Kernels, candidates: Sequence[Parameters], checkpointer: Checkpointer | None
@@ -256,7 +259,8 @@ class Fit(BaseFit):
         chosen = chosen_parameters(candidates, choice)
         parameters = refine_schedule(self.estimator, chosen, self.objective.loss, self.n_rows)
         monitor = self.make_monitor(parameters, stops_early=False)
-        result = train(prepare(parameters.binning), parameters, monitor, checkpointer=checkpointer)
+        evidence = self.task.evidence(choice.held_out, has_unseen_validation=bool(validation))
+        result = train(prepare(parameters.binning), parameters, monitor, checkpointer=checkpointer, evidence=evidence)
         # The trial's score says nothing of a model that a callback has cut short.
         if validation or result.model.forest.n_rounds < parameters.n_estimators:
             return result

@@ -24,6 +24,9 @@ class Text(NamedTuple):
 PARAMETER_TEXT = {
     "loss": Text("str", "What the fit minimises. Each estimator has its own choices."),
     "quantile": Text("float, list of float or None", 'The level, or the rising levels, of `loss="quantile"`.'),
+    "calibrate_quantiles": Text(
+        "bool", "Whether held-out predictions shift each quantile, so that it lies above its share of new rows."
+    ),
     "class_weight": Text(
         '"balanced", dict or None',
         'A factor above 0 on the weights of each class, by label. `"balanced"` gives all classes one total weight. '

@@ -13,10 +13,13 @@ from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_finite_floats
 from gpuboost.data.target_matrix import has_gaps, read_columns, refuse_entries, require_columns
 from gpuboost.data.targets import Targets
+from gpuboost.engine.evidence import Evidence
+from gpuboost.engine.held_out import HeldOut
 from gpuboost.engine.metric_names import DEVIANCE, REGRESSION_METRICS, REGRESSION_SPELLINGS
 from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.intervals import predict_interval
 from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import FLAG, Rule, one_of
@@ -35,12 +38,17 @@ LOSS_TEXT = Text(
     'One of "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie" and "normal", or a '
     "loss object.",
 )
+HOW_TO_HOLD_OUT = (
+    "To get them, let a fit with n_estimators='auto' finish, pass X_val and y_val to fit, set early_stopping=True, or "
+    "use BoostingRegressorCV. After a warm start only X_val and y_val serve."
+)
 
 
 @dataclass(frozen=True)
 class Regression(Task):
     loss: str | Loss
     quantile: float | Sequence[float] | None
+    calibrate_quantiles: bool = True
 
     name = "regression"
     loss_rule = one_of(*NAMED_LOSSES) | LOSS_OBJECT
@@ -54,6 +62,7 @@ class Regression(Task):
 
     def make_loss(self) -> Loss:
         """The loss for a single target. It has several outputs only for several quantiles, or with a spread."""
+        FLAG.check("calibrate_quantiles", self.calibrate_quantiles)
         if (self.quantile is not None) != (self.loss == "quantile"):
             raise ValueError("loss='quantile' and quantile, a number between 0 and 1 or a list of such, go together.")
         if self.quantile is not None:
@@ -61,6 +70,9 @@ class Regression(Task):
         loss = NAMED_LOSSES[self.loss]() if isinstance(self.loss, str) else self.loss
         one_of(*LINKS).check(f"The link of {loss.name}", loss.link)
         return loss
+
+    def evidence(self, trial: HeldOut | None = None, has_unseen_validation: bool = False) -> Evidence:
+        return Evidence(bool(self.calibrate_quantiles), trial, has_unseen_validation)
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         return read_columns(batch.target, f"y{suffix}", n_rows)
@@ -140,6 +152,7 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
 
     loss: str | Loss = "squared_error"
     quantile: float | Sequence[float] | None = None
+    calibrate_quantiles: bool = True
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -147,7 +160,7 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
         return tags
 
     def _make_task(self) -> Task:
-        return Regression(self.loss, self.quantile)
+        return Regression(self.loss, self.quantile, self.calibrate_quantiles)
 
     def fit(
         self,
@@ -230,6 +243,34 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
         if self._wants_std(return_std):
             return as_pair(self._predict(X, self.model_.means_and_spreads, offset, n_estimators))
         return self._predict(X, self.model_.predictions, offset, n_estimators)
+
+    def predict_interval(self, X: Any, coverage: float = 0.9, *, offset: Any = None) -> Array:
+        """Predict a range for each target, from the errors that the fit has seen on held-out rows.
+
+        Those are the rows of a default fit's trial, of a search's folds, or the validation rows.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        coverage : float, default=0.9
+            The share of new rows that are to lie within their intervals, ends included, or after a weighted fit the
+            share of their weight. Half of the others are to lie on either side.
+        offset : array-like of shape (n_rows,), optional
+            Added to each row's raw score.
+
+        Returns
+        -------
+        array of float64, of shape (n_rows, 2) or (n_rows, n_targets, 2)
+            The lower and the upper bounds, where `predict` puts its result. If the held-out rows are too few for the
+            coverage, they are the ends of the link's range, and a warning says so.
+
+        Raises
+        ------
+        ValueError
+            If the fit had no held-out rows.
+        """
+        return predict_interval(self, X, coverage, offset, HOW_TO_HOLD_OUT)
 
     def staged_predict(self, X: Any, *, offset: Any = None, return_std: bool = False) -> Iterator[Array]:
         """Predict the targets after each round.

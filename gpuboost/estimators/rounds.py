@@ -7,6 +7,7 @@ their mean held-out loss has stopped falling. The final fit then learns from all
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.schema import Schema
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Choice
+from gpuboost.engine.held_out import HeldOut, ScoreLog
 from gpuboost.engine.loop import boost
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Binning, Parameters
@@ -25,6 +27,14 @@ from gpuboost.engine.training_data import VALIDATION, TrainingData
 from gpuboost.estimators import defaults
 from gpuboost.estimators.holdout import NO_FOLD, count_kinds, find_groups, own_values, sample_rows
 from gpuboost.estimators.task import Task
+
+
+class Outcome(NamedTuple):
+    """What one candidate's trial has found."""
+
+    loss: float  # the least mean held-out loss
+    n_rounds: float  # those that the folds bear out
+    held_out: HeldOut | None = None  # the predictions after them, if the task has a use for them
 
 
 class RoundsSearch:
@@ -106,23 +116,26 @@ class RoundsSearch:
                 continue
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
-            held_loss, n_rounds = self.run_trial(self.make_folds(data), trial, progress)
+            held_loss, n_rounds, held_out = self.run_trial(self.make_folds(data), trial, progress)
             has_seen_signal = has_seen_signal or n_rounds > 1
             if held_loss + defaults.CANDIDATE_MARGIN * abs(held_loss) < least_loss:
-                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds), 0.0 - held_loss)
+                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds), 0.0 - held_loss, held_out)
                 least_loss = held_loss
         progress.announce("", later_rounds=0)
         return best
 
-    def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> tuple[float, float]:
-        """Boost the folds. Return their least mean held-out loss, and the rounds that the folds bear out."""
+    def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> Outcome:
         # The task's own first metric decides, so that the model does not depend on what the user has it record.
         metric = next(iter(self.task.named_metrics.values()))
-        boosters = [Booster(fold, trial, [metric], n_folds=len(folds), keeps_trees=False) for fold in folds]
+        logs_scores = self.task.evidence() is not None
+        boosters = []
+        for fold in folds:
+            log = ScoreLog(fold, len(folds)) if logs_scores else None
+            boosters.append(Booster(fold, trial, [metric], n_folds=len(folds), keeps_trees=False, score_log=log))
         # Cox's loss, for one, is undefined on rows without an event.
         boosters = [booster for booster in boosters if math.isfinite(booster.measure_start()[VALIDATION, 0])]
         if not boosters:
-            return math.inf, 0
+            return Outcome(math.inf, 0)
 
         patience = defaults.trial_patience(trial.learning_rate)
         monitor = Monitor([metric], trial.n_estimators, patience, defaults.TRIAL_TOLERANCE, progress=progress)
@@ -130,7 +143,10 @@ class RoundsSearch:
         sign = -1 if metric.higher_is_better else 1
         curves = [booster.result().metrics[:, VALIDATION, 0].tolist() for booster in boosters]
         gains = [sign * (curve[0] - curve[monitor.best_round - 1]) for curve in curves]
-        return monitor.best_value, defaults.trusted_rounds(monitor.best_round, gains)
+        n_rounds = defaults.trusted_rounds(monitor.best_round, gains)
+        logs = [booster.score_log for booster in boosters if booster.score_log is not None]
+        by_fold = [log.held_out(log.part_way(n_rounds, monitor.best_round)) for log in logs]
+        return Outcome(monitor.best_value, n_rounds, HeldOut.join(by_fold) if by_fold else None)
 
 
 def chosen_parameters(candidates: Sequence[Parameters], choice: Choice) -> Parameters:

@@ -246,6 +246,7 @@ class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
 
     loss: str | Loss = "squared_error"
     quantile: float | Sequence[float] | None = None
+    calibrate_quantiles: bool = True
 
     _plain_class = BoostingRegressor
 
@@ -253,6 +254,7 @@ class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
         return self._make_plain().__sklearn_tags__()
 
     predict = delegate(BoostingRegressor.predict)
+    predict_interval = delegate(BoostingRegressor.predict_interval)
     staged_predict = delegate(BoostingRegressor.staged_predict)
     score = delegate(BoostingRegressor.score)
 

@@ -12,6 +12,8 @@ from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_column, check_weights
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.targets import Targets
+from gpuboost.engine.evidence import Evidence
+from gpuboost.engine.held_out import HeldOut
 from gpuboost.engine.metric_functions import MetricFunction
 from gpuboost.engine.metric_names import find_spelling
 from gpuboost.engine.metrics import Metric, ScoreMetric
@@ -25,6 +27,10 @@ class Task(ABC):
     loss_rule: ClassVar[Rule]
     named_metrics: ClassVar[Mapping[str, Metric]]
     takes_scorer_names: ClassVar[bool] = True  # scikit-learn has named scorers for this kind of target.
+
+    def evidence(self, trial: HeldOut | None = None, has_unseen_validation: bool = False) -> Evidence | None:
+        """What calibrates a model, or None if this kind of model has no intervals."""
+        return None
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         """A batch's target on the host, with its shape checked. `suffix` is that of the argument's name."""

@@ -127,6 +127,7 @@ class FinishedTrees(NamedTuple):
     nodes: HostArray  # Node records as [tree, node]
     splits: HostArray  # Split records as [tree, node]
     buckets: HostArray  # the metrics' sums as [rounds finished, training or validation, sum, bucket]
+    scores: HostArray  # of the `TrainingInputs.logged_rows`, as [rounds finished, output, logged row]
 
 
 class Workspace(Protocol):
@@ -138,7 +139,7 @@ class Workspace(Protocol):
         """Draw a new round's rows and features."""
 
     def compute_gradients(self) -> None:
-        """Compute a new round's gradients, count their exponents, and sum the last round's metrics."""
+        """Compute a new round's gradients, count their exponents, and log the last round's metrics and scores."""
 
     def plant_roots(self) -> None:
         """Choose the next trees' scales and make their roots."""

@@ -48,6 +48,7 @@ class TrainingInputs:
     first_tree: int  # the number of trees that the model has already
     log_rounds: int  # the rounds whose metrics can wait to be read
     log_trees: int  # the trees that can: those of all these rounds, or only some of one round
+    logged_rows: HostArray  # the validation rows whose scores are logged after each round, counted among all rows
 
     @property
     def n_metrics(self) -> int:
@@ -57,6 +58,11 @@ class TrainingInputs:
     def n_metric_sums(self) -> int:
         """Of a round and a part. They are in the order of [group, term]."""
         return self.n_sum_groups * self.n_metrics
+
+    @property
+    def score_log_shape(self) -> tuple[int, int, int]:
+        """As [logged round, output, logged row]. The first is the round before the log's trees."""
+        return self.log_rounds + 1, self.settings.n_outputs, len(self.logged_rows)
 
     @property
     def is_distributed(self) -> bool:

@@ -57,7 +57,7 @@ class HostState:
     """The arrays that this module works on, and the part of a workspace that only reads them.
 
     A single record is kept as an array of one, because compiled code can share only arrays. Trees grow in place in the
-    log, which is `nodes`, `splits` and `buckets`, and stay there until the engine reads them.
+    log, which is `nodes`, `splits`, `buckets` and `score_log`, and stay there until the engine reads them.
     """
 
     settings: RecordArray[Settings]
@@ -68,6 +68,7 @@ class HostState:
     nodes: RecordTable[Node]  # [logged tree, node]
     splits: RecordTable[Split]  # [logged tree, node]: the best split of each node that has a gain
     buckets: HostArray  # [logged round, training or validation, metric sum, bucket]
+    score_log: HostArray  # [logged round, output, logged row]
     candidates: RecordTable[Split]  # [new node, group of features]: the best split within each group
     tasks: RecordArray[HistogramTask]  # the histograms that the next wave sums from rows
     queue: HostArray  # [position]: a node's number
@@ -86,6 +87,7 @@ class HostState:
         self.nodes = cast(RecordTable[Node], np.zeros(log_shape, Node.struct))
         self.splits = cast(RecordTable[Split], np.zeros(log_shape, Split.struct))
         self.buckets = np.zeros((inputs.log_rounds + 1, 2, inputs.n_metric_sums, N_BUCKETS), np.int64)
+        self.score_log = np.zeros(inputs.score_log_shape)
         self.candidates = cast(RecordTable[Split], np.zeros((most_new_nodes, candidates_per_node), Split.struct))
         self.tasks = cast(RecordArray[HistogramTask], np.zeros(most_new_nodes, HistogramTask.struct))
         self.queue = np.zeros(settings.node_capacity, np.int64)
@@ -107,7 +109,8 @@ class HostState:
 
     def read_log(self, n_trees: int) -> FinishedTrees:
         n_rounds = math.ceil(n_trees / self.settings[0].n_outputs)
-        return FinishedTrees(self.nodes[:n_trees], self.splits[:n_trees], self.buckets[: n_rounds + 1])
+        rounds = slice(n_rounds + 1)
+        return FinishedTrees(self.nodes[:n_trees], self.splits[:n_trees], self.buckets[rounds], self.score_log[rounds])
 
 
 # Where the fit stands

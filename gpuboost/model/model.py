@@ -25,6 +25,7 @@ from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.ragged import Ragged
 from gpuboost.losses.links import Link
 from gpuboost.model import container, migrations, sections
+from gpuboost.model.calibration import Calibration, restore_calibration
 from gpuboost.model.container import Contents
 from gpuboost.model.forest import Forest, require
 from gpuboost.model.rows import EncodedRows, squeeze
@@ -63,6 +64,7 @@ class Model:
     baseline: HostArray = field(default_factory=lambda: np.empty((2, 0)))
     has_offset: bool = False  # It was fitted with an offset, so a score without one means little.
     has_censoring: bool = False
+    calibration: Calibration | None = None  # of a regression model that had held-out predictions
     _shortened: dict[int, "Model"] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -103,6 +105,24 @@ class Model:
             self._shortened.clear()
             self._shortened[n_rounds] = shortened
         return shortened
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.calibration is not None and self.calibration.n_rounds == self.forest.n_rounds
+
+    def with_calibration(self, calibration: Calibration) -> "Model":
+        """Its shifts go into the intercept, where predictions, explanations and exports all find them."""
+        model = replace(self, calibration=calibration)
+        if not model.is_calibrated or not calibration.shifts.any():
+            return model
+        return replace(model, forest=replace(self.forest, intercept=calibration.fitted_intercept + calibration.shifts))
+
+    @property
+    def fitted_forest(self) -> Forest:
+        """The forest without those shifts, from which a warm start goes on."""
+        if self.calibration is None:
+            return self.forest
+        return replace(self.forest, intercept=self.calibration.fitted_intercept)
 
     # Prediction
 
@@ -170,6 +190,12 @@ class Model:
         spreads = formulas.apply(exp, xp.asarray(scores[:, 1:], copy=True))
         return xp.stack([scores[:, 0], spreads[:, 0]])
 
+    def intervals(self, scores: Array, formulas: Formulas, coverage: float) -> Array:
+        """The lower and the upper bounds, as [row, 2] or as [row, target, 2]."""
+        assert self.calibration is not None
+        bounds = self.calibration.intervals(self.link, scores, formulas, coverage)
+        return bounds[:, 0, :] if bounds.shape[1] == 1 else bounds
+
     def likeliest_classes(self, scores: Array, formulas: Formulas) -> Array:
         """Each row's class number."""
         if scores.shape[1] > 1:
@@ -205,6 +231,8 @@ class Model:
     def arrays(self) -> dict[str, HostArray]:
         """By their names in a file."""
         arrays = self.forest.tables() | sections.typical_value_arrays(self.typical_values)
+        if self.calibration is not None:
+            arrays |= self.calibration.arrays()
         return arrays | {"baseline": self.baseline} | sections.schema_arrays(self.schema)
 
     def to_contents(self) -> Contents:
@@ -220,6 +248,8 @@ class Model:
         }
         if self.output_names:
             header["output_names"] = self.output_names
+        if self.calibration is not None:
+            header["calibration"] = self.calibration.describe()
         return Contents(header | sections.describe_schema(self.schema), self.arrays())
 
     @classmethod
@@ -254,6 +284,7 @@ class Model:
             baseline=sections.restore_baseline(arrays),
             has_offset=bool(header["has_offset"]),
             has_censoring=bool(header["has_censoring"]),
+            calibration=restore_calibration(header.get("calibration"), arrays, link, forest.n_outputs),
         )
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[bytes, HostArray | None]]:

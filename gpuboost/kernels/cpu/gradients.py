@@ -186,6 +186,16 @@ def gradient_operation(program: Program, coupling: Program | None, is_weighted: 
     return compute_gradients
 
 
+def log_scores(state: State, thread: int) -> None:
+    """At the start of a round, copy the logged rows' scores into the log."""
+    if thread != 0 or not state.loop_state[0].new_round:
+        return
+    round_in_log = logged_round(state)
+    for output in range(len(state.scores)):
+        for place in range(len(state.logged_rows)):
+            state.score_log[round_in_log, output, place] = state.scores[output, state.logged_rows[place]]
+
+
 @helper
 def bound_sums(counts: HostArray, shift: int) -> tuple[float, float]:
     """Upper bounds on the sum of the magnitudes times 2**shift, and on the sum of their low 32 bits.

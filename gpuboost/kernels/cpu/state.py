@@ -71,6 +71,7 @@ class State(HostState):
     nodes: Annotated[RecordTable[Node], Node.struct, "logged tree, node"]
     splits: Annotated[RecordTable[Split], Split.struct, "logged tree, node"]
     buckets: Annotated[HostArray, np.int64, "logged round, training or validation, metric, bucket"]
+    score_log: Annotated[HostArray, np.float64, "logged round, output, logged row"]
     candidates: Annotated[RecordTable[Split], Split.struct, "new node, group of features"]
     tasks: Annotated[RecordArray[HistogramTask], HistogramTask.struct, "task"]
     queue: Annotated[HostArray, np.int64, "position"]
@@ -120,6 +121,7 @@ class State(HostState):
     parameters: Annotated[HostArray, np.float64, "output"]
     smoothing: Annotated[HostArray, np.float64, "output"]
     scores: Annotated[HostArray, np.float64, "output, row"]
+    logged_rows: Annotated[HostArray, np.int64, "logged row"]
     derivatives: Annotated[HostArray, np.float32, "output, each row's gradient and then its hessian"]
     exponent_counts: Annotated[HostArray, np.int64, "thread, output, gradient or hessian, exponent"]
 

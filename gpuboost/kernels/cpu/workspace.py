@@ -103,6 +103,7 @@ class CpuWorkspace(State):
         self.parameters = inputs.parameters.copy()
         self.smoothing = np.zeros(n_outputs)
         self.scores = np.array(np.broadcast_to(inputs.scores, (n_outputs, n_rows)), order="C")
+        self.logged_rows = inputs.logged_rows
         self.derivatives = np.zeros((n_outputs, 2 * n_rows), np.float32)
         self.exponent_counts = np.zeros((n_threads, n_outputs, 2, gradients.N_EXPONENTS), np.int64)
         self.chunk_max_score = np.zeros((n_threads, gradients.CHUNK_ROWS))
@@ -213,6 +214,8 @@ class CpuWorkspace(State):
     def compute_gradients(self) -> None:
         is_weighted = self.inputs.weight is not None
         self.submit(gradients.gradient_operation(self.inputs.program, self.inputs.coupling, is_weighted))
+        if len(self.logged_rows):
+            self.submit(gradients.log_scores)
 
     def plant_roots(self) -> None:
         self.submit(gradients.plant_roots)

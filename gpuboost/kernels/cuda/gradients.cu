@@ -121,8 +121,9 @@ __device__ __forceinline__ void clear_shared(Cell* cells, int n_cells) {
 }
 
 // At the start of a round, computes the training rows' derivatives and counts their exponents, and sums the metrics
-// of the training rows and then of the validation rows. With one output, `adds_last_tree` first does the work of
-// `update_scores` for the tree that has just been closed, which saves a launch and a pass over the scores.
+// of the training rows and then of the validation rows. It logs the scores of those that have a place in the log. With
+// one output, `adds_last_tree` first does the work of `update_scores` for the tree that has just been closed, which
+// saves a launch and a pass over the scores.
 //
 // The grid is (any number of blocks, outputs). A thread takes one row at a time, and a block gathers its counts and
 // sums in shared memory.
@@ -147,7 +148,10 @@ extern "C" __global__ void compute_gradients(
     const double* __restrict__ smoothing,    // [output]
     u32* exponent_counts,                    // [output][gradient or hessian][exponent field]
     int n_sum_groups,                        // 1, or the number of outputs if each has sums of its own
-    u64* buckets                             // [logged round][training or validation][group][metric][bucket]
+    u64* buckets,                            // [logged round][training or validation][group][metric][bucket]
+    int n_logged_rows,
+    const int* __restrict__ log_places,      // [validation row]: its place among the logged rows, or -1
+    double* __restrict__ score_log           // [logged round][output][logged row]
 ) {
   __shared__ u32 block_counts[2 * N_EXPONENTS];
   __shared__ u64 block_sums[N_METRIC_SUMS * BUCKET_COPIES + 1];  // There may be no metric, but no array may be empty.
@@ -157,6 +161,7 @@ extern "C" __global__ void compute_gradients(
   const int last_part = settings.n_rows > settings.n_train ? VALIDATION : TRAINING;
   derivatives += (i64)output * settings.n_train;
   draws += draw_offset(settings, output);
+  score_log += (logged_round * settings.n_outputs + output) * n_logged_rows;
   const BinnedRows binned = {by_column, (u32)settings.n_rows, entries, entry_starts};
   const i64 last_in_log = log_offset(settings, loop_state, /* tree_slot */ 0) - settings.node_capacity;
   const GrownTree last_tree = {routes, nodes + last_in_log, splits + last_in_log, node_of_row};
@@ -185,7 +190,11 @@ extern "C" __global__ void compute_gradients(
       for (int metric = 0; metric < N_METRICS; ++metric) {
         add_metric_term(block_sums, metric, results[FIRST_METRIC_RESULT + metric]);
       }
-      if (!is_training) continue;
+      if (!is_training) {
+        const int place = n_logged_rows > 0 ? log_places[row - start] : -1;
+        if (place >= 0) score_log[place] = inputs.score;
+        continue;
+      }
       const float gradient = results[GRADIENT_RESULT];
       const float hessian = results[HESSIAN_RESULT];
       derivatives[row] = make_float2(gradient, hessian);

@@ -52,6 +52,7 @@ class LogMirror(NamedTuple):
     nodes: Mirror
     splits: Mirror
     buckets: Mirror
+    score_log: Mirror
     logged_sums: Mirror
 
 
@@ -192,6 +193,7 @@ class CudaRoundQueue:
             mirror.nodes.queue_copy(most_nodes)
             mirror.splits.queue_copy(most_nodes)
             mirror.buckets.queue_copy(most_logged_rounds * values["buckets"][0].size)
+            mirror.score_log.queue_copy(most_logged_rounds * values["score_log"][0].size)
             mirror.logged_sums.queue_copy(most_logged_rounds * self.sums_per_round)
             self.uncollected.append((mirror, cupy.cuda.get_current_stream().record()))
 
@@ -203,11 +205,13 @@ class CudaRoundQueue:
         n_trees = loop_state.tree - loop_state.first_tree
         n_rounds = loop_state.tree // self.settings.n_outputs - loop_state.first_tree // self.settings.n_outputs
         buckets = mirror.buckets.values.reshape(self.workspace.values["buckets"].shape)
+        scores = mirror.score_log.values.reshape(self.workspace.inputs.score_log_shape)
         sums = mirror.logged_sums.values.reshape(len(buckets), self.sums_per_round)
         trees = FinishedTrees(
             nodes=mirror.nodes.values.reshape(-1, self.settings.node_capacity)[:n_trees],
             splits=mirror.splits.values.reshape(-1, self.settings.node_capacity)[:n_trees],
             buckets=buckets[: n_rounds + 1],
+            scores=scores[: n_rounds + 1],
         )
         sums_by_round = [to_fractions(own) for own in sums[1 : n_rounds + 1]]
         return LogCopy(trees, sums_by_round, had_no_more_trees=loop_state.tree >= loop_state.stop_tree)

@@ -111,7 +111,8 @@ class CudaWorkspace:
             "pool": cupy.empty(pool_shape, np.int64),
         }
         values |= UNFUSED | self.bins.arguments | self.pack_histograms.values | self.searches.values
-        values |= self.allocate_derivatives() | self.allocate_row_lists() | self.allocate_trees()
+        values |= self.allocate_derivatives() | self.allocate_score_log()
+        values |= self.allocate_row_lists() | self.allocate_trees()
         if self.entry_histograms is not None:
             values |= self.entry_histograms.values
         if self.refits:
@@ -148,6 +149,16 @@ class CudaWorkspace:
             "buckets": cupy.zeros((inputs.log_rounds + 1, 2, inputs.n_metric_sums, N_BUCKETS), np.int64),
             "n_sum_groups": inputs.n_sum_groups,
         }
+
+    def allocate_score_log(self) -> dict[str, Any]:
+        inputs = self.inputs
+        n_logged_rows = len(inputs.logged_rows)
+        values = {"n_logged_rows": n_logged_rows, "log_places": None, "score_log": cupy.zeros(inputs.score_log_shape)}
+        if n_logged_rows:
+            places = np.full(self.settings.n_rows - self.settings.n_train, -1, np.int32)
+            places[inputs.logged_rows - self.settings.n_train] = np.arange(n_logged_rows)
+            values["log_places"] = cupy.asarray(places)
+        return values
 
     def allocate_row_lists(self) -> dict[str, Any]:
         """Which rows are drawn, and which node has each."""
@@ -334,7 +345,8 @@ class CudaWorkspace:
         n_rounds = divide_rounding_up(n_trees, self.settings.n_outputs)
         nodes = self.values["nodes"].download(n_nodes).reshape(-1, capacity)
         splits = self.values["splits"].download(n_nodes).reshape(-1, capacity)
-        return FinishedTrees(nodes, splits, self.values["buckets"][: n_rounds + 1].get())
+        buckets, scores = (self.values[name][: n_rounds + 1].get() for name in ("buckets", "score_log"))
+        return FinishedTrees(nodes, splits, buckets, scores)
 
     def write_derivatives(self, gradients: Array, hessians: Array) -> None:
         derivatives = self.values["derivatives"].memory.view(np.float32).reshape(-1, 2)

@@ -59,6 +59,7 @@ class PortableWorkspace(tree_builder.HostState):
         self.training_rows = self.all_rows[: inputs.settings.n_train]
         self.targets = [self.load(target) for target in inputs.target]  # [output][row], or one for all outputs
         self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in inputs.scores]  # [output][row]
+        self.logged_rows = self.load(inputs.logged_rows)
         self.refit_weights = self.load(inputs.refit_weights.astype(np.float64))
         self.parameters = inputs.parameters
         self.smoothing = np.zeros(inputs.settings.n_outputs)
@@ -152,6 +153,9 @@ class PortableWorkspace(tree_builder.HostState):
             self.exponent_counts.append(counts)
             first_sum = output % self.inputs.n_sum_groups * len(metric_terms)
             add_metric_terms(buckets[:, first_sum:], metric_terms, settings.n_train)
+        if len(self.inputs.logged_rows):
+            logged_scores = xp.stack([xp.take(scores, self.logged_rows) for scores in self.scores])
+            self.score_log[tree_builder.logged_round(self)] = to_host(logged_scores)
 
     def evaluate_loss(self, output: int, row_inputs: dict[str, Array]) -> list[Array]:
         """For one output: the gradient, the hessian and each metric's term, as [row]."""
