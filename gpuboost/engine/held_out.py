@@ -115,6 +115,6 @@ class ScoreLog:
     def held_out(self, scaled_scores: HostArray) -> HeldOut:
         """All workers' rows, given this worker's scores in the form of `by_round`."""
         sample = self.sample
-        scores = np.ldexp(scaled_scores.T, -self.data.score_shifts)
+        scores = self.data.score_scale.in_users_units(scaled_scores.T)
         weight = None if sample.targets.weight is None else sample.gather(sample.targets.weight).astype(np.float64)
         return HeldOut(sample.gather(scores), sample.gather(sample.targets.target).astype(np.float64), weight)
