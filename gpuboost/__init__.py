@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpuboost import losses
 from gpuboost.estimators.classifier import BoostingClassifier
+from gpuboost.estimators.forests import ForestClassifier, ForestRegressor
 from gpuboost.estimators.loading import load
 from gpuboost.estimators.ranker import BoostingRanker
 from gpuboost.estimators.regressor import BoostingRegressor
@@ -24,6 +25,8 @@ __all__ = [
     "BoostingRegressor",
     "BoostingRegressorCV",
     "BoostingSurvival",
+    "ForestClassifier",
+    "ForestRegressor",
     "__version__",
     "load",
     "losses",

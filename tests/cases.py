@@ -13,10 +13,17 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
+from gpuboost import (
+    BoostingClassifier,
+    BoostingRanker,
+    BoostingRegressor,
+    BoostingSurvival,
+    ForestClassifier,
+    ForestRegressor,
+)
 from gpuboost.estimators import defaults
 from gpuboost.kernels.cuda import kernels, launch, source
-from tests.support import PLAIN, make_data
+from tests.support import CPU, PLAIN, make_data
 
 SMALL_MODEL = PLAIN | {"n_estimators": 2, "max_depth": 3}
 OUTLIER_SPACING = 400
@@ -30,7 +37,7 @@ class Case:
     """An estimator, a description of its data, and the limits under which it is fitted."""
 
     estimator: type = BoostingRegressor
-    parameters: dict = field(default_factory=dict)  # changes to `SMALL_MODEL`
+    parameters: dict = field(default_factory=dict)  # changes to `SMALL_MODEL`, or to a forest's defaults
     n_rows: int = 600
     n_features: int = 5
     n_classes: int = 0  # 0 gives a continuous target.
@@ -84,7 +91,8 @@ class Case:
 
     def fit(self, **kernel_set):
         X, y, fit_arguments = self.data()
-        parameters = SMALL_MODEL | self.parameters | kernel_set
+        is_forest = self.estimator in (ForestRegressor, ForestClassifier)
+        parameters = (CPU if is_forest else SMALL_MODEL) | self.parameters | kernel_set
         with mock.patch.object(defaults, "MOST_CHOSEN_ROUNDS", 1):  # One round of a trial reaches all its kernels.
             return self.estimator(**parameters).fit(X, y, **fit_arguments)
 
@@ -203,6 +211,12 @@ CASES = {
         n_features=19,
         n_rare_columns=12,
         is_sparse_input=True,
+    ),
+    "a forest whose last round is not full": Case(
+        estimator=ForestRegressor,
+        parameters={"n_estimators": 3, "max_features": 1, "categorical_features": [3]},
+        n_rows=40,
+        limits={"tree_slots": 2},
     ),
     "many processors": Case(
         estimator=BoostingClassifier,

@@ -80,14 +80,17 @@ def has_statistics(estimator):
 def outcome(model, X):
     """Everything about a fitted model that the promise covers, as bytes."""
     methods = ("predict_proba", "decision_function") if is_classifier(model) else ("predict",)
-    found = {name: getattr(model, name)(X).tobytes() for name in methods}
+    found = {name: getattr(model, name)(X).tobytes() for name in methods if hasattr(model, name)}
     found |= {
         "fingerprint": model.fingerprint_,
         "trees": model.model_.forest.nodes.tobytes(),
         "covers": model.model_.forest.covers.tobytes(),
         "rounds": model.n_estimators_,
     }
-    found |= {(part, name): values.tobytes() for part, each in model.history_.items() for name, values in each.items()}
+    history = getattr(model, "history_", {})
+    found |= {(part, name): values.tobytes() for part, each in history.items() for name, values in each.items()}
+    if hasattr(model, "oob_prediction_"):
+        found["out of bag"] = np.append(model.oob_prediction_, model.oob_score_).tobytes()
     if model.model_.is_calibrated:
         coverage = model.model_.calibration.highest_coverage * 0.9
         found |= {name: array.tobytes() for name, array in model.model_.calibration.arrays().items()}

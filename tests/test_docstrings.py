@@ -13,7 +13,7 @@ import gpuboost.plot
 from gpuboost.estimators.parameter_text import ATTRIBUTE_TEXT, PARAMETER_TEXT, format_default
 from tests.support import ROOT
 
-ESTIMATORS = [getattr(gpuboost, name) for name in gpuboost.__all__ if name.startswith("Boosting")]
+ESTIMATORS = [getattr(gpuboost, name) for name in gpuboost.__all__ if name.startswith(("Boosting", "Forest"))]
 
 
 def exported():

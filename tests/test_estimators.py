@@ -18,13 +18,15 @@ from gpuboost import (
     BoostingRegressor,
     BoostingRegressorCV,
     BoostingSurvival,
+    ForestClassifier,
+    ForestRegressor,
 )
 from gpuboost.data.checks import as_float_column
 from gpuboost.engine import devices, plan
 from gpuboost.estimators.ranker import Ranking
 from gpuboost.kernels.arrays import to_host
 from gpuboost.losses.ranking import HIGHEST_RELEVANCE
-from tests.support import classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
+from tests.support import CPU, classifier, fit_everywhere, make_data, model_for, on_each_kernel_set, regressor
 
 SMALL_X, SMALL_Y = make_data(n_rows=50, n_features=3)
 UNIT_WEIGHTS = np.ones(50)
@@ -76,6 +78,8 @@ def expected_failures(estimator):
         BoostingClassifierCV(**QUICK_FIT, cv=2, param_grid={"max_depth": [2, 4]}),
         BoostingSurvival(**QUICK_FIT),
         RankerOfOneQuery(**QUICK_FIT),
+        ForestRegressor(**CPU, n_estimators=5),
+        ForestClassifier(**CPU, n_estimators=5),
     ],
     expected_failed_checks=expected_failures,
 )

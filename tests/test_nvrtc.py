@@ -96,6 +96,7 @@ VARIANTS = {
     "search": SEARCHES,
     "subsets": SEARCHES,
     "refit": DESCENTS[:2],
+    "averaging": DESCENTS[2:],
     "messages": [{}],
     "sorting": [{}],
     "pairs": [{"evaluate": PAIR_PROGRAM}],

@@ -99,7 +99,8 @@ def test_columns_of_many_types_keep_the_rules(checker):
 def test_the_cases_reach_every_kernel(machine, no_self_check):
     run_shards()
     sorting_cases = ("ranking", "survival", "AUC of several classes")
-    for name in ("refitted and constrained", "classes in two turns", "sparse input, in folds", *sorting_cases):
+    growing_cases = ("refitted and constrained", "classes in two turns", "a forest whose last round is not full")
+    for name in (*growing_cases, "sparse input, in folds", *sorting_cases):
         with pytest.MonkeyPatch.context() as patch:
             run_case(CASES[name], patch)
     fit_columns_of_many_types()

@@ -13,7 +13,7 @@ from sklearn.base import clone
 from benchmarks.hardware import fits, sanitizer
 from benchmarks.hardware.recorder import Recorder
 from benchmarks.shards import fit_on_threads
-from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival
+from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingSurvival, ForestRegressor
 from gpuboost.estimators import defaults
 from gpuboost.kernels.cuda import launch
 from gpuboost.kernels.cuda.declarations import SPAN_PLACES
@@ -77,6 +77,8 @@ def list_cases(tiny: bool) -> Iterator[Case]:
     yield Case("survival with ties", model, long_features, 1.0 + long_grades, {})
     model = BoostingRegressor(**size, loss="huber", max_bins=31)
     yield Case("Huber on two workers", model, features, target, {}, is_sharded=True)
+    model = ForestRegressor(n_estimators=3, max_depth=size["max_depth"] + 1, max_features=2, max_bins=31)
+    yield Case("a forest, side by side", model, features, target, {})
     if not tiny:
         model = BoostingRegressor(**size, subsample=1.0, monotonic_cst={0: 1})
         yield Case("squared error, monotone, float64", model, features.astype(np.float64), target, {})

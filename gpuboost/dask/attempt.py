@@ -15,7 +15,7 @@ from gpuboost.dask.partitions import Shard
 from gpuboost.dask.worker import Assignment, fit_on_worker
 from gpuboost.engine.checkpoint import Checkpoint, Checkpointer, FileCheckpointer
 from gpuboost.engine.result import FitResult
-from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.base import BaseEnsemble
 
 POLL_SECONDS = 0.25
 FETCH_SECONDS = 60  # the longest wait for a finished task's result
@@ -44,7 +44,7 @@ class Attempt:
         self.addresses = list(shards)
         self.tasks: list[Future] = []  # by rank
 
-    def run(self, estimator: BaseBoosting, has_validation: bool) -> FitResult | None:
+    def run(self, estimator: BaseEnsemble, has_validation: bool) -> FitResult | None:
         """The fit's result, or None if a worker was lost."""
         result = None
         try:
@@ -72,7 +72,7 @@ class Attempt:
         answers = self.client.run(function, self.id, *arguments, workers=alive, on_error="ignore")
         return list(answers.values())
 
-    def submit(self, address: str, estimator: BaseBoosting, has_validation: bool) -> Future:
+    def submit(self, address: str, estimator: BaseEnsemble, has_validation: bool) -> Future:
         shard = self.shards[address]
         assignment = Assignment(
             attempt_id=self.id,

@@ -12,14 +12,15 @@ from gpuboost.dask.partitions import DaskCollection, assign_shards, start_batche
 from gpuboost.data.batches import Batch, is_validation_given
 from gpuboost.engine.checkpoint import Checkpointer
 from gpuboost.engine.result import FitResult
-from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.base import BaseBoosting, BaseEnsemble
 from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.defaults import draw_seed
 from gpuboost.estimators.fitting import open_checkpointer
+from gpuboost.estimators.forests import BaseForest
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.sharding import check_shardable
 
-Estimator = TypeVar("Estimator", bound=BoostingRegressor | BoostingClassifier)
+Estimator = TypeVar("Estimator", bound=BoostingRegressor | BoostingClassifier | BaseForest)
 
 MAX_ATTEMPTS_WITHOUT_PROGRESS = 3
 RETRY_SECONDS = 0.5  # The pause before the next attempt grows by this much with each that made no progress.
@@ -41,11 +42,11 @@ def fit(
     """Fit a regressor or classifier on a Dask cluster. The model is that of a local `fit` to the same rows.
 
     The training features stay on their workers, apart from the sample that decides the bins. If a worker is lost,
-    Dask computes its partitions again, and the fit goes on from the last finished round.
+    Dask computes its partitions again, and the fit goes on from the last finished round. A forest starts anew.
 
     Parameters
     ----------
-    estimator : BoostingRegressor or BoostingClassifier
+    estimator : BoostingRegressor, BoostingClassifier, ForestRegressor or ForestClassifier
         It is fitted in place. Its callbacks run on one worker, and its checkpoint is written by the client. With
         `n_jobs=None` each worker uses as many threads as Dask gave it.
     X : Dask array or data frame of shape (n_rows, n_columns)
@@ -63,7 +64,7 @@ def fit(
 
     Returns
     -------
-    BoostingRegressor or BoostingClassifier
+    estimator
         `estimator` itself, which no longer needs the cluster. After an error it is as it was before.
 
     Raises
@@ -78,13 +79,16 @@ def fit(
     has_validation = is_validation_given(Batch(X_val, y_val, sample_weight_val, offset_val))
     if client is None:
         client = default_client()
-    checkpointer: Checkpointer | None = open_checkpointer(estimator)
-    if checkpointer is None:
-        checkpointer = Checkpointer()  # Without a file, the rounds still pass from one attempt to the next.
 
     # All workers and attempts need the same seed, so it is drawn here. Only the client writes the checkpoint file.
     seed = draw_seed(estimator.random_state)
-    for_workers = clone(estimator).set_params(random_state=seed, checkpoint=None, verbose=False)
+    for_workers = clone(estimator).set_params(random_state=seed, verbose=False)
+    checkpointer = Checkpointer()  # Without a file, the rounds still pass from one attempt to the next.
+    if isinstance(estimator, BaseBoosting):
+        checkpointer = open_checkpointer(estimator) or checkpointer
+        for_workers.set_params(checkpoint=None)
+    elif has_validation:
+        raise ValueError("A forest takes no validation rows. Its oob_score_ needs none.")
 
     training = start_batches(client, {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset})
     validation = []
@@ -97,7 +101,7 @@ def fit(
 
 def fit_with_retries(
     client: Client,
-    estimator: BaseBoosting,
+    estimator: BaseEnsemble,
     training: Sequence[Future],
     validation: Sequence[Future],
     checkpointer: Checkpointer,

@@ -14,7 +14,7 @@ from gpuboost.data.sources import TRAINING, VALIDATION, Source
 from gpuboost.engine.checkpoint import Checkpoint, Checkpointer
 from gpuboost.engine.monitor import Callback
 from gpuboost.engine.result import FitResult
-from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.base import BaseBoosting, BaseEnsemble
 from gpuboost.estimators.rules import as_list
 from gpuboost.estimators.sharding import fit_shard
 
@@ -25,7 +25,7 @@ class Assignment:
 
     attempt_id: str
     addresses: list[str]  # of all workers, by rank
-    estimator: BaseBoosting  # It is not fitted, and only gives the parameters.
+    estimator: BaseEnsemble  # It is not fitted, and only gives the parameters.
     checkpoint: Checkpoint | None  # the rounds to go on from
     checkpoint_title: str  # names that checkpoint in errors
     training_positions: list[int]  # of this worker's batches, among those of all workers
@@ -64,7 +64,7 @@ def fit_on_worker(assignment: Assignment, *batches: Batch) -> FitResult | None:
     estimator = clone(assignment.estimator)  # Workers that are threads of one process may share the assignment's.
     if estimator.n_jobs is None:
         estimator.set_params(n_jobs=worker.state.nthreads)
-    if estimator.callbacks:
+    if isinstance(estimator, BaseBoosting) and estimator.callbacks:
         estimator.set_params(callbacks=[partial(run_callbacks, as_list(estimator.callbacks), communicator)])
 
     result = fit_shard(estimator, make_sources(assignment, batches, communicator), checkpointer)

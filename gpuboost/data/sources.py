@@ -67,6 +67,7 @@ class Source:
         # `scan` fills these in.
         self.kept_rows: list[HostArray | None] = []  # by batch, as `rows_that_count` gives them
         self.kept_counts: list[int] = []
+        self.given_counts: list[int] = []
         self.summary: ColumnSummary | None = None
         self.data_like: Array = np.empty(0)  # an empty array of the library and on the device of the features
 
@@ -138,6 +139,7 @@ class Source:
             targets = targets.take(np.arange(n_rows))  # This copies. A view would keep its whole batch alive.
         self.kept_rows.append(kept_rows)
         self.kept_counts.append(targets.n_rows)
+        self.given_counts.append(n_rows)
         return targets
 
     def check_row_count(self) -> None:
@@ -189,6 +191,18 @@ class Source:
                 own_numbers.append(np.arange(start, start + count))
             start += count
         return np.concatenate(own_numbers)
+
+    def find_kept_rows(self) -> HostArray:
+        """For each row that was given, to any worker, whether it is kept."""
+        positions = self.positions or range(len(self.given_counts))
+        own_flags = {}
+        for position, n_given, kept_rows in zip(positions, self.given_counts, self.kept_rows, strict=True):
+            own_flags[position] = np.zeros(n_given, bool)
+            own_flags[position][slice(None) if kept_rows is None else kept_rows] = True
+        flags_at_position: dict[int, HostArray] = {}
+        for flags in self.communicator.allgather(own_flags):
+            flags_at_position |= flags
+        return np.concatenate([flags_at_position[position] for position in sorted(flags_at_position)])
 
     def tables_between_pauses(self, kernels: Kernels) -> Iterator[Table]:
         """A further pass. A stream runs the user's code, which may overwrite one batch to make the next."""

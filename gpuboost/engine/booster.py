@@ -129,10 +129,9 @@ class Booster:
         program = trace_row_program(data, metrics)
         self.measured_parts = range(TRAIN if keeps_trees else VALIDATION, len(data.parts))
         self.term_sums = TermSums(data, metrics, self.measured_parts)
-        n_logged_rows = 0 if score_log is None else score_log.n_rows
-        plan = make_plan(data, parameters, n_folds, self.term_sums.sums_per_tree, n_logged_rows)
-        loss_parameters = loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
-        self.start = self.plant_intercept(parameters, loss_parameters) if start is None else start
+        self.loss_parameters = loss.row_parameters(data.targets_of(TRAIN), data.target_shift)
+        plan = self.make_plan(parameters, n_folds)
+        self.start = self.plant_intercept(parameters) if start is None else start
         self.finished = [] if resumed is None else [resumed]
         self.n_rounds = self.start.n_rounds + (0 if resumed is None else len(resumed.metrics))
         self.has_diverged = False
@@ -140,7 +139,7 @@ class Booster:
         self.listwise_caches: list[ListwiseCache | None] = [None] * len(data.parts)
         self.queued_metrics: dict[tuple[int, int], ReadMetric] = {}  # by the part, and the metric's position
 
-        inputs = self.training_inputs(parameters, plan, program, loss_parameters)
+        inputs = self.training_inputs(parameters, plan, program)
         self.workspace = data.kernels.workspace(data.binned, inputs)
         self.queue = self.make_queue(inputs)
         if isinstance(loss, ListwiseLoss):
@@ -157,6 +156,10 @@ class Booster:
             needs_host_each_round = any(metric.enqueue is None for metric in score_metrics)
         self.most_rounds = 1 if needs_host_each_round else plan.log_rounds
         self.runs_ahead = self.queue is not None and not needs_host_each_round
+
+    def make_plan(self, parameters: Parameters, n_folds: int) -> Plan:
+        n_logged_rows = 0 if self.score_log is None else self.score_log.n_rows
+        return make_plan(self.data, parameters, n_folds, self.term_sums.sums_per_tree, n_logged_rows)
 
     def make_queue(self, inputs: TrainingInputs) -> RoundQueue | None:
         """A distributed fit has none, as the host takes part in each of its waves."""
@@ -189,20 +192,18 @@ class Booster:
                     self.queued_metrics[part, index] = metric.enqueue(rows)
         return QueuedGrower(self.workspace, queue, inputs, n_waves)
 
-    def plant_intercept(self, parameters: Parameters, loss_parameters: HostArray) -> Forest:
+    def plant_intercept(self, parameters: Parameters) -> Forest:
         """A forest without trees."""
         data = self.data
         if parameters.init == "zero":
             return Forest.empty(np.zeros(data.loss.n_outputs))
-        scaled_intercept = data.loss.intercept(data.targets_of(TRAIN), loss_parameters)
+        scaled_intercept = data.loss.intercept(data.targets_of(TRAIN), self.loss_parameters)
         return Forest.empty(data.score_scale.in_users_units(scaled_intercept))
 
     def scores_after(self, n_rounds: int) -> HostArray:
         return start_scores(self.data, self.result().forest.rounds(0, n_rounds))
 
-    def training_inputs(
-        self, parameters: Parameters, plan: Plan, program: Program, loss_parameters: HostArray
-    ) -> TrainingInputs:
+    def training_inputs(self, parameters: Parameters, plan: Plan, program: Program) -> TrainingInputs:
         data = self.data
         forest = self.result().forest
         coupling = data.loss.coupling(ROW)
@@ -212,7 +213,7 @@ class Booster:
             cells=plan.cells,
             monotone=plan.monotone,
             interaction_sets=plan.interaction_sets,
-            parameters=loss_parameters,
+            parameters=self.loss_parameters,
             target=np.ascontiguousarray(target_by_column),
             narrow_target=data.narrow_target,
             weight=None if isinstance(data.loss, ListwiseLoss) else data.targets.weight,

@@ -28,6 +28,7 @@ from gpuboost.kernels.blocks import divide_rounding_up
 from gpuboost.kernels.cells import CellLayout, lay_out_cells
 from gpuboost.kernels.protocol import DISTRIBUTED_LIMITS, FEWEST_SLOTS, Limits
 from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, QUANTILE_REFIT, Node, Settings, Split
+from gpuboost.kernels.training_inputs import margin_of_draws
 from gpuboost.losses import Loss
 from gpuboost.model.model import MULTILABEL
 
@@ -45,6 +46,7 @@ MOST_DRAWS_OF_A_ROW = 12  # More have a probability below 1 / N_HASHES.
 DEEPEST_FULL_TREE = 31  # Such a tree already has more leaves than a fit can have rows.
 ROOM_FOR_SPECULATION = 4  # the nodes that there is room for, for each one that a tree under a leaf budget keeps
 
+NODE_BYTES = Node.struct.itemsize + Split.struct.itemsize  # in the log
 BYTES_PER_CELL = 3 * 8  # a count, a gradient and a hessian, as int64
 BYTES_PER_SCORE = 8
 SLOTS_FOR_SIX_LEVELS = 48  # what a full tree of depth 6 needs, and may have however few the rows are
@@ -118,10 +120,19 @@ def plan_draws(parameters: Parameters, settings: Settings) -> HostArray:
     return limits
 
 
+def count_distinct_rows(parameters: Parameters, n_rows: int) -> int:
+    """The most rows that a sample has. A bootstrap leaves out over a third, which saves a deep tree that much room."""
+    if not parameters.bootstrap:
+        return n_rows
+    chance_of_a_draw = -math.expm1(-parameters.subsample)
+    return min(math.ceil(chance_of_a_draw * n_rows) + margin_of_draws(n_rows), n_rows)
+
+
 def tree_bounds(parameters: Parameters, n_rows: int) -> TreeBounds:
     most_draws = 2 * n_rows if parameters.bootstrap else n_rows
     leaves_by_draws = max(most_draws // parameters.min_samples_leaf, 2)
-    leaves_by_rows = n_rows + 1  # A row's draws stay together. The 1 leaves room for a split even with one row.
+    # A row's draws stay together. The 1 leaves room for a split even with one row.
+    leaves_by_rows = count_distinct_rows(parameters, n_rows) + 1
     max_leaves = min(leaves_by_draws, leaves_by_rows, 2**DEEPEST_FULL_TREE)
     if parameters.max_depth is not None:
         max_leaves = min(max_leaves, 2 ** min(parameters.max_depth, DEEPEST_FULL_TREE))
@@ -235,22 +246,23 @@ def size_buffers(bounds: TreeBounds, limits: Limits, cells: CellLayout, n_rows: 
 
 
 def size_log(
-    limits: Limits, n_rows: int, n_outputs: int, sizes: BufferSizes, sums_per_tree: int, n_logged_rows: int
+    limits: Limits, n_rows: int, settings: Settings, sums_per_tree: int = 0, n_logged_rows: int = 0
 ) -> tuple[int, int]:
     """The rounds and the trees that can wait on the device before the host has to read them.
 
     Each tree has room for the most nodes that it could get. So with many outputs the log may hold only a part of a
     round, which is some whole turns of the tree slots.
     """
-    tree_bytes = sizes.node_capacity * (Node.struct.itemsize + Split.struct.itemsize)
+    n_outputs = settings.n_outputs
+    tree_bytes = settings.node_capacity * NODE_BYTES
     round_bytes = n_outputs * (tree_bytes + n_logged_rows * BYTES_PER_SCORE)
     if round_bytes <= MOST_LOG_BYTES:
         round_bytes += n_outputs * sums_per_tree * METRIC_SUM_BYTES
         n_rounds = min(limits.log_bytes // round_bytes, limits.burst_rows // n_rows, MOST_LOGGED_ROUNDS)
         n_rounds = max(n_rounds, 1)
         return n_rounds, n_rounds * n_outputs
-    n_turns = max(MOST_LOG_BYTES // (sizes.n_tree_slots * tree_bytes), 1)
-    return 1, n_turns * sizes.n_tree_slots
+    n_turns = max(MOST_LOG_BYTES // (settings.n_tree_slots * tree_bytes), 1)
+    return 1, n_turns * settings.n_tree_slots
 
 
 def count_waves_per_cycle(bounds: TreeBounds) -> int:
@@ -291,6 +303,8 @@ def set_regularization(settings: Settings, data: TrainingData, parameters: Param
     settings.min_child_weight = scaled(parameters.min_child_weight, hessian_shift)
     settings.min_samples_leaf = min(parameters.min_samples_leaf, LARGEST_INT32)
     settings.max_step = scaled(max_step, data.target_shift)
+    settings.lowest_step = -math.inf
+    settings.highest_step = math.inf
     settings.category_smoothing = scaled(parameters.category_smoothing, 0)
     link = data.loss.prediction_link()
     is_each_tree_alone = data.loss.n_outputs == 1 or data.objective.task == MULTILABEL or link.has_spread
@@ -320,6 +334,11 @@ def plan_cells(data: TrainingData, settings: Settings) -> CellLayout:
     return lay_out_cells(data.binned.layout, entry_counts, fewest_entries)
 
 
+def limits_of(data: TrainingData) -> Limits:
+    """Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows."""
+    return DISTRIBUTED_LIMITS if data.communicator.size > 1 else data.kernels.limits
+
+
 def make_plan(
     data: TrainingData, parameters: Parameters, n_folds: int, sums_per_tree: int = 0, n_logged_rows: int = 0
 ) -> Plan:
@@ -328,9 +347,8 @@ def make_plan(
     `sums_per_tree` counts the metrics' sums that the log holds for each output apart.
     `n_logged_rows` counts all workers' rows whose scores are logged after each round.
     """
-    # Workers must grow the same nodes in the same order, whatever their kernel sets and their shares of the rows.
     is_distributed = data.communicator.size > 1
-    limits = DISTRIBUTED_LIMITS if is_distributed else data.kernels.limits
+    limits = limits_of(data)
     limits = limits._replace(pool_bytes=limits.pool_bytes // n_folds)
     n_rows_of_all_workers = data.communicator.total_count(data.n_train)
 
@@ -354,9 +372,7 @@ def make_plan(
     settings.n_tree_slots = sizes.n_tree_slots
     settings.n_histogram_slots = sizes.n_histogram_slots
     settings.wave_width = sizes.wave_width
-    log_rounds, log_trees = size_log(
-        limits, n_rows_of_all_workers, settings.n_outputs, sizes, sums_per_tree, n_logged_rows
-    )
+    log_rounds, log_trees = size_log(limits, n_rows_of_all_workers, settings, sums_per_tree, n_logged_rows)
 
     return Plan(
         settings=settings,

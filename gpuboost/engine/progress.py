@@ -47,6 +47,10 @@ class Progress:
     def show_round(self, metric: str, value: float) -> None:
         if self.bar is not None:
             self.bar.set_postfix_str(f"{metric} {value:.5g}", refresh=False)
+        self.count_round()
+
+    def count_round(self) -> None:
+        if self.bar is not None:
             self.bar.update()
 
     def close(self) -> None:

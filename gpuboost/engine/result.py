@@ -23,3 +23,5 @@ class FitResult:
     kernels: str  # the kernel set's name
     members: tuple[dict[str, Any], ...] = ()  # of a combined model: each one's "weight" and "parameters"
     best_score: float | None = None  # the first metric on held-out rows, with the sign by which higher is better
+    out_of_bag_score: float | None = None  # of a forest
+    out_of_bag_predictions: HostArray | None = None  # A file does not keep them, since it keeps no rows.

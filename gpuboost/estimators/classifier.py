@@ -97,6 +97,10 @@ class Classification(Task):
         return list(map(for_several_labels, metrics)) if objective.task == MULTILABEL else metrics
 
 
+def classes_of(model: Model) -> HostArray:
+    return np.arange(model.n_outputs) if model.classes is None else model.classes
+
+
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
     if predicted.ndim == 2:
         return multilabel.subset_accuracy(y, predicted, sample_weight)
@@ -148,8 +152,7 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
     @property
     def classes_(self) -> HostArray:
         """The labels, sorted. Those of a 0/1 matrix are its columns' positions."""
-        model = self.model_
-        return np.arange(model.n_outputs) if model.classes is None else model.classes
+        return classes_of(self.model_)
 
     def fit(
         self,

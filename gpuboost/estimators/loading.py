@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from gpuboost.estimators.base import BaseBoosting
+from gpuboost.estimators.base import BaseBoosting, BaseEnsemble
 from gpuboost.estimators.classifier import BoostingClassifier, Classification
-from gpuboost.estimators.fitting import check_parameters
+from gpuboost.estimators.forests import BaseForest, ForestClassifier, ForestRegressor
 from gpuboost.estimators.ranker import BoostingRanker, Ranking
 from gpuboost.estimators.regressor import BoostingRegressor, Regression
-from gpuboost.estimators.saving import restore_parameters, restore_result
+from gpuboost.estimators.saving import is_forest, restore_parameters, restore_result
 from gpuboost.estimators.survival import BoostingSurvival, Survival
 from gpuboost.model import container
 from gpuboost.model.model import MULTILABEL
@@ -20,12 +20,18 @@ ESTIMATOR_OF_TASK: dict[str, type[BaseBoosting]] = {
     Ranking.name: BoostingRanker,
     Survival.name: BoostingSurvival,
 }
+FOREST_OF_TASK: dict[str, type[BaseForest]] = {
+    Regression.name: ForestRegressor,
+    Classification.name: ForestClassifier,
+    MULTILABEL: ForestClassifier,
+}
 
 
-def restore_estimator(contents: container.Contents) -> BaseBoosting:
+def restore_estimator(contents: container.Contents) -> BaseEnsemble:
     result = restore_result(contents)
-    estimator = ESTIMATOR_OF_TASK[result.model.task](**restore_parameters(contents))
-    check_parameters(estimator, estimator._make_task())
+    class_of_task = FOREST_OF_TASK if is_forest(contents) else ESTIMATOR_OF_TASK
+    estimator = class_of_task[result.model.task](**restore_parameters(contents))
+    estimator._check_parameters()
     estimator.fit_result_ = result
     return estimator
 
@@ -40,8 +46,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Returns
     -------
-    BoostingRegressor, BoostingClassifier, BoostingRanker or BoostingSurvival
-        A fitted estimator, which predicts the same bytes as the one that was saved.
+    estimator
+        A fitted one of the saved kind, such as a `BoostingRegressor`, which predicts the same bytes.
 
     Raises
     ------

@@ -217,8 +217,8 @@ def documented(**own_text: Text) -> Callable[[Class], Class]:
         ]
         attributes = [
             entry(f"{name} : {text.allowed}", text.meaning)
-            for name, text in ATTRIBUTE_TEXT.items()
-            if hasattr(estimator, name)
+            for name, text in (ATTRIBUTE_TEXT | own_text).items()
+            if name.endswith("_") and hasattr(estimator, name)
         ]
         template = inspect.cleandoc(estimator.__doc__ or "")
         template = template.replace("{parameters}", "\n".join(parameters))

@@ -68,10 +68,15 @@ def describe_parameters(estimator: EnsembleParameters, result: FitResult) -> dic
     return {name: to_json(value) for name, value in parameters.items()}
 
 
+def is_forest(contents: Contents) -> bool:
+    return contents.header.get("is_forest") is True
+
+
 def restore_parameters(contents: Contents) -> dict[str, Any]:
     parameters = {name: from_json(value) for name, value in contents.header["parameters"].items()}
-    parameters["loss"] = restore_loss(parameters["loss"])
-    parameters["checkpoint"] = None  # A file must not choose where a later fit writes.
+    if not is_forest(contents):
+        parameters["loss"] = restore_loss(parameters["loss"])
+        parameters["checkpoint"] = None  # A file must not choose where a later fit writes.
     return parameters
 
 
@@ -83,11 +88,14 @@ def save_estimator(estimator: EnsembleParameters, result: FitResult, path: str |
         "device": result.device,
         "kernels": result.kernels,
     }
+    if not isinstance(estimator, BoostingParameters):
+        header["is_forest"] = True
     if result.members:
         header["members"] = to_json(result.members)
     arrays = dict(contents.arrays)
-    if result.best_score is not None:
-        arrays["best_score"] = np.array([result.best_score])
+    for name, score in {"best_score": result.best_score, "out_of_bag_score": result.out_of_bag_score}.items():
+        if score is not None:
+            arrays[name] = np.array([score])
     for part, curves in result.history.items():
         for metric, values in curves.items():
             arrays[f"history/{part}/{metric}"] = values
@@ -104,11 +112,11 @@ def restore_history(contents: Contents, n_rounds: int) -> History:
     return history
 
 
-def restore_best_score(contents: Contents) -> float | None:
-    stored = contents.arrays.get("best_score")
+def restore_score(contents: Contents, name: str) -> float | None:
+    stored = contents.arrays.get(name)
     if stored is None:
         return None
-    require(stored.shape == (1,) and stored.dtype == np.float64, "best score")
+    require(stored.shape == (1,) and stored.dtype == np.float64, name.replace("_", " "))
     return float(stored[0])
 
 
@@ -121,5 +129,6 @@ def restore_result(contents: Contents) -> FitResult:
         device=str(contents.header["device"]),
         kernels=str(contents.header["kernels"]),
         members=tuple(dict(from_json(member)) for member in contents.header.get("members", ())),
-        best_score=restore_best_score(contents),
+        best_score=restore_score(contents, "best_score"),
+        out_of_bag_score=restore_score(contents, "out_of_bag_score"),
     )

@@ -33,6 +33,14 @@ def trace_formula(formula: Formula) -> Program:
     return trace(results)
 
 
+def sum_classes(terms: Array) -> Array:
+    """From [row, class] to [row, 1]. They are added first to last, since each library's `sum` has its own order."""
+    total = terms[:, :1]
+    for output in range(1, terms.shape[1]):
+        total = total + terms[:, output : output + 1]
+    return total
+
+
 class ArrayFormulas:
     def apply(self, formula: Formula, values: Array) -> Array:
         results = run_in_blocks(trace_formula(formula), {"x": values})
@@ -43,11 +51,7 @@ class ArrayFormulas:
     def softmax(self, scores: Array) -> Array:
         xp = array_namespace(scores)
         terms = self.apply(exp, scores - xp.max(scores, axis=1, keepdims=True))
-        # The classes are added from first to last, since each library's `sum` has an order of its own.
-        sum_exp = terms[:, :1]
-        for output in range(1, scores.shape[1]):
-            sum_exp = sum_exp + terms[:, output : output + 1]
-        return terms / sum_exp
+        return terms / sum_classes(terms)
 
 
 ARRAY_FORMULAS = ArrayFormulas()

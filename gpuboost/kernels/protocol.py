@@ -160,7 +160,12 @@ class Workspace(Protocol):
         """If the loss asks for it, give the finished trees' leaves a quantile of their residuals."""
 
     def update_scores(self) -> None:
-        """Add the finished trees' leaves to their rows' scores."""
+        """Add the finished trees' leaves to their rows' scores.
+
+        A forest's gradients read no scores, which serve as its out-of-bag sums instead. A leaf is added only for the
+        rows that its tree has left out, and those are counted. It is first multiplied by `Settings.out_of_bag_scale`
+        and rounded, so the sums are exact, whichever outputs the trees have grown for. A tree without rows is skipped.
+        """
 
     def close_trees(self) -> None:
         """Move on to the next trees once those in all tree slots are done."""
@@ -187,6 +192,9 @@ class Workspace(Protocol):
 
     def read_scores(self) -> Array:
         """The scores as [output, row], on the device."""
+
+    def read_times_left_out(self) -> Array:
+        """Of a forest, as [output, row] and on the device: the trees whose leaves are in each score."""
 
     def buffers(self) -> Buffers:
         """A reader of what the operations have written, for comparing kernel sets."""

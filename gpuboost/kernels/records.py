@@ -141,6 +141,10 @@ class Settings(Record):
     max_step: Float64  # the largest leaf value before shrinkage
     category_smoothing: Float64  # in rows
     category_penalty: Float64  # for each level of a categorical split beyond two, in units of TreeState.noise
+    lowest_step: Float64  # A node whose step is at either end of this range has equal targets, and so is a leaf.
+    highest_step: Float64
+    noise_share: Float64  # A split that gains at most this share of its node's squared gradient over hessian is noise.
+    out_of_bag_scale: Float64  # 0 in boosting. `Workspace.update_scores` says what it does in a forest.
     seed: Int64
     random_node_limit: Int64  # A node whose 32-bit draw is below this has random splits.
     n_rows: Int32  # Training rows come first, and validation rows after them.
@@ -219,6 +223,7 @@ class Node(Record):
     histogram_source: Byte
     needs_search: Byte  # It may be split, so its best split is to be found.
     moves_rows: Byte  # A child needs a search, so its rows are to move on to its children.
+    is_searched: Byte  # `widen_draws` has cleared `needs_search`, since one of its candidates is a split.
     is_split: Byte  # Its split is part of the finished tree.
 
 

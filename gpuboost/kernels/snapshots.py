@@ -110,7 +110,7 @@ class Snapshots:
         # Each set cuts the features into its own groups, and keeps a candidate for each group.
         candidates = self.buffers.records("candidates").reshape(2 * self.settings.wave_width, -1)
         best = np.zeros(len(new_nodes), Split.struct)
-        for index in np.flatnonzero(new_nodes["needs_search"]):
+        for index in np.flatnonzero(new_nodes["needs_search"] | new_nodes["is_searched"]):
             own = candidates[index]
             by_score_then_feature = np.lexsort((own["feature"], -own["split_score"]))
             winner: Split = own[by_score_then_feature[0]]

@@ -16,6 +16,15 @@ from gpuboost.kernels.records import LoopState, Settings
 N_DERIVATIVES = 2  # A loss's program gives the gradient and the hessian first.
 
 
+def margin_of_draws(n_rows: int) -> int:
+    """How far a bootstrap's draws, or its distinct rows, can be above their mean.
+
+    The draws follow a Poisson law. They pass 16 standard deviations, and a constant that covers small counts, with a
+    probability below 1e-50. The distinct rows vary less.
+    """
+    return 256 + 16 * isqrt(n_rows)
+
+
 class NarrowTarget(NamedTuple):
     """A target that is cheaper to send to a device than its float64 form, which is `values` times `factor`."""
 
@@ -49,6 +58,7 @@ class TrainingInputs:
     log_rounds: int  # the rounds whose metrics can wait to be read
     log_trees: int  # the trees that can: those of all these rounds, or only some of one round
     logged_rows: HostArray  # the validation rows whose scores are logged after each round, counted among all rows
+    n_forest_trees: int = 0  # 0 in boosting. Any trees after these only fill a forest's last round.
 
     @property
     def n_metrics(self) -> int:
@@ -83,17 +93,19 @@ class TrainingInputs:
         return self.settings.interaction_words > 0 and self.settings.node_features < self.settings.tree_features
 
     @property
-    def list_slack(self) -> int:
-        """The room that a list of drawn rows needs beyond an entry for each row.
+    def is_forest(self) -> bool:
+        return self.n_forest_trees > 0
 
-        With replacement the number of draws follows a Poisson law. It passes 16 standard deviations, and a constant
-        that covers small counts, with a probability below 1e-50.
-        """
+    @property
+    def widens_draws(self) -> bool:
+        """Whether a node that finds no split among the features that it has drawn goes on to all others."""
+        return self.is_forest and self.settings.node_features < self.settings.tree_features
+
+    @property
+    def list_slack(self) -> int:
+        """The room that a list of drawn rows needs beyond an entry for each row."""
         draws_with_replacement = len(self.draw_limits) > 1
-        if not draws_with_replacement:
-            return 0
-        n_rows = self.target.shape[1]
-        return 256 + 16 * isqrt(n_rows)
+        return margin_of_draws(self.target.shape[1]) if draws_with_replacement else 0
 
     @property
     def refit_weights(self) -> HostArray:

@@ -179,6 +179,7 @@ def start_node(node: Node, parent: int, depth: int, path_hash: int) -> None:
     node.n_passed_over = 0
     node.histogram_source = NO_HISTOGRAM
     node.needs_search = False
+    node.is_searched = False
     node.moves_rows = False
     node.is_split = False
 
@@ -255,6 +256,31 @@ def plant_root(state: HostState, exponent_counts: HostArray, gradient_scale: flo
 # The queue
 
 
+def widen_draws(state: HostState) -> None:
+    """After a forest's search, prepare a second one, in which the nodes that have found no split may use all features.
+
+    The features that a node has drawn may all be constant in it. In boosting the next tree makes up for that, but a
+    forest's tree would keep a large leaf.
+    """
+    settings = state.settings[0]
+    tree_state = state.tree_state[0]
+    if tree_state.n_tasks == 0:
+        return
+    for index in range(tree_state.first_new, tree_state.n_nodes):
+        node = state.nodes[log_row(state), index]
+        if not node.needs_search:
+            continue
+        candidates = state.candidates[index - tree_state.first_new]
+        has_split = False
+        for group in range(len(candidates)):
+            has_split |= candidates[group].split_score > 0
+        if has_split:
+            node.needs_search = False
+            node.is_searched = True
+        else:
+            node.n_passed_over = settings.tree_features - settings.node_features
+
+
 def accept_split(state: HostState, node: int) -> bool:
     """Give a new node the best of its candidates if that one's gain is worthwhile, and say whether it was."""
     settings = state.settings[0]
@@ -268,7 +294,8 @@ def accept_split(state: HostState, node: int) -> bool:
     if best.split_score > 0:
         record = state.nodes[log_row(state), node]
         gain = split_gain(best.split_score, record, settings, tree_state)
-        if gain > settings.min_gain:
+        noise = settings.noise_share * record.value * record.value * record.sum_hessians
+        if gain > settings.min_gain and gain > noise:
             record.gain = gain
             state.splits[log_row(state)][node] = best
             return True
@@ -357,7 +384,8 @@ def can_split(child: Node, settings: Settings, tree_state: TreeState) -> bool:
     """Whether a new node could be split at all, so that it is worth a histogram and a search."""
     is_at_max_depth = child.depth >= tree_state.max_depth
     has_too_few_rows = child.count < 2 * settings.min_samples_leaf
-    return not (is_at_max_depth or has_too_few_rows)
+    is_pure = child.value <= settings.lowest_step or child.value >= settings.highest_step
+    return not (is_at_max_depth or has_too_few_rows or is_pure)
 
 
 def expand(state: HostState, node: int, first_child: int) -> None:
@@ -439,7 +467,8 @@ def choose_splits(state: HostState) -> None:
         root.sum_hessians = root.hessian / tree_state.hessian_scale
         root.value = leaf_step(root, root, settings, tree_state) * settings.learning_rate
     for node in range(tree_state.first_new, tree_state.n_nodes):
-        if nodes[node].needs_search and accept_split(state, node):
+        has_candidates = nodes[node].needs_search or nodes[node].is_searched
+        if has_candidates and accept_split(state, node):
             enqueue(state, node)
 
     if settings.max_splits:

@@ -17,6 +17,7 @@ from gpuboost.data.targets import Targets
 from gpuboost.exact.interpreter import run_in_blocks
 from gpuboost.exact.program import trace
 from gpuboost.kernels.loading import numpy_kernels
+from gpuboost.losses.averaging import ClassShares
 from gpuboost.losses.base import ROW, Loss
 from gpuboost.losses.classification import ClassLoss, Softmax, class_weights
 from gpuboost.losses.listwise import ListwiseLoss
@@ -38,7 +39,7 @@ class Signal(NamedTuple):
 
 def label_signals(loss: Loss, dataset: Dataset, rows: Targets, target_shift: int) -> Iterator[Signal]:
     """About one signal for each output. `rows` are the dataset's targets, multiplied by 2**target_shift."""
-    is_multilabel = isinstance(loss, ClassLoss) and rows.target.ndim == 2
+    is_multilabel = isinstance(loss, ClassLoss | ClassShares) and rows.target.ndim == 2
     if is_multilabel or rows.differs_by_column:
         yield from signals_by_column(loss, dataset, rows, target_shift)
         return
@@ -48,7 +49,7 @@ def label_signals(loss: Loss, dataset: Dataset, rows: Targets, target_shift: int
 
 def signals_by_column(loss: Loss, dataset: Dataset, rows: Targets, target_shift: int) -> Iterator[Signal]:
     """The signals of a fit to each column of targets alone. A row without that target says nothing in them."""
-    if isinstance(loss, ClassLoss):
+    if isinstance(loss, ClassLoss | ClassShares):
         own_counts = np.array([np.count_nonzero(rows.target == value, axis=0) for value in (0, 1)])
         n_telling_rows = rows.communicator.allreduce(own_counts).min(axis=0)
     else:
@@ -68,7 +69,7 @@ def signals_by_column(loss: Loss, dataset: Dataset, rows: Targets, target_shift:
 
 def unweighted_signals(loss: Loss, dataset: Dataset, rows: Targets, target_shift: int) -> Iterator[Signal]:
     ones = np.ones(rows.n_rows)
-    if isinstance(loss, Softmax):
+    if isinstance(loss, Softmax) or (isinstance(loss, ClassShares) and loss.n_classes > 2):
         # At the priors, a class's gradient is its flag less a constant, and its hessian is a constant.
         for code in np.argsort(-class_weights(rows, loss.n_outputs), kind="stable"):
             yield Signal((rows.target == code).astype(np.float64), ones)
@@ -82,7 +83,7 @@ def unweighted_signals(loss: Loss, dataset: Dataset, rows: Targets, target_shift
         deviations = values - rows.mean(values)
         yield Signal(deviations, ones)
         yield Signal(rough_ranks(np.abs(deviations), dataset), ones)  # This is for the spread.
-    elif loss.link != "identity" or isinstance(loss, SquaredError):
+    elif loss.link != "identity" or isinstance(loss, SquaredError | ClassShares):
         yield from derivatives_at_intercept(loss, rows, target_shift)
     else:
         # A robust loss's gradient tells only on which side of the intercept a target lies. Its rank tells how far.

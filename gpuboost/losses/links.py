@@ -13,7 +13,7 @@ from array_api_compat import array_namespace
 from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.functions import exp
 from gpuboost.exact.values import Value, where
-from gpuboost.kernels.formulas import ARRAY_FORMULAS, Formulas
+from gpuboost.kernels.formulas import ARRAY_FORMULAS, Formulas, sum_classes
 
 apply = ARRAY_FORMULAS.apply  # for array code that has no kernel set at hand
 
@@ -37,6 +37,28 @@ def sigmoid(log_odds: Value) -> Value:
     return yes
 
 
+def clip_share(share: Value) -> Value:
+    """Rounding may take a mean of shares just past 0 or 1."""
+    return where(share > 0, where(share < 1, share, 1), 0)
+
+
+def share_pair(share: Value) -> tuple[Value, Value]:
+    yes = clip_share(share)
+    return 1 - yes, yes
+
+
+def class_shares(scores: Array, formulas: Formulas) -> Array:
+    """Probabilities as [row, class]. Each class has trees of its own, so the shares need not add up to 1."""
+    if scores.shape[1] == 1:
+        return formulas.apply(share_pair, scores)
+    xp = array_namespace(scores)
+    shares = formulas.apply(clip_share, scores)
+    # A few trees may all deny a row their own class. The classes are then equally likely.
+    shares = xp.where(sum_classes(shares) > 0, shares, 1.0)
+    return shares / sum_classes(shares)
+
+
+SHARE = "share"  # the link of a forest's classifier, whose score is the mean share of a class in a row's leaves
 INVERSE_LINKS: dict[str, Callable[[Value], Value]] = {"log": exp, "logit": sigmoid}
 LINKS = ("identity", *INVERSE_LINKS)  # what `Loss.link` may be
 MEAN_AND_SPREAD = ("mean", "log std")  # what readers are told of the outputs of a model with a spread
@@ -46,7 +68,7 @@ MEAN_AND_SPREAD = ("mean", "log std")  # what readers are told of the outputs of
 class Link:
     """All that turns raw scores into predictions. It holds no code, so a model file can hold it."""
 
-    # As `Loss.link`: a score is the prediction itself ("identity"), its "log" or its "logit".
+    # As `Loss.link`: a score is the prediction itself ("identity"), its "log" or its "logit". Or it is a SHARE.
     name: str = "identity"
     # The predictions are probabilities of classes: of two classes for one output, and else of one for each output.
     gives_classes: bool = False
@@ -70,8 +92,15 @@ class Link:
         """What an offset, as [row], adds to the raw scores, as [row, output]."""
         return np.where(self.moves_with_target(n_outputs), offset[:, None], 0.0)
 
+    @property
+    def even_score(self) -> float:
+        """The score at which two classes are equally likely."""
+        return 0.5 if self.name == SHARE else 0.0
+
     def predictions(self, scores: Array, formulas: Formulas = ARRAY_FORMULAS) -> Array:
         """From float64 scores as [row, output] to [row, output] or [row, class], on the same device."""
+        if self.name == SHARE:
+            return class_shares(scores, formulas) if self.gives_classes else formulas.apply(clip_share, scores)
         if self.gives_classes:
             if scores.shape[1] == 1:
                 return formulas.apply(sigmoid_pair, scores * self.score_factor)

@@ -87,6 +87,27 @@ class Forest:
         return cls(parts[0].intercept, nodes, sizes, sets, weight_sums)
 
     @classmethod
+    def drain(cls, parts: list["Forest"]) -> "Forest":
+        """As `join`, but it empties the list, and frees each part as it is copied. All or none must have weights."""
+        n_nodes = sum(len(part.nodes) for part in parts)
+        whole = cls(
+            intercept=parts[0].intercept,
+            nodes=np.empty(n_nodes, TREE_NODE),  # Its pages take memory only once they are written.
+            sizes=np.concatenate([part.sizes for part in parts]),
+            sets=np.concatenate([part.sets for part in parts]),
+            weight_sums=None if parts[0].weight_sums is None else np.empty(n_nodes),
+        )
+        stop = n_nodes
+        while parts:
+            part = parts.pop()
+            own_nodes = slice(stop - len(part.nodes), stop)
+            whole.nodes.view(NODE_BYTES)[own_nodes] = part.nodes.view(NODE_BYTES)
+            if whole.weight_sums is not None:
+                whole.weight_sums[own_nodes] = part.covers
+            stop = own_nodes.start
+        return whole
+
+    @classmethod
     def weighted_sum(cls, members: Sequence["Forest"], weights: Sequence[float]) -> "Forest":
         """A forest whose scores are the weighted sum of the members'. They share an intercept; the weights sum to 1.
 

@@ -23,7 +23,7 @@ from gpuboost.kernels.arrays import convert_like, device_of, namespace_of, to_ho
 from gpuboost.kernels.formulas import Formulas
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.ragged import Ragged
-from gpuboost.losses.links import Link
+from gpuboost.losses.links import SHARE, Link
 from gpuboost.model import container, migrations, sections
 from gpuboost.model.calibration import Calibration, restore_calibration
 from gpuboost.model.container import Contents
@@ -199,14 +199,16 @@ class Model:
     def likeliest_classes(self, scores: Array, formulas: Formulas) -> Array:
         """Each row's class number."""
         if scores.shape[1] > 1:
+            if self.link.name == SHARE:  # Dividing by their sum can make equal probabilities of unequal shares.
+                scores = self.link.predictions(scores, formulas)
             return scores.argmax(axis=1) if isinstance(scores, np.ndarray) else first_largest(scores)
         xp = namespace_of(scores)
-        return xp.astype(scores[:, 0] > 0, xp.int64)
+        return xp.astype(scores[:, 0] > self.link.even_score, xp.int64)
 
     def likely_labels(self, scores: Array, formulas: Formulas) -> Array:
         """As [row, label], 1 where a label is likelier than not, and else 0."""
         xp = namespace_of(scores)
-        return xp.astype(scores > 0, xp.int64)
+        return xp.astype(scores > self.link.even_score, xp.int64)
 
     def survival_curves(self, scores: Array, formulas: Formulas, times: HostArray) -> Array:
         """The probability of no event up to each time, as [row, time]."""
@@ -269,7 +271,7 @@ class Model:
         require(len(quantiles) < 2 or len(quantiles) == forest.n_outputs, "number of outputs")
         require(not link.has_spread or forest.n_outputs == 2, "number of outputs")
         if header["task"] == MULTILABEL:
-            require(link.name == "logit" and forest.n_outputs > 1, "link")
+            require(link.name in ("logit", SHARE) and forest.n_outputs > 1, "link")
         return cls(
             task=str(header["task"]),
             forest=forest,

@@ -14,7 +14,7 @@ from gpuboost.data.schema import Schema
 from gpuboost.data.sum_features import SumFeature, Term
 from gpuboost.kernels.ragged import Ragged
 from gpuboost.kernels.records import MISSING_BIN
-from gpuboost.losses.links import LINKS, Link
+from gpuboost.losses.links import LINKS, SHARE, Link
 from gpuboost.model.forest import require
 
 CLASS_KINDS = "biufOUSMm"  # NumPy's letters for the types that class labels may have
@@ -128,7 +128,7 @@ def restore_label_feature(
 
 def restore_link(description: Mapping[str, Any]) -> Link:
     link = Link(**description)
-    require(link.name in LINKS and isinstance(link.score_factor, float), "link")
+    require(link.name in (*LINKS, SHARE) and isinstance(link.score_factor, float), "link")
     require(isinstance(link.gives_classes, bool) and isinstance(link.sorts_outputs, bool), "link")
     require(link.has_spread is False or link == Link(has_spread=True), "link")
     return link

@@ -4,6 +4,11 @@ from gpuboost.kernels import tree_builder
 from gpuboost.kernels.cpu.state import State
 
 
+def widen_draws(state: State, thread: int) -> None:
+    if thread == 0:
+        tree_builder.widen_draws(state)
+
+
 def choose_splits(state: State, thread: int) -> None:
     if thread == 0:
         tree_builder.choose_splits(state)

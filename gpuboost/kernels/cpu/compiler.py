@@ -158,6 +158,7 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     tree_builder.estimate_noise,
     tree_builder.draw_depth,
     tree_builder.plant_root,
+    tree_builder.widen_draws,
     tree_builder.accept_split,
     tree_builder.enqueue,
     tree_builder.pick_newest_nodes,

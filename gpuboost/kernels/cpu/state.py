@@ -122,6 +122,7 @@ class State(HostState):
     smoothing: Annotated[HostArray, np.float64, "output"]
     scores: Annotated[HostArray, np.float64, "output, row"]
     logged_rows: Annotated[HostArray, np.int64, "logged row"]
+    times_left_out: Annotated[HostArray, np.int32, "output, row"]  # It is empty in boosting; see `out_of_bag.py`.
     derivatives: Annotated[HostArray, np.float32, "output, each row's gradient and then its hessian"]
     exponent_counts: Annotated[HostArray, np.int64, "thread, output, gradient or hessian, exponent"]
 

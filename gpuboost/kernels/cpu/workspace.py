@@ -16,7 +16,7 @@ from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.arrays import aligned_zeros
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
-from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, refit, rows, sampling, search
+from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, out_of_bag, refit, rows, sampling, search
 from gpuboost.kernels.cpu.binning import MOST_TILE_PACKS, Bins, locate_packs
 from gpuboost.kernels.cpu.buffers import CpuBuffers
 from gpuboost.kernels.cpu.cell_index import MOST_SPARE_CELLS, cut_bands, index_entries
@@ -104,6 +104,7 @@ class CpuWorkspace(State):
         self.smoothing = np.zeros(n_outputs)
         self.scores = np.array(np.broadcast_to(inputs.scores, (n_outputs, n_rows)), order="C")
         self.logged_rows = inputs.logged_rows
+        self.times_left_out = np.zeros((n_outputs, n_rows if inputs.is_forest else 0), np.int32)
         self.derivatives = np.zeros((n_outputs, 2 * n_rows), np.float32)
         self.exponent_counts = np.zeros((n_threads, n_outputs, 2, gradients.N_EXPONENTS), np.int64)
         self.chunk_max_score = np.zeros((n_threads, gradients.CHUNK_ROWS))
@@ -229,6 +230,12 @@ class CpuWorkspace(State):
     def search_splits(self) -> None:
         if self.inputs.draws_among_allowed:
             self.submit(sampling.draw_node_features)
+        self.search_nodes()
+        if self.inputs.widens_draws:
+            self.submit(bookkeeping.widen_draws)
+            self.search_nodes()
+
+    def search_nodes(self) -> None:
         self.submit(search.search_splits)
 
     def choose_splits(self) -> None:
@@ -240,7 +247,7 @@ class CpuWorkspace(State):
             self.submit(bookkeeping.settle_values)
 
     def update_scores(self) -> None:
-        self.submit(rows.update_scores)
+        self.submit(out_of_bag.add_out_of_bag if self.inputs.is_forest else rows.update_scores)
 
     def close_trees(self) -> None:
         self.submit(bookkeeping.close_trees)
@@ -259,6 +266,9 @@ class CpuWorkspace(State):
 
     def read_scores(self) -> Array:
         return self.scores
+
+    def read_times_left_out(self) -> Array:
+        return self.times_left_out
 
     def buffers(self) -> Buffers:
         return CpuBuffers(self, self.inputs.cells)

@@ -55,6 +55,7 @@ __device__ inline void start_node(Node& node, Route& route, int parent, int dept
   node.n_passed_over = 0;
   node.histogram_source = NO_HISTOGRAM;
   node.needs_search = false;
+  node.is_searched = false;
   node.moves_rows = false;
   node.is_split = false;
   route = {};

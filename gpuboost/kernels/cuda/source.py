@@ -49,6 +49,7 @@ HELPERS = {
     "subsets": (*RULE_FILES, "contest", "searching"),
     "tree_builder": (*RULE_FILES, "contest", "best_first", "log"),
     "refit": (*RULE_FILES, "codes", "descent"),
+    "averaging": (*RULE_FILES, "codes", "descent"),
     "messages": ("common", "layout"),
     "prediction": (*RULE_FILES, "feature_rows"),
     "covers": ("common", "codes"),

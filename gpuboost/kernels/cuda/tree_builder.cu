@@ -1,8 +1,8 @@
 // A growing tree's bookkeeping: which nodes wait, which expand, and what they are worth. One block keeps each tree.
 //
 // This is the twin of kernels/tree_builder.py, which is the definition and explains the queue. Some of its functions
-// stand elsewhere: `sibling` and `start_node` in layout.cu, those that start a tree in planting.cu, and `settle_values`
-// in refit.cu, which only some losses compile.
+// stand elsewhere: `sibling` and `start_node` in layout.cu, those that start a tree in planting.cu, `widen_draws` in
+// averaging.cu, and `settle_values` in refit.cu. Only some fits compile the last two.
 
 // One tree slot's share of the buffers.
 struct Tree {
@@ -42,6 +42,8 @@ __device__ inline int best_candidate(const Split* candidates, int n_candidates, 
   return best_of_lanes(best, n_lanes).index;
 }
 
+__device__ inline bool has_candidates(const Node& node) { return node.needs_search || node.is_searched; }
+
 // Gives a new node the best of its candidates if that one's gain is worthwhile, and says whether it was.
 __device__ bool accept_split(const Tree& tree, int index, const Split& best, const Settings& settings,
                              const TreeState& tree_state) {
@@ -50,10 +52,11 @@ __device__ bool accept_split(const Tree& tree, int index, const Split& best, con
     set_step(node, node, settings, tree_state);
     node.value *= settings.learning_rate;
   }
-  if (!node.needs_search) return false;
+  if (!has_candidates(node)) return false;
   if (best.split_score <= 0) return false;
   const double gain = split_gain(best.split_score, node, settings, tree_state);
-  const bool is_worthwhile = gain > settings.min_gain;
+  const double noise = settings.noise_share * node.value * node.value * node.sum_hessians;
+  const bool is_worthwhile = gain > settings.min_gain && gain > noise;
   if (!is_worthwhile) return false;
   tree.splits[index] = best;
   node.gain = gain;
@@ -73,7 +76,7 @@ __device__ inline int accept_splits(const Tree& tree, const Candidates& candidat
   for (int first = tree_state.first_new; first < tree_state.n_nodes; first += blockDim.x / n_lanes) {
     const int node = first + threadIdx.x / n_lanes;
     const bool exists = node < tree_state.n_nodes;
-    const int n_candidates = exists && tree.nodes[node].needs_search ? candidates.per_node : 0;
+    const int n_candidates = exists && has_candidates(tree.nodes[node]) ? candidates.per_node : 0;
     const Split* own_candidates = candidates.splits + (node - tree_state.first_new) * n_candidates;
     const Split& best = own_candidates[best_candidate(own_candidates, n_candidates, n_lanes)];
     const bool leads = exists && threadIdx.x % n_lanes == 0;
@@ -138,7 +141,8 @@ __device__ inline bool spends_last_leaf(const Tree& tree, int node, const Settin
 __device__ inline bool can_split(const Node& child, const Settings& settings, const TreeState& tree_state) {
   const bool is_at_max_depth = child.depth >= tree_state.max_depth;
   const bool has_too_few_rows = child.count / 2 < settings.min_samples_leaf;
-  return !(is_at_max_depth || has_too_few_rows);
+  const bool is_pure = child.value <= settings.lowest_step || child.value >= settings.highest_step;
+  return !(is_at_max_depth || has_too_few_rows || is_pure);
 }
 
 __device__ inline void set_sums(Node& left, Node& right, const Node& parent, const Split& split) {

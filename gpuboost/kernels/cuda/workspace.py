@@ -88,6 +88,8 @@ class CudaWorkspace:
             kernels |= load_kernels("node_features")
         if self.refits:
             kernels |= load_kernels("refit", **descent)
+        if inputs.is_forest:
+            kernels |= load_kernels("averaging", **descent)
         kernels |= load_kernels(
             "gradients",
             N_METRICS=inputs.n_metrics,
@@ -117,6 +119,9 @@ class CudaWorkspace:
             values |= self.entry_histograms.values
         if self.refits:
             values |= self.allocate_refit()
+        if self.inputs.is_forest:
+            values["n_forest_trees"] = self.inputs.n_forest_trees
+            values["times_left_out"] = cupy.zeros((settings.n_outputs, settings.n_rows), np.int32)
         return values
 
     def describe_sizes(self) -> HostArray:
@@ -278,6 +283,10 @@ class CudaWorkspace:
             grid = (n_blocks, settings.n_tree_slots)
             self.kernels["draw_node_features"].launch(grid, self.shapes.choose_threads, self.values)
         self.searches.search(self.values)
+        if self.inputs.widens_draws:
+            n_blocks = self.shapes.blocks(new_nodes_per_tree, WARP_SIZE, settings.n_tree_slots)
+            self.kernels["widen_draws"].launch((n_blocks, settings.n_tree_slots), WARP_SIZE, self.values)
+            self.searches.search(self.values)
 
     def choose_splits(self, closes: bool = False) -> None:
         self.launch_on_trees("choose_splits", self.shapes.choose_threads, closes=closes)
@@ -301,7 +310,8 @@ class CudaWorkspace:
         self.launch_on_rows("sum_digits", grid_height=self.settings.n_tree_slots, rows_per_thread=ROWS_PER_THREAD)
 
     def update_scores(self) -> None:
-        self.launch_on_rows("update_scores", grid_height=self.settings.n_tree_slots)
+        name = "add_out_of_bag" if self.inputs.is_forest else "update_scores"
+        self.launch_on_rows(name, grid_height=self.settings.n_tree_slots)
 
     def close_trees(self) -> None:
         self.kernels["close_trees"].launch((1,), WARP_SIZE, self.values)
@@ -360,6 +370,9 @@ class CudaWorkspace:
 
     def read_scores(self) -> Array:
         return self.values["scores"]
+
+    def read_times_left_out(self) -> Array:
+        return self.values["times_left_out"]
 
     def buffers(self) -> CudaBuffers:
         return CudaBuffers(self.values, self.inputs, self.bins.packing)

@@ -31,6 +31,7 @@ from gpuboost.kernels.portable.gradients import (
 )
 from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIAN, EntryCells, MapSlices, TaskRows
 from gpuboost.kernels.portable.routing import move_to_children
+from gpuboost.kernels.portable.scatter import sum_by_key
 from gpuboost.kernels.portable.search import search_subsets, search_thresholds
 from gpuboost.kernels.portable.split_rules import SplitContext, is_within_draw, may_interact
 from gpuboost.kernels.protocol import repeater
@@ -60,6 +61,7 @@ class PortableWorkspace(tree_builder.HostState):
         self.targets = [self.load(target) for target in inputs.target]  # [output][row], or one for all outputs
         self.scores = [xp.broadcast_to(self.load(scores), (self.n_rows,)) for scores in inputs.scores]  # [output][row]
         self.logged_rows = self.load(inputs.logged_rows)
+        self.times_left_out = [0 * self.all_rows for _ in self.scores] if inputs.is_forest else []  # [output][row]
         self.refit_weights = self.load(inputs.refit_weights.astype(np.float64))
         self.parameters = inputs.parameters
         self.smoothing = np.zeros(inputs.settings.n_outputs)
@@ -239,22 +241,27 @@ class PortableWorkspace(tree_builder.HostState):
             self.sum_root(nodes[0])
         searched = first_new + np.flatnonzero(nodes["needs_search"][first_new:])
         self.subtract_histograms(searched, nodes)
-        may_use = self.draw_node_features(searched, nodes)
+        if self.inputs.draws_among_allowed:
+            self.draw_node_features(searched, nodes)
+        self.search_in_batches(searched, nodes)
+        if self.inputs.widens_draws:
+            tree_builder.widen_draws(self)
+            self.search_in_batches(searched[nodes["needs_search"][searched] != 0], nodes)
+
+    def search_in_batches(self, searched: HostArray, nodes: RecordArray[Node]) -> None:
+        is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, self.features)
+        may_use = is_allowed & is_within_draw(self.inputs.settings, nodes[searched], self.draw_positions)
         n_bins = sum(band.cells.shape[0] * band.cells.shape[1] for band in self.bands)
         for batch in spans(len(searched), CELLS_AT_ONCE // max(n_bins, 1)):
             self.search_nodes(searched[batch], nodes, may_use[batch])
 
-    def draw_node_features(self, searched: HostArray, nodes: RecordArray[Node]) -> HostArray:
-        """As [searched node, feature of the round], whether the node may split on the feature."""
+    def draw_node_features(self, searched: HostArray, nodes: RecordArray[Node]) -> None:
+        """Under interaction constraints, find how far each of these nodes' draws goes."""
         settings = self.inputs.settings
-        if self.inputs.draws_among_allowed:
-            # A feature that cannot split still takes its place in a node's draw.
-            features, positions = self.whole_draw
-            is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, features)
-            path_hashes = nodes["path_hash"][searched]
-            nodes["n_passed_over"][searched] = sampling.count_passed_over(settings, path_hashes, positions, is_allowed)
-        is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, self.features)
-        return is_allowed & is_within_draw(settings, nodes[searched], self.draw_positions)
+        features, positions = self.whole_draw  # A feature that cannot split still takes its place in a node's draw.
+        is_allowed = may_interact(nodes, self.tree_splits, self.interaction_sets, searched, features)
+        path_hashes = nodes["path_hash"][searched]
+        nodes["n_passed_over"][searched] = sampling.count_passed_over(settings, path_hashes, positions, is_allowed)
 
     def sum_root(self, root: Node) -> None:
         """Every other node gets its sums from its parent's split."""
@@ -328,7 +335,18 @@ class PortableWorkspace(tree_builder.HostState):
         self.move_rows_to_leaves()
         output = tree_builder.current_output(self)
         leaf_values = self.xp.take(self.load(self.tree_nodes["value"]), self.node_of_row)
-        self.scores[output] = self.scores[output] + leaf_values
+        if not self.inputs.is_forest:
+            self.scores[output] = self.scores[output] + leaf_values
+        elif self.tree_nodes[0].count > 0:
+            self.add_out_of_bag(output, leaf_values)
+
+    def add_out_of_bag(self, output: int, leaf_values: Array) -> None:
+        xp = self.xp
+        (draws,) = sum_by_key(self.drawn_rows, [xp.ones_like(self.drawn_rows, dtype=xp.float64)], self.n_rows)
+        is_left_out = draws == 0
+        whole_values = quantize(leaf_values, self.inputs.settings.out_of_bag_scale)
+        self.scores[output] = self.scores[output] + xp.where(is_left_out, whole_values, 0.0)
+        self.times_left_out[output] = self.times_left_out[output] + xp.astype(is_left_out, xp.int64)
 
     def close_trees(self) -> None:
         tree_builder.close_trees(self)
@@ -350,6 +368,9 @@ class PortableWorkspace(tree_builder.HostState):
 
     def read_scores(self) -> Array:
         return self.xp.stack(self.scores)
+
+    def read_times_left_out(self) -> Array:
+        return self.xp.stack(self.times_left_out)
 
     def buffers(self) -> Buffers:
         return PortableBuffers(self)

@@ -1,0 +1,127 @@
+"""Growing a forest, whose trees are fitted to the targets themselves, each on its own sample, and are averaged.
+
+It is the boosting loop, with a loss that reads no score and a learning rate of 1. `forest_plan.py` says how several
+trees come to share a round. In the end each leaf is divided by the number of trees, so the model is the usual sum.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuboost.array_types import HostArray
+from gpuboost.data.targets import Targets
+from gpuboost.engine.booster import Booster
+from gpuboost.engine.covers import LARGEST_EXPONENT
+from gpuboost.engine.forest_plan import make_forest_plan
+from gpuboost.engine.grower import GrownRounds
+from gpuboost.engine.loop import boost
+from gpuboost.engine.monitor import Monitor
+from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.plan import Plan
+from gpuboost.engine.progress import Progress
+from gpuboost.engine.training_data import TRAIN, TrainingData
+from gpuboost.exact.program import Program
+from gpuboost.kernels.arrays import to_host
+from gpuboost.kernels.blocks import divide_rounding_up
+from gpuboost.kernels.training_inputs import TrainingInputs
+from gpuboost.losses.averaging import AveragedLoss
+from gpuboost.model.forest import Forest
+
+
+class RoundCounter(Monitor):
+    """A forest has no metrics, and ends only with its last round."""
+
+    def review(self, values: HostArray) -> None:
+        self.n_done += 1
+        self.progress.count_round()
+
+
+class Averager(Booster):
+    """Grows a forest. Each of its rounds has `n_copies` trees for each output."""
+
+    def __init__(self, data: TrainingData, parameters: Parameters) -> None:
+        self.n_estimators = parameters.n_estimators
+        super().__init__(data, parameters, metrics=[])
+
+    def averaged_values(self) -> Iterator[Targets]:
+        """For each output, its rows with the scaled values that its leaves average."""
+        data = self.data
+        assert isinstance(data.loss, AveragedLoss)
+        for output, parameter in enumerate(self.loss_parameters):
+            yield data.loss.averaged_values(data.targets_of(TRAIN), output, parameter)
+
+    def make_plan(self, parameters: Parameters, n_folds: int) -> Plan:
+        plan = make_forest_plan(self.data, parameters, self.averaged_values())
+        self.n_copies = plan.settings.n_outputs // self.data.loss.n_outputs
+        self.out_of_bag_scale = plan.settings.out_of_bag_scale
+        return plan
+
+    def make_queue(self, inputs: TrainingInputs) -> None:
+        """A queue would copy the whole log several times a second, and that of deep trees is too large for this."""
+
+    def training_inputs(self, parameters: Parameters, plan: Plan, program: Program) -> TrainingInputs:
+        return replace(
+            super().training_inputs(parameters, plan, program),
+            parameters=np.tile(self.loss_parameters, self.n_copies),
+            scores=np.zeros((plan.settings.n_outputs, 1)),
+            n_forest_trees=self.n_estimators * self.data.loss.n_outputs,
+        )
+
+    def in_users_units(self, finished_trees: GrownRounds) -> Forest:
+        """Every hessian is its row's weight, so a node's sum of them is its cover, and needs no walk of the rows."""
+        if self.data.targets.weight is None:
+            return super().in_users_units(finished_trees)
+        scaled_covers = np.where(finished_trees.nodes["count"] > 0, finished_trees.nodes["weight"], 1.0)
+        covers = np.ldexp(scaled_covers, min(-self.data.weight_shift, LARGEST_EXPONENT))
+        return replace(super().in_users_units(finished_trees), weight_sums=covers)
+
+    def take_average(self) -> Forest:
+        """The mean of the finished trees. They are given up on the way, since they may fill most of the memory."""
+        parts = [rounds.forest for rounds in self.finished]
+        self.finished.clear()
+        n_surplus = max(sum(part.n_rounds for part in parts) - self.n_estimators, 0)
+        parts[-1] = parts[-1].rounds(0, parts[-1].n_rounds - n_surplus)
+        forest = Forest.drain(parts)
+        self.fill_empty_trees(forest)
+        forest.nodes["value"] /= forest.n_rounds
+        forest.nodes["gain"] /= forest.n_rounds
+        return forest
+
+    def fill_empty_trees(self, forest: Forest) -> None:
+        """A sample of a few rows may have none. Its tree then predicts the mean of all."""
+        roots = forest.starts[:-1]
+        is_empty = forest.nodes["count"][roots] == 0
+        if is_empty.any():
+            means = np.ldexp([rows.mean(rows.target) for rows in self.averaged_values()], -self.data.target_shift)
+            forest.nodes["value"][roots[is_empty]] = means[forest.output_of_tree[is_empty]]
+
+    def out_of_bag_scores(self) -> HostArray:
+        """[row, output]: the raw score by the trees that have left the row out, or NaN if none has."""
+        by_copy = (self.n_copies, self.data.loss.n_outputs, self.data.n_train)
+        # These are whole numbers, so their sums are exact.
+        sums = to_host(self.workspace.read_scores()).reshape(by_copy).sum(axis=0)
+        counts = to_host(self.workspace.read_times_left_out()).reshape(by_copy).sum(axis=0)
+        means = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
+        return self.start.intercept + np.ldexp(means.T / self.out_of_bag_scale, -self.data.target_shift)
+
+
+class GrownForest(NamedTuple):
+    forest: Forest
+    out_of_bag_scores: HostArray | None  # of this worker's rows; None without samples, and after an interrupt
+    interrupt: KeyboardInterrupt | None  # It has ended the fit before the last tree.
+
+
+def grow_forest(data: TrainingData, parameters: Parameters, progress: Progress) -> GrownForest:
+    averager = Averager(data, parameters)
+    n_rounds = divide_rounding_up(parameters.n_estimators, averager.n_copies)
+    try:
+        boost([averager], RoundCounter(metrics=[], n_rounds=n_rounds, progress=progress))
+    except KeyboardInterrupt as interrupt:
+        if not averager.finished:
+            raise
+        # The out-of-bag sums may already have trees that the host has not read.
+        return GrownForest(averager.take_average(), None, interrupt)
+    leaves_rows_out = parameters.bootstrap or parameters.subsample < 1
+    return GrownForest(averager.take_average(), averager.out_of_bag_scores() if leaves_rows_out else None, None)

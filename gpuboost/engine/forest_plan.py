@@ -1,0 +1,81 @@
+"""What a forest changes in the plan of a fit.
+
+A forest's trees do not depend on each other. So a device with several tree slots grows several trees for each output in
+one round, and the kernels take each of them for the tree of an output of its own. Those "copies" of the outputs follow
+one another, so a tree has the same number however many there are, and all its draws go by that number.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from gpuboost.data.targets import Targets
+from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.plan import (
+    NODE_BYTES,
+    Plan,
+    count_affordable_slots,
+    count_tree_slots,
+    limits_of,
+    make_plan,
+    size_log,
+)
+from gpuboost.engine.scaling import exponent_of
+from gpuboost.engine.training_data import TrainingData
+from gpuboost.kernels.blocks import divide_rounding_up
+from gpuboost.kernels.protocol import Limits
+
+MOST_GROWING_BYTES = 1 << 30  # for the nodes and the rows of the trees that grow side by side
+BYTES_PER_ROW = 36  # of one such tree: its derivatives, draws, row lists, nodes' numbers and out-of-bag sums
+# On a GPU every wave goes through all rows, and has a quarter as many nodes as the tree has histograms. So more trees
+# get room only while each keeps this many.
+WANTED_HISTOGRAM_SLOTS = 2048
+
+# Weighted gradients and hessians are rounded apart, so even equal targets give ratios that differ by about 2**−23.
+NOISE_SHARE = 2.0**-40
+EXACT_BITS = 52  # Sums of whole numbers stay exact in float64 while they are below twice 2 to this power.
+
+
+def count_growing_trees(plan: Plan, limits: Limits) -> int:
+    """The most trees that can grow side by side, given the plan for one tree for each output."""
+    settings = plan.settings
+    tree_bytes = settings.node_capacity * NODE_BYTES + settings.n_rows * BYTES_PER_ROW
+    affordable_slots = count_affordable_slots(limits, plan.cells, settings.tree_features)
+    trees_in_pool = affordable_slots // min(settings.n_histogram_slots, WANTED_HISTOGRAM_SLOTS)
+    return max(min(limits.tree_slots, trees_in_pool, MOST_GROWING_BYTES // tree_bytes), 1)
+
+
+def plan_side_by_side(data: TrainingData, parameters: Parameters) -> Plan:
+    limits = limits_of(data)
+    plan = make_plan(data, parameters, n_folds=1)
+    n_growing = count_growing_trees(plan, limits)
+    if n_growing > 1:
+        plan = make_plan(data, parameters, n_folds=n_growing)  # The trees share the pool as folds would.
+
+    # The trees are spread evenly over the fewest rounds, so that few are grown only to fill the last.
+    n_outputs = data.loss.n_outputs
+    n_rounds = divide_rounding_up(parameters.n_estimators, max(n_growing // n_outputs, 1))
+    n_copies = divide_rounding_up(parameters.n_estimators, n_rounds)
+    settings = plan.settings
+    settings.n_outputs = n_copies * n_outputs
+    settings.n_tree_slots = count_tree_slots(limits, settings.n_outputs, n_growing)
+    if n_copies > 1 and settings.n_draw_limits:
+        settings.n_samples = settings.n_outputs
+    log_rounds, log_trees = size_log(limits, data.communicator.total_count(data.n_train), settings)
+    return replace(plan, log_rounds=log_rounds, log_trees=log_trees)
+
+
+def make_forest_plan(data: TrainingData, parameters: Parameters, values_by_output: Iterable[Targets]) -> Plan:
+    """`values_by_output` has each output's rows, with the values that its leaves average as their targets."""
+    own_ranges = [(rows.target.min(), rows.target.max()) for rows in values_by_output if rows.n_rows]
+    ranges = [each for of_worker in data.communicator.allgather(own_ranges) for each in of_worker]
+
+    plan = plan_side_by_side(data, parameters)
+    settings = plan.settings
+    settings.lowest_step = min(lowest for lowest, _ in ranges)
+    settings.highest_step = max(highest for _, highest in ranges)
+    settings.noise_share = NOISE_SHARE
+    # The penalty goes by the root's noise, which is far above that of a deep node.
+    settings.category_penalty = 0.0
+    largest_sum = max(-settings.lowest_step, settings.highest_step, 1.0) * parameters.n_estimators
+    settings.out_of_bag_scale = 2.0 ** (EXACT_BITS - exponent_of(largest_sum))
+    return plan

@@ -1,0 +1,303 @@
+"""Forests: their trees, their samples, their out-of-bag predictions, and all that they share with boosting."""
+
+import pickle
+
+import numpy as np
+import pytest
+from scipy.sparse import csr_array
+from sklearn.base import clone
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+
+import gpuboost
+from benchmarks.shards import fit_on_threads
+from gpuboost import ForestClassifier, ForestRegressor
+from gpuboost.engine import averaging, plan
+from gpuboost.exact.hashing import ROW_SAMPLE, combine, derive_key
+from gpuboost.kernels.cuda.kernels import CudaKernels
+from tests.support import (
+    CPU,
+    KERNEL_SETS,
+    assert_same_outcome,
+    fit_everywhere,
+    has_statistics,
+    make_data,
+    outcome,
+    telling_labels,
+)
+from tests.test_batches import cut
+
+pytestmark = pytest.mark.usefixtures("no_self_check")
+
+ONE_TREE = {"n_estimators": 1, "bootstrap": False, "max_features": None}
+
+
+def forest_for(n_classes, **parameters):
+    return (ForestClassifier if n_classes else ForestRegressor)(**CPU | {"n_estimators": 5} | parameters)
+
+
+def predictions_of(model, X):
+    return model.predict_proba(X) if hasattr(model, "predict_proba") else model.predict(X)
+
+
+def bootstrap_draws(n_trees, n_rows, seed=0):
+    """As [tree, row]."""
+    hashes = combine(derive_key(seed, ROW_SAMPLE, np.arange(n_trees))[:, None], np.arange(n_rows))
+    return np.searchsorted(plan.draw_limits(1.0, bootstrap=True), hashes, side="right")
+
+
+def predict_by_tree(model, X):
+    """As [tree, row], for a model with one output."""
+    forest = model.model_.forest
+    values = forest.nodes["value"][forest.starts[:-1] + model.apply(X)]
+    return forest.intercept + values.T * forest.n_trees
+
+
+# The trees
+
+
+@pytest.mark.parametrize("n_classes", [0, 2])
+def test_each_tree_is_the_exact_tree_of_its_bootstrap_sample(n_classes):
+    X, y = make_data(200, 4, n_classes)
+    weight = 1.0 + np.arange(len(y)) % 7 / 3
+    model = forest_for(n_classes, n_estimators=3, max_depth=3, max_features=None).fit(X, y, weight)
+    for draws, found in zip(bootstrap_draws(3, len(y)), predict_by_tree(model, X), strict=True):
+        tree = (DecisionTreeClassifier if n_classes else DecisionTreeRegressor)(max_depth=3).fit(X, y, weight * draws)
+        expected = tree.predict_proba(X)[:, 1] if n_classes else tree.predict(X)
+        np.testing.assert_allclose(found[draws > 0], expected[draws > 0], atol=1e-5)
+    expected_covers = bootstrap_draws(3, len(y)) @ weight
+    np.testing.assert_allclose(model.model_.forest.covers[model.model_.forest.starts[:-1]], expected_covers, rtol=1e-6)
+
+
+@pytest.mark.parametrize("level", [0.0, 1e12])
+def test_full_tree_gives_its_targets_back_however_far_they_are_from_zero(level):
+    X, y = make_data(200, 4)
+    model = forest_for(0, **ONE_TREE).fit(X, level + y)
+    np.testing.assert_allclose(model.predict(X) - level, y, atol=2e-4)
+
+
+def test_targets_of_zero_give_exactly_zero():
+    X, y = make_data(200, 4)
+    y = np.where(X[:, 0] > 0, np.abs(y), 0)
+    predicted = forest_for(0).fit(X, y).predict(X)
+    assert (predicted >= 0).all()
+    assert (predicted[X[:, 0] < -0.5] == 0).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"monotonic_cst": {0: 1}}])
+@pytest.mark.parametrize("n_classes", [0, 3])
+def test_pure_nodes_stop_whatever_their_weights(n_classes, options):
+    X, _ = make_data(240, 4)
+    steps = np.digitize(X[:, 0], [-1, 1])
+    y = steps if n_classes else np.array([0.1, 0.7, 2.3])[steps]
+    if n_classes and options:
+        y = y > 0
+    model = forest_for(n_classes, **ONE_TREE, **options).fit(X, y, sample_weight=2.1 + X[:, 1])
+    assert model.model_.forest.sizes.max() <= 5
+
+
+@pytest.mark.parametrize("form", [np.asarray, csr_array])
+def test_node_whose_columns_are_constant_tries_the_others(form):
+    """Each row has a flag of its own, so a node with few rows draws nothing but constants."""
+    X = np.eye(60)
+    y = np.arange(60.0)
+    model = forest_for(0, **ONE_TREE | {"max_features": 1}).fit(form(X), y)
+    np.testing.assert_allclose(model.predict(X), y, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("max_features", "count"), [(0.5, 4), (1.0, 9), (1, 1), (np.int64(20), 9), ("sqrt", 3), ("log2", 3), (None, 9)]
+)
+def test_max_features_counts_as_in_scikit_learn(max_features, count):
+    X, _ = make_data(60, 9)
+    model = forest_for(0, n_estimators=200, max_depth=1, max_features=max_features).fit(X, X[:, 0])
+    assert model.parameters_["max_features"] == count
+    roots = model.model_.forest.nodes[model.model_.forest.starts[:-1]]
+    assert np.mean(roots["feature"] == 0) == pytest.approx(count / 9, abs=0.1)
+
+
+@pytest.mark.parametrize("bootstrap", [True, False])
+@pytest.mark.parametrize("max_samples", [0.25, 100])
+def test_max_samples_is_the_mean_size_of_a_sample(max_samples, bootstrap):
+    X, y = make_data(400, 3)
+    forest = forest_for(0, n_estimators=50, max_samples=max_samples, bootstrap=bootstrap).fit(X, y).model_.forest
+    assert forest.nodes["count"][forest.starts[:-1]].mean() == pytest.approx(100, abs=5)
+
+
+def test_tree_without_rows_predicts_the_mean(tmp_path):
+    X, weight = np.zeros((3, 1)), [1.0, 2.0, 3.0]
+    model = forest_for(0, n_estimators=20, max_samples=1).fit(X, [5.0, 5.0, 5.0], weight)
+    assert (model.model_.forest.nodes["count"] == 0).any()
+    classifier = forest_for(2, n_estimators=20, max_samples=1).fit(X, [0, 1, 1], weight)
+    forest = classifier.model_.forest
+    np.testing.assert_allclose(forest.nodes["value"][forest.nodes["count"] == 0] * 20, 5 / 6)
+    classifier.save(tmp_path / "model")
+    assert gpuboost.load(tmp_path / "model").fingerprint_ == classifier.fingerprint_
+
+
+def test_tree_is_the_same_in_a_forest_of_any_size():
+    X, y = make_data(100, 5, n_classes=3)
+    few, many = (forest_for(3, n_estimators=n).fit(X, y).model_.forest for n in (2, 8))
+    assert many.rounds(0, 2).scaled(4).nodes.tobytes() == few.nodes.tobytes()
+
+
+def test_probabilities_sum_to_one_and_agree_with_the_classes():
+    X, y = make_data(300, 5, n_classes=6)
+    model = forest_for(6, n_estimators=2).fit(X[:100], np.array(list("abcdef"))[y[:100]])
+    probabilities = model.predict_proba(X)
+    assert (probabilities == 1 / 6).all(axis=1).any()  # All trees deny those rows their class.
+    assert probabilities.min() == 0
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-15)
+    assert (model.predict(X) == model.classes_[probabilities.argmax(axis=1)]).all()
+
+
+def test_class_weight_is_a_weight_for_each_row():
+    X, y = make_data(100, 4, n_classes=2)
+    by_class = forest_for(2, max_depth=2, class_weight={1: 3.0}).fit(X, y)
+    assert by_class.fingerprint_ == forest_for(2, max_depth=2).fit(X, y, 1.0 + 2 * y).fingerprint_
+
+
+def test_each_target_is_learnt_from_the_rows_that_have_it():
+    X, y = make_data(120, 4)
+    Y = np.column_stack([y, np.where(X[:, 3] > 0, np.nan, -y)])
+    model = forest_for(0, **ONE_TREE).fit(X, Y)
+    for column, target in enumerate(Y.T):
+        rows = ~np.isnan(target)
+        np.testing.assert_allclose(model.predict(X)[rows, column], target[rows], atol=1e-5)
+
+
+def test_label_matrix_gives_each_label_its_own_probability():
+    X, _ = make_data(120, 4)
+    Y = (X[:, :3] > 0).astype(int)
+    model = forest_for(2, **ONE_TREE).fit(X, Y)
+    assert (model.predict(X) == Y).all()
+    assert (model.predict_proba(X) == Y).all()
+
+
+# Out of bag
+
+
+@pytest.mark.parametrize("n_classes", [0, 2])
+def test_out_of_bag_prediction_is_the_mean_of_the_trees_that_lack_the_row(n_classes):
+    X, y = make_data(150, 4, n_classes, missing=0.1)
+    weight = np.arange(len(y)) % 4.0
+    model = forest_for(n_classes).fit(X, y, weight)
+
+    is_left_out = np.zeros((5, len(y)), bool)
+    is_left_out[:, weight > 0] = bootstrap_draws(5, np.count_nonzero(weight)) == 0
+    expected = np.ma.array(predict_by_tree(model, X), mask=~is_left_out).mean(axis=0).filled(np.nan)
+    found = model.oob_prediction_[:, 1] if n_classes else model.oob_prediction_
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+
+    rows = is_left_out.any(axis=0)
+    score, predicted = (accuracy_score, found > 0.5) if n_classes else (r2_score, found)
+    assert model.oob_score_ == pytest.approx(score(y[rows], predicted[rows], sample_weight=weight[rows]))
+
+
+def test_without_samples_there_is_nothing_out_of_bag():
+    model = forest_for(0, bootstrap=False).fit(*make_data(30, 3))
+    for name in ("oob_score_", "oob_prediction_"):
+        with pytest.raises(AttributeError, match="bootstrap=True or max_samples"):
+            getattr(model, name)
+
+
+def test_statistics_of_many_labels_do_not_leak_into_the_out_of_bag_score():
+    """A label has four rows, and explains half of their variance. With a row's own target it would explain more."""
+    random = np.random.default_rng(0)
+    labels = np.arange(8000) % 1000
+    y = random.normal(size=1000)[labels] + random.normal(size=len(labels))
+    X = np.column_stack([labels, random.normal(size=len(labels))])
+    model = forest_for(0, n_estimators=30, min_samples_leaf=3, categorical_features=[0]).fit(X[:4000], y[:4000])
+    assert has_statistics(model)
+    assert -0.1 < model.oob_score_ < model.score(X[4000:], y[4000:])
+
+
+# The promise
+
+
+@pytest.mark.parametrize("tree_slots", [2, 7])
+def test_classes_are_the_same_however_many_trees_grow_side_by_side(tree_slots, monkeypatch):
+    monkeypatch.setattr(CudaKernels, "limits", CudaKernels.limits._replace(tree_slots=tree_slots))
+    X, y = make_data(40, 4, n_classes=3, missing=0.1)
+    fit_everywhere(forest_for(3, n_estimators=3, max_features=1, max_bins=8), X, y, is_costly=True)
+
+
+def test_weighted_targets_with_gaps_are_the_same_everywhere():
+    X, y = make_data(40, 4)
+    X[:, 2] = X[:, 2] > 1.5
+    Y = np.column_stack([y, np.where(X[:, 3] > 1, np.nan, -y)])
+    model = forest_for(0, n_estimators=2, max_depth=3, max_features=1, max_bins=8)
+    fit_everywhere(model, X, Y, sample_weight=2.1 + X[:, 1])
+
+
+def test_batches_and_shards_give_the_local_fit():
+    X, y = make_data(90, 3)
+    X[:, 2] = telling_labels(y, 30)
+    weight = np.arange(len(y)) % 5.0
+    model = forest_for(0, n_estimators=2, max_features=1, max_bins=8, categorical_features=[2])
+    expected = outcome(clone(model).fit(X, y, weight), X)
+    batches = cut((X, y, weight), [7, 50])
+    assert_same_outcome(expected, outcome(clone(model).fit_batches(batches), X))
+    workers = [KERNEL_SETS[name] for name in ("numba", "cuda", "portable")]
+    for fitted in fit_on_threads(model, batches, [], [2, 0, 1], workers):
+        assert_same_outcome(expected, outcome(fitted.set_params(**CPU), X))
+
+
+def test_ctrl_c_leaves_the_mean_of_the_finished_trees(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    X, y = make_data(50, 3)
+    expected = forest_for(0, n_estimators=1).fit(X, y)
+    model = forest_for(0, n_estimators=50)
+    monkeypatch.setattr(averaging.RoundCounter, "review", interrupt)  # The first burst has one round.
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, y)
+    assert model.fingerprint_ == expected.fingerprint_
+    assert not hasattr(model, "oob_score_")
+
+
+# What a forest shares with boosting
+
+
+@pytest.mark.parametrize("n_classes", [0, 2, 3])
+def test_file_keeps_the_score_and_no_rows(n_classes, tmp_path):
+    X, y = make_data(80, 4, n_classes)
+    model = forest_for(n_classes, max_features="log2", max_samples=0.9).fit(X, y)
+    model.save(tmp_path / "model")
+    loaded = gpuboost.load(tmp_path / "model")
+    assert type(loaded) is type(model)
+    assert (loaded.get_params(), loaded.parameters_) == (model.get_params(), model.parameters_)
+    assert predictions_of(loaded, X).tobytes() == predictions_of(model, X).tobytes()
+    assert loaded.oob_score_ == model.oob_score_
+    with pytest.raises(AttributeError, match="keeps no rows"):
+        loaded.oob_prediction_  # noqa: B018
+    assert_same_outcome(outcome(model, X), outcome(pickle.loads(pickle.dumps(model)), X))
+
+
+@pytest.mark.parametrize("n_classes", [0, 2])
+def test_shap_values_sum_to_the_prediction(n_classes):
+    X, y = make_data(150, 4, n_classes)
+    model = forest_for(n_classes).fit(X, y, sample_weight=2.1 + X[:, 1])
+    expected = model.predict_proba(X)[:, 1] if n_classes else model.predict(X)
+    np.testing.assert_allclose(model.expected_value_ + model.shap_values(X).sum(axis=1), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"max_features": 1.5}, "max_features must be"),
+        ({"max_features": "auto"}, "max_features must be"),
+        ({"n_estimators": "auto"}, "n_estimators must be"),
+        ({"max_samples": 31}, "more than the 30 rows"),
+    ],
+)
+def test_wrong_parameters_are_named(parameters, message):
+    with pytest.raises(ValueError, match=message):
+        forest_for(0, **parameters).fit(*make_data(30, 3))
+
+
+def test_offset_is_refused():
+    X, y = make_data(30, 3)
+    with pytest.raises(ValueError, match="takes no offset"):
+        forest_for(0).fit_batches([{"X": X, "y": y, "offset": y}])
