@@ -95,9 +95,9 @@ def fit_to_labels(labels):
 @pytest.mark.parametrize(
     ("labels", "dtype", "others"),
     [
-        (["Ely", "St Ives", "None"], "object", ["ELY ", " st  IVES", "stives", "", "nan", "Ayr", "E l y x" * 9]),
-        (["Köln", "Straße", "Орёл"], "object", ["KÖLN", "Ko\u0308ln", "STRASSE", "орёл", "Koln"]),
-        (["", "?", "a", "A"], "object", ["b"]),
+        (["Ely", "St Ives", "None"], "str", ["ELY ", " st  IVES", "stives", "", "nan", "Ayr", "E l y x" * 9]),
+        (["Köln", "Straße", "Орёл"], "str", ["KÖLN", "Ko\u0308ln", "STRASSE", "орёл", "Koln"]),
+        (["", "?", "a", "A"], "str", ["b"]),
         ([False, True], "float64", [0, 1.0, 2]),
         ([-1, 0, 7], "float64", [7.0, -0.0, 0.5, np.inf]),
         ([0.1, float(np.float32(0.3)), 2, 1e300], "float64", [np.float32(0.1), 0.3, 0.2]),

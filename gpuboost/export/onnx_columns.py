@@ -123,5 +123,6 @@ class ColumnInputs:
         descriptions = []
         for (name, dtype, known), (column, kind) in zip(self.inputs, columns, strict=False):
             missing = None if known is None else onnx_labels.missing_label(known, dtype)
-            descriptions.append({"name": name, "column": column, "kind": kind, "type": dtype.name, "missing": missing})
+            type_name = "str" if dtype == TEXT else dtype.name
+            descriptions.append({"name": name, "column": column, "kind": kind, "type": type_name, "missing": missing})
         return json.dumps({"inputs": descriptions, "classes": self.model.class_labels}, default=str)

@@ -213,7 +213,6 @@ def set_fields(code_lists: list[HostArray]) -> dict[str, str]:
     members = np.zeros((len(code_lists), N_BINS), bool)
     for row, codes in enumerate(code_lists):
         members[row, codes] = True
-    members[~members.any(axis=1), N_BINS - 1] = True  # shap cannot read an empty set, and no label has this code.
     sets = [np.trim_zeros(each, "b") for each in pack_sets(members)]
     boundaries = np.cumulative_sum([len(each) for each in sets], include_initial=True)
     return {"cat_boundaries": words(boundaries), "cat_threshold": words(np.concatenate(sets))}

@@ -11,6 +11,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import REAL_DTYPE_KINDS
+from gpuboost.data.integers import exact_array
 from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs
 from gpuboost.export.links import InverseLink, inverse_link
 from gpuboost.export.onnx_columns import ColumnInputs
@@ -40,8 +41,7 @@ def to_onnx_of_columns(model: Model) -> ModelProto:
     score = raw_score(graph, model, columns.matrix(), has_offset=columns.offset is not None)
     add_outputs(graph, model, score)
     if model.task == MULTILABEL:
-        is_likely = graph.step("Greater", score, np.array(0.0))
-        graph.output("label", graph.cast(is_likely, np.int64), np.int64, model.n_outputs)
+        graph.output("label", is_positive(graph, score), np.int64, model.n_outputs)
     elif model.classes is not None:
         add_label(graph, model, score)
     return graph.to_model({METADATA_KEY: columns.describe()})
@@ -89,18 +89,23 @@ def add_label(graph: Graph, model: Model, score: str) -> None:
     if model.n_outputs > 1:
         class_numbers = graph.step("ArgMax", score, axis=1, keepdims=0)
     else:
-        is_second = graph.step("Greater", graph.step("Squeeze", score, integers(1)), np.array(0.0))
-        class_numbers = graph.cast(is_second, np.int64)
+        class_numbers = graph.step("Squeeze", is_positive(graph, score), integers(1))
     classes = plain_classes(model)
     graph.output("label", graph.step("Gather", classes, class_numbers), classes.dtype)
+
+
+def is_positive(graph: Graph, score: str) -> str:
+    """As int64."""
+    return graph.cast(graph.step("Greater", score, np.array(0.0)), np.int64)
 
 
 def plain_classes(model: Model) -> HostArray:
     """The classes in a type that ONNX has: numbers and truth values as they are, and all else as text."""
     assert model.classes is not None
-    if model.classes.dtype.kind in REAL_DTYPE_KINDS:
-        return model.classes
-    return model.classes.astype(str).astype(TEXT)
+    classes = exact_array(model.class_labels) if model.classes.dtype == object else model.classes
+    if classes.dtype.kind in REAL_DTYPE_KINDS:
+        return classes
+    return classes.astype(str).astype(TEXT)
 
 
 def tree_ensemble(graph: Graph, model: Model, matrix: str) -> str:
