@@ -1,6 +1,7 @@
 """An MLflow flavour that keeps a model in gpuboost's own file, with no pickle. It needs the `mlflow` extra.
 
-A logged model is also a pyfunc, which takes the raw columns. Its one parameter, "method", chooses what it gives.
+A logged model is also a pyfunc, which takes the raw columns. Its parameter "method" chooses what it gives, and
+"coverage" is for `predict_interval`.
 """
 
 import os
@@ -27,6 +28,7 @@ FLAVOR_NAME = "gpuboost"
 FILE_NAME = "model.gpuboost"
 # A request to a served model names the method, so it must not be able to name `fit` or `save`.
 METHODS = ("predict", "predict_proba", "decision_function", "predict_interval", "shap_values")
+USUAL_COVERAGE = 0.9
 
 
 def save_model(
@@ -68,7 +70,7 @@ def save_model(
         raise ValueError("extra_pip_requirements cannot be given together with pip_requirements or conda_env.")
 
     description = options.pop("mlflow_model", None) or Model()
-    description.signature = with_method_parameter(signature, method)
+    description.signature = with_parameters(signature, method)
     description.add_flavor(FLAVOR_NAME, gpuboost_version=__version__, fingerprint=model.fingerprint_)
     with tempfile.TemporaryDirectory() as folder:
         file = os.path.join(folder, FILE_NAME)
@@ -144,9 +146,9 @@ def signature_of_example(example: Any, result: Any) -> ModelSignature:
     return ModelSignature(Schema(columns), signature.outputs)
 
 
-def with_method_parameter(signature: ModelSignature | None, method: str) -> ModelSignature:
+def with_parameters(signature: ModelSignature | None, method: str) -> ModelSignature:
     """MLflow passes a pyfunc only the parameters that its signature declares, and fills in their defaults."""
-    parameters = ParamSchema([ParamSpec("method", "string", method)])
+    parameters = ParamSchema([ParamSpec("method", "string", method), ParamSpec("coverage", "double", USUAL_COVERAGE)])
     if not signature:
         return ModelSignature(params=parameters)
     return ModelSignature(signature.inputs, signature.outputs, parameters)
@@ -162,8 +164,10 @@ class Pyfunc:
         return self.model
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> Any:
-        method = (params or {}).get("method", "predict")
-        return find_method(self.model, method)(model_input)
+        params = params or {}
+        method = params.get("method", "predict")
+        options = {"coverage": params.get("coverage", USUAL_COVERAGE)} if method == "predict_interval" else {}
+        return find_method(self.model, method)(model_input, **options)
 
 
 def _load_pyfunc(path: str) -> Pyfunc:

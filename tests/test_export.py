@@ -49,6 +49,7 @@ FITS = {
     "own loss": lambda: regressor(**OPTIONS, loss=EveryOperation()).fit(X, Y),
     # These levels are so close that their raw scores cross.
     "quantiles": lambda: regressor(**OPTIONS, loss="quantile", quantile=[0.49, 0.5, 0.51]).fit(X, Y),
+    "calibrated quantile": lambda: regressor(loss="quantile", quantile=0.9).fit(X, Y, X_val=X, y_val=Y + 1),
     "logistic": lambda: classifier(**OPTIONS).fit(X, Y > 6),
     "exponential": lambda: classifier(**OPTIONS, loss="exponential").fit(X, Y > 6),
     "three classes": lambda: classifier(**OPTIONS).fit(X, GRADES),

@@ -9,7 +9,7 @@ import pytest
 from mlflow.pyfunc import scoring_server
 
 import gpuboost.mlflow
-from tests.support import classifier
+from tests.support import classifier, regressor
 
 FRAME = pd.DataFrame({"town": ["Ayr", "Ely", None] * 20, "rooms": [2, 5, 3, np.nan] * 15})
 FRAME["kind"] = pd.Categorical(["flat", "house"] * 30)
@@ -54,6 +54,14 @@ def test_pyfunc_gives_the_chosen_method(model, tmp_path, input_example):
     request = json.dumps({"dataframe_records": records})
     answer = scoring_server.invocations(request, "application/json", pyfunc, pyfunc.metadata.get_input_schema())
     assert json.loads(answer.response)["predictions"] == model.predict_proba(records).tolist()
+
+
+def test_pyfunc_gives_intervals(tmp_path):
+    target = np.sin(np.arange(60.0))
+    model = regressor().fit(FRAME[:30], target[:30], X_val=FRAME[30:], y_val=target[30:])
+    gpuboost.mlflow.save_model(model, tmp_path / "saved", method="predict_interval")
+    intervals = mlflow.pyfunc.load_model(tmp_path / "saved").predict(FRAME, params={"coverage": 0.5})
+    assert intervals.tobytes() == model.predict_interval(FRAME, 0.5).tobytes()
 
 
 def test_requirements(model, tmp_path):
