@@ -15,8 +15,7 @@ from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.search import BoostingClassifierCV, BoostingRegressorCV
 from gpuboost.estimators.survival import BoostingSurvival
 from gpuboost.porting.advice import missing_from_package
-
-__version__ = "0.1.0"
+from gpuboost.version import __version__
 
 __all__ = [
     "BoostingClassifier",

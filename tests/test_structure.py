@@ -24,7 +24,7 @@ LAYERS = [
     {"kernels"},
     {"communicator"},
     {"exact"},
-    {"array_types", "extras"},
+    {"array_types", "extras", "version"},
 ]
 LAYER_OF = {package: layer for layer, packages in enumerate(LAYERS) for package in packages}
 

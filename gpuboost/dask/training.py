@@ -17,6 +17,7 @@ from gpuboost.estimators.classifier import BoostingClassifier
 from gpuboost.estimators.defaults import draw_seed
 from gpuboost.estimators.fitting import open_checkpointer
 from gpuboost.estimators.forests import BaseForest
+from gpuboost.estimators.recording import recorded
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.sharding import check_shardable
 
@@ -95,7 +96,8 @@ def fit(
     if has_validation:
         collections = {"X_val": X_val, "y_val": y_val, "sample_weight_val": sample_weight_val, "offset_val": offset_val}
         validation = start_batches(client, collections)
-    estimator.fit_result_ = fit_with_retries(client, for_workers, training, validation, checkpointer)
+    result = fit_with_retries(client, for_workers, training, validation, checkpointer)
+    estimator.fit_result_ = recorded(result, estimator)
     return estimator
 
 

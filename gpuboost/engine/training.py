@@ -119,7 +119,7 @@ def join_history(earlier: History, booster: Booster, monitor: Monitor) -> Histor
 def make_result(booster: Booster, n_rounds: int, history: History, parameters: Parameters) -> FitResult:
     data = booster.data
     model = make_model(data, booster.result().forest.rounds(0, n_rounds))
-    return FitResult(model, history, asdict(parameters), data.kernels.device, data.kernels.name)
+    return FitResult(model, history, asdict(parameters), data.kernels.device, data.kernels.name, record=data.record)
 
 
 def make_model(data: TrainingData, forest: Forest) -> Model:

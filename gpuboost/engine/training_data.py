@@ -18,6 +18,7 @@ from gpuboost.data.target_matrix import describe_column, has_gaps
 from gpuboost.data.targets import Targets
 from gpuboost.data.uploading import upload_for_binning
 from gpuboost.engine.parameters import Binning
+from gpuboost.engine.result import FitRecord
 from gpuboost.engine.scaling import (
     ScoreScale,
     choose_standard_shift,
@@ -34,6 +35,7 @@ from gpuboost.labels.continuing import continue_encoding
 from gpuboost.labels.encoding import Encoding, learn_encoding
 from gpuboost.labels.signals import label_signals
 from gpuboost.losses import Loss
+from gpuboost.version import __version__
 
 TRAIN = 0  # the numbers of the parts
 VALIDATION = 1
@@ -69,6 +71,8 @@ class TrainingData:
         multiplied by 2**weight_shift.
     narrow_target : NarrowTarget or None
         Their target in the form in which it travels to a GPU.
+    record : FitRecord
+        With the rows of all workers, for a result. A fold of a trial has none of its own.
     binned : BinnedMatrix
         The features of all parts, on the kernel set's device.
     """
@@ -89,6 +93,7 @@ class TrainingData:
         self.parts = parts
         self.communicator = parts[TRAIN].communicator
         self.n_train = parts[TRAIN].n_rows
+        self.record = FitRecord(__version__, tuple(self.communicator.total_count(part.n_rows) for part in parts))
 
         self.refuse_empty_outputs()
         self.target_shift = 0

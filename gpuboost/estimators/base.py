@@ -25,10 +25,13 @@ from gpuboost.engine.result import FitResult, History
 from gpuboost.engine.training import TrainingInterrupt
 from gpuboost.estimators.fitting import check_parameters, fit_sources
 from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters, placement_of
+from gpuboost.estimators.recording import record_of, recorded
 from gpuboost.estimators.rules import FLAG, NONE, integer, one_of
 from gpuboost.estimators.saving import save_estimator
+from gpuboost.estimators.summary import summarize
 from gpuboost.estimators.task import Task
 from gpuboost.explain import coordinates, dependence, interactions, shapley, trees
+from gpuboost.explain.page import Summary
 from gpuboost.explain.sparse_values import sparse_shap_values
 from gpuboost.export.near_zero import move_out_of_zone
 from gpuboost.extras import needing_extra
@@ -90,9 +93,9 @@ class BaseEnsemble(EnsembleParameters, ABC):
     def _fit_sources(self, sources: Sequence[Source]) -> Self:
         with undisturbed_clean_up(), announcing_compilation(shows_progress(self.verbose)):
             try:
-                self.fit_result_ = self._train(sources)
+                self.fit_result_ = recorded(self._train(sources), self)
             except TrainingInterrupt as interrupt:
-                self.fit_result_ = interrupt.result
+                self.fit_result_ = recorded(interrupt.result, self)
                 raise KeyboardInterrupt().with_traceback(interrupt.__traceback__) from None
         return self
 
@@ -221,6 +224,18 @@ class BaseEnsemble(EnsembleParameters, ABC):
         return (function(features) for features in open_batches(batches) if not has_no_rows(features))
 
     # Reading the model
+
+    def summary(self) -> Summary:
+        """Describe the fitted model on one page. It needs no data.
+
+        Returns
+        -------
+        Summary
+            The task, loss, data, parameters, constraints, metrics, top features, fingerprint, and the version that
+            fitted it. `print` and `repr` give it as text, and a notebook shows it as HTML.
+        """
+        result = self._result()
+        return summarize(type(self).__name__, result, result.record or record_of(result, self))
 
     def apply(self, X: Any) -> Array:
         """Find the leaf that each row reaches in each tree.

@@ -120,7 +120,7 @@ class ForestFit(BaseFit):
         self.reserve(kernels, [training.n_rows])
         data = self.prepare(kernels, [training], parameters.binning)
         forest, out_of_bag_scores, interrupt = grow_forest(data, parameters, self.progress)
-        result = FitResult(make_model(data, forest), {}, values, kernels.device, kernels.name)
+        result = FitResult(make_model(data, forest), {}, values, kernels.device, kernels.name, record=data.record)
         if interrupt is not None:
             raise TrainingInterrupt(result).with_traceback(interrupt.__traceback__)
         if out_of_bag_scores is None:

@@ -28,9 +28,9 @@ PARAMETER_TEXT = {
         "bool", "Whether held-out predictions shift each quantile, so that it lies above its share of new rows."
     ),
     "class_weight": Text(
-        '"balanced", dict or None',
+        '"balanced", dict, list of dict or None',
         'A factor above 0 on the weights of each class, by label. `"balanced"` gives all classes one total weight. '
-        "It weighs validation rows too.",
+        "It weighs validation rows too. A 0/1 matrix may have a dict for each column.",
     ),
     "n_estimators": Text(
         'int or "auto"',
@@ -189,7 +189,9 @@ ATTRIBUTE_TEXT = {
     ),
     "n_features_in_": Text("int", "The number of columns."),
     "feature_names_in_": Text("ndarray of shape (n_columns,)", "The columns' names, if all of them are text."),
-    "classes_": Text("ndarray of shape (n_classes,)", "The labels, sorted."),
+    "classes_": Text(
+        "ndarray of shape (n_classes,)", "The labels, sorted, or the positions of a 0/1 matrix's columns."
+    ),
     "event_times_": Text("ndarray of shape (n_times,)", "The distinct times of the training events."),
     "model_": Text("Model", "The fitted model itself, which never changes. Its members may change between releases."),
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuboost.engine.result import FitResult, History
+from gpuboost.engine.result import FitRecord, FitResult, History
 from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters
 from gpuboost.estimators.rules import as_list
 from gpuboost.losses import Loss
@@ -92,6 +92,8 @@ def save_estimator(estimator: EnsembleParameters, result: FitResult, path: str |
         header["is_forest"] = True
     if result.members:
         header["members"] = to_json(result.members)
+    if result.record is not None:
+        header["record"] = {name: to_json(value) for name, value in result.record._asdict().items()}
     arrays = dict(contents.arrays)
     for name, score in {"best_score": result.best_score, "out_of_bag_score": result.out_of_bag_score}.items():
         if score is not None:
@@ -120,6 +122,16 @@ def restore_score(contents: Contents, name: str) -> float | None:
     return float(stored[0])
 
 
+def restore_record(description: Mapping[str, Any] | None) -> FitRecord | None:
+    if description is None:
+        return None
+    record = FitRecord(**{name: from_json(value) for name, value in description.items()})
+    counts = [*record.row_counts, record.n_candidates, record.n_folds]
+    are_counts = all(type(each) is int and each >= 0 for each in counts)
+    require(are_counts and isinstance(record.version, str) and isinstance(record.origins, dict), "record of the fit")
+    return record
+
+
 def restore_result(contents: Contents) -> FitResult:
     model = Model.from_contents(contents)
     return FitResult(
@@ -131,4 +143,5 @@ def restore_result(contents: Contents) -> FitResult:
         members=tuple(dict(from_json(member)) for member in contents.header.get("members", ())),
         best_score=restore_score(contents, "best_score"),
         out_of_bag_score=restore_score(contents, "out_of_bag_score"),
+        record=restore_record(contents.header.get("record")),
     )

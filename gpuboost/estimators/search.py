@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from gpuboost.array_types import HostArray
@@ -13,13 +13,15 @@ from gpuboost.engine.result import FitResult, History
 from gpuboost.estimators import classifier, regressor
 from gpuboost.estimators.base import BaseBoosting, not_fitted
 from gpuboost.estimators.classifier import BoostingClassifier, ClassWeight
-from gpuboost.estimators.cross_validation import CrossValidation, Curve
+from gpuboost.estimators.cross_validation import CrossValidation, Curve, SearchResult
 from gpuboost.estimators.cv_results import tabulate
 from gpuboost.estimators.fitting import check_parameters
 from gpuboost.estimators.parameter_text import PARAMETER_TEXT, Text, documented
 from gpuboost.estimators.parameters import BoostingParameters, placement_of
+from gpuboost.estimators.recording import record_of
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.sklearn_bases import ClassifierMixin, RegressorMixin
+from gpuboost.explain.page import Summary
 from gpuboost.kernels.interrupts import holding_signals, undisturbed_clean_up
 from gpuboost.kernels.notice import announcing_compilation
 from gpuboost.losses import Loss
@@ -63,9 +65,12 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
         parameters = {field.name: getattr(self, field.name) for field in fields(self._plain_class)}
         return self._plain_class(**parameters | changes)
 
-    def _wrap(self, result: FitResult, **changes: Any) -> Plain:
+    def _wrap(self, result: FitResult, found: SearchResult, **changes: Any) -> Plain:
+        searched = {"n_estimators"}.union(*(trial.candidate.changes for trial in found.trials))
+        record = record_of(result, self, searched)
+        record = record._replace(n_candidates=len(found.trials), n_folds=len(found.fold_results))
         estimator = self._make_plain(**changes)
-        estimator.fit_result_ = result
+        estimator.fit_result_ = replace(result, record=record)
         return estimator
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None) -> Self:
@@ -101,9 +106,10 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
         fold_params = found.best_params | {"n_estimators": found.trials[found.best_index].n_rounds}
         # With these, fitting `best_estimator_` anew gives the best candidate's model again.
         to_refit = {"random_state": found.refitted.parameters["random_state"], "early_stopping": False, "callbacks": ()}
+        fold_estimators = [self._wrap(each, found, **fold_params) for each in found.fold_results]
         with holding_signals():
-            self.best_estimator_: Plain = self._wrap(found.refitted, **to_refit | found.best_params)
-            self.fold_estimators_: list[Plain] = [self._wrap(each, **fold_params) for each in found.fold_results]
+            self.best_estimator_: Plain = self._wrap(found.refitted, found, **to_refit | found.best_params)
+            self.fold_estimators_: list[Plain] = fold_estimators
             self.best_params_: dict[str, Any] = found.best_params
             self.best_index_: int = found.best_index
             self.best_score_: float = self.best_estimator_.best_score_
@@ -123,6 +129,16 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
         if placement == placement_of(self.best_estimator_):
             return self.best_estimator_
         return copy.copy(self.best_estimator_).set_params(**placement._asdict())
+
+    def summary(self) -> Summary:
+        """Describe the search and its refitted model on one page. It needs no data.
+
+        Returns
+        -------
+        Summary
+            That of `best_estimator_`. `print` and `repr` give it as text, and a notebook shows it as HTML.
+        """
+        return replace(self._best().summary(), title=type(self).__name__)
 
     predict_batches = delegate(BaseBoosting.predict_batches)
     apply = delegate(BaseBoosting.apply)
