@@ -5,12 +5,14 @@ import pickle
 import numpy as np
 import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor
-from sklearn.metrics import make_scorer, mean_squared_error, r2_score
+from sklearn.metrics import get_scorer, make_scorer, mean_squared_error, r2_score
 
 import gpuboost
-from gpuboost import BoostingRegressorCV
+from gpuboost import BoostingClassifier, BoostingRanker, BoostingRegressor, BoostingRegressorCV
 from gpuboost.engine.metrics import LOSS
 from gpuboost.engine.monitor import Monitor
+from gpuboost.estimators import defaults
+from gpuboost.estimators.rounds import RoundsSearch
 from tests.support import KERNEL_SETS, PLAIN, make_data, regressor
 
 PORTABLE = KERNEL_SETS["portable"]
@@ -77,6 +79,55 @@ def test_warm_start_that_gains_nothing_scores_the_model_on_the_new_rows():
     best_possible = model.predict(X_VAL)
     model.set_params(**STOPPING).fit(X, Y, X_val=X_VAL, y_val=best_possible)
     assert (model.n_estimators_, model.best_score_) == (PLAIN["n_estimators"], 0)
+
+
+@pytest.fixture
+def short_trials(monkeypatch, no_self_check):
+    monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 4)
+
+
+def default_fit(estimator, **parameters):
+    """Its trial's folds are the same whatever the metric."""
+    return estimator(**PLAIN | PORTABLE | {"n_estimators": "auto", "max_depth": 2} | parameters)
+
+
+@pytest.mark.parametrize(
+    ("n_classes", "name"),
+    [(0, "neg_mean_squared_error"), (0, "r2"), (2, "roc_auc"), (2, "average_precision"), (3, "f1_macro")],
+)
+def test_default_fit_scores_its_trial_by_the_first_metric(n_classes, name, short_trials):
+    _, y = make_data(200, 3, n_classes)
+    estimator = BoostingClassifier if n_classes else BoostingRegressor
+    weight = 1.0 + np.arange(200) % 3
+    by_loss, by_name, by_scorer = (
+        default_fit(estimator, metrics=metric).fit(X, y, weight) for metric in ("loss", name, get_scorer(name))
+    )
+    assert by_loss.fingerprint_ == by_name.fingerprint_ == by_scorer.fingerprint_
+    assert by_name.best_score_ == pytest.approx(by_scorer.best_score_)
+    assert (by_name.best_score_ == by_loss.best_score_) == (name == "neg_mean_squared_error")
+
+
+def test_default_fit_of_a_ranker_has_one_best_score_everywhere(short_trials):
+    _, grades = make_data(200, 3, n_classes=3)
+    qid = np.arange(200) // 10
+    whole_ndcg = default_fit(BoostingRanker, metrics="ndcg").fit(X, grades, qid=qid).best_score_
+    for kernel_set in ("portable", "numba", "cuda"):
+        # No query has more than ten rows, so the default cutoff changes nothing.
+        assert default_fit(BoostingRanker, **KERNEL_SETS[kernel_set]).fit(X, grades, qid=qid).best_score_ == whole_ndcg
+    assert default_fit(BoostingRanker, metrics="ndcg@1").fit(X, grades, qid=qid).best_score_ < whole_ndcg
+
+
+def test_scorer_that_refuses_a_fold_does_not_end_a_default_fit(short_trials):
+    y = np.where(np.arange(200) < 3, 2, Y > 1.5)
+    assert 0.5 < default_fit(BoostingClassifier, metrics="roc_auc_ovo").fit(X, y).best_score_ <= 1
+
+
+def test_resumed_default_fit_has_the_trials_score(short_trials, tmp_path, monkeypatch):
+    expected = default_fit(BoostingRegressor, metrics="r2").fit(X, Y).best_score_
+    model = default_fit(BoostingRegressor, metrics="r2", checkpoint=tmp_path / "rounds", callbacks=lambda *_: True)
+    assert not hasattr(model.fit(X, Y), "best_score_")
+    monkeypatch.delattr(RoundsSearch, "choose")
+    assert model.set_params(callbacks=()).fit(X, Y).best_score_ == expected
 
 
 def test_search_passes_its_best_score_on(tmp_path):

@@ -252,10 +252,17 @@ class Booster:
         # The first sums are from before the first round.
         values = self.measure(finished_trees.buckets[1 : n_rounds + 1], finished_trees.sums[:n_rounds])
         if self.score_log is not None:
-            self.score_log.add(self.n_rounds, finished_trees.scores[1 : n_rounds + 1])
+            self.score_log.add(self.n_rounds, self.logged_scores(finished_trees, self.score_log.rows)[:n_rounds])
         self.n_rounds += n_rounds
         self.finished.append(Rounds(forest.rounds(0, n_rounds if self.keeps_trees else 0), values))
         return values
+
+    def logged_scores(self, finished_trees: GrownRounds, rows: HostArray) -> HostArray:
+        """After each of a burst's rounds, as [round, output, logged row]."""
+        if self.queue is None and isinstance(self.data.loss, ListwiseLoss):
+            # The kernels log them as they open the next round, and that waits for the host's derivatives.
+            return to_host(self.workspace.read_scores())[None, :, rows]
+        return finished_trees.scores[1:]
 
     def in_users_units(self, finished_trees: GrownRounds) -> Forest:
         data = self.data

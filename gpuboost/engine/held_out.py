@@ -18,6 +18,7 @@ from gpuboost.model.forest import require
 MOST_ROWS = 20_000  # So many tell a coverage of 0.9 to within 0.002, and reach one of 0.9999.
 MOST_SCORES = 1 << 17  # With many outputs there are fewer rows,
 FEWEST_ROWS = 2000  # but no fewer than these.
+MOST_MEASURED_SCORES = 1 << 19  # A metric needs whole queries, and all of a rare class. So many hold a trial's fold.
 
 
 class HeldOut(NamedTuple):
@@ -79,13 +80,16 @@ class ScoreLog:
         Their scaled scores as [output, row], by the number of rounds done.
     """
 
-    def __init__(self, data: TrainingData, n_folds: int = 1) -> None:
+    def __init__(self, data: TrainingData, n_folds: int = 1, is_for_a_metric: bool = False) -> None:
         """The `n_folds` boosters that advance together share the rows that are wanted."""
         self.data = data
         validation = data.parts[VALIDATION]
         numbers = validation.numbers_of(slice(0, validation.n_rows))
+        n_held_rows = data.communicator.total_count(validation.n_rows)
         n_wanted = count_wanted_rows(data.loss.n_outputs) // n_folds
-        sampled = sample_held_rows(numbers, data.communicator.total_count(validation.n_rows), n_wanted)
+        if is_for_a_metric:
+            n_wanted = max(n_wanted, MOST_MEASURED_SCORES // data.loss.n_outputs)
+        sampled = sample_held_rows(numbers, n_held_rows, n_wanted)
         self.sample = validation.take(sampled)
         self.rows = data.n_train + sampled
         self.n_rows = data.communicator.total_count(len(sampled))

@@ -262,7 +262,7 @@ def size_log(
         n_rounds = max(n_rounds, 1)
         return n_rounds, n_rounds * n_outputs
     n_turns = max(MOST_LOG_BYTES // (settings.n_tree_slots * tree_bytes), 1)
-    return 1, n_turns * settings.n_tree_slots
+    return 1, min(n_turns * settings.n_tree_slots, n_outputs)
 
 
 def count_waves_per_cycle(bounds: TreeBounds) -> int:

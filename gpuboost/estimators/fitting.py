@@ -243,7 +243,8 @@ class Fit(BaseFit):
     ) -> FitResult:
         """Choose a candidate and its rounds on held-out rows, unless a checkpoint has the choice. Train on all rows."""
         training, *validation = self.datasets(kernels)
-        search = RoundsSearch(self.task, self.schema, training, candidates[0].random_state)
+        first_metric, *_ = self.task.make_metrics(self.estimator.metrics, self.objective, deciding_rows=None)
+        search = RoundsSearch(self.task, self.schema, training, candidates[0].random_state, first_metric)
         parts = [search.dataset, *validation]
         n_final_rows = sum(part.n_rows for part in parts)
         # A trial on half of the rows takes about the room that the final fit's own buffers will take after it.

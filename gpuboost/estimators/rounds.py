@@ -20,10 +20,12 @@ from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Choice
 from gpuboost.engine.held_out import HeldOut, ScoreLog
 from gpuboost.engine.loop import boost
+from gpuboost.engine.metrics import Metric
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.progress import Progress
 from gpuboost.engine.training_data import VALIDATION, TrainingData
+from gpuboost.engine.trial_score import TrialScore
 from gpuboost.estimators import defaults
 from gpuboost.estimators.holdout import NO_FOLD, count_kinds, find_groups, own_values, sample_rows
 from gpuboost.estimators.task import Task
@@ -34,6 +36,7 @@ class Outcome(NamedTuple):
 
     loss: float  # the least mean held-out loss
     n_rounds: float  # those that the folds bear out
+    best_score: float | None = None  # as in `FitResult`
     held_out: HeldOut | None = None  # the predictions after them, if the task has a use for them
 
 
@@ -46,8 +49,12 @@ class RoundsSearch:
         The training rows. Binning must read them from here, so that a stream needs no further pass.
     """
 
-    def __init__(self, task: Task, schema: Schema, dataset: Dataset, seed: int) -> None:
+    def __init__(self, task: Task, schema: Schema, dataset: Dataset, seed: int, scored_metric: Metric) -> None:
+        """`scored_metric` gives the choice's `best_score`, and has no say in it."""
         self.task = task
+        # The task's own first metric decides, so that the model does not depend on what the user has it record.
+        self.metric = next(iter(task.named_metrics.values()))
+        self.score = TrialScore(self.metric, scored_metric)
         self.seed = seed
         self.n_rows = dataset.communicator.total_count(dataset.n_rows)
         self.schedule = defaults.plan_trial(self.n_rows, self.count_telling_rows(dataset))
@@ -116,22 +123,24 @@ class RoundsSearch:
                 continue
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
-            held_loss, n_rounds, held_out = self.run_trial(self.make_folds(data), trial, progress)
+            held_loss, n_rounds, best_score, held_out = self.run_trial(self.make_folds(data), trial, progress)
             has_seen_signal = has_seen_signal or n_rounds > 1
             if held_loss + defaults.CANDIDATE_MARGIN * abs(held_loss) < least_loss:
-                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds), 0.0 - held_loss, held_out)
+                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds), best_score, held_out)
                 least_loss = held_loss
         progress.announce("", later_rounds=0)
         return best
 
     def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> Outcome:
-        # The task's own first metric decides, so that the model does not depend on what the user has it record.
-        metric = next(iter(self.task.named_metrics.values()))
-        logs_scores = self.task.evidence() is not None
+        metric = self.metric
+        calibrates = self.task.evidence() is not None
+        logs_scores = calibrates or self.score.needs_log
         boosters = []
         for fold in folds:
-            log = ScoreLog(fold, len(folds)) if logs_scores else None
-            boosters.append(Booster(fold, trial, [metric], n_folds=len(folds), keeps_trees=False, score_log=log))
+            log = ScoreLog(fold, len(folds), is_for_a_metric=not calibrates) if logs_scores else None
+            boosters.append(
+                Booster(fold, trial, self.score.recorded, n_folds=len(folds), keeps_trees=False, score_log=log)
+            )
         # Cox's loss, for one, is undefined on rows without an event.
         boosters = [booster for booster in boosters if math.isfinite(booster.measure_start()[VALIDATION, 0])]
         if not boosters:
@@ -144,9 +153,10 @@ class RoundsSearch:
         curves = [booster.result().metrics[:, VALIDATION, 0].tolist() for booster in boosters]
         gains = [sign * (curve[0] - curve[monitor.best_round - 1]) for curve in curves]
         n_rounds = defaults.trusted_rounds(monitor.best_round, gains)
-        logs = [booster.score_log for booster in boosters if booster.score_log is not None]
+        logs = [booster.score_log for booster in boosters if calibrates and booster.score_log is not None]
         by_fold = [log.held_out(log.part_way(n_rounds, monitor.best_round)) for log in logs]
-        return Outcome(monitor.best_value, n_rounds, HeldOut.join(by_fold) if by_fold else None)
+        best_score = self.score.after(monitor.best_round, boosters)
+        return Outcome(monitor.best_value, n_rounds, best_score, HeldOut.join(by_fold) if by_fold else None)
 
 
 def chosen_parameters(candidates: Sequence[Parameters], choice: Choice) -> Parameters:
