@@ -45,8 +45,8 @@ from gpuboost.model.rows import EncodedRows, squeeze
 
 ROUTING_HINT = "scikit-learn's searches pass it to `score` only with metadata routing and `set_score_request`."
 NO_BEST_SCORE = (
-    "This model has no best_score_. That needs held-out rows: pass X_val and y_val, set early_stopping=True, or leave "
-    "n_estimators 'auto'. And a metric function that chooses no round must be a scorer, to say which way is better."
+    "This model has no best_score_, which needs held-out rows. Pass X_val and y_val, set early_stopping=True, or with "
+    "enough rows leave n_estimators 'auto'. If the first metric is a function, wrap it in make_scorer."
 )
 ENCODING_BLOCK_CELLS = 1 << 22
 
