@@ -15,6 +15,7 @@ from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.search import BoostingClassifierCV, BoostingRegressorCV
 from gpuboost.estimators.survival import BoostingSurvival
 from gpuboost.porting.advice import missing_from_package
+from gpuboost.porting.translation import translate
 from gpuboost.version import __version__
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "__version__",
     "load",
     "losses",
+    "translate",
 ]
 
 if not TYPE_CHECKING:  # A type checker that saw this would allow any name.

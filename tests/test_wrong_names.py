@@ -77,13 +77,18 @@ def test_a_name_with_two_meanings_gets_both():
         (lambda: BoostingRegressor().fit(X, Y, xgb_model=None), "`warm_start=True`, which is a parameter"),
         (lambda: BoostingRegressor().fit(X, Y, sample_weights=Y), "Did you mean `sample_weight`?"),
         (lambda: BoostingRegressor(sample_weight=Y), "It is an argument of `fit`"),
-        (lambda: BoostingRegressor(scale_pos_weight=2), "does not have. Only classifiers"),
+        (lambda: BoostingRegressor(scale_pos_weight=2), "not available here. Only classifiers"),
+        (lambda: gpuboost.ForestRegressor(subsample=0.5), "`subsample`: A forest has `max_samples`"),
+        (lambda: gpuboost.ForestRegressor().predict(X, num_iteration=1), "`n_estimators`, which is not available"),
         (lambda: BoostingRanker().fit(X, Y, group=[40]), "Write `qid`"),
         (lambda: BoostingRegressorCV().fit(X, Y, eval_set=[]), "A search validates on its folds"),
         (lambda: BoostingRegressorCV().predict(X, num_iteration=1), "BoostingRegressorCV.predict() got"),
         (lambda: BoostingClassifier().predict_proba(X, iteration_range=(0, 1)), "Write `n_estimators`"),
         (lambda: BoostingClassifier().predict(X, output_margin=True), "Write `decision_function(X)`"),
         (lambda: BoostingRegressor().predict(X, output_margin=True), "`predict` gives the raw score"),
+        (lambda: BoostingRegressor().predict(X, thread_count=1), "`n_jobs`, which is a parameter"),
+        (lambda: BoostingRanker().score(X, Y, group=[40]), "Write `qid`"),
+        (lambda: BoostingRegressor().predict(X, colour=1), "The names are `X`, `offset`"),
         (lambda: BoostingRegressor().fit(xgboost.DMatrix(X, Y)), "XGBoost's DMatrix cannot be read"),
         (lambda: BoostingRegressor().fit(lightgbm.Dataset(X), Y), "LightGBM's Dataset cannot be read"),
     ],
@@ -152,6 +157,7 @@ def test_missing_names_of_the_package(name, expected):
 def test_other_errors_and_protocols_are_untouched(model):
     message_of(NotFittedError, getattr, BoostingRegressor(), "n_estimators_")
     message_of(NotFittedError, BoostingRegressorCV().predict, X)
+    assert "It is set by `fit`" in message_of(AttributeError, getattr, BoostingRegressorCV(), "best_params_")
     assert "missing 1 required positional argument: 'y'" in message_of(TypeError, BoostingRegressor().fit, X)
     assert set(inspect.signature(BoostingRegressor).parameters) == set(model.get_params())
     assert list(inspect.signature(model.predict).parameters)[:2] == ["X", "offset"]

@@ -31,7 +31,9 @@ from gpuboost.model.model import MULTILABEL, Model
 ClassWeight = Mapping[Any, float] | Sequence[Mapping[Any, float]] | str | None
 
 LOSS_TEXT = Text(
-    '"log_loss" or "exponential"', "The log loss gives logistic or softmax probabilities. The other is AdaBoost's."
+    '"log_loss", "damped_log_loss" or "exponential"',
+    "The log loss gives logistic or softmax probabilities. With over two classes, the damped one takes XGBoost's "
+    "shorter steps. The exponential loss is AdaBoost's.",
 )
 
 
@@ -41,7 +43,7 @@ class Classification(Task):
     class_weight: ClassWeight
 
     name = "classification"
-    loss_rule = one_of("log_loss", "exponential")
+    loss_rule = one_of("log_loss", "damped_log_loss", "exponential")
     named_metrics = CLASSIFICATION_METRICS
 
     def list_spellings(self) -> Mapping[str, Metric]:
@@ -53,7 +55,7 @@ class Classification(Task):
             return Objective(self.name, Exponential() if is_exponential else Logistic(), classes)
         if is_exponential:
             raise ValueError(f"loss='exponential' needs two classes, but y has {len(classes)}.")
-        return Objective(self.name, Softmax(len(classes)), classes)
+        return Objective(self.name, Softmax(len(classes), is_damped=self.loss == "damped_log_loss"), classes)
 
     def multilabel_objective(self, n_labels: int) -> Objective:
         return Objective(MULTILABEL, self.objective_for(CLASSES_OF_A_LABEL).loss.for_targets(n_labels))

@@ -55,7 +55,7 @@ class Regression(Task):
     named_metrics = REGRESSION_METRICS
 
     def list_spellings(self) -> Mapping[str, Metric]:
-        loss = self.make_loss()
+        loss = self.make_loss() if self.loss_rule.accepts(self.loss) else None  # A wrong loss has its own complaint.
         if isinstance(loss, Poisson | Gamma):
             return REGRESSION_SPELLINGS | {f"mean_{loss.name}_deviance": DEVIANCE}
         return REGRESSION_SPELLINGS

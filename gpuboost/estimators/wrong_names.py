@@ -15,15 +15,16 @@ from gpuboost.porting import advice, table
 from gpuboost.porting.advice import Place, in_words, report, sentences
 
 CACHE_SIZE = 256
+MOST_LISTED_NAMES = 12
 
 
 @functools.lru_cache(CACHE_SIZE)
-def keywords_of(function: Callable[..., Any]) -> frozenset[str] | None:
+def keywords_of(function: Callable[..., Any]) -> tuple[str, ...] | None:
     """The keywords that a method takes, or None if it takes any."""
     _, *parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return None
-    return frozenset(parameter.name for parameter in parameters)
+    return tuple(parameter.name for parameter in parameters)
 
 
 def unknown_keywords(function: Callable[..., Any], given: Iterable[str]) -> list[str]:
@@ -47,7 +48,10 @@ def members_of(estimator: type[Any], own_attributes: Collection[str] = ()) -> Pl
 
 def explain_each(names: Sequence[str], tables: Sequence[table.Table], places: Sequence[Place]) -> list[str]:
     advice_by_name = {name: advice.name_advice(name, tables, places) for name in names}
-    fallback = "No name is like it. `help()` lists them."
+    own_names = places[0].names
+    fallback = "`help()` lists the names."
+    if 0 < len(own_names) <= MOST_LISTED_NAMES:
+        fallback = f"The names are {in_words([f'`{name}`' for name in own_names])}."
     return [f"`{name}`: {text or fallback}" for name, text in advice_by_name.items()]
 
 
@@ -92,17 +96,14 @@ def explain_grid(search: object, unknown: Sequence[str], searchable: Sequence[st
 def explain_arguments(estimator: type[Any], method: Callable[..., Any], unknown: Sequence[str]) -> str:
     """The message for keywords that a method does not take."""
     here = Place(keywords_of(method) or (), f"an argument of `{method.__name__}`")
-    if method.__name__.startswith("fit"):
-        tables = [table.FIT_ARGUMENTS, table.PARAMETERS]
-        places = [here, parameters_of(estimator), fit_arguments_of(estimator)]
-    else:
-        tables = [table.PREDICT_ARGUMENTS]
-        # The parameters are attributes too, but `n_estimators` of the constructor is not that of `predict`.
-        parameters = parameters_of(estimator).names
-        members = members_of(estimator)
-        places = [here, members._replace(names=[name for name in members.names if name not in parameters])]
+    others = [parameters_of(estimator), fit_arguments_of(estimator), members_of(estimator)]
+    tables = [table.FIT_ARGUMENTS, table.PARAMETERS]
+    if not method.__name__.startswith("fit"):
+        tables.insert(0, table.PREDICT_ARGUMENTS)
+        # The parameter `n_estimators` cannot stand in for the argument of `predict`.
+        others = [place._replace(names=set(place.names) - {"n_estimators"}) for place in others]
     heading = unexpected(f"{estimator.__name__}.{method.__name__}", unknown)
-    return report(heading, explain_each(unknown, tables, places))
+    return report(heading, explain_each(unknown, tables, [here, *others]))
 
 
 def unexpected(function: str, unknown: Sequence[str]) -> str:
@@ -117,9 +118,11 @@ def explain_attribute(estimator: type[Any], name: str, own_attributes: tuple[str
     heading = f"{estimator.__name__!r} object has no attribute {name!r}"
     if name.startswith("_"):
         return heading
+    is_documented = f"\n{name} : " in (inspect.getdoc(estimator) or "")
+    if is_documented:
+        return f"{heading}. It is set by `fit`."
     text = advice.name_advice(name, [table.ATTRIBUTES, table.PARAMETERS], [members_of(estimator, own_attributes)])
-    awaits_fit = name.endswith("_") and not any(own.endswith("_") for own in own_attributes)
-    return sentences(f"{heading}.", text, "The estimator is not fitted yet." if awaits_fit else "")
+    return sentences(f"{heading}.", text)
 
 
 def explaining(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -137,13 +137,15 @@ class Softmax(ClassLoss):
 
     With p[k] = exp(score[k]) / sum(exp(score)), the loss is −log(p[y]). The gradient of output k is p[k] − 1 for the
     row's own class and p[k] for the others. Its hessian is p[k] (1 − p[k]) × K / (K − 1). The last factor is
-    Friedman's: it shortens the steps, because all K trees step at once though only K − 1 directions are free.
+    Friedman's: it shortens the steps, because all K trees step at once though only K − 1 directions are free. The
+    damped form has XGBoost's factor, 2, whatever K is.
     """
 
     name = "log_loss"
 
-    def __init__(self, n_classes: int) -> None:
+    def __init__(self, n_classes: int, is_damped: bool = False) -> None:
         self.n_outputs = n_classes
+        self.hessian_factor = 2.0 if is_damped else n_classes / (n_classes - 1)
 
     def shifted_score(self, row: Row) -> Value:
         """The score less the row's highest, as float32. The shift leaves p as it is, and `exp` cannot overflow."""
@@ -160,14 +162,14 @@ class Softmax(ClassLoss):
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
         is_own_class = row.target == row.output
         probability = self.coupling(row) / row.sum_exp
-        friedman_factor = row.parameter.astype("float32")
+        hessian_factor = row.parameter.astype("float32")
         gradient = where(is_own_class, probability - 1, probability)
-        hessian = probability * (1 - probability) * friedman_factor
+        hessian = probability * (1 - probability) * hessian_factor
         return gradient, hessian
 
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
-        """Friedman's factor. As a parameter, it lets one compiled kernel serve any number of classes."""
-        return np.full(self.n_outputs, self.n_outputs / (self.n_outputs - 1))
+        """The hessian's factor. As a parameter, it lets one compiled kernel serve any number of classes."""
+        return np.full(self.n_outputs, self.hessian_factor)
 
     def intercept(self, rows: Targets, parameters: HostArray) -> HostArray:
         return log_priors(rows, self.n_outputs)

@@ -60,7 +60,7 @@ def what_to_write_here(row: Row, places: Sequence[Place]) -> str:
     for place in places:
         if row.own_name in place.names:
             return sentences(f"Write `{row.ours}`, which is {place.description}.", row.note)
-    return sentences(f"It would be `{row.ours}`, which this estimator does not have.", why_not_here(row.own_name))
+    return sentences(f"It would be `{row.ours}`, which is not available here.", why_not_here(row.own_name))
 
 
 def foreign_advice(name: str, tables: Sequence[Table], places: Sequence[Place] = ()) -> str:
@@ -80,12 +80,11 @@ def foreign_advice(name: str, tables: Sequence[Table], places: Sequence[Place] =
 def name_advice(name: str, tables: Sequence[Table], places: Sequence[Place]) -> str:
     """What to do about a name that the first of the places lacks, or "" if nothing is known."""
     here, *others = places
-    advice = foreign_advice(name, tables, places)
     elsewhere = next((place for place in others if name in place.names), None)
     is_in_first_table = any(row.libraries_with(name) for row in tables[0])
     if elsewhere is not None and not is_in_first_table:
         return f"It is {elsewhere.description}."
-    return advice or why_not_here(name) or near_miss(name, here.names)
+    return why_not_here(name) or foreign_advice(name, tables, places) or near_miss(name, here.names)
 
 
 def library_of(value: Any) -> str | None:

@@ -20,7 +20,7 @@ class Row(NamedTuple):
     lightgbm: str = ""
     catboost: str = ""
     note: str = ""
-    is_needless: bool = False  # It bears on how the library works, and hardly on what it learns.
+    is_needless: bool = False  # It tunes the library's own machinery, so `translate` drops it whatever its value.
 
     @property
     def own_name(self) -> str:
@@ -305,7 +305,7 @@ PARAMETERS: Table = [
     needless(
         "lambdarank_normalization lambdarank_score_normalization",
         "lambdarank_norm",
-        note="A query's gradients are never normalised, which changes the scores more than their order.",
+        note="Gradients are never normalised by query or by score, so a ranker may need more rounds.",
     ),
     needless(
         "disable_default_eval_metric maximize",
@@ -348,6 +348,7 @@ FIT_ARGUMENTS: Table = [
         "There is one validation set: `fit(X, y, X_val=X_val, y_val=y_val)`.",
     ),
     Row("y_val", lightgbm="eval_y"),
+    Row("metrics", "eval_metric", "eval_metric"),
     Row("X", "dtrain data", "train_set data", "data"),
     Row("y", "label", "label", "label"),
     Row("sample_weight", "weight", "weight", "weight group_weight"),
@@ -533,6 +534,7 @@ LOSSES: Table = [
         "reg:squarederror|reg:linear",
         "regression|regression_l2|l2|mean_squared_error|mse|l2_root|root_mean_squared_error|rmse",
         "RMSE MultiRMSE",
+        "It is the default loss of `BoostingRegressor`.",
     ),
     Row('"absolute_error"', "reg:absoluteerror", "regression_l1|l1|mean_absolute_error|mae", "MAE"),
     Row('"quantile"', "reg:quantileerror", "quantile", "Quantile MultiQuantile", "The levels go in `quantile`."),
@@ -602,12 +604,8 @@ METRICS: Table = [
         "Logloss MultiClass CrossEntropy Quantile Huber Poisson Tweedie",
         "It is the loss that the fit minimises.",
     ),
-    Row(
-        '"rmse"',
-        "rmse",
-        "rmse|root_mean_squared_error|l2_root l2|mean_squared_error|mse|regression_l2|regression",
-        "RMSE",
-    ),
+    Row('"rmse"', "rmse", "rmse|root_mean_squared_error|l2_root", "RMSE"),
+    Row('"mean_squared_error"', lightgbm="l2|mean_squared_error|mse|regression_l2|regression"),
     Row('"mae"', "mae", "l1|mean_absolute_error|mae|regression_l1", "MAE"),
     Row('"r2"', "", "r2", "R2"),
     Row('"neg_mean_absolute_percentage_error"', "mape", "mape|mean_absolute_percentage_error", "MAPE"),
@@ -633,7 +631,13 @@ NOT_EVERYWHERE = {
     "qid qid_val": "Queries are for `BoostingRanker`.",
     "class_weight classes_ predict_proba staged_predict_proba": "Only classifiers have classes.",
     "decision_function": "Outside boosted classifiers, `predict` gives the raw score, or under a log link its `exp`.",
-    "quantile predict_interval": "Only regressors predict quantiles.",
+    "quantile predict_interval": "Only regressors predict quantiles and intervals.",
+    "max_samples oob_score_ oob_prediction_": "It belongs to the forests. Boosting has `subsample` and `best_score_`.",
+    "subsample max_features_per_tree": "A forest has `max_samples` and `bootstrap` for rows, and `max_features`.",
+    "loss learning_rate l2_regularization l1_regularization max_delta_step min_child_weight": (
+        "A forest's leaves are plain means, which `min_samples_leaf` regularises."
+    ),
+    "metrics n_iter_no_change early_stopping history_ best_score_": "A forest has `oob_score_`, and never stops early.",
 }
 
 
