@@ -13,18 +13,19 @@ import pytest
 import treelite
 from sklearn.base import is_classifier
 
-from gpuboost import BoostingRanker, BoostingSurvival
+from gpuboost import BoostingRanker, BoostingSurvival, ForestClassifier, ForestRegressor
 from gpuboost.export.to_lightgbm import to_lightgbm
 from gpuboost.export.to_onnx import to_onnx, to_onnx_of_columns
 from gpuboost.export.to_treelite import to_treelite
 from gpuboost.losses.links import Link
-from tests.support import PLAIN, classifier, has_statistics, make_data, regressor, telling_labels
+from tests.support import CPU, PLAIN, classifier, has_statistics, make_data, regressor, telling_labels
 from tests.test_losses import EveryOperation
 
 N_ROWS = 900
 NUMERIC_COLUMNS = [0, 3]
 UNSEEN_LABEL = 999
 EXTREME_VALUES = [np.inf, -np.inf, 0.0, -0.0, 1e-35, -1e-35, 5e-324, 1e308]
+FOREST = CPU | {"n_estimators": 4, "categorical_features": [1, 2, 4]}
 OPTIONS = {"categorical_features": [1, 2, 4], "category_smoothing": 0}
 
 
@@ -40,6 +41,7 @@ def make_mixed_data():
 
 X, Y = make_mixed_data()
 GRADES = np.digitize(Y, [5, 7])
+LABELS = np.column_stack([Y > 6, GRADES == 1])
 FITS = {
     "squared": lambda: regressor(**OPTIONS).fit(X, Y),
     "lone leaves": lambda: regressor(min_split_gain=1e9).fit(X, Y),
@@ -53,11 +55,16 @@ FITS = {
     "logistic": lambda: classifier(**OPTIONS).fit(X, Y > 6),
     "exponential": lambda: classifier(**OPTIONS, loss="exponential").fit(X, Y > 6),
     "three classes": lambda: classifier(**OPTIONS).fit(X, GRADES),
-    "several labels": lambda: classifier(loss="exponential").fit(X, np.column_stack([Y > 6, GRADES == 1])),
+    "several labels": lambda: classifier(loss="exponential", kernels="portable").fit(X, LABELS),
+    "forest": lambda: ForestRegressor(**FOREST).fit(X, Y),
+    "forest of two classes": lambda: ForestClassifier(**FOREST).fit(X, Y > 6),
+    "forest of three classes": lambda: ForestClassifier(**FOREST).fit(X, GRADES),
+    "forest of labels": lambda: ForestClassifier(**FOREST).fit(X, LABELS),
     "ranker": lambda: BoostingRanker(**PLAIN).fit(X, GRADES, qid=np.arange(N_ROWS) // 9),
     "survival": lambda: BoostingSurvival(**PLAIN).fit(X, np.abs(Y)),
 }
-REFUSED_BY_LIGHTGBM = {"quantiles": "cannot sort", "two poisson outputs": "exponential .* of several outputs"}
+REFUSED_BY_TREELITE = {"quantiles": "cannot sort", "forest of three classes": "cannot divide"}
+REFUSED_BY_LIGHTGBM = REFUSED_BY_TREELITE | {"two poisson outputs": "exponential .* of several outputs"}
 
 
 @cache
@@ -132,8 +139,8 @@ def test_lightgbm(case):
 
 
 def test_treelite(case):
-    if case.name == "quantiles":
-        with pytest.raises(ValueError, match="cannot sort"):
+    if case.name in REFUSED_BY_TREELITE:
+        with pytest.raises(ValueError, match=REFUSED_BY_TREELITE[case.name]):
             case.model.to_treelite()
         return
     predictions = treelite.gtil.predict(case.model.to_treelite(), case.encoded_rows).reshape(N_ROWS, -1)

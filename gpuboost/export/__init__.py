@@ -4,6 +4,6 @@
 used. `links.py`, `names.py` and `descriptions.py` have what several of them must say about a model.
 
 - For LightGBM, `near_zero.py` deals with the numbers that it takes for zero.
-- For ONNX, `onnx_graph.py` collects a graph's steps. `onnx_columns.py` has those that do the work of `encode`, and
-  `onnx_labels.py` those that match labels.
+- For ONNX, `onnx_graph.py` collects a graph's steps. `onnx_columns.py` has those that do the work of `encode`,
+  `onnx_labels.py` those that match labels, and `onnx_outputs.py` those that follow the trees.
 """

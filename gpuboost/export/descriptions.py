@@ -1,8 +1,9 @@
-"""A model's categorical splits and inputs, in terms that any export can use."""
+"""A model's intercept, categorical splits and inputs, in terms that any export can use."""
 
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,18 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.label_features import LabelFeature, split_pair_keys
 from gpuboost.data.schema import Schema
 from gpuboost.kernels.records import unpack_sets
+from gpuboost.model.forest import Forest
 from gpuboost.model.model import Model
 
 METADATA_KEY = "gpuboost"  # An export has the text of `describe_inputs` under this name.
+
+
+def with_intercept_in_trees(forest: Forest) -> Forest:
+    """Each output's first tree takes the intercept into its values. Adding the trees in order then rounds as we do."""
+    nodes = forest.nodes.copy()
+    first_round = slice(forest.starts[forest.n_outputs])
+    nodes["value"][first_round] += forest.intercept[forest.output_of_node[first_round]]
+    return replace(forest, intercept=np.zeros(forest.n_outputs), nodes=nodes)
 
 
 def codes_opposite_missing(model: Model) -> dict[int, HostArray]:

@@ -7,7 +7,7 @@ is refused until it is listed here. Each export then refuses the functions that 
 from collections.abc import Collection
 from enum import Enum
 
-from gpuboost.losses.links import Link
+from gpuboost.losses.links import SHARE, Link
 from gpuboost.model.model import Model
 
 
@@ -22,6 +22,10 @@ class InverseLink(Enum):
     SIGMOID = "take the sigmoid of each score"
     TWO_CLASSES = "give the probabilities of two classes"
     SOFTMAX = "take the softmax of the scores"
+    # A forest's score is a share already, which only rounding can take past 0 or 1.
+    SHARE = "clip each score to a share"
+    TWO_SHARES = "give the shares of two classes"
+    CLASS_SHARES = "divide a forest's shares of several classes by their sum"
     SORT = "sort several quantiles, so they could cross"
     MEAN_AND_SPREAD = "give a mean and a spread"  # A format with no such link gives the two raw scores.
 
@@ -36,10 +40,17 @@ def known_links(model: Model) -> list[tuple[Link, InverseLink]]:
             (Link("logit", score_factor=factor), InverseLink.SIGMOID),
             (Link("identity", sorts_outputs=True), InverseLink.SORT),
             (Link("identity", has_spread=True), InverseLink.MEAN_AND_SPREAD),
+            (Link(SHARE), InverseLink.SHARE),
         ]
     if model.n_outputs == 1:
-        return [(Link("logit", gives_classes=True, score_factor=factor), InverseLink.TWO_CLASSES)]
-    return [(Link("logit", gives_classes=True), InverseLink.SOFTMAX)]
+        return [
+            (Link("logit", gives_classes=True, score_factor=factor), InverseLink.TWO_CLASSES),
+            (Link(SHARE, gives_classes=True), InverseLink.TWO_SHARES),
+        ]
+    return [
+        (Link("logit", gives_classes=True), InverseLink.SOFTMAX),
+        (Link(SHARE, gives_classes=True), InverseLink.CLASS_SHARES),
+    ]
 
 
 def inverse_link(model: Model, export: str, supported: Collection[InverseLink]) -> InverseLink:

@@ -6,14 +6,13 @@ The format has no intercept, so each output's first tree takes it into its value
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import lightgbm
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.schema import Schema
-from gpuboost.export.descriptions import codes_opposite_missing
+from gpuboost.export.descriptions import codes_opposite_missing, with_intercept_in_trees
 from gpuboost.export.links import InverseLink, inverse_link
 from gpuboost.export.names import DistinctNames, feature_titles
 from gpuboost.export.near_zero import refuse_splits_within_zone
@@ -37,6 +36,8 @@ OBJECTIVES: dict[InverseLink, tuple[str, str | None]] = {
     InverseLink.SIGMOID: ("binary", "multiclassova"),
     InverseLink.TWO_CLASSES: ("binary", None),
     InverseLink.SOFTMAX: ("multiclass", "multiclass"),
+    InverseLink.SHARE: ("regression", NO_OBJECTIVE),
+    InverseLink.TWO_SHARES: ("regression", None),
     InverseLink.MEAN_AND_SPREAD: (NO_OBJECTIVE, NO_OBJECTIVE),
 }
 # By the link's objective and our loss: an objective that predicts the same, and names the loss better.
@@ -134,14 +135,6 @@ def feature_info(n_codes: int) -> str:
 
 
 # The trees
-
-
-def with_intercept_in_trees(forest: Forest) -> Forest:
-    """The same scores with an intercept of zero."""
-    nodes = forest.nodes.copy()
-    first_round = slice(forest.starts[forest.n_outputs])
-    nodes["value"][first_round] += forest.intercept[forest.output_of_node[first_round]]
-    return replace(forest, intercept=np.zeros(forest.n_outputs), nodes=nodes)
 
 
 def integer_covers(forest: Forest) -> HostArray:

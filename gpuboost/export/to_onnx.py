@@ -1,28 +1,22 @@
-"""An ONNX graph in double precision: a TreeEnsemble, the intercept, and the link.
+"""An ONNX graph in double precision: a TreeEnsemble and the link.
 
-matrix  --TreeEnsemble-->  sums  --add the intercept-->  score  --inverse link-->  prediction
+matrix  --TreeEnsemble-->  sums  --add any offset-->  score  --inverse link-->  prediction
 
-The matrix is either the input "X", or is made from an input for each column. Any offset is its last column, and is
-added with the intercept.
+The matrix is either the input "X", or is made from an input for each column. Any offset is its last column.
 """
 
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from gpuboost.array_types import HostArray
-from gpuboost.data.columns import REAL_DTYPE_KINDS
-from gpuboost.data.integers import exact_array
-from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs
-from gpuboost.export.links import InverseLink, inverse_link
+from gpuboost.export.descriptions import METADATA_KEY, codes_opposite_missing, describe_inputs, with_intercept_in_trees
 from gpuboost.export.onnx_columns import ColumnInputs
-from gpuboost.export.onnx_graph import TEXT, Graph, integers
-from gpuboost.model.model import MULTILABEL, Model
+from gpuboost.export.onnx_graph import Graph, integers
+from gpuboost.export.onnx_outputs import add_label, add_outputs
+from gpuboost.model.model import Model
 
 # TreeEnsemble's numbers for the two tests that splits make.
 BRANCH_LEQ = 0
 BRANCH_MEMBER = 6
-
-OPERATORS = {InverseLink.IDENTITY: "Identity", InverseLink.EXPONENTIAL: "Exp", InverseLink.SOFTMAX: "Softmax"}
 
 
 def to_onnx(model: Model) -> ModelProto:
@@ -40,15 +34,12 @@ def to_onnx_of_columns(model: Model) -> ModelProto:
     columns = ColumnInputs(graph, model)
     score = raw_score(graph, model, columns.matrix(), has_offset=columns.offset is not None)
     add_outputs(graph, model, score)
-    if model.task == MULTILABEL:
-        graph.output("label", is_positive(graph, score), np.int64, model.n_outputs)
-    elif model.classes is not None:
-        add_label(graph, model, score)
+    add_label(graph, model, score)
     return graph.to_model({METADATA_KEY: columns.describe()})
 
 
 def raw_score(graph: Graph, model: Model, matrix: str, has_offset: bool) -> str:
-    score = graph.step("Add", tree_ensemble(graph, model, matrix), model.forest.intercept)
+    score = tree_ensemble(graph, model, matrix)
     if not has_offset:
         return score
     offset = graph.step("Gather", matrix, integers(-1), axis=1)
@@ -56,61 +47,9 @@ def raw_score(graph: Graph, model: Model, matrix: str, has_offset: bool) -> str:
     return graph.step("Add", score, graph.step("Mul", offset, takes_offset))
 
 
-def add_outputs(graph: Graph, model: Model, score: str) -> None:
-    """The outputs "prediction", "score" and any "std".
-
-    TreeEnsemble has a `post_transform` for the link, but some runtimes ignore it.
-    """
-    link = inverse_link(model, "ONNX", set(InverseLink))
-    width = model.n_outputs
-    if link is InverseLink.TWO_CLASSES:
-        # The one score is broadcast to the log-odds of each class.
-        factors = np.array([-model.link.score_factor, model.link.score_factor])
-        prediction = graph.step("Sigmoid", graph.step("Mul", score, factors))
-        width = len(factors)
-    elif link is InverseLink.SIGMOID:
-        prediction = graph.step("Sigmoid", graph.step("Mul", score, np.array(model.link.score_factor)))
-    elif link is InverseLink.SORT:
-        # ONNX has no operator that sorts, but TopK gives the k smallest in order, and k can be all of them.
-        prediction = graph.step("TopK", score, integers(model.n_outputs), n_results=2, largest=0)
-    elif link is InverseLink.MEAN_AND_SPREAD:
-        prediction = graph.step("Gather", score, integers(0), axis=1)
-        width = 1
-    else:
-        prediction = graph.step(OPERATORS[link], score)
-    graph.output("prediction", prediction, np.float64, width)
-    graph.output("score", score, np.float64, model.n_outputs)
-    if link is InverseLink.MEAN_AND_SPREAD:
-        graph.output("std", graph.step("Exp", graph.step("Gather", score, integers(1), axis=1)), np.float64, 1)
-
-
-def add_label(graph: Graph, model: Model, score: str) -> None:
-    """The output "label", as `Model.likeliest_classes` chooses it."""
-    if model.n_outputs > 1:
-        class_numbers = graph.step("ArgMax", score, axis=1, keepdims=0)
-    else:
-        class_numbers = graph.step("Squeeze", is_positive(graph, score), integers(1))
-    classes = plain_classes(model)
-    graph.output("label", graph.step("Gather", classes, class_numbers), classes.dtype)
-
-
-def is_positive(graph: Graph, score: str) -> str:
-    """As int64."""
-    return graph.cast(graph.step("Greater", score, np.array(0.0)), np.int64)
-
-
-def plain_classes(model: Model) -> HostArray:
-    """The classes in a type that ONNX has: numbers and truth values as they are, and all else as text."""
-    assert model.classes is not None
-    classes = exact_array(model.class_labels) if model.classes.dtype == object else model.classes
-    if classes.dtype.kind in REAL_DTYPE_KINDS:
-        return classes
-    return classes.astype(str).astype(TEXT)
-
-
 def tree_ensemble(graph: Graph, model: Model, matrix: str) -> str:
-    """Each output's sum of leaves. The operator lists splits and leaves apart, and numbers each kind from 0."""
-    forest = model.forest
+    """Each output's intercept plus its leaves. The operator lists splits and leaves apart, and numbers each from 0."""
+    forest = with_intercept_in_trees(model.forest)
     is_leaf = forest.is_leaf
     # A tree must start at a split. So a root that is a leaf is listed as a split too, with both branches to itself.
     is_listed_as_split = ~is_leaf | (forest.depth == 0)

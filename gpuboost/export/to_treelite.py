@@ -19,6 +19,8 @@ POSTPROCESSORS = {
     InverseLink.SIGMOID: "sigmoid",
     InverseLink.TWO_CLASSES: "sigmoid",
     InverseLink.SOFTMAX: "softmax",
+    InverseLink.SHARE: "identity",
+    InverseLink.TWO_SHARES: "identity",
     InverseLink.MEAN_AND_SPREAD: "identity",
 }
 
