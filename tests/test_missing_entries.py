@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
+import gpuboost
 from gpuboost import BoostingRegressor, BoostingRegressorCV
 from tests.support import CPU, fit_everywhere, has_statistics, make_data, regressor
 
@@ -92,6 +93,16 @@ def test_held_out_rows_never_take_an_outputs_only_target(model):
     model.fit(X, target)
     np.testing.assert_allclose(model.predict(X)[:, 2], 42)
     assert np.isfinite(model.shap_values(X[:5])).all()
+
+
+def test_trees_that_draw_no_row_of_their_output_are_saved_and_explained(tmp_path):
+    target = Y.copy()
+    target[:, 2] = np.where(np.arange(N_ROWS) == 5, 42.0, np.nan)
+    regressor(subsample=0.3).fit(X, target, np.full(N_ROWS, 2.0)).save(tmp_path / "model")
+    model = gpuboost.load(tmp_path / "model")
+    assert (model.tree_table()["cover"] == 0).any()
+    np.testing.assert_allclose(model.shap_values(X).sum(axis=1) + model.expected_value_, model.predict(X))
+    assert model.score(X, target) == model.score(X, target * [1, 1, np.nan])
 
 
 @pytest.mark.parametrize(

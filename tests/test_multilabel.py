@@ -6,11 +6,24 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn import metrics
+from sklearn.base import clone
 from sklearn.model_selection import KFold, cross_val_predict, cross_validate
 
 import gpuboost
+from benchmarks.shards import fit_on_threads
 from gpuboost import BoostingClassifier, BoostingClassifierCV
-from tests.support import CPU, assert_same_outcome, classifier, fit_everywhere, make_data, outcome
+from tests.support import (
+    CPU,
+    KERNEL_SETS,
+    assert_same_outcome,
+    classifier,
+    fit_everywhere,
+    has_statistics,
+    make_data,
+    outcome,
+    telling_labels,
+)
+from tests.test_batches import cut
 
 pd = pytest.importorskip("pandas")
 
@@ -57,6 +70,20 @@ def test_kernel_sets_agree():
     model = classifier(n_estimators=2, subsample=0.7, class_weight={0: 0.5, 1: 3.0}, metrics=names)
     X_val, Y_val = make_labels(80, seed=5)
     fit_everywhere(model, X, with_gaps(Y), X_val=X_val, y_val=with_gaps(Y_val) * [1, 0, 1], is_costly=True)
+
+
+def test_shards_give_the_local_fit():
+    """The first worker has no entry for one label. The last column has enough labels to earn statistics."""
+    features = np.column_stack([X, telling_labels(Y[:, 0] - 0.1 * (np.arange(len(Y)) % 2), 60)])
+    target = with_gaps(Y)
+    target[:100, 2] = np.nan
+    parameters = {"class_weight": {0: 0.5, 1: 4.0}, "categorical_features": [4], "metrics": ["loss", "accuracy"]}
+    model = classifier(n_estimators=2, kernels="portable", **parameters)
+    expected = clone(model).fit(features, target, WEIGHT)
+    assert has_statistics(expected)
+    workers = [KERNEL_SETS["portable"]] * 2
+    for fitted in fit_on_threads(model, cut([features, target, WEIGHT], [100]), [], range(2), workers):
+        assert_same_outcome(outcome(expected, features), outcome(fitted, features))
 
 
 def test_balanced_weights_balance_each_label():
@@ -112,6 +139,8 @@ def test_frames_of_labels_are_matched_by_name():
     model = classifier().fit(X, frame, X_val=X, y_val=turned)
     assert np.array_equal(model.history_["validation"]["loss"], model.history_["train"]["loss"])
     assert model.score(X, turned) == model.score(X, frame)
+    with pytest.raises(ValueError, match="'cat' has moved"):
+        model.score(X, turned.rename(columns={"dog": "ape"}))
     batches = [(X[:100], frame[:100]), (X[100:200], turned[100:200]), (X[200:], sparse.coo_array(Y[200:]))]
     assert classifier().fit_batches(batches).fingerprint_ == classifier().fit(X, Y).fingerprint_
 
@@ -148,9 +177,8 @@ def test_validation_rows_need_the_same_labels():
 @pytest.mark.parametrize("target", [Y, with_gaps(Y)], ids=["whole", "gaps"])
 def test_metrics(target):
     names = ["loss", "auc", "average_precision", "accuracy", "f1_micro", "f1_macro", "recall_micro", "recall_macro"]
-    names.append(metrics.brier_score_loss)
-    if target is Y:
-        names.pop()  # It takes no matrix.
+    if target is not Y:
+        names += [metrics.brier_score_loss, "neg_brier_score"]  # These take no matrix.
     model = classifier(n_estimators=2, learning_rate=1.0, metrics=names).fit(X, target, WEIGHT)
     last = {name: values[-1] for name, values in model.history_["train"].items()}
     probabilities = model.predict_proba(X)
@@ -173,6 +201,7 @@ def test_metrics(target):
         "average_precision": over_labels(metrics.average_precision_score, probabilities),
         "recall_micro": over_entries(metrics.recall_score, probabilities > 0.5),
         "recall_macro": over_labels(metrics.recall_score, probabilities > 0.5),
+        "neg_brier_score": -over_labels(metrics.brier_score_loss, probabilities),
         "brier_score_loss": over_labels(metrics.brier_score_loss, probabilities),
     }
     assert last == pytest.approx({name: expected[name] for name in last}, rel=1e-5)

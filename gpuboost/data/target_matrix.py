@@ -45,11 +45,19 @@ def column_names(values: Any) -> tuple[str, ...]:
 
 
 def in_order(target: HostArray, names: Sequence[str], wanted_names: Sequence[str]) -> HostArray:
-    """The target with its columns in the order of `wanted_names`, if it has just those. Else they go by position."""
-    if names == wanted_names or sorted(names) != sorted(wanted_names):
+    """The target with its columns in the order of `wanted_names`, if it has just those. Others go by position."""
+    if names == wanted_names or len(names) != len(wanted_names):
         return target
     position_of_name = {name: position for position, name in enumerate(names)}
-    return target[:, [position_of_name[name] for name in wanted_names]]
+    if set(wanted_names) == set(names):
+        return target[:, [position_of_name[name] for name in wanted_names]]
+    for position, name in enumerate(wanted_names):
+        if position_of_name.get(name, position) != position:
+            raise ValueError(
+                f"The target's columns are not those of the fit, and {name!r} has moved from position {position} to "
+                f"{position_of_name[name]}. Give them the fit's names, or pass an array to go by position."
+            )
+    return target
 
 
 def describe_column(column: int, names: Sequence[str]) -> str:

@@ -172,7 +172,7 @@ class MetricFunction:
         if average == "micro":
             columns = [join_columns(columns)]
         # In one column scikit-learn would see two classes, and average over those. In two equal ones it sees a label.
-        n_copies = 2 if self.is_scorer else 1
+        n_copies = 2 if average in ("micro", "macro") else 1
         return mean_of_defined(self.call_on_labels(*repeat_column(*column, n_copies)) for column in columns)
 
     def evaluate(self, target: HostArray, rows: Targets, estimator: BaseEstimator, predictions: HostArray) -> float:

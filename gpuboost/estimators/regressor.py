@@ -23,7 +23,7 @@ from gpuboost.estimators.intervals import predict_interval
 from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import FLAG, Rule, one_of
-from gpuboost.estimators.several_targets import mean_over_targets, strata_with_gaps
+from gpuboost.estimators.several_targets import r2_with_gaps, strata_with_gaps
 from gpuboost.estimators.sklearn_bases import RegressorMixin
 from gpuboost.estimators.task import Task
 from gpuboost.losses import Gamma, Loss, Poisson, Quantile
@@ -119,7 +119,7 @@ class Regression(Task):
 
 def r2(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
     if has_gaps(y):
-        return mean_over_targets(r2_score, y, predicted, sample_weight)
+        return r2_with_gaps(y, predicted, sample_weight)
     return r2_score(y, predicted, sample_weight=sample_weight)
 
 

@@ -1,14 +1,14 @@
 """What fits to a matrix of targets share, whether those are labels or numbers: how rows are held out, and `score`."""
 
-from collections.abc import Callable
+import math
 
 import numpy as np
+from sklearn.metrics import r2_score
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
 
-# Takes the targets, the predictions and the weights, as scikit-learn's metrics do.
-Score = Callable[..., float]
+FEWEST_SCORED_ROWS = 2  # R² is undefined for fewer.
 
 
 def rank_patterns(flags: HostArray) -> HostArray:
@@ -31,13 +31,11 @@ def strata_with_gaps(target: HostArray) -> HostArray:
     return rank_patterns(is_present) * len(target) + value_ranks
 
 
-def mean_over_targets(score: Score, target: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
-    """The mean of the columns' scores, each on the rows that have its target. One without such rows does not count."""
+def r2_with_gaps(target: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
+    """The mean of the columns' R², each on the rows that have its target. One with too few of those does not count."""
     rows = Targets(target, sample_weight)
     scores = []
     for column, own in enumerate(rows.by_column()):
-        if own.n_rows and (own.weight is None or own.weight.any()):
-            scores.append(score(own.target, predicted[rows.rows_with(column), column], sample_weight=own.weight))
-    if not scores:
-        raise ValueError("y has no target to score: every entry is missing, or has the weight zero.")
-    return float(np.mean(scores))
+        if own.n_rows >= FEWEST_SCORED_ROWS and (own.weight is None or own.weight.any()):
+            scores.append(r2_score(own.target, predicted[rows.rows_with(column), column], sample_weight=own.weight))
+    return float(np.mean(scores)) if scores else math.nan

@@ -375,7 +375,9 @@ class Forest:
         sums = self.weight_sums
         if sums is None:
             return
-        require(sums.shape == self.nodes.shape and (np.isfinite(sums) & (sums > 0)).all(), "sums of weights")
+        require(sums.shape == self.nodes.shape and (np.isfinite(sums) & (sums >= 0)).all(), "sums of weights")
+        # A tree that drew no row is a single leaf. Explanations divide only by the covers of other trees.
+        require((sums[self.sizes[self.tree_of_node] > 1] > 0).all(), "sums of weights")
         splits = np.flatnonzero(~self.is_leaf)
         left_children = self.left[splits]
         right_sums = sums[splits] - sums[left_children]
