@@ -62,6 +62,7 @@ BATTERY = [
     Logistic(),
     Exponential(),
     Softmax(3),
+    losses.Focal(1.5, alpha=0.3),
     LogCosh(),
     EveryOperation(),
 ]
@@ -79,7 +80,7 @@ def data_for(loss, n_rows=N_ROWS):
 
 def model_with(loss, **parameters):
     if isinstance(loss, ClassLoss):
-        return classifier(loss=loss.name, **parameters)
+        return classifier(loss=loss if isinstance(loss, losses.Focal) else loss.name, **parameters)
     return regressor(loss=loss, **parameters)
 
 
@@ -127,6 +128,9 @@ def test_derivatives_against_finite_differences(loss):
             slope /= 2
         if isinstance(loss, Softmax):  # Its hessian has Friedman's factor.
             curvature *= loss.n_outputs / (loss.n_outputs - 1)
+        if isinstance(loss, losses.Focal):  # Its hessian is raised where the curvature is small or negative.
+            own_probability = 1 / (1 + np.exp(np.where(y > 0, -1, 1) * scores[:, 0]))
+            curvature = np.maximum(curvature, own_probability * np.abs(slope))
         np.testing.assert_allclose(exact.gradient[is_smooth, output], slope[is_smooth], rtol=1e-3, atol=1e-3)
         if not loss.refits:  # A loss that refits its leaves has 1 in place of a hessian.
             np.testing.assert_allclose(exact.hessian[:, output], curvature, rtol=1e-3, atol=1e-3)

@@ -294,12 +294,15 @@ def describe_data(settings: Settings, data: TrainingData) -> None:
 
 def set_regularization(settings: Settings, data: TrainingData, parameters: Parameters) -> None:
     """Fill in the penalties and bounds, in the units of the scaled targets and weights."""
-    hessian_shift = data.weight_shift + data.loss.hessian_unit(data.targets_of(TRAIN), data.weight_shift)
+    hessian_unit = data.loss.hessian_unit(data.targets_of(TRAIN), data.weight_shift)
+    hessian_shift = data.weight_shift + hessian_unit
+    # Logarithms and log-odds have no unit. So if their hessians are tiny, the gradients and the gains are as tiny.
+    gradient_unit = hessian_unit if data.loss.has_unknown_scale and data.loss.link != "identity" else 0
     max_step = math.inf if parameters.max_delta_step is None else parameters.max_delta_step
     settings.learning_rate = parameters.learning_rate
     settings.l2 = scaled(parameters.l2_regularization, hessian_shift)
-    settings.l1 = scaled(parameters.l1_regularization, data.gradient_shift)
-    settings.min_gain = scaled(parameters.min_split_gain, data.gain_shift)
+    settings.l1 = scaled(parameters.l1_regularization, data.gradient_shift + gradient_unit)
+    settings.min_gain = scaled(parameters.min_split_gain, data.gain_shift + gradient_unit)
     settings.min_child_weight = scaled(parameters.min_child_weight, hessian_shift)
     settings.min_samples_leaf = min(parameters.min_samples_leaf, LARGEST_INT32)
     settings.max_step = scaled(max_step, data.target_shift)

@@ -14,7 +14,7 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.integers import concatenate_exactly
 from gpuboost.data.target_matrix import read_columns, require_columns
 from gpuboost.data.targets import Targets
-from gpuboost.engine.label_metrics import CLASSES_OF_A_LABEL, for_several_labels
+from gpuboost.engine.label_metrics import for_several_labels
 from gpuboost.engine.metric_names import CLASSIFICATION_METRICS, CLASSIFICATION_SPELLINGS
 from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
@@ -24,41 +24,57 @@ from gpuboost.estimators.labels import distinct_labels, encode_labels, find_clas
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import one_of
 from gpuboost.estimators.sklearn_bases import ClassifierMixin
-from gpuboost.estimators.task import Task
-from gpuboost.losses.classification import Exponential, Logistic, Softmax
+from gpuboost.estimators.task import LOSS_OBJECT, Task
+from gpuboost.losses import Loss
+from gpuboost.losses.classification import Exponential, Logistic, OwnClassLoss, Softmax
 from gpuboost.model.model import MULTILABEL, Model
 
 ClassWeight = Mapping[Any, float] | Sequence[Mapping[Any, float]] | str | None
 
 LOSS_TEXT = Text(
-    '"log_loss", "damped_log_loss" or "exponential"',
+    '"log_loss", "damped_log_loss", "exponential" or gpuboost.losses.Loss',
     "The log loss gives logistic or softmax probabilities. With over two classes, the damped one takes XGBoost's "
-    "shorter steps. The exponential loss is AdaBoost's.",
+    "shorter steps. The exponential loss is AdaBoost's. An object is `Focal`, or your own with a logit link.",
 )
 
 
 @dataclass(frozen=True)
 class Classification(Task):
-    loss: str
+    loss: str | Loss
     class_weight: ClassWeight
 
     name = "classification"
-    loss_rule = one_of("log_loss", "damped_log_loss", "exponential")
+    loss_rule = one_of("log_loss", "damped_log_loss", "exponential") | LOSS_OBJECT
     named_metrics = CLASSIFICATION_METRICS
 
     def list_spellings(self) -> Mapping[str, Metric]:
         return CLASSIFICATION_SPELLINGS
 
+    def loss_of_two_classes(self) -> Logistic:
+        if isinstance(self.loss, str):
+            return Exponential() if self.loss == "exponential" else Logistic()
+        if isinstance(self.loss, Logistic):
+            return self.loss
+        if self.loss.link != "logit":
+            raise ValueError(
+                f"A classifier needs a loss whose score is the log-odds, but {self.loss.name} has the link "
+                f"{self.loss.link!r}. A loss of your own says so by link = 'logit' in its class."
+            )
+        return OwnClassLoss(self.loss)
+
     def objective_for(self, classes: HostArray) -> Objective:
-        is_exponential = self.loss == "exponential"
+        loss = self.loss_of_two_classes()
         if len(classes) == 2:
-            return Objective(self.name, Exponential() if is_exponential else Logistic(), classes)
-        if is_exponential:
-            raise ValueError(f"loss='exponential' needs two classes, but y has {len(classes)}.")
+            return Objective(self.name, loss, classes)
+        if self.loss not in ("log_loss", "damped_log_loss"):
+            raise ValueError(
+                f"loss={self.loss!r} needs two classes, but y has {len(classes)}. Only the log loss has a softmax "
+                "form. To learn each class against the rest, give y as a 0/1 matrix with a column for each."
+            )
         return Objective(self.name, Softmax(len(classes), is_damped=self.loss == "damped_log_loss"), classes)
 
     def multilabel_objective(self, n_labels: int) -> Objective:
-        return Objective(MULTILABEL, self.objective_for(CLASSES_OF_A_LABEL).loss.for_targets(n_labels))
+        return Objective(MULTILABEL, self.loss_of_two_classes().for_targets(n_labels))
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         return read_columns(batch.target, f"y{suffix}", n_rows)
@@ -76,9 +92,14 @@ class Classification(Task):
 
     def encode_target(self, target: HostArray, objective: Objective, name: str) -> HostArray:
         if objective.classes is None:
-            return multilabel.encode_label_matrix(target, objective, name)
-        require_columns(target, name, 1)
-        return encode_labels(target, objective.classes, name)
+            encoded = multilabel.encode_label_matrix(target, objective, name)
+        else:
+            require_columns(target, name, 1)
+            encoded = encode_labels(target, objective.classes, name)
+        if objective.loss.is_users_own:
+            for own in Targets(encoded, None).by_column():
+                objective.loss.check_target(own.target.astype(np.float64), name)
+        return encoded
 
     def weigh(self, parts: Sequence[Dataset], objective: Objective) -> Sequence[Dataset]:
         if self.class_weight is None:
@@ -139,7 +160,7 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
     (150, 3)
     """
 
-    loss: str = "log_loss"
+    loss: str | Loss = "log_loss"
     class_weight: ClassWeight = None
 
     def __sklearn_tags__(self) -> Any:

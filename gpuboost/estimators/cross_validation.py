@@ -43,6 +43,7 @@ from gpuboost.estimators.defaults import (
 from gpuboost.estimators.fitting import Fit, check_parameters
 from gpuboost.estimators.folds import Fold, GivenRows
 from gpuboost.estimators.holdout import find_groups
+from gpuboost.estimators.loss_grid import fits_by_candidate, without_loss
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.estimators.portfolio import FULL_MEMBER_WEIGHT, list_members, member_with_pairs
 from gpuboost.estimators.task import Task
@@ -82,6 +83,7 @@ class Curve(NamedTuple):
 class Candidate(NamedTuple):
     changes: dict[str, Any]  # its entry of the grid, or of the portfolio
     parameters: Parameters
+    fit: Fit  # with its loss and its metrics
 
 
 class Trial(NamedTuple):
@@ -123,25 +125,25 @@ class CrossValidation:
 
     def list_grid(self, param_grid: Any) -> list[Candidate]:
         grid = list(ParameterGrid(param_grid))
-        unknown = sorted({name for changes in grid for name in changes} - set(SEARCHABLE))
+        unknown = sorted({name for changes in grid for name in without_loss(changes)} - set(SEARCHABLE))
         if unknown:
-            raise ValueError(explain_grid(self.search, unknown, SEARCHABLE))
-        return [self.make_candidate(changes) for changes in grid]
+            raise ValueError(explain_grid(self.search, unknown, [*SEARCHABLE, "loss", "loss__<name>"]))
+        return list(map(self.make_candidate, grid, fits_by_candidate(self.fit, grid)))
 
     def list_portfolio(self) -> list[Candidate]:
         candidates: list[Candidate] = []
         for changes in list_members(self.search, self.fit.schema, self.fit.n_rows):
-            candidate = self.make_candidate(changes)
+            candidate = self.make_candidate(changes, self.fit)
             if not any(are_same(candidate.parameters, earlier.parameters) for earlier in candidates):
                 candidates.append(candidate)
         return candidates
 
-    def make_candidate(self, changes: dict[str, Any]) -> Candidate:
-        seeded = replace(self.search, random_state=self.seed)
-        changed = replace(seeded, **changes)
-        check_parameters(changed, self.fit.task)
+    def make_candidate(self, changes: dict[str, Any], fit: Fit) -> Candidate:
+        seeded = replace(fit.estimator, random_state=self.seed)
+        changed = replace(seeded, **without_loss(changes))
+        check_parameters(changed, fit.task)
         # A member's automatic rounds have the bound of a default fit, which is lower than that of early stopping.
-        return Candidate(changes, self.fit.resolve_parameters(changed, stops_early=not self.is_portfolio))
+        return Candidate(changes, fit.resolve_parameters(changed, stops_early=not self.is_portfolio), fit)
 
     def run(self, cv: Any, groups: Any) -> SearchResult:
         # The search's own folds need the features, to find copies, and so are made on the device.
@@ -169,8 +171,9 @@ class CrossValidation:
         fit.reserve(kernels, [sum(part.n_rows for part in parts) for parts in parts_by_fold])
 
         trials, fold_members = self.try_candidates(kernels, parts_by_fold)
-        metrics = fit.task.make_metrics(self.search.metrics, fit.objective, fit.targets[0])
         best = best_of(trials)
+        best_fit = trials[best].candidate.fit
+        metrics = best_fit.task.make_metrics(best_fit.estimator.metrics, best_fit.objective, fit.targets[0])
         blend = Blend({best: 1.0}, float(trials[best].curve.mean[trials[best].n_rounds - 1]))
         if len(fold_members) > 1:
             blend = better_of(blend, choose_blend(fold_members, metrics[0], best), metrics[0])
@@ -203,8 +206,8 @@ class CrossValidation:
         trials: dict[int, Trial] = {}
         fold_members: dict[int, list[Member]] = {}
 
-        def try_group(binning: Binning, numbers: Sequence[int]) -> None:
-            data_by_fold = [self.fit.prepare(kernels, parts, binning) for parts in parts_by_fold]
+        def try_group(fit: Fit, binning: Binning, numbers: Sequence[int]) -> None:
+            data_by_fold = [fit.prepare(kernels, parts, binning) for parts in parts_by_fold]
             for number in numbers:
                 candidate = self.candidates[number]
                 if self.is_portfolio and repeats_a_trial(candidate, data_by_fold, trials):
@@ -218,15 +221,15 @@ class CrossValidation:
                 if self.is_portfolio or number == best_of(trials):
                     fold_members[number] = list(map(self.as_member, results, data_by_fold))
 
-        for binning, numbers in group_by_binning([candidate.parameters for candidate in self.candidates]).items():
-            try_group(binning, numbers)
+        for (fit, binning), numbers in group_by_data(self.candidates).items():
+            try_group(fit, binning, numbers)
         if self.is_portfolio:
             best = best_of(trials)
             models = [member.result.model for member in fold_members[best]]
             changes = member_with_pairs(self.search, self.candidates[best].changes, models, self.fit.n_rows)
             if changes != self.candidates[best].changes:
-                self.candidates.append(self.make_candidate(changes))
-                try_group(self.candidates[-1].parameters.binning, [len(self.candidates) - 1])
+                self.candidates.append(self.make_candidate(changes, self.fit))
+                try_group(self.fit, self.candidates[-1].parameters.binning, [len(self.candidates) - 1])
         return trials, fold_members
 
     def try_candidate(
@@ -235,7 +238,7 @@ class CrossValidation:
         """The folds advance in step, and stop together when their mean has stopped improving."""
         stops_early = self.search.early_stopping is None or bool(self.search.early_stopping)
         parameters = self.fold_parameters(candidate)
-        monitor = self.fit.make_monitor(parameters, stops_early, chooses_round=True)
+        monitor = candidate.fit.make_monitor(parameters, stops_early, chooses_round=True)
         if self.is_portfolio:
             monitor.relative_tolerance = TRIAL_TOLERANCE
         results = train_folds(data_by_fold, parameters, monitor)
@@ -289,8 +292,9 @@ class CrossValidation:
         final = trial.final
         changes = dict(trial.candidate.changes)
         changes.update(n_estimators=final.n_estimators, learning_rate=final.learning_rate)
-        plain = replace(self.search, **changes)
-        resolved = self.fit.resolve_parameters(replace(plain, random_state=self.seed), stops_early=False)
+        fit = trial.candidate.fit
+        plain = replace(fit.estimator, **without_loss(changes))
+        resolved = fit.resolve_parameters(replace(plain, random_state=self.seed), stops_early=False)
         for name in automatic_names(plain):
             if getattr(resolved, name) != getattr(final, name):
                 changes[name] = getattr(final, name)
@@ -309,13 +313,13 @@ class CrossValidation:
         chosen = [trial.final for trial in trials]
         later_rounds = sum(parameters.n_estimators for parameters in chosen)
         members = {}
-        for binning, numbers in group_by_binning(chosen).items():
-            data = self.fit.prepare(kernels, [whole], binning)
+        for (fit, binning), numbers in group_by_data([trial.candidate for trial in trials]).items():
+            data = fit.prepare(kernels, [whole], binning)
             scorers = self.make_scorers(data)
             for number in numbers:
                 later_rounds -= chosen[number].n_estimators
                 self.fit.progress.announce("", later_rounds)
-                monitor = replace(self.fit.make_monitor(chosen[number], stops_early=False), callbacks=())
+                monitor = replace(fit.make_monitor(chosen[number], stops_early=False), callbacks=())
                 members[number] = Member(train(data, chosen[number], monitor), scorers)
             del data
         return [members[number] for number in range(len(chosen))]
@@ -327,11 +331,11 @@ class CrossValidation:
 
         The second array has the raw scores of the last such fold, as [row, output], if the task has a use for them.
         """
-        objective = self.fit.objective
-        width = objective.loss.n_terms if objective.classes is None else len(objective.classes)
+        first_model = results[0].model
+        width = first_model.link.predictions(first_model.start_scores(None)).shape[1]
         sums = np.zeros((self.rows.n_rows, width))
         keeps_scores = self.fit.task.evidence() is not None
-        held_scores = np.full((self.rows.n_rows if keeps_scores else 0, objective.loss.n_outputs), np.nan)
+        held_scores = np.full((self.rows.n_rows if keeps_scores else 0, first_model.n_outputs), np.nan)
         counts = np.zeros((self.rows.n_rows, 1))
         offset = self.fit.offsets.read(self.table, self.batch.offset)
         for fold, result in zip(folds, results, strict=True):
@@ -356,12 +360,12 @@ class CrossValidation:
         return replace(refitted, model=calibrate(refitted.model, held_out, evidence.shifts_quantiles))
 
 
-def group_by_binning(candidates: Sequence[Parameters]) -> dict[Binning, list[int]]:
-    """The candidates' numbers, in groups that can share their bins."""
-    numbers_by_binning: dict[Binning, list[int]] = {}
-    for number, parameters in enumerate(candidates):
-        numbers_by_binning.setdefault(parameters.binning, []).append(number)
-    return numbers_by_binning
+def group_by_data(candidates: Sequence[Candidate]) -> dict[tuple[Fit, Binning], list[int]]:
+    """The candidates' numbers, in groups that can share their bins. The features of labels depend on the loss."""
+    groups: dict[tuple[Fit, Binning], list[int]] = {}
+    for number, candidate in enumerate(candidates):
+        groups.setdefault((candidate.fit, candidate.parameters.binning), []).append(number)
+    return groups
 
 
 def are_same(first: Parameters, second: Parameters) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.stats import rankdata
 
 from gpuboost.array_types import HostArray
-from gpuboost.estimators.cross_validation import SearchResult
+from gpuboost.estimators.cross_validation import Candidate, SearchResult
+from gpuboost.estimators.loss_grid import is_of_loss
 
 
 def as_array(values: Sequence[Any]) -> HostArray:
@@ -21,13 +22,21 @@ def as_score(value: Any, found: SearchResult) -> Any:
     return value if found.higher_is_better else 0.0 - value
 
 
+def used_value(candidate: Candidate, name: str) -> Any:
+    """It is None for a parameter that only other candidates' losses have."""
+    if name in candidate.changes:
+        return candidate.changes[name]
+    if is_of_loss(name):
+        return candidate.fit.estimator.get_params().get(name)
+    return getattr(candidate.parameters, name)
+
+
 def tabulate(found: SearchResult) -> dict[str, HostArray]:
     """Arrays as [candidate], which docs/training.md describes."""
     trials = found.trials
     table = {"params": as_array([trial.candidate.changes for trial in trials])}
     for name in sorted({name for trial in trials for name in trial.candidate.changes}):
-        used_values = [trial.candidate.changes.get(name, getattr(trial.candidate.parameters, name)) for trial in trials]
-        table[f"param_{name}"] = as_array(used_values)
+        table[f"param_{name}"] = as_array([used_value(trial.candidate, name) for trial in trials])
     table["n_estimators"] = np.array([trial.n_rounds for trial in trials])
 
     scores = as_score(np.array([trial.curve.folds[:, trial.n_rounds - 1] for trial in trials]), found)

@@ -154,8 +154,8 @@ PARAMETER_TEXT = {
     "verbose": Text('bool or "auto"', '`"auto"` shows a progress bar after two seconds, in terminals and notebooks.'),
     "param_grid": Text(
         "dict, list of dict or None",
-        "The candidates, as for `GridSearchCV`, over the parameters in `parameters_`. The best is refitted. `None` "
-        "tries a small portfolio, and combines its members into one model.",
+        "The candidates, as for `GridSearchCV`, over the parameters in `parameters_`, `loss` and `loss__<name>`. "
+        "The best is refitted. `None` tries a small portfolio, and combines its members into one model.",
     ),
     "cv": Text(
         "int or splitter",

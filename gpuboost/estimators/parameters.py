@@ -1,16 +1,20 @@
 """The parameters that all estimators have, and those of boosting, with their defaults."""
 
+import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from gpuboost.engine.devices import Placement
 from gpuboost.engine.monitor import Callback
 from gpuboost.estimators.wrong_names import ExplainsWrongNames
+from gpuboost.losses import Loss, Quantile
+from gpuboost.losses.regression import NAMED_LOSSES
 
+LOSS_PREFIX = "loss__"
 GivenMetric = str | Callable[..., float]
 
 
@@ -70,6 +74,42 @@ class BoostingParameters(EnsembleParameters):
     warm_start: bool = False
     callbacks: Callback | Sequence[Callback] = ()
     checkpoint: str | os.PathLike[str] | None = None
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, as scikit-learn does. If any name is wrong, none is set.
+
+        Parameters
+        ----------
+        **params : dict
+            The new values, by name. One such as `loss__power` gives the estimator a changed copy of its loss.
+
+        Returns
+        -------
+        self
+            The estimator.
+        """
+        own = {name: value for name, value in params.items() if not name.startswith(LOSS_PREFIX)}
+        of_loss = {name.removeprefix(LOSS_PREFIX): value for name, value in params.items() if name not in own}
+        if of_loss:
+            own["loss"] = changed_loss(params.get("loss", self.loss), of_loss)
+        return super().set_params(**own)
+
+
+def changed_loss(loss: Any, changes: Mapping[str, Any]) -> Loss:
+    """The value of `loss` with other parameters. A name becomes an object, and an object is left as it is."""
+    if isinstance(loss, str) and loss == Quantile.name:
+        raise ValueError("With loss='quantile', set the estimator's own `quantile`, or write loss=losses.Quantile().")
+    if isinstance(loss, str) and loss in NAMED_LOSSES:
+        loss = NAMED_LOSSES[loss]()
+    if not isinstance(loss, Loss):
+        raise ValueError(
+            f"loss={loss!r} has no parameter {next(iter(changes))!r}, nor any other. "
+            "Give a loss that has, such as loss=gpuboost.losses.Focal()."
+        )
+    present = loss.get_params()
+    if all(name in present and present[name] is value for name, value in changes.items()):
+        return loss
+    return copy.copy(loss).set_params(**changes)
 
 
 def placement_of(estimator: EnsembleParameters) -> Placement:

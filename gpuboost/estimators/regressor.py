@@ -22,17 +22,17 @@ from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.intervals import predict_interval
 from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameter_text import Text, documented
-from gpuboost.estimators.rules import FLAG, Rule, one_of
+from gpuboost.estimators.rules import FLAG, one_of
 from gpuboost.estimators.several_targets import r2_with_gaps, strata_with_gaps
 from gpuboost.estimators.sklearn_bases import RegressorMixin
-from gpuboost.estimators.task import Task
+from gpuboost.estimators.task import LOSS_OBJECT, Task
 from gpuboost.losses import Gamma, Loss, Poisson, Quantile
+from gpuboost.losses.classification import ClassLoss
 from gpuboost.losses.links import LINKS
 from gpuboost.losses.regression import NAMED_LOSSES
 from gpuboost.model.model import Model
 
 MISSING_KIND = 2  # in `Task.kinds`, beside the targets that are above zero and those that are not
-LOSS_OBJECT = Rule("a gpuboost.losses.Loss object", lambda value: isinstance(value, Loss))
 LOSS_TEXT = Text(
     "str or gpuboost.losses.Loss",
     'One of "squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie" and "normal", or a '
@@ -68,6 +68,8 @@ class Regression(Task):
         if self.quantile is not None:
             return Quantile(self.quantile)
         loss = NAMED_LOSSES[self.loss]() if isinstance(self.loss, str) else self.loss
+        if isinstance(loss, ClassLoss):
+            raise ValueError(f"The {loss.name} loss is for classes. Use it in a BoostingClassifier.")
         one_of(*LINKS).check(f"The link of {loss.name}", loss.link)
         return loss
 

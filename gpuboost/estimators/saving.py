@@ -9,12 +9,14 @@ import numpy as np
 from gpuboost.engine.result import FitRecord, FitResult, History
 from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameters
 from gpuboost.estimators.rules import as_list
-from gpuboost.losses import Loss
+from gpuboost.losses import Focal, Loss
 from gpuboost.losses.regression import NAMED_LOSSES, Restored
 from gpuboost.model import container
 from gpuboost.model.container import Contents
 from gpuboost.model.forest import require
 from gpuboost.model.model import Model
+
+PUBLIC_LOSSES = NAMED_LOSSES | {Focal.name: Focal}
 
 
 def to_json(value: Any) -> Any:
@@ -42,10 +44,9 @@ def describe_loss(loss: str | Loss) -> str | dict[str, Any]:
     """A built-in loss object keeps its arguments, and a user's only its name and link."""
     if isinstance(loss, str):
         return loss
-    if type(loss) not in NAMED_LOSSES.values():
+    if type(loss) not in PUBLIC_LOSSES.values():
         return {"name": loss.name, "link": loss.link}
-    arguments = {name: value for name, value in vars(loss).items() if name != "n_outputs"}
-    return {"name": loss.name, "arguments": arguments}
+    return {"name": loss.name, "arguments": loss.get_params()}
 
 
 def restore_loss(description: Any) -> Any:
@@ -53,7 +54,7 @@ def restore_loss(description: Any) -> Any:
         return description
     if "link" in description:
         return Restored(str(description["name"]), description["link"])
-    return NAMED_LOSSES[description["name"]](**description["arguments"])
+    return PUBLIC_LOSSES[description["name"]](**description["arguments"])
 
 
 def describe_parameters(estimator: EnsembleParameters, result: FitResult) -> dict[str, Any]:

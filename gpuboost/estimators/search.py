@@ -31,7 +31,7 @@ Plain = TypeVar("Plain", bound=BaseBoosting)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# A search takes all of the plain estimator's parameters, so that one's `get_params()` can make the other.
+# A search takes all of the plain estimator's parameters, so that one's shallow `get_params` can make the other.
 SEARCH_TEXT = {
     "n_estimators": Text(
         PARAMETER_TEXT["n_estimators"].allowed,
@@ -63,7 +63,7 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
     def _make_plain(self, **changes: Any) -> Plain:
         """An unfitted plain estimator with this one's parameters."""
         parameters = {field.name: getattr(self, field.name) for field in fields(self._plain_class)}
-        return self._plain_class(**parameters | changes)
+        return self._plain_class(**parameters).set_params(**changes)
 
     def _wrap(self, result: FitResult, found: SearchResult, **changes: Any) -> Plain:
         searched = {"n_estimators"}.union(*(trial.candidate.changes for trial in found.trials))
@@ -319,7 +319,7 @@ class BoostingClassifierCV(ClassifierMixin, BaseSearch[BoostingClassifier]):
     (150, 3)
     """
 
-    loss: str = "log_loss"
+    loss: str | Loss = "log_loss"
     class_weight: ClassWeight = None
 
     _plain_class = BoostingClassifier

@@ -19,7 +19,10 @@ from gpuboost.engine.metric_names import find_spelling
 from gpuboost.engine.metrics import Metric, ScoreMetric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.rules import Rule, as_list
+from gpuboost.losses import Loss
 from gpuboost.model.model import Model
+
+LOSS_OBJECT = Rule("a gpuboost.losses.Loss object", lambda value: isinstance(value, Loss))
 
 
 class Task(ABC):

@@ -25,6 +25,7 @@ from gpuboost.exact.program import Program, trace
 from gpuboost.exact.values import Value, as_value, inexact_error, variable
 from gpuboost.kernels.program_inputs import ROW_INPUTS
 from gpuboost.losses import curvature
+from gpuboost.losses.arguments import kept_arguments, rebuild
 from gpuboost.losses.links import INVERSE_LINKS, Link, apply
 
 # The default bound on a leaf in log-odds, after shrinkage. A rare class's Newton step is about 1 / its frequency.
@@ -76,10 +77,13 @@ class Loss:
     link : {"identity", "log", "logit"}, default="identity"
         What a raw score is: the prediction itself, its logarithm, or its log-odds. Set it in your class. `value` and
         `derivatives` see the raw score, and `predict` returns ``score``, ``exp(score)`` or ``1 / (1 + exp(-score))``.
+        A classifier needs "logit". Its `y` is then 1 for the second of two classes, or for a label, and else 0.
 
     Notes
     -----
     A saved model keeps your loss's name and link, and predicts without your code. A pickle needs the class.
+
+    The arguments of your constructor can be tuned, as ``loss__<name>``, if it keeps each as an attribute of that name.
 
     The built-in losses have their own float32 formulas, so a subclass of one of them cannot replace `value` or
     `derivatives`.
@@ -186,6 +190,43 @@ class Loss:
             If the loss cannot take these targets.
         """
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """List the loss's own parameters. An estimator shows them as ``loss__<name>``.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            It changes nothing, and is there for scikit-learn.
+
+        Returns
+        -------
+        dict
+            The arguments of the constructor that are kept as attributes of their names.
+        """
+        return kept_arguments(self)
+
+    def set_params(self, **params: Any) -> Self:
+        """Change the loss's own parameters. The constructor checks the values, and after an error none is set.
+
+        Parameters
+        ----------
+        **params : dict
+            The new values, by name.
+
+        Returns
+        -------
+        self
+            The loss. An estimator's `set_params` changes a copy, since other estimators may share this one.
+        """
+        rebuilt = rebuild(self, params)
+        for name, value in (vars(rebuilt) | rebuilt.get_params()).items():
+            object.__setattr__(self, name, value)  # This suits a frozen dataclass too.
+        return self
+
+    def __sklearn_clone__(self) -> Self:
+        """Without this, `clone` would demand that the constructor keep each of its arguments untouched."""
+        return copy.deepcopy(self)
+
     @property
     def name(self) -> str:
         """What messages and model files call this loss."""
@@ -195,6 +236,11 @@ class Loss:
     def is_users_own(self) -> bool:
         """Whether the formulas are `value` and `derivatives`, of which nothing more is known."""
         return type(self).row_derivatives is Loss.row_derivatives
+
+    @property
+    def has_unknown_scale(self) -> bool:
+        """Whether the derivatives may have any size, so that `hessian_unit` must measure them."""
+        return self.is_users_own
 
     @property
     def value_degree(self) -> int:
@@ -214,7 +260,7 @@ class Loss:
         return {"derivatives": hashlib.sha256(json.dumps(program).encode()).hexdigest()}
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name != "n_outputs")
         return f"{type(self).__name__}({arguments})"
 
     # The formulas that the engine traces.
@@ -268,17 +314,23 @@ class Loss:
         1. A loss whose hessians shrink with the unit of y returns a negative k where they are tiny, since the penalty
         would otherwise flatten every leaf. The weights in `rows` were multiplied by 2**weight_shift.
         """
-        if not self.is_users_own:
+        if not self.has_unknown_scale:
             return 0
         # Equal targets may leave nothing to learn, which is no fault of the loss.
         hessians = [self.first_hessian(output) for output in rows.by_column() if not curvature.are_all_equal(output)]
         return curvature.penalty_exponent(min(hessians, default=1.0), self.name)
 
     def first_hessian(self, rows: Targets) -> float:
-        """The size of the hessians at the first guess, for one output, whose targets are [row]."""
-        score = self.first_guess(rows) + (np.zeros(1) if rows.offset is None else rows.offset)
+        """The size of the hessians before the first round, for one output, whose targets are [row]."""
+        parameter = self.row_parameters(rows, target_shift=0)[:1]
+        score = self.best_constant(rows, parameter[0]) + (np.zeros(1) if rows.offset is None else rows.offset)
         mean_error = rows.mean(np.abs(rows.target - score))
-        inputs = {"score": score, "target": rows.target, "smoothing": np.array([mean_error or 1.0])}
+        inputs = {
+            "score": score,
+            "target": rows.target,
+            "parameter": parameter,
+            "smoothing": np.array([mean_error or 1.0]),
+        }
         gradients, hessians = self.run_derivatives(trace(self.tree_derivatives(ROW)), inputs)
         return curvature.typical_hessian(rows, gradients, hessians, self.link, self.name)
 

@@ -50,6 +50,11 @@ def log_priors(rows: Targets, n_classes: int) -> HostArray:
     return apply(log, np.maximum(shares, SMALLEST_PROBABILITY))
 
 
+def log_loss_at(margin: Value) -> Value:
+    """log(1 + exp(−margin)), in a form whose `exp` cannot overflow."""
+    return log1p(exp(-abs(margin))) + where(margin < 0, -margin, 0)
+
+
 class ClassLoss(Loss, ABC):
     """A loss whose predictions are probabilities, as [row, class]."""
 
@@ -75,9 +80,7 @@ class Logistic(ClassLoss):
         return where(row.target > 0, row.score, -row.score).astype("float32")
 
     def row_value(self, row: Row) -> Value:
-        # This is log(1 + exp(−margin)), in a form whose `exp` cannot overflow.
-        margin = self.margin(row)
-        return log1p(exp(-abs(margin))) + where(margin < 0, -margin, 0)
+        return log_loss_at(self.margin(row))
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
         other_probability, own_probability = sigmoid_pair(self.margin(row))
@@ -130,6 +133,28 @@ class Exponential(Logistic):
         loss = self.row_value(row)
         gradient = where(row.target > 0, -loss, loss)
         return gradient, loss
+
+
+class OwnClassLoss(Logistic):
+    """A user's loss with a logit link, in a classifier. It has that loss's formulas, and all else of the log loss."""
+
+    is_users_own = True
+
+    def __init__(self, formulas: Loss) -> None:
+        self.formulas = formulas
+        self.name = formulas.name
+
+    def check_target(self, y: HostArray, name: str) -> None:
+        self.formulas.check_target(y, name)
+
+    def row_value(self, row: Row) -> Value:
+        return self.formulas.row_value(row)
+
+    def row_derivatives(self, row: Row) -> tuple[Value, Value]:
+        return self.formulas.row_derivatives(row)
+
+    def best_constant(self, rows: Targets, parameter: float) -> float:
+        return self.formulas.best_constant(rows, parameter)
 
 
 class Softmax(ClassLoss):

@@ -1,7 +1,8 @@
 """What keeps a user's loss learning, whatever the size of its hessians.
 
 Tiny hessians do harm in two ways. Beside the gradients, they make Newton's steps overshoot. Beside `l2_regularization`
-and `min_child_weight`, they flatten every leaf and forbid every split. Built-in losses are known to do neither.
+and `min_child_weight`, they flatten every leaf and forbid every split. Most built-in losses are known to do
+neither.
 """
 
 import math
@@ -12,6 +13,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.exact.program import trace
 from gpuboost.exact.values import Value, where
+from gpuboost.losses.residuals import typical_magnitude
 
 # A typical hessian must be above 2 to this power, which leaves float32 room for the smaller ones.
 SMALLEST_HESSIAN_EXPONENT = -64
@@ -56,7 +58,10 @@ def typical_hessian(rows: Targets, gradients: HostArray, hessians: HostArray, li
     magnitudes = np.abs(gradients)
     mean_gradient = rows.mean(magnitudes)
     mean_hessian = rows.mean(np.maximum(hessians, 0))
-    if link == "identity" or mean_gradient == 0:
+    if link == "identity":
+        # A few rows can make the mean large, as the targets near zero do under a relative error.
+        return min(mean_hessian, typical_magnitude(np.maximum(hessians, 0), rows.weight, rows.communicator))
+    if mean_gradient == 0:
         return mean_hessian
     if mean_gradient > LONGEST_LOG_STEP * mean_hessian:
         raise ValueError(

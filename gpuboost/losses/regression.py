@@ -3,15 +3,15 @@
 They come in three families: the squared error; the robust losses, whose leaves are refitted to a quantile of their
 residuals; and the Tweedie deviances, with a log link. Each gives a model with several outputs through `for_targets`.
 
-A loss's instance attributes are its constructor's arguments, since its repr and a model file are made from them. So a
-subclass that fixes an argument, as `Poisson` does, sets it on the class and has an empty constructor.
+A loss's parameters are its constructor's arguments, and its repr and a model file are made from them. So a subclass
+that fixes an argument, as `Poisson` does, sets it on the class and has an empty constructor.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -135,8 +135,7 @@ class Quantile(Loss):
         if not are_rising_levels(levels):
             raise ValueError(f"quantile must be a number between 0 and 1, or a rising list of such, not {quantile!r}.")
         self.quantile = np.array(quantile, float).tolist()  # A single number stays one.
-        if len(levels) > 1:
-            self.n_outputs = len(levels)
+        self.n_outputs = len(levels)
 
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
         """Each output's level."""
@@ -504,12 +503,21 @@ class Restored(Loss):
         self.label = label
         self.link = link
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {}
+
+    def set_params(self, **params: Any) -> Self:
+        raise self.missing_code()
+
+    def missing_code(self) -> ValueError:
+        return ValueError(f"A model file holds no code: to fit again, pass your {self.label} object as `loss`.")
+
     @property
     def name(self) -> str:
         return self.label
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
-        raise ValueError(f"A model file holds no code: to fit again, pass your {self.label} object as `loss`.")
+        raise self.missing_code()
 
 
 # The losses that a regressor's `loss` and a model file may give by name.
