@@ -11,48 +11,47 @@ import numpy as np
 import xgboost
 
 from benchmarks.peers import MAX_BINS, Task, gpuboost_model, xgboost_parameters
-from benchmarks.timing import Work, medians_in_turn
+from benchmarks.timing import seconds_of
 from benchmarks.workloads import Workload, generate
 
-TIMED_REPEATS = 3
 TRAINING_ROWS = 20_000
 
 
 class Case(NamedTuple):
     columns: int
     trees: int
-    depth: int  # 0 means no limit.
+    max_depth: int
     explained_rows: int
 
 
 CASES = {
-    "stumps": Case(columns=8, trees=300, depth=1, explained_rows=1000),
-    "shallow": Case(columns=8, trees=100, depth=3, explained_rows=1000),
-    "medium": Case(columns=28, trees=100, depth=6, explained_rows=20),
-    "deep": Case(columns=28, trees=10, depth=30, explained_rows=10),
-    "wide": Case(columns=300, trees=20, depth=6, explained_rows=10),
+    "stumps": Case(columns=8, trees=300, max_depth=1, explained_rows=1000),
+    "shallow": Case(columns=8, trees=100, max_depth=3, explained_rows=1000),
+    "medium": Case(columns=28, trees=100, max_depth=6, explained_rows=64),
+    "deep": Case(columns=28, trees=5, max_depth=30, explained_rows=64),
+    "wide": Case(columns=300, trees=10, max_depth=6, explained_rows=64),
 }
 
 
 def compare(case: Case, device: str, threads: int) -> str:
     """A row of the table."""
-    task = Task(Workload(TRAINING_ROWS, case.columns, classes=0, trees=case.trees, depth=case.depth), device, threads)
-    X, y = generate(task.workload)
+    workload = Workload(TRAINING_ROWS, case.columns, classes=0, trees=case.trees, depth=case.max_depth)
+    task = Task(workload, device, threads)
+    X, y = generate(workload)
     ours = gpuboost_model(task).fit(X, y)
     theirs = xgboost.train(xgboost_parameters(task), xgboost.QuantileDMatrix(X, y, max_bin=MAX_BINS), case.trees)
+    depth = ours.model_.forest.depth.max()
     our_leaves = np.count_nonzero(ours.model_.forest.is_leaf)
     their_leaves = sum(tree.count("leaf=") for tree in theirs.get_dump())
 
     rows = X[: case.explained_rows]
-    works: list[Work] = [
-        lambda: ours.shap_interaction_values(rows),
-        lambda: theirs.predict(xgboost.DMatrix(rows), pred_interactions=True),
-    ]
-    ours.shap_interaction_values(rows)  # The first call compiles.
-    our_seconds, their_seconds = medians_in_turn(works, TIMED_REPEATS, device)
+    ours.shap_interaction_values(rows[:1])  # The first call compiles.
+    theirs.predict(xgboost.DMatrix(rows[:1]), pred_interactions=True)
+    our_seconds = seconds_of(lambda: ours.shap_interaction_values(rows), device)
+    their_seconds = seconds_of(lambda: theirs.predict(xgboost.DMatrix(rows), pred_interactions=True), device)
     return (
-        f"| {case.columns} | {case.trees} of depth {case.depth} | {our_leaves:,}, {their_leaves:,} | {len(rows):,} "
-        f"| {1000 * our_seconds:,.1f} ms | {1000 * their_seconds:,.0f} ms | {their_seconds / our_seconds:.0f} |"
+        f"| {case.columns} | {case.trees} of depth {depth} | {our_leaves:,}, {their_leaves:,} | {len(rows):,} "
+        f"| {1000 * our_seconds:,.0f} ms | {1000 * their_seconds:,.0f} ms | {their_seconds / our_seconds:.0f} |"
     )
 
 

@@ -13,7 +13,7 @@ import pytest
 import shap
 from scipy.sparse import csr_array
 
-from gpuboost import BoostingRegressorCV
+from gpuboost import BoostingRegressorCV, ForestClassifier
 from gpuboost.explain import interactions, shapley
 from gpuboost.kernels.arrays import to_host
 from tests.support import CPU, classifier, has_statistics, make_data, regressor
@@ -184,6 +184,11 @@ def test_a_combined_model():
     assert search.members_
     values = search.shap_interaction_values(X[:20])
     np.testing.assert_allclose(search.expected_value_ + values.sum(axis=(1, 2)), search.predict(X[:20]), atol=1e-12)
+
+
+def test_a_forest():
+    forest = ForestClassifier(**CPU, n_estimators=2, max_depth=4).fit(X[:, :4], np.digitize(Y, [1, 2]))
+    check_against_brute_force(forest, X[:2, :4])
 
 
 def test_chosen_columns_keep_their_values(three_classes):

@@ -92,6 +92,19 @@ def test_importance_on_given_axes(model):
     assert any(r"\$" in label.get_text() for label in ax.get_yticklabels())
 
 
+def test_interactions(model, data):
+    rows = data[0][:50]
+    ax = plot.interactions(model, rows, top=4)
+    pairs = model.strongest_interactions(rows, top=4)
+    assert [bar.get_width() for bar in reversed(ax.patches)] == [pair.strength for pair in pairs]
+    assert all("×" in label.get_text() for label in ax.get_yticklabels())
+
+
+def test_no_interactions(data):
+    ax = plot.interactions(regressor(max_depth=1).fit(*data), data[0][:5])
+    assert [text.get_text() for text in ax.texts] == ["no interactions"]
+
+
 @pytest.mark.parametrize("column", [0, 2, 3, 4], ids=["numbers", "few_labels", "dates", "many_labels"])
 def test_dependence(model, column):
     """Of many labels only some are drawn, so the drawn values are a subset."""

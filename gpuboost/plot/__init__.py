@@ -6,8 +6,17 @@ Each function draws on the `ax` that it is given, or else on a new figure, and r
 from gpuboost.extras import needing_extra
 
 with needing_extra("plot"):
+    from gpuboost.plot.bars import importance, interactions
     from gpuboost.plot.curves import cv_curves, learning_curves
-    from gpuboost.plot.effects import coordinate_functions, importance, partial_dependence
+    from gpuboost.plot.effects import coordinate_functions, partial_dependence
     from gpuboost.plot.tree import tree
 
-__all__ = ["coordinate_functions", "cv_curves", "importance", "learning_curves", "partial_dependence", "tree"]
+__all__ = [
+    "coordinate_functions",
+    "cv_curves",
+    "importance",
+    "interactions",
+    "learning_curves",
+    "partial_dependence",
+    "tree",
+]

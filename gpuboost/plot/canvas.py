@@ -16,8 +16,6 @@ from gpuboost.estimators.search import BaseSearch
 
 Estimator: TypeAlias = BaseEnsemble | BaseSearch[Any]
 
-LOST_AT_LINE_BREAK = 5  # Wrapping at a space leaves about this many characters of a line unused.
-
 
 def axes_or_new(ax: Axes | None, width: float = 6.4, height: float = 4.2) -> Axes:
     """The given axes, or else those of a new figure of this size in inches."""
@@ -28,21 +26,25 @@ def axes_or_new(ax: Axes | None, width: float = 6.4, height: float = 4.2) -> Axe
 
 
 def plain_text(value: object, width: int = 30, lines: int = 2) -> str:
-    """A user's text, wrapped to about so many lines of `width` characters, with its dollar signs escaped.
+    """A user's text, wrapped to at most so many lines of `width` characters, with its dollar signs escaped.
 
     Too long a text loses its middle, since names tend to differ at their ends.
     """
     words = " ".join(str(value).split())
-    room = width * lines - LOST_AT_LINE_BREAK * (lines - 1)
-    if len(words) > room:
-        n_first = room // 2
-        n_last = room - n_first - 1  # The ellipsis takes one character.
-        words = f"{words[:n_first]}…{words[-n_last:]}"
-    return textwrap.fill(words, width).replace("$", r"\$")
+    room = width * lines
+    while len(wrapped := textwrap.wrap(shorten(words, room), width)) > lines:
+        room -= 1  # Wrapping at spaces leaves some of each line unused.
+    return "\n".join(wrapped).replace("$", r"\$")
 
 
-def column_text(name: Hashable) -> str:
-    """A column's name for an axis. Columns that have only positions are x0, x1 and so on."""
-    if isinstance(name, int):
-        name = f"x{name}"
-    return plain_text(name, width=36)
+def shorten(words: str, length: int) -> str:
+    if len(words) <= length:
+        return words
+    n_first = length // 2
+    n_last = length - n_first - 1  # The ellipsis takes one character.
+    return f"{words[:n_first]}…{words[-n_last:]}"
+
+
+def column_title(name: Hashable) -> str:
+    """A column's name, not yet made fit to show. Columns that have only positions are x0, x1 and so on."""
+    return f"x{name}" if isinstance(name, int) else str(name)

@@ -1,17 +1,21 @@
 """A column's values along an axis of a plot: which of them are shown, in what order, and how they are labelled."""
 
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import matplotlib.dates as dates
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from gpuboost.array_types import HostArray
-from gpuboost.plot.canvas import column_text, plain_text
+from gpuboost.plot.canvas import column_title
+from gpuboost.plot.fitting import NAME_SHARE, SHORTEST_NAME, TextLimit, fitted_text, frame_points, set_axis_title
 
 MOST_LABELS = 20  # on an axis of categories
 CROWDED_LABELS = 8  # From this many on, labels under the x axis are turned more steeply.
+LONGEST_LABEL = 22  # characters
 
 
 class ColumnAxis(NamedTuple):
@@ -34,19 +38,19 @@ class ColumnAxis(NamedTuple):
         n_at_each_end = MOST_LABELS // 2
         return np.concatenate([order[:n_at_each_end], order[-n_at_each_end:]])
 
-    def lay_out(self, axis: Axis, shown: HostArray) -> HostArray:
+    def lay_out(self, ax: Axes, axis: Axis, shown: HostArray) -> HostArray:
         """Give a plot's axis its title and ticks, and return the coordinates on it of the points in `shown`."""
         values = self.grid[shown]
         holds_dates = values.dtype.kind == "M"
         holds_durations = values.dtype.kind == "m"
 
-        title = column_text(self.name)
+        title = column_title(self.name)
         if holds_durations:
             title += " (seconds)"
-        axis.set_label_text(title)
+        set_axis_title(ax, axis, title)
 
         if self.is_categorical:
-            tick_each_label(axis, values)
+            tick_each_label(ax, axis, values)
             return np.arange(len(values))
         if holds_durations:
             return values / np.timedelta64(1, "s")
@@ -56,11 +60,20 @@ class ColumnAxis(NamedTuple):
         return values
 
 
-def tick_each_label(axis: Axis, labels: HostArray) -> None:
+def tick_each_label(ax: Axes, axis: Axis, labels: HostArray) -> None:
     ticks = range(len(labels))
-    texts = [plain_text(label, width=22, lines=1) for label in labels]
-    if axis is axis.axes.xaxis:
-        degrees = 30 if len(labels) < CROWDED_LABELS else 70
-        axis.set_ticks(ticks, texts, size="small", rotation=degrees, ha="right", rotation_mode="anchor")
-    else:
+    width, height = frame_points(ax)
+    widths = range(SHORTEST_NAME, LONGEST_LABEL)
+    tick_share = 0.9 / len(labels)  # The frame has margins beyond its first and last ticks.
+    if axis is ax.yaxis:
+        texts = [fitted_text(label, NAME_SHARE * width, "small", lines=1, widths=widths) for label in labels]
         axis.set_ticks(ticks, texts, size="small")
+        TextLimit(ax, axis.get_ticklabels(), height=tick_share)
+        return
+
+    degrees = 30 if len(labels) < CROWDED_LABELS else 70
+    angle = math.radians(degrees)
+    points = NAME_SHARE * min(height / math.sin(angle), width / math.cos(angle))
+    texts = [fitted_text(label, points, "small", lines=1, widths=widths) for label in labels]
+    axis.set_ticks(ticks, texts, size="small", rotation=degrees, ha="right", rotation_mode="anchor")
+    TextLimit(ax, axis.get_ticklabels(), line=tick_share * math.sin(angle))

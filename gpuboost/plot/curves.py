@@ -15,11 +15,14 @@ from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.cross_validation import Curve
 from gpuboost.estimators.rules import one_of
 from gpuboost.estimators.search import BaseSearch
-from gpuboost.plot.canvas import Estimator, axes_or_new, plain_text
+from gpuboost.plot.canvas import Estimator, axes_or_new
+from gpuboost.plot.fitting import LEGEND_SHARE, add_legend, finish, fitted_text, frame_points, set_axis_title
 
 # The room below and above a search's curves, as shares of their range. The legend needs some.
 MARGIN_BELOW = 0.08
 MARGIN_ABOVE = 0.3
+
+CANDIDATE_WIDTHS = range(40, 80)  # the characters in a line of the legend
 
 
 def learning_curves(model: Estimator, metric: str | None = None, *, ax: Axes | None = None) -> Axes:
@@ -57,8 +60,8 @@ def learning_curves(model: Estimator, metric: str | None = None, *, ax: Axes | N
     n_run = len(history["train"][metric])
     if n_kept < n_run:
         mark_round(ax, n_kept, f"kept: {n_kept} rounds")
-    label_axes(ax, plain_text(metric))
-    return ax
+    label_axes(ax, metric)
+    return finish(ax)
 
 
 def cv_curves(search: BaseSearch[Any], *, ax: Axes | None = None) -> Axes:
@@ -88,12 +91,13 @@ def cv_curves(search: BaseSearch[Any], *, ax: Axes | None = None) -> Axes:
     if not search.members_:
         mark_round(ax, search.n_estimators_, f"B = {search.n_estimators_}")
     zoom_to_late_rounds(ax, curves)
-    label_axes(ax, f"held-out {plain_text(curves[0].metric)}")
-    return ax
+    label_axes(ax, f"held-out {curves[0].metric}")
+    return finish(ax)
 
 
 def draw_candidate(ax: Axes, curve: Curve, weight: float) -> None:
-    label = candidate_text(curve.params)
+    width, _ = frame_points(ax)
+    label = fitted_text(candidate_text(curve.params), LEGEND_SHARE * width, "small", lines=4, widths=CANDIDATE_WIDTHS)
     if weight == 1:
         label += " (chosen)"
     elif weight > 0:
@@ -111,7 +115,7 @@ def candidate_text(parameters: Mapping[str, Any]) -> str:
     if sets_only_tree_size and parameters["max_leaf_nodes"] is not None:
         n_splits = parameters["max_leaf_nodes"] - 1
         return f"d = {n_splits}"
-    return plain_text(", ".join(f"{name}={value}" for name, value in parameters.items()), width=80)
+    return ", ".join(f"{name}={value}" for name, value in parameters.items())
 
 
 def zoom_to_late_rounds(ax: Axes, curves: Sequence[Curve]) -> None:
@@ -134,6 +138,7 @@ def mark_round(ax: Axes, round_number: int, label: str) -> None:
 
 
 def label_axes(ax: Axes, metric_text: str) -> None:
-    ax.set(xlabel="rounds (B)", ylabel=metric_text)
+    set_axis_title(ax, ax.xaxis, "rounds (B)")
+    set_axis_title(ax, ax.yaxis, metric_text)
     ax.xaxis.set_major_locator(MaxNLocator(nbins="auto", steps=[1, 2, 5, 10], integer=True))
-    ax.legend()
+    add_legend(ax, *ax.get_legend_handles_labels())

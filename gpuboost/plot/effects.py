@@ -1,4 +1,4 @@
-"""How much each column matters, and how: importances, partial dependence and coordinate functions."""
+"""How the score depends on each column: partial dependence and coordinate functions."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -15,52 +15,16 @@ from gpuboost.explain.dependence import find_columns, is_pair
 from gpuboost.explain.grids import default_grid
 from gpuboost.losses.links import MEAN_AND_SPREAD
 from gpuboost.model.model import Model
-from gpuboost.plot.canvas import Estimator, axes_or_new, column_text, plain_text
+from gpuboost.plot.bars import most_important
+from gpuboost.plot.canvas import Estimator, axes_or_new, plain_text
 from gpuboost.plot.column_axis import ColumnAxis
+from gpuboost.plot.fitting import TextLimit, add_legend, finish, set_axis_title
 
 DEPENDENCE_TITLE = "partial dependence (raw score)"
 MOST_DEFAULT_PANELS = 12
 PANELS_ACROSS = 3
 PANEL_WIDTH = 3.8  # inches
 PANEL_HEIGHT = 3.1
-
-
-def importance(model: Estimator, top: int = 20, *, ax: Axes | None = None) -> Axes:
-    """Draw a bar for each of the most important columns, with its share of the gain of all splits.
-
-    Parameters
-    ----------
-    model : estimator or search
-        It must be fitted.
-    top : int, default=20
-        The most columns to show.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default a new figure is made.
-
-    Returns
-    -------
-    matplotlib.axes.Axes
-        The axes that were drawn on.
-    """
-    integer(1).check("top", top)
-    shares = model.feature_importances_
-    columns = most_important(shares, top)
-    columns.reverse()  # Bars are drawn from the bottom up.
-    names = [column_text(model.model_.schema.name_of(column)) for column in columns]
-
-    ax = axes_or_new(ax, height=1 + 0.36 * len(columns))
-    positions = range(len(columns))
-    bars = ax.barh(positions, 100 * shares[columns])
-    ax.bar_label(bars, fmt="%.1f", padding=3, fontsize="small")
-    ax.set_yticks(positions, names)
-    ax.set_xlabel("share of the loss reduction (%)")
-    ax.margins(x=0.1, y=0.02)
-    return ax
-
-
-def most_important(shares: HostArray, n_columns: int) -> list[int]:
-    """The columns with the largest shares, the largest first."""
-    return np.argsort(-shares, kind="stable")[:n_columns].tolist()
 
 
 def partial_dependence(
@@ -115,8 +79,8 @@ def partial_dependence(
         draw_map(ax, across, upwards, values)
     else:
         draw_effect(ax, fitted, column_axis(fitted, columns[0], result.grid), values, marker=".")
-        ax.set_ylabel(DEPENDENCE_TITLE)
-    return ax
+        set_axis_title(ax, ax.yaxis, DEPENDENCE_TITLE)
+    return finish(ax)
 
 
 def select_output(values: HostArray, output: int | None, n_outputs: int) -> HostArray:
@@ -137,11 +101,12 @@ def draw_map(ax: Axes, across: ColumnAxis, upwards: ColumnAxis, values: HostArra
     """`values` is [point across, point upwards]."""
     shown_across = across.points_to_show(values.mean(axis=1))
     shown_upwards = upwards.points_to_show(values.mean(axis=0))
-    x = across.lay_out(ax.xaxis, shown_across)
-    y = upwards.lay_out(ax.yaxis, shown_upwards)
+    x = across.lay_out(ax, ax.xaxis, shown_across)
+    y = upwards.lay_out(ax, ax.yaxis, shown_upwards)
     shown_values = values[np.ix_(shown_across, shown_upwards)]
     mesh = ax.pcolormesh(x, y, shown_values.T, shading="nearest")
-    ax.figure.colorbar(mesh, ax=ax, label=DEPENDENCE_TITLE)
+    scale = ax.figure.colorbar(mesh, ax=ax).ax
+    set_axis_title(scale, scale.yaxis, DEPENDENCE_TITLE)
 
 
 def draw_effect(ax: Axes, model: Model, across: ColumnAxis, values: HostArray, **line_style: Any) -> None:
@@ -150,14 +115,15 @@ def draw_effect(ax: Axes, model: Model, across: ColumnAxis, values: HostArray, *
     values = values.reshape(n_points, -1)
     shown = across.points_to_show(values[:, 0])
     if len(shown) < n_points:
-        ax.set_title(f"lowest and highest of {n_points:,} labels", fontsize="small")
+        title = ax.set_title(f"lowest and highest of {n_points:,} labels", fontsize="small")
+        TextLimit(ax, [title], width=1)
     if across.is_categorical:
         line_style = {"marker": "o", "linestyle": ""}
-    x = across.lay_out(ax.xaxis, shown)
+    x = across.lay_out(ax, ax.xaxis, shown)
     lines = ax.plot(x, values[shown], **line_style)
     ax.grid(alpha=0.3)
     if len(lines) > 1:
-        ax.legend(lines, output_names(model), fontsize="small")
+        add_legend(ax, lines, output_names(model), size="small")
 
 
 def output_names(model: Model) -> list[str]:
@@ -205,7 +171,8 @@ def coordinate_functions(
 
     for panel, column in zip(panels, columns, strict=False):
         draw_steps(panel, fitted, column, functions.functions[column])
-        panel.set_ylabel("part of the raw score")
+        set_axis_title(panel, panel.yaxis, "part of the raw score")
+        finish(panel)
     return panels
 
 

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.text import Text
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.columns import in_user_units
@@ -17,16 +18,22 @@ from gpuboost.estimators.rules import integer
 from gpuboost.explain.trees import NO_CHILD, tree_table
 from gpuboost.model.model import Model
 from gpuboost.plot.canvas import Estimator, axes_or_new, plain_text
+from gpuboost.plot.fitting import TextLimit
 
 NodeTable: TypeAlias = dict[str, HostArray]  # one tree's part of the tree table
 
-INCHES_PER_DEPTH = 2.4
+INCHES_PER_DEPTH = 2.6
 INCHES_PER_TIP = 0.55
 BOX_CHARACTERS = 26  # in a line of a box
 MOST_LISTED_LABELS = 3
 LINE_COLOR = "0.55"
 SPLIT_COLOR = "#e3ecf7"
 TIP_COLOR = "#e4f0e0"
+
+# The room for each kind of text, as a width in depths and a height in tips. A box's padding comes on top of it.
+TIP_ROOM = (0.68, 0.72)
+SPLIT_ROOM = (0.68, 1.3)
+ANSWER_ROOM = (0.24, 0.9)
 
 
 def tree(model: Estimator, index: int = 0, *, max_depth: int = 4, ax: Axes | None = None) -> Axes:
@@ -56,19 +63,24 @@ def tree(model: Estimator, index: int = 0, *, max_depth: int = 4, ax: Axes | Non
     deepest = table["depth"][tips].max()
 
     ax = axes_or_new(ax, width=INCHES_PER_DEPTH * (deepest + 1), height=0.8 + INCHES_PER_TIP * len(tips))
-    for node, height in heights.items():
-        if node in tips:
-            label = tip_text(table, node)
-            color = TIP_COLOR
-        else:
-            draw_branches(ax, table, node, heights)
-            label = question_text(fitted.schema, table, node)
-            color = SPLIT_COLOR
-        box = {"boxstyle": "round", "facecolor": color, "edgecolor": LINE_COLOR}
-        ax.text(table["depth"][node], height, label, ha="center", va="center", fontsize=8, bbox=box)
     ax.set(xlim=(-0.5, deepest + 0.5), ylim=(0.3 - len(tips), 0.7), title=f"tree {index}")
     ax.set_axis_off()
+    tip_boxes, split_boxes, answers = [], [], []
+    for node, height in heights.items():
+        place = (table["depth"][node], height)
+        if node in tips:
+            tip_boxes.append(draw_box(ax, place, tip_text(table, node), TIP_COLOR))
+        else:
+            answers += draw_branches(ax, table, node, heights)
+            split_boxes.append(draw_box(ax, place, question_text(fitted.schema, table, node), SPLIT_COLOR))
+    for texts, (width, height) in [(tip_boxes, TIP_ROOM), (split_boxes, SPLIT_ROOM), (answers, ANSWER_ROOM)]:
+        TextLimit(ax, texts, width=width / np.ptp(ax.get_xlim()), height=height / np.ptp(ax.get_ylim()))
     return ax
+
+
+def draw_box(ax: Axes, place: tuple[float, float], label: str, color: str) -> Text:
+    box = {"boxstyle": "round", "facecolor": color, "edgecolor": LINE_COLOR}
+    return ax.text(*place, label, ha="center", va="center", fontsize=8, bbox=box)
 
 
 def table_of_tree(model: Model, index: int) -> NodeTable:
@@ -100,8 +112,9 @@ def lay_out(table: NodeTable, max_depth: int) -> tuple[dict[int, float], list[in
     return heights, tips
 
 
-def draw_branches(ax: Axes, table: NodeTable, node: int, heights: dict[int, float]) -> None:
-    """Draw an elbow from a split to each child, with the answer that leads there."""
+def draw_branches(ax: Axes, table: NodeTable, node: int, heights: dict[int, float]) -> list[Text]:
+    """Draw an elbow from a split to each child, and return the answers that lead there."""
+    answers = []
     depth = table["depth"][node]
     side_of_missing = "left" if table["missing_left"][node] else "right"
     for side, answer in [("left", "yes"), ("right", "no")]:
@@ -110,7 +123,8 @@ def draw_branches(ax: Axes, table: NodeTable, node: int, heights: dict[int, floa
         # The text always has two lines, so that the branch runs between them.
         second_line = "or missing" if side == side_of_missing else ""
         words = f"{answer}\n{second_line}"
-        ax.text(depth + 0.62, child_height, words, ha="right", va="center", fontsize=7, linespacing=1.7)
+        answers.append(ax.text(depth + 0.62, child_height, words, ha="right", va="center", fontsize=7, linespacing=1.7))
+    return answers
 
 
 def tip_text(table: NodeTable, node: int) -> str:
