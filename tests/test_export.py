@@ -17,6 +17,7 @@ from gpuboost import BoostingRanker, BoostingSurvival, ForestClassifier, ForestR
 from gpuboost.export.to_lightgbm import to_lightgbm
 from gpuboost.export.to_onnx import to_onnx, to_onnx_of_columns
 from gpuboost.export.to_treelite import to_treelite
+from gpuboost.losses import Focal
 from gpuboost.losses.links import Link
 from tests.support import CPU, PLAIN, classifier, has_statistics, make_data, regressor, telling_labels
 from tests.test_losses import EveryOperation
@@ -54,6 +55,7 @@ FITS = {
     "calibrated quantile": lambda: regressor(loss="quantile", quantile=0.9).fit(X, Y, X_val=X, y_val=Y + 1),
     "logistic": lambda: classifier(**OPTIONS).fit(X, Y > 6),
     "exponential": lambda: classifier(**OPTIONS, loss="exponential").fit(X, Y > 6),
+    "focal": lambda: classifier(loss=Focal(2.0), kernels="portable").fit(X, Y > 6),
     "three classes": lambda: classifier(**OPTIONS).fit(X, GRADES),
     "several labels": lambda: classifier(loss="exponential", kernels="portable").fit(X, LABELS),
     "forest": lambda: ForestRegressor(**FOREST).fit(X, Y),
