@@ -73,6 +73,12 @@ def fit_to_labels():
     return model.set_params(summed_columns=[0, 4]).fit(*make_table_of_labels())
 
 
+def fit_with_calibration():
+    model = regressor(loss="quantile", quantile=[0.1, 0.9])
+    features, target = make_data(500, 3)
+    return model.fit(X, y, X_val=features, y_val=target)
+
+
 def rows_with_labels():
     """The training rows, and the same with labels of which some are unseen."""
     table, _ = make_table_of_labels()
@@ -86,6 +92,8 @@ def describe(estimator, X=X):
         results["predict_proba"] = estimator.predict_proba(X)
     if hasattr(estimator, "predict_survival_function"):
         results["curves"] = estimator.predict_survival_function(X, [5.0, 6.0, 7.0])
+    if estimator.model_.is_calibrated:
+        results["intervals"] = estimator.predict_interval(X)
     digests = {name: hashlib.sha256(values.tobytes()).hexdigest()[:16] for name, values in results.items()}
     return digests | {"class": type(estimator).__name__, "fingerprint": estimator.fingerprint_}
 
@@ -138,10 +146,18 @@ def test_stored_label_features_open(version):
     assert kinds >= {("set", False), ("statistic", False), ("count", False), ("statistic", True)}
 
 
+@pytest.mark.parametrize("version", range(2, container.VERSION + 1))
+def test_stored_calibration_opens(version):
+    folder = STORED / f"format_{version}"
+    found = describe(gpuboost.load(folder / "calibrated.gpuboost"))
+    assert "intervals" in found
+    assert found == read_expected(folder)["calibrated"]
+
+
 def store_current_format():
     folder = STORED / f"format_{container.VERSION}"
     folder.mkdir()  # This fails if the format already has its files.
-    fitted = {name: fit() for name, fit in FITS.items()}
+    fitted = {name: fit() for name, fit in FITS.items()} | {"calibrated": fit_with_calibration()}
     for name, estimator in fitted.items():
         estimator.save(folder / f"{name}.gpuboost")
     (folder / "survival.pickle").write_bytes(pickle.dumps(fitted["survival"]))

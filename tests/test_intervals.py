@@ -3,6 +3,7 @@
 import pickle
 
 import cupy
+import dask.array
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
@@ -10,6 +11,7 @@ from sklearn.base import clone
 from sklearn.model_selection import TimeSeriesSplit
 
 import gpuboost
+import gpuboost.dask
 from benchmarks.shards import fit_on_threads
 from gpuboost import BoostingRegressorCV
 from gpuboost.engine import evidence, held_out, loop
@@ -76,7 +78,7 @@ def test_many_rows_leave_a_small_summary_that_errs_to_the_safe_side(seen):
         assert 0.96 * (1 - coverage) - 1e-4 <= missed <= 1 - coverage
     model = regressor(n_estimators=1).fit(X, Y).model_
     calibration = calibrate(model, HeldOut(rng.normal(size=(50_000, 1)), rng.normal(size=50_000), None)).calibration
-    assert sum(array.nbytes for array in calibration.arrays().values()) < 10_000
+    assert sum(array.nbytes for array in calibration.arrays().values()) < 12_000
     assert 19_000 < len(seen[-1].target) < 21_000
 
 
@@ -278,6 +280,12 @@ def test_checkpoint_gives_the_same_intervals(validation, tmp_path):
         clone(model).set_params(callbacks=[press_ctrl_c_in_round_three]).fit(X[:200], Y[:200], **validation)
     for _ in ("from round three", "from the end"):
         assert_same_outcome(expected, outcome(model.fit(X[:200], Y[:200], **validation), X))
+
+
+def test_dask_predicts_at_any_coverage():
+    model = regressor().fit(X, Y, **VALIDATION)
+    found = gpuboost.dask.predict(model, dask.array.from_array(X, (99, 4)), method="predict_interval", coverage=0.5)
+    assert found.compute(scheduler="synchronous").tolist() == model.predict_interval(X, 0.5).tolist()
 
 
 def test_held_out_predictions_need_no_walk_down_the_trees(monkeypatch):

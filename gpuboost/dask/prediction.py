@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import dask.array
@@ -30,18 +31,23 @@ METHODS = (
 
 
 def predict_partition(
-    features: Any, offset: Any, estimator: AnyEstimator, method: str, empty_result: HostArray
+    features: Any, offset: Any, estimator: AnyEstimator, method: str, options: dict[str, Any], empty_result: HostArray
 ) -> HostArray:
     if has_no_rows(features):  # An empty partition may lack its columns.
         return empty_result
-    function = getattr(estimator, method)
+    function = partial(getattr(estimator, method), **options)
     if offset is None:  # Not every method takes one.
         return to_host(function(features))
     return to_host(function(features, offset=offset))
 
 
 def predict(
-    estimator: AnyEstimator, X: DaskCollection, *, method: str = "predict", offset: "DaskCollection | None" = None
+    estimator: AnyEstimator,
+    X: DaskCollection,
+    *,
+    method: str = "predict",
+    offset: "DaskCollection | None" = None,
+    coverage: float | None = None,
 ) -> dask.array.Array:
     """Apply a fitted estimator to each partition of a Dask collection.
 
@@ -56,6 +62,8 @@ def predict(
         "shap_values" or "shap_interaction_values".
     offset : Dask array or series of shape (n_rows,), optional
         Added to each row's raw score, if the method takes an offset. With a data frame it must be partitioned alike.
+    coverage : float, optional
+        That of "predict_interval".
 
     Returns
     -------
@@ -65,13 +73,16 @@ def predict(
     """
     one_of(*METHODS).check("method", method)
     check_collection(X, "X")
+    options = {} if coverage is None else {"coverage": coverage}
+    if options and method != "predict_interval":
+        raise ValueError(f"coverage needs method='predict_interval', not {method!r}.")
 
     # Dask needs the result's type and further axes in advance. A row of missing values suits any model's columns.
     missing_row = np.full((1, estimator.n_features_in_), np.nan)
     offset_column = estimator.model_.schema.offset_column
     if offset_column is not None:  # Only this one cannot be missing.
         missing_row[0, offset_column] = 0
-    empty_result = getattr(estimator, method)(missing_row)[:0]
+    empty_result = getattr(estimator, method)(missing_row, **options)[:0]
 
     # The graph holds the estimator once, and as it is now, whatever becomes of it before the result is computed.
     in_graph = dask.delayed(copy.copy(estimator), traverse=False, pure=False)
@@ -79,7 +90,7 @@ def predict(
     lengths = X.chunks[0] if is_array(X) else [np.nan] * len(feature_blocks)
     blocks = []
     for features, offsets, length in zip(feature_blocks, offset_blocks, lengths, strict=True):
-        block = dask.delayed(predict_partition, pure=False)(features, offsets, in_graph, method, empty_result)
+        block = dask.delayed(predict_partition, pure=False)(features, offsets, in_graph, method, options, empty_result)
         blocks.append(dask.array.from_delayed(block, (length, *empty_result.shape[1:]), meta=empty_result))
     return dask.array.concatenate(blocks)
 

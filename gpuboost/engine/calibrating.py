@@ -121,7 +121,7 @@ class HeldQuantile:
 
     def is_surely_wrong(self, predictions: HostArray) -> bool:
         excesses = self.excesses(predictions)
-        found_share = excesses._replace(values=excesses.values > 0).mean()
+        found_share = excesses.share(excesses.values > 0)
         standard_error = math.sqrt(self.share_beyond * (1 - self.share_beyond) / excesses.effective_size)
         return abs(found_share - self.share_beyond) > SURE_ERRORS * standard_error
 

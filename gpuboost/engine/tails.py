@@ -3,8 +3,8 @@
 The rows are cut into groups by their keys. Each group's width is the mean of its largest residuals, and the widths
 differ only as far as the rows bear that out. The ladder then has the conformal quantiles of all rows' excesses.
 
-Weights are whole numbers, sums are exact or correctly rounded, and ties go by the order of the rows. So the result is
-the same on every machine.
+Weights are whole numbers, sums are exact or correctly rounded, and nothing depends on the order of equal values. So the
+result is the same on every machine.
 """
 
 import math
@@ -28,7 +28,9 @@ LEAST_WIDTH = 1e-3  # beside the mean one
 DOUBT = 1.5  # Differences between widths count as far as their squares exceed this many times what chance would give.
 # Smoothing by 1/4, 1/2 and 1/4 leaves this share of the variance of independent errors. What it takes off has as much.
 SMOOTHED_VARIANCE = 3 / 8
-LADDER_GROWTH = 1 + 1 / 32  # Each step's share is about this many times that of the step before.
+# From one step of a ladder to the next, the share grows by at most this part of itself, and by at most this much.
+LADDER_GROWTH = 1 / 32
+LONGEST_STEP = 1 / 256
 
 
 class Sample(NamedTuple):
@@ -41,16 +43,26 @@ class Sample(NamedTuple):
         return Sample(self.values[rows], self.weights[rows])
 
     def falling(self) -> "Sample":
-        return self.take(np.argsort(-self.values, kind="stable"))
+        return self.take(np.argsort(-self.values))
 
     def mean(self) -> float:
         shares = self.weights / int(self.weights.sum())
         return math.fsum((self.values * shares).tolist())
 
+    def share(self, is_marked: HostArray) -> float:
+        """The marked rows' share of the weight."""
+        return int(self.weights.sum(where=is_marked)) / int(self.weights.sum())
+
+    @property
+    def typical_weight(self) -> float:
+        """The weighted mean of the weights."""
+        heaviest = int(self.weights.max())
+        return heaviest if self.weights.min() == heaviest else self._replace(values=self.weights).mean()
+
     @property
     def effective_size(self) -> float:
         """The number of rows without weights whose mean would be as precise (Kish, 1965)."""
-        return int(self.weights.sum()) / self._replace(values=self.weights).mean()
+        return int(self.weights.sum()) / self.typical_weight
 
     def reached_by(self, share: float) -> float:
         """The largest value that at least this share of the weight is at or above."""
@@ -59,15 +71,17 @@ class Sample(NamedTuple):
         return float(values[np.searchsorted(running_weights, share * int(running_weights[-1]))])
 
     def conformal_ladder(self) -> HostArray:
-        """As [2, row]: a bound on the share of new rows that are above a value, rising, and that value.
+        """As [2, step]: a bound on the share of new rows that are above a value, rising, and that value.
 
         A new row is as likely to fall at any rank, so of n values 1 / (n + 1) of new ones are above the largest. With
         weights, the new row is taken to weigh what the rows do on a weighted average.
         """
         values, weights = self.falling()
-        new_weight = self._replace(values=self.weights).mean()
+        new_weight = self.typical_weight
         weights_above = np.cumsum(weights) - weights
-        return np.array([(weights_above + new_weight) / (int(weights.sum()) + new_weight), values])
+        is_first_of_its_value = np.append(True, values[1:] != values[:-1])
+        shares = (weights_above + new_weight) / (int(weights.sum()) + new_weight)
+        return np.array([shares[is_first_of_its_value], values[is_first_of_its_value]])
 
     def conformal_bound(self, share: float) -> float:
         """The least value that at most this share of new rows are above, or the largest if the rows are too few."""
@@ -78,7 +92,7 @@ class Sample(NamedTuple):
 
 def group_by_key(keys: HostArray) -> list[HostArray]:
     """Each group's rows, by rising keys. Equal keys stay together. The outer groups are smaller, as keys thin out."""
-    order = np.argsort(keys, kind="stable")
+    order = np.argsort(keys)
     sorted_keys = keys[order]
     n_rows = len(keys)
     n_groups = min(n_rows // ROWS_PER_GROUP, MOST_GROUPS)
@@ -145,7 +159,8 @@ def thin_out(ladder: HostArray) -> HostArray:
     step = 0
     while step < len(shares) and shares[step] < 0.5:
         steps.append(step)
-        step = max(int(np.searchsorted(shares, shares[step] * LADDER_GROWTH)) - 1, step + 1)
+        next_share = shares[step] + min(shares[step] * LADDER_GROWTH, LONGEST_STEP)
+        step = max(int(np.searchsorted(shares, next_share)) - 1, step + 1)
     return ladder[:, steps]
 
 
@@ -158,10 +173,9 @@ def fit_tail(residuals: Sample, keys: HostArray, target: HostArray, limit: float
     groups = group_by_key(keys)
     knots = np.array([keys[rows[len(rows) // 2]] for rows in groups])
     widths = fit_widths(deviations, groups)
-    is_at_limit = residuals._replace(values=target == limit)
-    shares_at_limit = np.array([is_at_limit.take(rows).mean() for rows in groups])
+    shares_at_limit = np.array([residuals.take(rows).share(target[rows] == limit) for rows in groups])
 
-    excesses = np.maximum(deviations.values, 0) / interpolate(knots, widths, keys)
+    excesses = np.where(deviations.values > 0, deviations.values, 0.0) / interpolate(knots, widths, keys)
     ladder = thin_out(Sample(excesses, residuals.weights).conformal_ladder())
     is_whole = bool((target == np.rint(target)).all())
     return Tail(median, limit, is_whole, np.array([knots, widths, shares_at_limit]), np.ascontiguousarray(ladder))

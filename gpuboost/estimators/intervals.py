@@ -24,6 +24,6 @@ def predict_interval(estimator: BaseEnsemble, features: Any, coverage: float, of
             f"The held-out rows are too few for a coverage of {coverage}, so the intervals are unbounded. "
             f"They can bound one of up to {highest:.6g}.",
             UserWarning,
-            stacklevel=3,
+            stacklevel=4,  # past the method, and the wrapper that explains wrong names
         )
     return estimator._predict(features, partial(model.intervals, coverage=float(coverage)), offset)

@@ -40,7 +40,8 @@ LOSS_TEXT = Text(
 )
 HOW_TO_HOLD_OUT = (
     "To get them, let a fit with n_estimators='auto' finish, pass X_val and y_val to fit, set early_stopping=True, or "
-    "use BoostingRegressorCV. After a warm start only X_val and y_val serve."
+    "use BoostingRegressorCV. After a warm start only X_val and y_val serve. Of under ten rows, or of a constant y, "
+    "a default fit holds none out."
 )
 
 
@@ -257,7 +258,7 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
             The features, with the columns of the fit.
         coverage : float, default=0.9
             The share of new rows that are to lie within their intervals, ends included, or after a weighted fit the
-            share of their weight. Half of the others are to lie on either side.
+            share of their weight. At most half of the others are to lie on either side.
         offset : array-like of shape (n_rows,), optional
             Added to each row's raw score.
 

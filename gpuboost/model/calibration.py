@@ -38,16 +38,21 @@ class Forecast(NamedTuple):
     key: Array  # Rows with similar keys are taken to have similar residuals.
 
 
+def clamp(values: Array, lowest: float, highest: float) -> Array:
+    """For a few rows, the `clip` of array_api_compat would take longer than the whole prediction."""
+    xp = array_namespace(values)
+    return xp.where(values < lowest, lowest, xp.where(values > highest, highest, values))
+
+
 def interpolate(knots: HostArray, values: HostArray, keys: Array) -> Array:
     """Straight lines between the values at rising knots, and flat ones beyond them, in one written order."""
     xp = array_namespace(keys)
-    gaps = np.append(np.diff(knots), 1.0)
-    rises = np.append(np.diff(values), 0.0)
-    knots_there, values_there, gaps, rises = (convert_like(each, keys) for each in (knots, values, gaps, rises))
-    within = xp.clip(keys, float(knots[0]), float(knots[-1]))
-    piece = xp.searchsorted(knots_there, within, side="right") - 1
-    progress = (within - xp.take(knots_there, piece)) / xp.take(gaps, piece)
-    return xp.take(values_there, piece) + progress * xp.take(rises, piece)
+    pieces = np.array([knots, values, np.append(np.diff(knots), 1.0), np.append(np.diff(values), 0.0)])
+    table = convert_like(pieces, keys)
+    within = clamp(keys, float(knots[0]), float(knots[-1]))
+    piece = xp.searchsorted(table[0, :], within, side="right") - 1
+    knot, value, gap, rise = (xp.take(table[row, :], piece) for row in range(len(pieces)))
+    return value + (within - knot) / gap * rise
 
 
 class Tail(NamedTuple):
@@ -109,7 +114,7 @@ class Spreads(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Calibration:
-    """A summary of held-out predictions, of a few kilobytes for each target."""
+    """A summary of held-out predictions, of about ten kilobytes for each target."""
 
     n_rounds: int  # It holds for a model with so many, and for no other.
     unfinished_fit: str = ""  # If the fit was cut short of those rounds: a digest by which a warm start knows it
@@ -127,15 +132,15 @@ class Calibration:
         """From raw scores as [row, output] to bounds as [row, target, side], on the same device."""
         xp = array_namespace(scores)
         forecast = self.spreads.forecast(link, scores, formulas)
+        share = (1 - coverage) / 2
         intervals = []
         for target, (lower, upper) in enumerate(self.tails):
             centre, spread, key = (values[:, target] for values in forecast)
-            share = (1 - coverage) / 2
             if share < max(lower.least_share, upper.least_share):
                 bounds = [xp.full_like(centre, end) for end in RANGE_BY_LINK[link.name]]
             else:
                 bounds = [-lower.bound(-centre, spread, key, share), upper.bound(centre, spread, key, share)]
-                bounds = [xp.clip(bound, -lower.limit, upper.limit) for bound in bounds]
+                bounds = [clamp(bound, -lower.limit, upper.limit) for bound in bounds]
             intervals.append(xp.stack(bounds, axis=1) + 0.0)  # Adding zero turns −0.0 into 0.0.
         return xp.stack(intervals, axis=1)
 

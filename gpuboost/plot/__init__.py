@@ -9,9 +9,11 @@ with needing_extra("plot"):
     from gpuboost.plot.bars import importance, interactions
     from gpuboost.plot.curves import cv_curves, learning_curves
     from gpuboost.plot.effects import coordinate_functions, partial_dependence
+    from gpuboost.plot.reliability import calibration
     from gpuboost.plot.tree import tree
 
 __all__ = [
+    "calibration",
     "coordinate_functions",
     "cv_curves",
     "importance",
