@@ -62,7 +62,7 @@ def test_every_answer_is_a_name_of_ours():
     assert {row.own_name for row in rows} - own == set()
     assert {name for names in table.NOT_EVERYWHERE for name in names.split()} - own == set()
     for row in rows:
-        if row.own_name in ("gpuboost", "losses") and "Focal" not in row.ours:
+        if row.own_name in ("gpuboost", "losses"):
             path = row.ours.removeprefix("gpuboost.").partition("(")[0]
             assert pkgutil.resolve_name(f"gpuboost.{path}") is not None
 

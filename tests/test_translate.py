@@ -73,6 +73,7 @@ def train_xgboost(params, data):
         ("amount", {"objective": "reg:gamma"}),
         ("share", {"objective": "reg:logistic", "gamma": 0}),
         ("two classes", {"objective": "binary:logistic"}),
+        ("two classes", {"objective": "reg:logistic", "eval_metric": "auc"}),
         ("two classes", {"objective": "binary:logistic", "scale_pos_weight": 3, "base_score": 0.5}),
         ("two classes", {"objective": "binary:logistic", "scale_pos_weight": 0.3, "base_score": 0.5}),
         ("two classes", {"objective": "multi:softprob", "num_class": 2, "min_child_weight": 8}),

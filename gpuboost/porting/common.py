@@ -12,7 +12,7 @@ from gpuboost.losses import Poisson, Tweedie
 from gpuboost.losses.links import apply
 from gpuboost.porting import advice, table
 from gpuboost.porting.configuration import Configuration, as_integer, as_items, as_number, as_numbers, as_word, look_up
-from gpuboost.porting.objectives import Pinball
+from gpuboost.porting.objectives import CrossEntropy, Pinball
 from gpuboost.porting.units import Units
 
 Columns = Sequence[Any] | None  # the names of the columns of X, or their positions, if the user has said
@@ -42,7 +42,7 @@ DEVIANCE_SCORERS = {"poisson": "neg_mean_poisson_deviance", "gamma": "neg_mean_g
 
 @dataclass(frozen=True)
 class Objective:
-    """Another library's objective in our terms. Without a task it is unknown, and left to the estimator."""
+    """Another library's objective in our terms. Without a task, that is left to the estimator."""
 
     task: str | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)  # `loss`, and what goes with it
@@ -56,6 +56,11 @@ def regression(loss: Any, *own_metrics: str) -> Objective:
 
 def quantile(loss: Pinball) -> Objective:
     return Objective(REGRESSION, {"loss": loss, "calibrate_quantiles": False}, ["quantile"])
+
+
+def cross_entropy() -> Objective:
+    """It serves a regressor of shares as well as a classifier, and so either's metrics."""
+    return Objective(parameters={"loss": CrossEntropy()})
 
 
 def classification(loss: str, units: Units) -> Objective:

@@ -19,7 +19,7 @@ from gpuboost.porting.configuration import (
     look_up,
 )
 from gpuboost.porting.forests import as_forest
-from gpuboost.porting.objectives import ClippedError, CrossEntropy, Fair, Pinball
+from gpuboost.porting.objectives import ClippedError, Fair, Pinball
 from gpuboost.porting.units import TWO_CLASS_SOFTMAX, Units
 
 USUAL_ALPHA = 0.9
@@ -82,7 +82,7 @@ def read_objective(configuration: Configuration, name: str | None) -> Objective:
         case "fair":
             return regression(Fair(read("fair_c", as_positive, 1.0)), "fair")
         case "cross_entropy":
-            return regression(CrossEntropy(), *common.LOG_LOSS_METRICS)
+            return common.cross_entropy()
         case "poisson":
             return common.poisson(read("poisson_max_delta_step", as_positive, common.POISSON_DAMPING), "poisson")
         case "gamma":

@@ -19,7 +19,7 @@ from gpuboost.porting.configuration import (
     as_word,
 )
 from gpuboost.porting.forests import as_forest
-from gpuboost.porting.objectives import CrossEntropy, Pinball, PseudoHuber
+from gpuboost.porting.objectives import Pinball, PseudoHuber
 from gpuboost.porting.units import TWO_CLASS_SOFTMAX, Units
 
 USUAL_RATE = 0.3
@@ -82,7 +82,7 @@ def read_objective(configuration: Configuration, name: str | None) -> Objective:
         case "reg:pseudohubererror":
             return regression(PseudoHuber(read("huber_slope", as_positive, 1.0)), "mphe")
         case "reg:logistic":
-            return regression(CrossEntropy(), "logloss")
+            return common.cross_entropy()
         case "count:poisson":
             return common.poisson(read("max_delta_step", as_number, common.POISSON_DAMPING), "poisson-nloglik")
         case "reg:gamma":

@@ -11,9 +11,10 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
-from gpuboost.exact.functions import exp, log1p
-from gpuboost.exact.values import Value, clip_magnitude, where
+from gpuboost.exact.functions import log1p
+from gpuboost.exact.values import Value, clip_magnitude
 from gpuboost.losses.base import Loss, Row
+from gpuboost.losses.classification import log_loss_at
 from gpuboost.losses.links import sigmoid_pair
 from gpuboost.losses.operations import sqrt
 from gpuboost.losses.regression import UNIT_HESSIAN, Quantile
@@ -99,9 +100,7 @@ class CrossEntropy(Loss):
             raise ValueError(f"The cross-entropy needs {name} to be from 0 to 1.")
 
     def row_value(self, row: Row) -> Value:
-        # This is log(1 + exp(score)) − y × score, in a form whose `exp` cannot overflow.
-        softplus = log1p(exp(-abs(row.score))) + where(row.score > 0, row.score, 0)
-        return (softplus - row.target * row.score).astype("float32")
+        return (log_loss_at(-row.score) - row.target * row.score).astype("float32")
 
     def row_derivatives(self, row: Row) -> tuple[Value, Value]:
         complement, probability = sigmoid_pair(row.score)
