@@ -113,6 +113,12 @@ def test_a_legend_of_long_candidates(ax):
     check_extents(plot.cv_curves(search, ax=ax))
 
 
+def test_calibration(ax):
+    classes = X["branch"].where(np.arange(N_ROWS) % 20 < 7, "another kind of office")
+    model = classifier(n_estimators=1, max_depth=1).fit(NUMBERS, classes)
+    check_extents(plot.calibration(model, NUMBERS, classes, ax=ax))
+
+
 def test_tree(model, ax):
     check_extents(plot.tree(model, max_depth=2, ax=ax))
 

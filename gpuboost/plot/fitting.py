@@ -150,7 +150,9 @@ def set_axis_title(ax: Axes, axis: Axis, title: object) -> None:
         TextLimit(ax, [axis.label], height=1)
 
 
-def add_legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str], size: float | str | None = None) -> None:
+def add_legend(
+    ax: Axes, handles: Sequence[Artist], labels: Sequence[str], size: float | str | None = None, place: Any = None
+) -> None:
     """A legend within the frame, with as many columns and as small a font as that takes."""
     _, height = frame_points(ax)
     points = font_points(size or plt.rcParams["legend.fontsize"])
@@ -163,7 +165,7 @@ def add_legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str], size:
         if excess <= 1:
             break
         points *= min(SHRINKAGE, 1 / math.sqrt(excess))
-    legend.set_loc(plt.rcParams["legend.loc"])
+    legend.set_loc(place or plt.rcParams["legend.loc"])
 
 
 def finish(ax: Axes) -> Axes:

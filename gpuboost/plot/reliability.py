@@ -21,6 +21,7 @@ from gpuboost.kernels.formulas import ARRAY_FORMULAS
 from gpuboost.model.model import MULTILABEL, Model
 from gpuboost.plot.canvas import Estimator, axes_or_new, plain_text
 from gpuboost.plot.effects import output_names
+from gpuboost.plot.fitting import add_legend, finish, set_axis_title
 
 COVERAGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99])
 MOST_CURVES = 8  # More classes, labels or targets are pooled.
@@ -88,8 +89,8 @@ def calibration(
     if fitted.has_offset and fitted.schema.offset_column is None and offset is None:
         raise ValueError("The model was fitted with an offset, so `calibration` needs `offset`.")
 
-    finish = (lambda scores, _: scores) if is_regression else fitted.predictions
-    results = to_host(estimator._predict(X, finish, offset))
+    to_results = (lambda scores, _: scores) if is_regression else fitted.predictions
+    results = to_host(estimator._predict(X, to_results, offset))
     require_rows(results.shape, "X")
     weight = rows_to_score(results, sample_weight).weight
     if weight is None:
@@ -103,8 +104,9 @@ def calibration(
 
     ax = axes_or_new(ax, width=5.2, height=5.0)
     draw_curves(ax, curves)
-    ax.set(xlabel=labels[0], ylabel=labels[1])
-    return ax
+    set_axis_title(ax, ax.xaxis, labels[0])
+    set_axis_title(ax, ax.yaxis, labels[1])
+    return finish(ax)
 
 
 def read_targets(model: Model, y: Any, n_rows: int) -> HostArray:
@@ -231,10 +233,11 @@ def draw_curves(ax: Axes, curves: Curves) -> None:
         lines += ax.plot(stated, observed, "o-", markersize=4, linewidth=1.2)
         ax.vlines(stated, low, high, color=lines[-1].get_color(), alpha=0.35)
     lines.append(ax.axline((0, 0), slope=1, color="0.5", linestyle=":", zorder=0))
-    # The names are passed, since a legend would hide one that begins with an underscore.
-    ax.legend(lines, [*(name for name, _ in curves), "calibrated"], fontsize="small", loc="upper left")
 
     top = max(max(point.stated, point.observed) for _, points in curves for point in points)
     top = 1.0 if top > 0.5 or top == 0 else 1.25 * top  # A rare class would fill only a corner.
     limits = (-MARGIN * top, (1 + MARGIN) * top)
     ax.set(xlim=limits, ylim=limits, aspect="equal")
+    ax.apply_aspect()  # The legend must fit into the square.
+    # The names are passed, since a legend would hide one that begins with an underscore.
+    add_legend(ax, lines, [*(name for name, _ in curves), "calibrated"], size="small", place="upper left")
