@@ -17,12 +17,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numba import njit, types
 from numba.core.ccallback import CFunc
-from numba.extending import register_jitable
 
 from gpuboost import exact, kernels
 from gpuboost.exact import hashing
 from gpuboost.kernels import best_first, binned, cells, protocol, records, split_rules, tree_builder
 from gpuboost.kernels.cpu.cache import MachineCodeCache, digest_of
+from gpuboost.kernels.cpu.linking import register_helper
 from gpuboost.kernels.interrupts import holding_signals
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -103,7 +103,7 @@ def allocating_kernel(function: Function) -> Function:
 def helper(function: Function, always_inline: bool = False) -> Function:
     """Let compiled code call a function. Called from Python, it stays plain Python."""
     check_digest_covers(function)
-    register_jitable(no_cfunc_wrapper=True, forceinline=always_inline, **OPTIONS)(function)
+    register_helper(function, OPTIONS | {"forceinline": always_inline})
     return function
 
 
