@@ -55,7 +55,8 @@ def swap_or_not(step_key: Array, index: Array, size: int) -> Array:
     It pairs the indices that add up to a random number, modulo `size`, and tosses a coin for each pair to say whether
     its two swap.
     """
-    partner = (step_key % size + size - index) % size
+    difference = step_key % size - index
+    partner = difference + ((difference >> 63) & size)  # This adds `size` if it is negative, without a second division.
     # Both of a pair must see the same coin, so it is a hash of twice the larger one.
     pair = index + partner + abs(index - partner)
     coin = combine(step_key, pair) & 1
@@ -79,3 +80,14 @@ def unshuffle(key: Array, place: Array, size: int) -> Array:
     for step in range(SHUFFLE_STEPS - 1, -1, -1):
         index = swap_or_not(combine(key, step), index, size)
     return index
+
+
+def unshuffle_range(key: int, first_place: int, size: int, indices: Array) -> None:
+    """Fill `indices` with `unshuffle` of the places from `first_place` on. Compiled, the places share each step."""
+    first_index = (first_place + size - key % size) % size
+    for number in range(len(indices)):
+        indices[number] = (first_index + number) % size
+    for step in range(SHUFFLE_STEPS - 1, -1, -1):
+        step_key = combine(key, step)
+        for number in range(len(indices)):
+            indices[number] = swap_or_not(step_key, indices[number], size)

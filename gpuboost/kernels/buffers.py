@@ -2,12 +2,16 @@
 
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.ragged import Ragged
 from gpuboost.kernels.records import Settings
 
 if TYPE_CHECKING:
     from gpuboost.kernels.tree_builder import HostState
+
+NOT_KEPT: HostArray = np.empty(0)  # in place of a buffer that a kernel set does without
 
 
 def count_summed_channels(settings: Settings) -> int:
@@ -43,7 +47,10 @@ class Buffers(Protocol):
         """The rows that a task's histogram sums, once for each draw, in any order."""
 
     def histogram(self, node: int) -> HostArray:
-        """As [channel, cell], with the cells of `cells.py`. With constant hessians there may be no third channel."""
+        """As [channel, cell], with the cells of `cells.py`. With constant hessians there may be no third channel.
+
+        It is NOT_KEPT if the node is searched without a histogram.
+        """
 
     def scores(self) -> HostArray:
         """As [output, row]."""

@@ -15,6 +15,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.binned import BinLayout, BinnedMatrix
 from gpuboost.kernels.blocks import Matrix
+from gpuboost.kernels.buffers import NOT_KEPT
 from gpuboost.kernels.portable import PortableKernels
 from gpuboost.kernels.protocol import BinnedTrees, Kernels, PackedTrees, SortedColumns, Workspace, repeater
 from gpuboost.kernels.snapshots import Snapshot, Snapshots
@@ -57,6 +58,8 @@ def compare(kernels: Kernels, operation: str, expected: Snapshot, found: Snapsho
     for buffer, values in expected.items():
         if buffer not in found:
             raise DisagreementError(kernels, operation, buffer, "it was not written")
+        if found[buffer] is NOT_KEPT:
+            continue
         difference = describe_difference(values, found[buffer])
         if difference is not None:
             raise DisagreementError(kernels, operation, buffer, difference)

@@ -10,7 +10,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.exact.sums import N_BUCKETS, bucket_totals
 from gpuboost.kernels.arrays import flush
-from gpuboost.kernels.buffers import Buffers, count_summed_channels
+from gpuboost.kernels.buffers import NOT_KEPT, Buffers, count_summed_channels
 from gpuboost.kernels.records import GROWING, IDLE, LoopState, Settings, Split, TreeState
 
 Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its records
@@ -99,8 +99,11 @@ class Snapshots:
 
     def build_histograms(self) -> Snapshot:
         n_channels = count_summed_channels(self.settings)
-        nodes = self.tasks()["node"].tolist()
-        return {f"histogram of node {node}": self.buffers.histogram(node)[:n_channels] for node in nodes}
+        snapshot = {}
+        for node in self.tasks()["node"].tolist():
+            histogram = self.buffers.histogram(node)
+            snapshot[f"histogram of node {node}"] = histogram if histogram is NOT_KEPT else histogram[:n_channels]
+        return snapshot
 
     def search_splits(self) -> Snapshot:
         if not self.tree_state.n_tasks:

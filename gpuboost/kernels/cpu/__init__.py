@@ -1,13 +1,13 @@
 """The CPU kernels: loops over NumPy arrays, compiled by Numba. Importing this package imports Numba.
 
 A fit lives in `workspace.py`. Its operations are, in the order of a round, in `sampling.py`, `gradients.py`, `rows.py`
-(with `sides.py`), `histogram.py` (with `sparse_histogram.py` and `chunks.py`), `search.py` (with `sparse_search.py` and
-`scans.py`), `bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares, and the threads of
-`team.py` run them. `cell_index.py` prepares the sparse features for them.
+(with `sides.py`), `histogram.py` and `sparse_histogram.py` (with `chunks.py`), `search.py` and `sparse_search.py` (with
+`small_nodes.py` and `scans.py`), `bookkeeping.py` and `refit.py`. They all take the arrays that `state.py` declares,
+and the threads of `team.py` run them. `cell_index.py` prepares the sparse features for them.
 
 Binning, SHAP and ranking are plain kernels, which this module calls on blocks of rows from several threads.
-`distinct.py` and `sorting.py` serve the search for bin edges. `compiler.py`, `cache.py`, `intrinsics.py` and
-`formula.py` deal with Numba.
+`distinct.py` and `sorting.py` serve the search for bin edges. `compiler.py`, `cache.py`, `linking.py`,
+`intrinsics.py` and `formula.py` deal with Numba.
 """
 
 from collections.abc import Callable, Iterable

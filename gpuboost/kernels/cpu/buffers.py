@@ -3,8 +3,9 @@
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.buffers import HostRecords
+from gpuboost.kernels.buffers import NOT_KEPT, HostRecords
 from gpuboost.kernels.cells import TOTAL_CELL, CellLayout
+from gpuboost.kernels.cpu.chunks import is_small
 from gpuboost.kernels.cpu.sampling import find_draw_position
 from gpuboost.kernels.cpu.sparse_histogram import has_sparse_sums
 from gpuboost.kernels.cpu.state import COUNTS, DRAWN, GRADIENTS, HESSIANS, NOT_DRAWN, State
@@ -89,7 +90,7 @@ class CpuBuffers(HostRecords):
         return np.concatenate([order[start:stop] for start, stop in state.node_ranges[:, DRAWN, node]])
 
     def histogram(self, node: int) -> HostArray:
-        return read_histogram(self.state, node)
+        return NOT_KEPT if is_small(self.state, node) else read_histogram(self.state, node)
 
     def scores(self) -> HostArray:
         return self.state.scores

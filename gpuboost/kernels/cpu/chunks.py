@@ -19,7 +19,7 @@ from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.intrinsics import add_two_words, atomic_swap, round_to_integer, yield_processor
 from gpuboost.kernels.cpu.state import DRAWN, START, STOP, State
 from gpuboost.kernels.split_rules import Sums
-from gpuboost.kernels.tree_builder import log_row
+from gpuboost.kernels.tree_builder import ROOT, log_row
 
 CHUNK_ROWS = 1023  # the most that ten bits can count
 PREFETCH_ROWS = 32  # how far ahead of its use a row is requested from memory
@@ -138,3 +138,10 @@ def reset_part_status(state: State) -> None:
     for task in range(state.tree_state[0].n_tasks):
         for part in range(state.part_status.shape[1]):
             state.part_status[task, part] = UNWRITTEN
+
+
+@hot_helper
+def is_small(state: State, node: int) -> bool:
+    """Whether a node has no dense histogram, since `small_nodes.py` searches it and its sibling from their rows."""
+    nodes = state.nodes[log_row(state)]
+    return node != ROOT and nodes[nodes[node].parent].count <= state.small_count[0]

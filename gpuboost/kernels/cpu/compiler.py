@@ -129,6 +129,7 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     hashing.swap_or_not,
     hashing.shuffle,
     hashing.unshuffle,
+    hashing.unshuffle_range,
     best_first.precedes,
     best_first.link_weaker_ancestor,
     best_first.pops_before,

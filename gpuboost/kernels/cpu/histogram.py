@@ -13,6 +13,7 @@ from gpuboost.kernels.cpu.chunks import (
     Place,
     add_to_cell,
     could_overflow,
+    is_small,
     list_chunk,
     lock_part,
     pack_addend,
@@ -23,7 +24,7 @@ from gpuboost.kernels.cpu.chunks import (
 )
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.intrinsics import prefetch
-from gpuboost.kernels.cpu.sparse_histogram import flush_all_cells, read_stripe, rides_with_first_tile, sum_sparse_pieces
+from gpuboost.kernels.cpu.sparse_histogram import flush_all_cells, read_stripe, rides_with_first_tile
 from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, State
 from gpuboost.kernels.cpu.team import N_THREADS, next_item
 from gpuboost.kernels.records import N_BINS
@@ -236,7 +237,7 @@ def sum_stretch(state: State, thread: int, line_length: int, work_start: int, wo
             task_start = state.tasks[task].start + task * FLUSH_COST + FLUSH_COST // 2
             start = max(line_start - task_start, 0)
             stop = min(line_stop - task_start, state.tasks[task].count)
-            if start < stop:
+            if start < stop and not is_small(state, state.tasks[task].node):
                 sum_rows(state, thread, task, tile, start, stop)
 
 
@@ -245,7 +246,6 @@ def build_histograms(state: State, thread: int) -> None:
 
     The tasks' rows are laid end to end in a line, where each task is FLUSH_COST rows longer than it really is. The
     whole work is that line once for each tile, times the tile's drawn packs. A piece is a stretch of the whole work.
-    The pieces of the sparse features come after these.
     """
     n_tasks = state.tree_state[0].n_tasks
     if n_tasks == 0:
@@ -258,4 +258,3 @@ def build_histograms(state: State, thread: int) -> None:
     while piece < n_pieces:
         sum_stretch(state, thread, line_length, work * piece // n_pieces, work * (piece + 1) // n_pieces)
         piece = next_item(state.team)
-    sum_sparse_pieces(state, thread, n_pieces, piece)

@@ -99,17 +99,25 @@ def draw_rows(state: State, thread: int) -> None:
 
 
 @helper
+def find_drawn_feature(state: State, position: int) -> int:
+    """The feature that the round drew after so many others."""
+    settings = state.settings[0]
+    if settings.tree_features == settings.n_features:
+        return position
+    feature: int = shuffle(state.feature_key[0], position, settings.n_features)
+    return feature
+
+
+@helper
 def count_passed_over(state: State, node: int) -> int:
     """The barred features that come in a node's shuffle before it has `node_features` allowed ones."""
     settings = state.settings[0]
     nodes = state.nodes[log_row(state)]
     splits = state.splits[log_row(state)]
-    draws_all = settings.tree_features == settings.n_features
     n_allowed = 0
     place = 0
     while place < settings.tree_features and n_allowed < settings.node_features:
-        position: int = unshuffle(nodes[node].path_hash, place, settings.tree_features)
-        feature = position if draws_all else shuffle(state.feature_key[0], position, settings.n_features)
+        feature = find_drawn_feature(state, unshuffle(nodes[node].path_hash, place, settings.tree_features))
         n_allowed += may_interact(settings, nodes, splits, state.interaction_sets, node, feature)
         place += 1
     return place - n_allowed

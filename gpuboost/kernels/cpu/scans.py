@@ -10,7 +10,7 @@ from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.intrinsics import double_bits, float_bits
 from gpuboost.kernels.cpu.sampling import find_draw_position
 from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, NOT_DRAWN, State
-from gpuboost.kernels.records import LAST_VALUE_BIN, SET_WORDS, Node, Split
+from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, SET_WORDS, Node, Split
 from gpuboost.kernels.split_rules import (
     NO_SPLIT,
     SplitRules,
@@ -33,6 +33,7 @@ INDEX_BITS = 8  # They can number a feature's categories.
 MAGNITUDE_MASK = 0x7FFFFFFF  # all but the sign of 32 bits
 KEYS_AT_ONCE = 32  # A loop over a multiple of this many runs wholly on vectors.
 FULL_WORD = 0xFFFFFFFF
+NO_FEATURE = -1  # of a candidate without a split
 
 # Sums are below 2**53, so floats hold them and their differences exactly, and can stand for them in the rules.
 as_float = cast(Callable[[int], int], np.float64)
@@ -62,6 +63,15 @@ def bins_at(state: State, feature: int, codes: HostArray, histogram: HostArray, 
 
 
 @hot_helper
+def append_bin(state: State, thread: int, place: int, code: int, sums: Sums) -> None:
+    """Write a bin to the thread's scratch for one feature."""
+    state.feature_codes[thread, unsigned(place)] = code
+    state.feature_sums[thread, COUNTS, unsigned(place)] = sums.n_rows
+    state.feature_sums[thread, GRADIENTS, unsigned(place)] = sums.gradient
+    state.feature_sums[thread, HESSIANS, unsigned(place)] = sums.hessian
+
+
+@hot_helper
 def add_bin(sums: Sums, bins: FeatureBins, place: int) -> Sums:
     index = unsigned(place)
     return Sums(
@@ -74,7 +84,7 @@ def missing_place(bins: FeatureBins) -> int:
     return len(bins.counts) - 1
 
 
-@helper
+@hot_helper
 def read_rules(state: State, node: Node, monotone: int) -> SplitRules:
     settings = state.settings[0]
     tree_state = state.tree_state[0]
@@ -89,6 +99,23 @@ def read_rules(state: State, node: Node, monotone: int) -> SplitRules:
         lower=node.lower,
         upper=node.upper,
         monotone=monotone,
+    )
+
+
+@hot_helper
+def unconstrained(rules: SplitRules) -> SplitRules:
+    """The same rules, where they have no constraints. Given these constants, the compiler drops the other case."""
+    return SplitRules(
+        min_samples_leaf=rules.min_samples_leaf,
+        min_hessian=rules.min_hessian,
+        gradient_unit=rules.gradient_unit,
+        hessian_unit=rules.hessian_unit,
+        l2=rules.l2,
+        constrained=False,
+        l1=0.0,
+        lower=0.0,
+        upper=0.0,
+        monotone=0,
     )
 
 
@@ -128,7 +155,7 @@ def score_thresholds(
 ) -> int:
     """Score a threshold after each value bin, and return the `double_bits` of the highest score, or else 0.
 
-    Without constraints this loop runs on vectors. For that it takes its sums as floats, and its maximum as an integer.
+    This loop runs on vectors. For that it takes its sums as floats, and its maximum as an integer.
     """
     float_total = Sums(as_float(total.n_rows), as_float(total.gradient), as_float(total.hessian))
     highest = 0
@@ -155,7 +182,10 @@ def search_thresholds(
     for missing_left in range(n_scans):
         accumulate(bins, missing if missing_left else Sums(0, 0, 0), running_sums)
         n_missing_right = 0 if missing_left else missing.n_rows
-        highest = score_thresholds(bins, running_sums, total, rules, n_missing_right, scores)
+        if rules.constrained:
+            highest = score_thresholds(bins, running_sums, total, rules, n_missing_right, scores)
+        else:
+            highest = score_thresholds(bins, running_sums, total, unconstrained(rules), n_missing_right, scores)
         if highest == 0 or highest < double_bits(best.split_score):
             continue
         place = 0
@@ -303,7 +333,7 @@ def search_subsets(
         if is_random and index != drawn_cut:
             continue
         score = split_score(left, total, rules, best.split_score, parts_off_missing=False) - penalty
-        if score > best.split_score:  # Features and cuts come in rising order, so in a tie the earlier one stays.
+        if is_better_split(score, bins.feature, N_BINS, best):  # In a tie of two cuts the earlier one stays.
             replace_best(best, score, bins.feature, left)
             best_n_left = index + 1
     if best_n_left > 0:
@@ -330,6 +360,19 @@ def may_use(state: State, node: int, feature: int) -> bool:
     if draw_position == NOT_DRAWN or not is_within_draw(settings, nodes[node], draw_position):
         return False
     return may_interact(settings, nodes, state.splits[log_row(state)], state.interaction_sets, node, feature)
+
+
+@hot_helper
+def count_dense_groups(state: State) -> int:
+    """A node has a candidate for each group of dense features, and then one for each band of sparse ones."""
+    return len(state.candidates[0]) - (len(state.band_starts) - 1)
+
+
+@hot_helper
+def clear_candidate(state: State, node: int, group: int) -> None:
+    candidate = state.candidates[node - state.tree_state[0].first_new, group]
+    candidate.split_score = NO_SPLIT
+    candidate.feature = NO_FEATURE
 
 
 @helper

@@ -1,24 +1,24 @@
 """The best split of each new node, from its histogram.
 
-The round's dense features are cut into groups, and each band of the sparse features is a group too. A thread takes one
-group for two siblings, gets the histogram that comes by subtraction, has `scans.py` scan each feature, and leaves the
-group's best splits in `State.candidates`. `tree_builder.accept_split` then picks among a node's candidates.
+The round's dense features are cut into groups. A thread takes one group for two siblings, gets the histogram that comes
+by subtraction, has `scans.py` scan each feature, and leaves the group's best splits in `State.candidates`. Nodes
+without a histogram go to `small_nodes.py`, and `sparse_search.py` adds a candidate for each band of the sparse
+features. `tree_builder.accept_split` then picks among a node's candidates.
 """
 
 from gpuboost.kernels.cells import TOTAL_CELL
-from gpuboost.kernels.cpu.chunks import reset_part_status
+from gpuboost.kernels.cpu.chunks import is_small, reset_part_status
 from gpuboost.kernels.cpu.compiler import helper, hot_helper
-from gpuboost.kernels.cpu.scans import FeatureBins, add_bin, bins_at, offer_feature
+from gpuboost.kernels.cpu.scans import FeatureBins, add_bin, bins_at, clear_candidate, count_dense_groups, offer_feature
+from gpuboost.kernels.cpu.small_nodes import count_parts, search_part
 from gpuboost.kernels.cpu.sparse_histogram import has_sparse_sums, sums_of
-from gpuboost.kernels.cpu.sparse_search import search_band
 from gpuboost.kernels.cpu.state import State
 from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.records import BY_SUBTRACTION
-from gpuboost.kernels.split_rules import NO_SPLIT, Sums
+from gpuboost.kernels.split_rules import Sums
 from gpuboost.kernels.tree_builder import ROOT, log_row, sibling
 
 FEATURES_PER_GROUP = 4
-NO_FEATURE = -1  # of a candidate without a split
 
 
 @hot_helper
@@ -38,7 +38,7 @@ def subtract_bins(state: State, thread: int, node: int, position: int) -> Featur
     start = state.first_cells[position]
     n_bins = state.radixes[position]
     # The pool may be far larger than the cache, so it gets only what the node's children will need.
-    is_read_later = record.depth + 1 < state.tree_state[0].max_depth
+    is_read_later = record.depth + 1 < state.tree_state[0].max_depth and record.count > state.small_count[0]
     histogram = state.pool[node % n_slots] if is_read_later else state.feature_sums[thread]
     own_start = start if is_read_later else 0
     for channel in range(state.pool.shape[1]):
@@ -74,44 +74,44 @@ def sum_root(state: State) -> Sums:
 
 
 @helper
-def search_group(state: State, thread: int, node: int, total: Sums, group: int) -> None:
-    """Find a node's best split among one group of features."""
-    record = state.nodes[log_row(state), node]
-    if not record.needs_search:
-        return
-    best = state.candidates[node - state.tree_state[0].first_new, group]
-    best.split_score = NO_SPLIT
-    best.feature = NO_FEATURE
-    if record.count == 0:  # A round may draw no row at all.
-        return
-    n_dense_groups = len(state.candidates[0]) - (len(state.band_starts) - 1)
-    if group < n_dense_groups:
-        search_dense_group(state, thread, node, total, group)
-    elif has_sparse_sums(state):
-        search_band(state, thread, node, total, group - n_dense_groups, group)
+def search_pair(state: State, thread: int, first_node: int, root_total: Sums, item: int) -> None:
+    """Search the root, or two siblings, among one group of features, or if they are small among one part."""
+    nodes = state.nodes[log_row(state)]
+    for node in range(first_node, min(first_node + 2, state.tree_state[0].n_nodes)):
+        record = nodes[node]
+        if not record.needs_search:
+            continue
+        total = root_total if node == ROOT else Sums(record.count, record.gradient, record.hessian)
+        if is_small(state, node):
+            # The parts are fewer than the groups, whose candidates they use.
+            for group in range(item, count_dense_groups(state), count_parts(state)):
+                clear_candidate(state, node, group)
+            search_part(state, thread, node, total, item)
+            continue
+        clear_candidate(state, node, item)
+        if record.count > 0:  # A round may draw no row at all.
+            search_dense_group(state, thread, node, total, item)
 
 
 def search_splits(state: State, thread: int) -> None:
     tree_state = state.tree_state[0]
     if tree_state.n_tasks == 0:
         return
-    nodes = state.nodes[log_row(state)]
+    root = state.nodes[log_row(state), ROOT]
     is_root = tree_state.first_new == ROOT
     # No parent has told the root its sums. The threads run at the same time, so each finds them, and one keeps them.
-    root_total = sum_root(state) if is_root and nodes[ROOT].count > 0 else Sums(0, 0, 0)
+    root_total = sum_root(state) if is_root and root.count > 0 else Sums(0, 0, 0)
     if thread == 0:
         reset_part_status(state)
         if is_root:
-            nodes[ROOT].gradient = root_total.gradient
-            nodes[ROOT].hessian = root_total.hessian
+            root.gradient = root_total.gradient
+            root.hessian = root_total.hessian
 
-    n_pairs = (tree_state.n_nodes - tree_state.first_new + 1) // 2
-    n_groups = len(state.candidates[0])
+    first_item = 0
     item = thread
-    while item < n_pairs * n_groups:
-        pair, group = divmod(item, n_groups)
-        first_node = tree_state.first_new + 2 * pair
-        for node in range(first_node, min(first_node + 2, tree_state.n_nodes)):
-            total = root_total if is_root else Sums(nodes[node].count, nodes[node].gradient, nodes[node].hessian)
-            search_group(state, thread, node, total, group)
-        item = next_item(state.team)
+    for first_node in range(tree_state.first_new, tree_state.n_nodes, 2):
+        n_items = count_parts(state) if is_small(state, first_node) else count_dense_groups(state)
+        while item < first_item + n_items:
+            search_pair(state, thread, first_node, root_total, item - first_item)
+            item = next_item(state.team)
+        first_item += n_items

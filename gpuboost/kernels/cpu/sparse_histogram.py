@@ -18,6 +18,7 @@ from gpuboost.kernels.cpu.chunks import (
     Place,
     add_to_cell,
     could_overflow,
+    is_small,
     list_chunk,
     lock_part,
     pack_addend,
@@ -230,7 +231,7 @@ def sum_entries(state: State, thread: int, task: int, stripe: Stripe, start: int
     count = widen(state.tasks[task].count)
     slot = node % len(state.pool)
     has_little_work = estimate_work(state, stripe, count) < stripe.stop_cell - stripe.first_cell
-    is_small = has_little_work and not could_overflow(form, count)
+    lists_touched = has_little_work and not could_overflow(form, count)
     place = Place(0, start)
     n_in_cells = 0
     for first in range(start, stop, CHUNK_ROWS):
@@ -241,27 +242,31 @@ def sum_entries(state: State, thread: int, task: int, stripe: Stripe, start: int
         else:
             add_entries(state, thread, with_words(form, 2), stripe, n_rows)
         n_in_cells += n_rows
-        if is_small:
+        if lists_touched:
             note_touched_cells(state, thread, stripe, n_rows)
         elif first + n_rows == stop or could_overflow(form, n_in_cells + CHUNK_ROWS):
             flush_all_cells(state, thread, form, stripe, task, slot)
             n_in_cells = 0
-    if is_small:
+    if lists_touched:
         flush_touched_cells(state, thread, form, stripe, slot)
 
 
-@helper
-def sum_sparse_pieces(state: State, thread: int, first_item: int, item: int) -> None:
-    """Take pieces of the tasks' rows, beginning with the claimed `item`. They are numbered from `first_item` on.
+def build_sparse_histograms(state: State, thread: int) -> None:
+    """Share pieces of the tasks' rows among the threads, stripe by stripe.
 
     A piece of a large node ends with a flush of all its stripe's cells, so it should have more entries than those.
     """
-    if not has_sparse_sums(state) or rides_with_first_tile(state):
+    if not has_sparse_sums(state):
         return
+    is_riding = rides_with_first_tile(state)
+    first_item = 0
+    item = thread
     for number in range(len(state.stripe_bands) - 1):
         stripe = read_stripe(state, number)
         least_work = stripe.stop_cell - stripe.first_cell + LEAST_PIECE_WORK
         for task in range(state.tree_state[0].n_tasks):
+            if is_riding and not is_small(state, state.tasks[task].node):
+                continue
             count = widen(state.tasks[task].count)
             n_pieces = min(max(estimate_work(state, stripe, count) // least_work, 1), state.team[N_THREADS], count)
             while item < first_item + n_pieces:

@@ -2,9 +2,18 @@
 
 from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.intrinsics import count_bits_set
-from gpuboost.kernels.cpu.scans import FeatureBins, bins_at, offer_feature, read_rules
-from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS, list_of, subtract_lists, sums_of
-from gpuboost.kernels.cpu.state import COUNTS, GRADIENTS, HESSIANS, CellSums, State
+from gpuboost.kernels.cpu.scans import (
+    FeatureBins,
+    append_bin,
+    bins_at,
+    clear_candidate,
+    count_dense_groups,
+    offer_feature,
+    read_rules,
+)
+from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS, has_sparse_sums, list_of, subtract_lists, sums_of
+from gpuboost.kernels.cpu.state import CellSums, State
+from gpuboost.kernels.cpu.team import next_item
 from gpuboost.kernels.records import BY_SUBTRACTION, MISSING_BIN, RecordArray
 from gpuboost.kernels.split_rules import Sums, split_score
 from gpuboost.kernels.tree_builder import log_row
@@ -16,14 +25,6 @@ def find_owner(state: State, cell: int) -> int:
     word = unsigned(cell) // unsigned(WORD_BITS)
     n_later_bits = unsigned(WORD_BITS - 1) - unsigned(cell) % unsigned(WORD_BITS)
     return state.owners_before[word] + count_bits_set(state.first_cell_bits[word] << n_later_bits) - 1
-
-
-@hot_helper
-def append_bin(state: State, thread: int, place: int, code: int, sums: Sums) -> None:
-    state.feature_codes[thread, unsigned(place)] = code
-    state.feature_sums[thread, COUNTS, unsigned(place)] = sums.n_rows
-    state.feature_sums[thread, GRADIENTS, unsigned(place)] = sums.gradient
-    state.feature_sums[thread, HESSIANS, unsigned(place)] = sums.hessian
 
 
 @helper
@@ -46,9 +47,10 @@ def sparse_bins(state: State, thread: int, feature: int, items: RecordArray[Cell
 
 
 @helper
-def search_band(state: State, thread: int, node: int, total: Sums, band: int, group: int) -> None:
+def search_band(state: State, thread: int, node: int, band: int, group: int) -> None:
     """Find a node's best split in one band, and leave it as the candidate of this group."""
     record = state.nodes[log_row(state), node]
+    total = Sums(record.count, record.gradient, record.hessian)
     if record.histogram_source == BY_SUBTRACTION:
         subtract_lists(state, thread, node, widen(record.parent), band)
     items = list_of(state, node % len(state.pool), band)
@@ -75,3 +77,23 @@ def search_band(state: State, thread: int, node: int, total: Sums, band: int, gr
         feature = state.sparse_features[position]
         common = Sums(total.n_rows - rare.n_rows, total.gradient - rare.gradient, total.hessian - rare.hessian)
         offer_feature(state, thread, node, sparse_bins(state, thread, feature, items[start:stop], common), total, group)
+
+
+def search_bands(state: State, thread: int) -> None:
+    """A thread takes one band for two siblings. This follows `search.search_splits`, which gives the root its sums."""
+    tree_state = state.tree_state[0]
+    if tree_state.n_tasks == 0:
+        return
+    nodes = state.nodes[log_row(state)]
+    n_pairs = (tree_state.n_nodes - tree_state.first_new + 1) // 2
+    n_bands = len(state.band_starts) - 1
+    item = thread
+    while item < n_pairs * n_bands:
+        pair, band = divmod(item, n_bands)
+        group = count_dense_groups(state) + band
+        first_node = tree_state.first_new + 2 * pair
+        for node in range(first_node, min(first_node + 2, tree_state.n_nodes)):
+            clear_candidate(state, node, group)
+            if nodes[node].needs_search and nodes[node].count > 0 and has_sparse_sums(state):
+                search_band(state, thread, node, band, group)
+        item = next_item(state.team)

@@ -150,6 +150,7 @@ class State(HostState):
     list_lengths: Annotated[HostArray, np.int64, "histogram slot, band"]
     part_status: Annotated[HostArray, np.int64, "task, each tile and then each band"]  # UNWRITTEN, LOCKED or WRITTEN
     count_bits: Annotated[HostArray, np.int64, "one"]  # the low bits of a cell that count its rows
+    small_count: Annotated[HostArray, np.int64, "one"]  # See `small_nodes.py`.
 
     # The refitting of leaves; see `refit.py`.
     integer_weights: Annotated[HostArray, np.int64, "training row"]
@@ -174,6 +175,11 @@ class State(HostState):
     sparse_cells: Annotated[HostArray, np.int64, "thread, cell of a stripe and word"]
     touched_cells: Annotated[HostArray, np.uint64, "thread, word"]  # a bit for each of `sparse_cells`
     band_sums: Annotated[RecordTable[CellSums], CellSums.struct, "thread, cell of a band"]
+
+    # Each thread's scratch for `small_nodes.py`.
+    chunk_addends: Annotated[HostArray, np.int64, "thread, row of the chunk, word"]
+    usable_dense: Annotated[HostArray, np.int64, "thread, feature of a part"]  # its position among the dense ones
+    occupied_bins: Annotated[HostArray, np.uint64, "thread, word"]  # a bit for each code
 
     # Each thread's scratch for searches.
     feature_sums: Annotated[HostArray, np.int64, "thread, channel, place"]  # one feature's bins

@@ -16,11 +16,23 @@ from gpuboost.exact.sums import N_BUCKETS
 from gpuboost.kernels.arrays import aligned_zeros
 from gpuboost.kernels.binned import BinnedMatrix
 from gpuboost.kernels.buffers import Buffers, count_summed_channels
-from gpuboost.kernels.cpu import bookkeeping, chunks, gradients, histogram, out_of_bag, refit, rows, sampling, search
+from gpuboost.kernels.cpu import (
+    bookkeeping,
+    chunks,
+    gradients,
+    histogram,
+    out_of_bag,
+    refit,
+    rows,
+    sampling,
+    search,
+    small_nodes,
+    sparse_search,
+)
 from gpuboost.kernels.cpu.binning import MOST_TILE_PACKS, Bins, locate_packs
 from gpuboost.kernels.cpu.buffers import CpuBuffers
 from gpuboost.kernels.cpu.cell_index import MOST_SPARE_CELLS, cut_bands, index_entries
-from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS
+from gpuboost.kernels.cpu.sparse_histogram import WORD_BITS, build_sparse_histograms
 from gpuboost.kernels.cpu.state import N_LISTS, CellSums, Operation, State, compile_operation, make_table
 from gpuboost.kernels.cpu.team import LINE_WORDS, make_team, run_together
 from gpuboost.kernels.ragged import starts_of
@@ -48,6 +60,7 @@ class CpuWorkspace(State):
         n_dense_groups = math.ceil(most_drawn_dense / search.FEATURES_PER_GROUP)
         super().__init__(inputs, candidates_per_node=n_dense_groups + len(self.band_starts) - 1)
         self.inputs = inputs
+        self.has_sparse_features = bool(binned.layout.is_sparse.any())  # Without any, their code is not compiled.
         self.team = make_team(n_threads)
         self.adopt_packs(binned)
         self.adopt_entries(binned)
@@ -57,6 +70,7 @@ class CpuWorkspace(State):
         self.allocate_histograms(n_threads)
         self.allocate_sparse_histograms(n_threads)
         self.allocate_search(n_threads)
+        self.allocate_small_nodes(n_threads)
         self.allocate_refit()
         self.table = make_table(self)  # From here on, no array may be replaced.
         self.recording: list[int] | None = None  # the addresses of the operations so far, within `record`
@@ -181,6 +195,15 @@ class CpuWorkspace(State):
         self.rough_keys = np.empty((n_threads, N_BINS), np.int32)
         self.category_keys = np.empty((n_threads, N_BINS))
 
+    def allocate_small_nodes(self, n_threads: int) -> None:
+        # A worker has only some of a node's rows, so it needs a histogram of each node to send to the others.
+        self.small_count = np.zeros(1, np.int64)
+        if not self.inputs.is_distributed:
+            self.small_count[0] = small_nodes.choose_small_count(self.radixes, self.inputs.settings)
+        self.chunk_addends = np.zeros((n_threads, chunks.CHUNK_ROWS, MOST_CELL_WORDS), np.int64)
+        self.usable_dense = words_by_thread(n_threads, small_nodes.FEATURES_PER_PART)
+        self.occupied_bins = words_by_thread(n_threads, N_BINS // WORD_BITS).view(np.uint64)
+
     def allocate_refit(self) -> None:
         self.integer_weights = self.inputs.refit_weights
         most_draws = len(self.integer_weights) + self.inputs.list_slack
@@ -226,6 +249,8 @@ class CpuWorkspace(State):
 
     def build_histograms(self) -> None:
         self.submit(histogram.build_histograms)
+        if self.has_sparse_features:
+            self.submit(build_sparse_histograms)
 
     def search_splits(self) -> None:
         if self.inputs.draws_among_allowed:
@@ -237,6 +262,8 @@ class CpuWorkspace(State):
 
     def search_nodes(self) -> None:
         self.submit(search.search_splits)
+        if self.has_sparse_features:
+            self.submit(sparse_search.search_bands)
 
     def choose_splits(self) -> None:
         self.submit(bookkeeping.choose_splits)
