@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from gpuboost import ForestRegressor
 from gpuboost.exact.hashing import unshuffle, unshuffle_range
 from gpuboost.kernels.cpu import small_nodes
 from gpuboost.kernels.cpu.chunks import CHUNK_ROWS
-from tests.support import classifier, make_data, regressor
+from tests.support import CPU, classifier, make_data, regressor
 
 DEEP = {"n_estimators": 3, "max_depth": None, "min_samples_leaf": 1, "categorical_features": [3, 4], "n_jobs": 2}
 CASES = {
@@ -42,6 +43,16 @@ def test_trees_do_not_depend_on_which_nodes_are_small(make_model, n_classes, par
         model = make_model(**DEEP | parameters).fit(X, y)
         fingerprints.add(model.fingerprint_)
     assert model.tree_table()["depth"].max() > 10
+    assert len(fingerprints) == 1
+
+
+def test_forest_widens_the_draws_of_small_nodes(monkeypatch):
+    X, y = make_table(n_classes=0)
+    X[:, 15:80] = X[:, 15:80] > 0  # Deep down, a node often draws only features that are constant in it.
+    fingerprints = set()
+    for small_count in (0, CHUNK_ROWS):
+        monkeypatch.setattr(small_nodes, "choose_small_count", lambda *_, count=small_count: count)
+        fingerprints.add(ForestRegressor(n_estimators=2, max_features=2, **CPU).fit(X, y).fingerprint_)
     assert len(fingerprints) == 1
 
 

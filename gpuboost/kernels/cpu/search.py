@@ -74,23 +74,27 @@ def sum_root(state: State) -> Sums:
 
 
 @helper
-def search_pair(state: State, thread: int, first_node: int, root_total: Sums, item: int) -> None:
-    """Search the root, or two siblings, among one group of features, or if they are small among one part."""
-    nodes = state.nodes[log_row(state)]
-    for node in range(first_node, min(first_node + 2, state.tree_state[0].n_nodes)):
-        record = nodes[node]
-        if not record.needs_search:
-            continue
-        total = root_total if node == ROOT else Sums(record.count, record.gradient, record.hessian)
-        if is_small(state, node):
-            # The parts are fewer than the groups, whose candidates they use.
-            for group in range(item, count_dense_groups(state), count_parts(state)):
-                clear_candidate(state, node, group)
-            search_part(state, thread, node, total, item)
-            continue
-        clear_candidate(state, node, item)
-        if record.count > 0:  # A round may draw no row at all.
-            search_dense_group(state, thread, node, total, item)
+def count_items(state: State, node: int) -> int:
+    """The items of work in a node's search: the groups of its features, or if it is small the parts."""
+    if node >= state.tree_state[0].n_nodes or not state.nodes[log_row(state), node].needs_search:
+        return 0
+    return count_parts(state, node) if is_small(state, node) else count_dense_groups(state)
+
+
+@helper
+def search_item(state: State, thread: int, node: int, root_total: Sums, item: int) -> None:
+    n_items = count_items(state, node)
+    if item >= n_items:
+        return
+    # A small node has fewer items than candidates.
+    for group in range(item, count_dense_groups(state), n_items):
+        clear_candidate(state, node, group)
+    record = state.nodes[log_row(state), node]
+    total = root_total if node == ROOT else Sums(record.count, record.gradient, record.hessian)
+    if is_small(state, node):
+        search_part(state, thread, node, total, item)
+    elif record.count > 0:  # A round may draw no row at all.
+        search_dense_group(state, thread, node, total, item)
 
 
 def search_splits(state: State, thread: int) -> None:
@@ -110,8 +114,9 @@ def search_splits(state: State, thread: int) -> None:
     first_item = 0
     item = thread
     for first_node in range(tree_state.first_new, tree_state.n_nodes, 2):
-        n_items = count_parts(state) if is_small(state, first_node) else count_dense_groups(state)
+        n_items = max(count_items(state, first_node), count_items(state, first_node + 1))
         while item < first_item + n_items:
-            search_pair(state, thread, first_node, root_total, item - first_item)
+            for node in range(first_node, first_node + 2):
+                search_item(state, thread, node, root_total, item - first_item)
             item = next_item(state.team)
         first_item += n_items

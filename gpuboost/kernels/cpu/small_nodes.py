@@ -166,10 +166,9 @@ def search_plain_thresholds(
 
 
 @helper
-def follows_own_draw(state: State, node: int) -> bool:
-    """Whether the features that a node draws are fewer than the round's dense ones, and so quicker to go through."""
-    n_places = state.settings[0].node_features + state.nodes[log_row(state), node].n_passed_over
-    return bool(n_places < state.n_drawn_dense[0])
+def count_places(state: State, node: int) -> int:
+    """How far a node's draw of features goes."""
+    return state.settings[0].node_features + state.nodes[log_row(state), node].n_passed_over
 
 
 @helper
@@ -179,15 +178,16 @@ def list_usable_features(state: State, thread: int, node: int, part: int) -> int
     nodes = state.nodes[log_row(state)]
     usable = state.usable_dense[thread]
     first = part * FEATURES_PER_PART
+    n_places = count_places(state, node)
     n_usable = 0
-    if not follows_own_draw(state, node):
+    # Go through the round's dense features or through the node's draw, whichever is shorter.
+    if state.n_drawn_dense[0] <= n_places:
         for drawn in range(first, min(first + FEATURES_PER_PART, state.n_drawn_dense[0])):
             usable[n_usable] = state.drawn_dense[drawn]
             n_usable += may_use(state, node, state.dense_features[state.drawn_dense[drawn]])
         return n_usable
 
     splits = state.splits[log_row(state)]
-    n_places = settings.node_features + nodes[node].n_passed_over
     positions = usable[: min(max(n_places - first, 0), FEATURES_PER_PART)]
     unshuffle_range(nodes[node].path_hash, first, settings.tree_features, positions)
     for position in positions:
@@ -199,13 +199,10 @@ def list_usable_features(state: State, thread: int, node: int, part: int) -> int
 
 
 @helper
-def count_parts(state: State) -> int:
-    """The parts that each small node's features are cut into."""
-    settings = state.settings[0]
-    most_features = state.n_drawn_dense[0]
-    if settings.interaction_words == 0:
-        most_features = min(most_features, settings.node_features)
-    return max((most_features + FEATURES_PER_PART - 1) // FEATURES_PER_PART, 1)
+def count_parts(state: State, node: int) -> int:
+    """The parts that a small node's features are cut into."""
+    n_features = min(count_places(state, node), state.n_drawn_dense[0])
+    return max((n_features + FEATURES_PER_PART - 1) // FEATURES_PER_PART, 1)
 
 
 @helper

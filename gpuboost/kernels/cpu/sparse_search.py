@@ -93,7 +93,9 @@ def search_bands(state: State, thread: int) -> None:
         group = count_dense_groups(state) + band
         first_node = tree_state.first_new + 2 * pair
         for node in range(first_node, min(first_node + 2, tree_state.n_nodes)):
+            if not nodes[node].needs_search:
+                continue
             clear_candidate(state, node, group)
-            if nodes[node].needs_search and nodes[node].count > 0 and has_sparse_sums(state):
+            if nodes[node].count > 0 and has_sparse_sums(state):
                 search_band(state, thread, node, band, group)
         item = next_item(state.team)
