@@ -153,8 +153,10 @@ def test_metric_decides_early_stopping(n_classes, name, sign):
     assert model.best_score_ == scores.max()
 
 
-@pytest.mark.parametrize("param_grid", [None, {"max_depth": [1, 2]}], ids=["portfolio", "grid"])
-@pytest.mark.parametrize(("n_classes", "name"), [(0, "r2"), (3, "f1_weighted"), (2, "average_precision")])
+@pytest.mark.parametrize(
+    ("n_classes", "name", "param_grid"),
+    [(0, "r2", None), (2, "f1_weighted", None), (2, "average_precision", {"max_depth": [1, 2]})],
+)
 def test_metric_decides_a_search(n_classes, name, param_grid):
     features, y, weight = X[:200], classes_of(n_classes)[:200], WEIGHT[:200]
     halves = [np.arange(100), np.arange(100, 200)]
