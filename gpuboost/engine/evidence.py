@@ -32,6 +32,7 @@ class Evidence(NamedTuple):
                 calibration = replace(calibration, n_rounds=parameters.n_estimators, unfinished_fit=digest)
             return model.with_calibration(calibration)
 
+        # A warm start may finish a default fit that was cut short. That fit's trial then holds after all.
         awaited = None if start is None else start.calibration
         if awaited is not None and awaited.unfinished_fit and awaited.unfinished_fit == digest_fit(data, parameters):
             if model.forest.n_rounds == awaited.n_rounds:
