@@ -104,6 +104,19 @@ def test_any_workers_and_partitions_give_the_local_fit(client, n_workers, bounds
     assert_same_outcome(outcome(expected, FEATURES), outcome(model, FEATURES))
 
 
+def test_frames_of_labels_go_by_name_however_they_are_partitioned(client):
+    X, _ = make_data(90, 3)
+    frame = pd.DataFrame(X)
+    labels = pd.DataFrame(X[:, :2] > 0, columns=["cat", "dog"]).astype("boolean").mask(X[:, 1:] > 1)
+    model = classifier(n_estimators=2, kernels="portable")
+    expected = clone(model).fit(frame, labels, X_val=frame, y_val=labels)
+    features = dd.from_pandas(frame, npartitions=3)
+    turned = dd.from_pandas(labels[["dog", "cat"]], npartitions=3)
+    gpuboost.dask.fit(model, features, dd.from_pandas(labels, npartitions=2), X_val=features, y_val=turned)
+    assert_same_outcome(outcome(expected, frame), outcome(model, frame))
+    assert model.summary() == expected.summary()
+
+
 def test_random_splits_and_depths_are_the_local_fits(client):
     """A threshold is drawn from the range of all workers' rows, and not of a worker's own."""
     model = classifier(n_estimators=3, random_splits=0.7, depth_spread=2)

@@ -11,7 +11,7 @@ from sklearn.model_selection import KFold, cross_val_predict, cross_validate
 
 import gpuboost
 from benchmarks.shards import fit_on_threads
-from gpuboost import BoostingClassifier, BoostingClassifierCV
+from gpuboost import BoostingClassifier, BoostingClassifierCV, ForestClassifier
 from tests.support import (
     CPU,
     KERNEL_SETS,
@@ -104,12 +104,13 @@ def test_results_follow_scikit_learn():
     assert model.score(X, Y, WEIGHT) == pytest.approx(metrics.accuracy_score(Y, predicted, sample_weight=WEIGHT))
 
 
+@pytest.mark.parametrize("model", [classifier(), ForestClassifier(n_estimators=3, max_depth=3, kernels="portable")])
 @pytest.mark.parametrize("n_labels", [2, 3])
-def test_model_selection(n_labels):
+def test_model_selection(model, n_labels):
     target = Y[:, :n_labels]
     folds = list(KFold(2).split(X))
-    probabilities = cross_val_predict(classifier(), X, target, cv=folds, method="predict_proba")
-    found = cross_validate(classifier(), X, target, cv=folds, scoring=["roc_auc", "f1_micro", "average_precision"])
+    probabilities = cross_val_predict(model, X, target, cv=folds, method="predict_proba")
+    found = cross_validate(model, X, target, cv=folds, scoring=["roc_auc", "f1_micro", "average_precision"])
     held = folds[0][1]
     truth, predicted = target[held], probabilities[held]
     assert found["test_roc_auc"][0] == pytest.approx(metrics.roc_auc_score(truth, predicted))

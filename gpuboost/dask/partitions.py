@@ -16,10 +16,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias
 from distributed import Client, Future
 
-from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_host_array
 from gpuboost.data.integers import concatenate_exactly
+from gpuboost.data.target_matrix import column_names
 
 if TYPE_CHECKING:  # Dask's data frames need pandas, which is optional.
     from dask.dataframe import DataFrame, Series
@@ -116,9 +116,11 @@ def count_rows(partition: Any) -> int:
     return partition.shape[0]
 
 
-def join_rows(spans: Sequence[slice], *partitions: Any) -> HostArray:
-    """One array of a span of rows from each of these partitions."""
-    return concatenate_exactly([as_host_array(each)[span] for each, span in zip(partitions, spans, strict=True)])
+def join_rows(spans: Sequence[slice], *partitions: Any) -> Any:
+    """One array of a span of rows from each of these partitions. A frame of several targets keeps their names."""
+    joined = concatenate_exactly([as_host_array(each)[span] for each, span in zip(partitions, spans, strict=True)])
+    names = column_names(partitions[0])
+    return type(partitions[0])(joined, columns=list(names)) if names else joined
 
 
 def cut_anew(

@@ -52,7 +52,7 @@ def fit(
         `n_jobs=None` each worker uses as many threads as Dask gave it.
     X : Dask array or data frame of shape (n_rows, n_columns)
         The features. Partitions may be uneven or empty.
-    y : Dask array, series or data frame of shape (n_rows,) or (n_rows, n_targets)
+    y : Dask array, series or data frame of shape (n_rows,) or (n_rows, n_targets or n_labels)
         The targets. This and the next two are paired with the rows of `X` by their order, however they are partitioned.
     sample_weight : Dask array or series of shape (n_rows,), optional
         Each row's weight, which must not be negative.

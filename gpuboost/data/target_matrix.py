@@ -5,6 +5,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from scipy.sparse import issparse
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import as_column, refuse_unreal
@@ -13,13 +14,20 @@ from gpuboost.data.tables import in_usual_container
 MAX_OUTPUTS = 10_000
 
 
-def read_columns(values: Any, name: str, n_rows: int) -> HostArray:
+def refuse_too_many(n_outputs: int) -> None:
+    if n_outputs > MAX_OUTPUTS:
+        raise ValueError(f"The model would have {n_outputs:,} outputs, and the limit is {MAX_OUTPUTS:,}.")
+
+
+def as_target(values: Any, name: str, n_rows: int) -> HostArray:
     """The argument `name` as [row], of any type, or if it has several columns as floats of [row, column]."""
-    shape: tuple[int, ...] = getattr(values, "shape", ())
-    if len(shape) == 2 and shape[1] > MAX_OUTPUTS:  # This comes first, since a sparse matrix may not fit when dense.
-        raise ValueError(f"The model would have {shape[1]:,} outputs, and the limit is {MAX_OUTPUTS:,}.")
+    if issparse(values) and values.ndim == 2:
+        refuse_too_many(values.shape[1])  # It may not fit in memory once it is dense.
     target = as_column(values, name, n_rows, may_be_matrix=True)
-    return target if target.ndim == 1 else as_floats_with_gaps(target, name)
+    if target.ndim == 1:
+        return target
+    refuse_too_many(target.shape[1])
+    return as_floats_with_gaps(target, name)
 
 
 def as_floats_with_gaps(matrix: HostArray, name: str) -> HostArray:

@@ -18,7 +18,7 @@ from gpuboost.data.checks import check_weights
 from gpuboost.data.requests import read_request
 from gpuboost.data.sources import VALIDATION, Source, StreamedSource
 from gpuboost.data.tables import require_rows
-from gpuboost.data.target_matrix import column_names, in_order, read_columns, require_columns
+from gpuboost.data.target_matrix import as_target, column_names, in_order, require_columns
 from gpuboost.engine import devices
 from gpuboost.engine.progress import shows_progress
 from gpuboost.engine.result import FitResult, History
@@ -200,7 +200,7 @@ class BaseEnsemble(EnsembleParameters, ABC):
         require_rows(predicted.shape, "X")
         n_rows = predicted.shape[0]
         weight = check_weights(sample_weight, "sample_weight", n_rows)
-        target = in_order(read_columns(y, "y", n_rows), column_names(y), self.model_.output_names)
+        target = in_order(as_target(y, "y", n_rows), column_names(y), self.model_.output_names)
         if predicted.ndim == 2:
             require_columns(target, "y", predicted.shape[1])
         return metric(target, to_host(predicted), sample_weight=weight)

@@ -12,7 +12,7 @@ from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.integers import concatenate_exactly
-from gpuboost.data.target_matrix import read_columns, require_columns
+from gpuboost.data.target_matrix import as_target, require_columns
 from gpuboost.data.targets import Targets
 from gpuboost.engine.label_metrics import for_several_labels
 from gpuboost.engine.metric_names import CLASSIFICATION_METRICS, CLASSIFICATION_SPELLINGS
@@ -77,7 +77,7 @@ class Classification(Task):
         return Objective(MULTILABEL, self.loss_of_two_classes().for_targets(n_labels))
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
-        return read_columns(batch.target, f"y{suffix}", n_rows)
+        return as_target(batch.target, f"y{suffix}", n_rows)
 
     def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
         if target.ndim == 2:
@@ -118,10 +118,6 @@ class Classification(Task):
     def make_metrics(self, given: Any, objective: Objective, deciding_rows: Targets | None) -> list[Metric]:
         metrics = super().make_metrics(given, objective, deciding_rows)
         return list(map(for_several_labels, metrics)) if objective.task == MULTILABEL else metrics
-
-
-def classes_of(model: Model) -> HostArray:
-    return np.arange(model.n_outputs) if model.classes is None else model.classes
 
 
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
@@ -175,7 +171,8 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
     @property
     def classes_(self) -> HostArray:
         """The labels, sorted. Those of a 0/1 matrix are its columns' positions."""
-        return classes_of(self.model_)
+        model = self.model_
+        return np.arange(model.n_outputs) if model.classes is None else model.classes
 
     def fit(
         self,

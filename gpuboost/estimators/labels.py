@@ -9,11 +9,12 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import as_finite_floats
 from gpuboost.data.integers import exact_array
+from gpuboost.data.target_matrix import MAX_OUTPUTS
 from gpuboost.data.targets import Targets
 from gpuboost.estimators.rules import POSITIVE
 from gpuboost.losses.classification import class_weights
 
-MAX_CLASSES = 10_000
+MAX_CLASSES = MAX_OUTPUTS
 FEW_CLASSES = 16  # Up to this many, a comparison with each is faster than a search.
 GUESSING_ROWS = 4096  # So many rows usually have all classes, which spares a sort of the others.
 

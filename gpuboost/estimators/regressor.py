@@ -11,7 +11,7 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.communicator import Communicator
 from gpuboost.data.batches import Batch
 from gpuboost.data.checks import as_finite_floats
-from gpuboost.data.target_matrix import has_gaps, read_columns, refuse_entries, require_columns
+from gpuboost.data.target_matrix import as_target, has_gaps, refuse_entries, refuse_too_many, require_columns
 from gpuboost.data.targets import Targets
 from gpuboost.engine.evidence import Evidence
 from gpuboost.engine.held_out import HeldOut
@@ -20,7 +20,6 @@ from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.intervals import predict_interval
-from gpuboost.estimators.labels import MAX_CLASSES
 from gpuboost.estimators.parameter_text import Text, documented
 from gpuboost.estimators.rules import FLAG, one_of
 from gpuboost.estimators.several_targets import r2_with_gaps, strata_with_gaps
@@ -78,7 +77,7 @@ class Regression(Task):
         return Evidence(bool(self.calibrate_quantiles), trial, has_unseen_validation)
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
-        return read_columns(batch.target, f"y{suffix}", n_rows)
+        return as_target(batch.target, f"y{suffix}", n_rows)
 
     def choose_objective(self, target: HostArray, communicator: Communicator) -> Objective:
         loss = self.make_loss()
@@ -86,8 +85,7 @@ class Regression(Task):
             if loss.prediction_link().sorts_outputs:
                 raise ValueError(f"Several quantiles need a single target, but y has {target.shape[1]} columns.")
             loss = loss.for_targets(target.shape[1])
-        if loss.n_outputs > MAX_CLASSES:
-            raise ValueError(f"The model would have {loss.n_outputs:,} outputs, and the limit is {MAX_CLASSES:,}.")
+        refuse_too_many(loss.n_outputs)
         return Objective(self.name, loss)
 
     def continue_objective(self, model: Model) -> Objective:

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import as_column, as_finite_floats
 from gpuboost.data.tables import require_rows
-from gpuboost.data.target_matrix import column_names, in_order, read_columns, refuse_entries, require_columns
+from gpuboost.data.target_matrix import as_target, column_names, in_order, refuse_entries, require_columns
 from gpuboost.estimators.base import BaseEnsemble
 from gpuboost.estimators.labels import encode_labels
 from gpuboost.estimators.rules import integer
@@ -111,7 +111,7 @@ def calibration(
 
 def read_targets(model: Model, y: Any, n_rows: int) -> HostArray:
     """As [row, target], with NaN for a missing entry."""
-    target = in_order(read_columns(y, "y", n_rows), column_names(y), model.output_names)
+    target = in_order(as_target(y, "y", n_rows), column_names(y), model.output_names)
     require_columns(target, "y", 1 if model.link.shares_target else model.n_outputs)
     return target if target.ndim == 2 else as_finite_floats(target, "y")[:, None]
 
