@@ -14,7 +14,7 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.integers import concatenate_exactly
 from gpuboost.data.target_matrix import as_target, require_columns
 from gpuboost.data.targets import Targets
-from gpuboost.engine.label_metrics import for_several_labels
+from gpuboost.engine.label_metrics import CLASSES_OF_A_LABEL, for_several_labels
 from gpuboost.engine.metric_names import CLASSIFICATION_METRICS, CLASSIFICATION_SPELLINGS
 from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
@@ -74,7 +74,7 @@ class Classification(Task):
         return Objective(self.name, Softmax(len(classes), is_damped=self.loss == "damped_log_loss"), classes)
 
     def multilabel_objective(self, n_labels: int) -> Objective:
-        return Objective(MULTILABEL, self.loss_of_two_classes().for_targets(n_labels))
+        return Objective(MULTILABEL, self.objective_for(CLASSES_OF_A_LABEL).loss.for_targets(n_labels))
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:
         return as_target(batch.target, f"y{suffix}", n_rows)
