@@ -171,7 +171,7 @@ def test_label_matrix_gives_each_label_its_own_probability():
     Y = (X[:, :3] > 0).astype(int)
     model = forest_for(2, **ONE_TREE).fit(X, Y)
     assert (model.predict(X) == Y).all()
-    assert (model.predict_proba(X) == Y).all()
+    assert (model.predict_proba(X) == np.clip(Y, 2.0**-53, 1 - 2.0**-53)).all()
 
 
 # Out of bag

@@ -42,6 +42,12 @@ def clip_share(share: Value) -> Value:
     return where(share > 0, where(share < 1, share, 1), 0)
 
 
+def label_share(share: Value) -> Value:
+    """scikit-learn wants a matrix of labels' probabilities strictly between 0 and 1, so it stays a last bit inside."""
+    last_bit = 2.0**-53
+    return where(share > last_bit, where(share < 1, share, 1 - last_bit), last_bit)
+
+
 def share_pair(share: Value) -> tuple[Value, Value]:
     yes = clip_share(share)
     return 1 - yes, yes
@@ -100,7 +106,7 @@ class Link:
     def predictions(self, scores: Array, formulas: Formulas = ARRAY_FORMULAS) -> Array:
         """From float64 scores as [row, output] to [row, output] or [row, class], on the same device."""
         if self.name == SHARE:
-            return class_shares(scores, formulas) if self.gives_classes else formulas.apply(clip_share, scores)
+            return class_shares(scores, formulas) if self.gives_classes else formulas.apply(label_share, scores)
         if self.gives_classes:
             if scores.shape[1] == 1:
                 return formulas.apply(sigmoid_pair, scores * self.score_factor)
