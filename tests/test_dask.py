@@ -246,6 +246,14 @@ def test_delayed_partitions_whose_types_differ_from_their_meta(client):
     assert gpuboost.dask.predict(model, lazy[columns]).compute().tolist() == expected.predict(records).tolist()
 
 
+def test_means_and_standard_deviations(client):
+    X, y, _ = make_table(n_classes=0)
+    model = regressor(loss="normal", kernels="portable", n_estimators=2).fit(X, y)
+    (features,) = distribute(client, [X], [0, 100], N_WORKERS)
+    lazy_pair = gpuboost.dask.predict(model, features, return_std=True)
+    np.testing.assert_array_equal(dask.compute(*lazy_pair), model.predict(X, return_std=True))
+
+
 def test_arrays_with_offsets(client):
     """The arrays are cut at different rows, and the features between their columns too."""
     n_rows = 3000

@@ -56,6 +56,11 @@ FITS = {
     "ranker": lambda: gpuboost.BoostingRanker(**SMALL).fit(X, GRADES, qid=np.arange(len(X)) // 10),
     "survival": lambda: gpuboost.BoostingSurvival(**SMALL).fit(X, POSITIVE, event=GRADES > 0),
 }
+# These are not in format 1.
+LATER_FITS = {
+    "normal": lambda: regressor(loss="normal").fit(X, y),
+    "focal": lambda: gpuboost.BoostingClassifier(loss=losses.Focal(1.5, 0.3), **SMALL).fit(X, y > 1),
+}
 
 
 def make_table_of_labels():
@@ -92,6 +97,8 @@ def describe(estimator, X=X):
         results["predict_proba"] = estimator.predict_proba(X)
     if hasattr(estimator, "predict_survival_function"):
         results["curves"] = estimator.predict_survival_function(X, [5.0, 6.0, 7.0])
+    if estimator.model_.link.has_spread:
+        _, results["std"] = estimator.predict(X, return_std=True)
     if estimator.model_.is_calibrated:
         results["intervals"] = estimator.predict_interval(X)
     digests = {name: hashlib.sha256(values.tobytes()).hexdigest()[:16] for name, values in results.items()}
@@ -154,10 +161,17 @@ def test_stored_calibration_opens(version):
     assert found == read_expected(folder)["calibrated"]
 
 
+@pytest.mark.parametrize("name", LATER_FITS)
+@pytest.mark.parametrize("version", range(2, container.VERSION + 1))
+def test_stored_file_of_a_later_loss_opens(version, name):
+    folder = STORED / f"format_{version}"
+    assert describe(gpuboost.load(folder / f"{name}.gpuboost")) == read_expected(folder)[name]
+
+
 def store_current_format():
     folder = STORED / f"format_{container.VERSION}"
     folder.mkdir()  # This fails if the format already has its files.
-    fitted = {name: fit() for name, fit in FITS.items()} | {"calibrated": fit_with_calibration()}
+    fitted = {name: fit() for name, fit in (FITS | LATER_FITS).items()} | {"calibrated": fit_with_calibration()}
     for name, estimator in fitted.items():
         estimator.save(folder / f"{name}.gpuboost")
     (folder / "survival.pickle").write_bytes(pickle.dumps(fitted["survival"]))

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 from scipy import stats
 from sklearn import metrics
+from sklearn.base import clone
+from sklearn.model_selection import TimeSeriesSplit
 
 import gpuboost
+from benchmarks.shards import fit_on_threads
+from gpuboost.estimators import defaults
 from gpuboost.model.model import Model
-from tests.support import assert_same_outcome, fit_everywhere, make_data, outcome, regressor
+from tests.support import CPU, KERNEL_SETS, assert_same_outcome, fit_everywhere, make_data, outcome, regressor
 
 
 def noisy_data(n_rows, seed=0):
@@ -34,7 +38,12 @@ def normal(**parameters):
 def test_equal_bytes_everywhere():
     X, y = make_data(200, 3, missing=0.05)
     model = normal(
-        n_estimators=4, learning_rate=1.0, monotonic_cst=[1, 0, 0], metrics=["loss", "rmse", "r2"], subsample=0.8
+        n_estimators=4,
+        learning_rate=1.0,
+        monotonic_cst=[1, 0, 0],
+        metrics=["loss", "rmse", "r2"],
+        subsample=0.8,
+        early_stopping=False,
     )
     rows = {"sample_weight": WEIGHT[:200], "offset": OFFSET[:200] / 10}
     fit_everywhere(model, X, y, is_costly=True, X_val=X[:50], y_val=y[:50], offset_val=OFFSET[:50] / 10, **rows)
@@ -70,7 +79,9 @@ def test_intercept_and_metrics_with_weights_and_offsets():
 
 
 def test_metric_functions_see_the_mean():
-    model = normal(n_estimators=3, metrics=[metrics.mean_absolute_error]).fit(X, y, X_val=NEW_X, y_val=NEW_Y)
+    model = normal(n_estimators=3, metrics=[metrics.mean_absolute_error], kernels="portable", early_stopping=False).fit(
+        X, y, X_val=NEW_X, y_val=NEW_Y
+    )
     expected = metrics.mean_absolute_error(NEW_Y, model.predict(NEW_X))
     assert model.history_["validation"]["mean_absolute_error"][-1] == pytest.approx(expected)
 
@@ -138,3 +149,87 @@ def test_refusals():
         regressor().fit(X, y).predict(X, return_std=True)
     with pytest.raises(ValueError, match="needs a single target, but y has 2 columns"):
         normal().fit(X, np.column_stack([y, y]))
+
+
+# With held-out errors
+
+# Deep trees on so few rows leave training residuals of less than half the noise.
+OVERFITTING = {"n_estimators": "auto", "learning_rate": 0.2, "max_depth": 6, "min_samples_leaf": 2, "subsample": 0.8}
+QUIET_Y = 30 * X[:, 0] * X[:, 2] + y
+NEW_QUIET_Y = 30 * NEW_X[:, 0] * NEW_X[:, 2] + NEW_Y
+
+
+def assert_honest(model, plain_model):
+    """The spread is as wide as the errors of new rows, and the mean is about as good as the squared error's."""
+    mean, std = model.predict(NEW_X, return_std=True)
+    # It errs on the wide side, since the folds' models have fewer rows, and are not blended.
+    assert 0.75 < np.std((NEW_QUIET_Y - mean) / std) < 1.25
+    assert np.std(NEW_QUIET_Y - mean) < 1.1 * np.std(NEW_QUIET_Y - plain_model.predict(NEW_X))
+
+
+@pytest.fixture(scope="module")
+def squared_error_model():
+    return regressor(**OVERFITTING).fit(X, QUIET_Y)
+
+
+def test_default_fit_finds_the_true_spread():
+    model = gpuboost.BoostingRegressor(loss="normal", **CPU).fit(X, y)
+    mean, std = model.predict(NEW_X, return_std=True)
+    assert np.corrcoef(std, NEW_SPREAD)[0, 1] > 0.9
+    assert -model.best_score_ == pytest.approx(-stats.norm.logpdf(NEW_Y, mean, std).mean(), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"X_val": NEW_X[:300], "y_val": NEW_QUIET_Y[:300]}], ids=["trial", "validation"]
+)
+def test_overfitting_mean_leaves_the_spread_honest(options, squared_error_model):
+    model = normal(**OVERFITTING).fit(X, QUIET_Y, **options)
+    assert_honest(model, squared_error_model)
+
+    _, std = model.predict(NEW_X, return_std=True)
+    model.set_params(warm_start=True, n_estimators=model.n_estimators_ + 5).fit(X, QUIET_Y)
+    np.testing.assert_array_equal(model.predict(NEW_X, return_std=True)[1], std)
+
+
+@pytest.mark.parametrize("grid", [None, {"max_depth": [1, 6]}], ids=["portfolio", "grid"])
+def test_searches_leave_the_spread_honest(grid, squared_error_model):
+    search = gpuboost.BoostingRegressorCV(loss="normal", param_grid=grid, cv=4, learning_rate=0.2, **CPU)
+    search.set_params(n_estimators=100).fit(X, QUIET_Y)
+    assert_honest(search, squared_error_model)
+    assert search.oof_prediction_.shape == y.shape
+
+
+def test_rows_that_no_fold_holds_out_teach_only_the_mean():
+    search = gpuboost.BoostingRegressorCV(**normal().get_params(), param_grid={}, cv=TimeSeriesSplit(2))
+    mean, std = search.set_params(l2_regularization=0.0).fit(X, y).predict(NEW_X, return_std=True)
+    assert 0.8 < np.std((NEW_Y - mean) / std) < 1.25
+
+
+def test_trial_with_any_scale_and_offset():
+    model = normal(n_estimators="auto")
+    expected_mean, expected_std = model.fit(X, y + OFFSET, offset=OFFSET).predict(X, return_std=True)
+    mean, std = model.fit(X, (y + OFFSET) * 1e200, offset=OFFSET * 1e200).predict(X, return_std=True)
+    np.testing.assert_allclose(mean / 1e200, expected_mean, atol=1e-4)
+    np.testing.assert_allclose(std / 1e200, expected_std, rtol=1e-4)
+
+
+def test_held_out_errors_give_equal_bytes_everywhere():
+    X, y = make_data(120, 3)
+    search = gpuboost.BoostingRegressorCV(**normal(n_estimators=2).get_params(), param_grid={}, cv=2)
+    fit_everywhere(search, X, y, is_costly=True)
+
+
+def test_trial_in_batches_on_workers_and_from_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 5)
+    model = normal(n_estimators="auto", learning_rate=0.5, max_depth=1, kernels="portable")
+    rows = (X[:300], y[:300])
+    expected = outcome(clone(model).fit(*rows), X)
+    batches = [(X[:100], y[:100]), (X[100:300], y[100:300])]
+    for each in (
+        clone(model).fit_batches(batches),
+        *fit_on_threads(model, batches, [], [1, 0], workers=[KERNEL_SETS["portable"]] * 2),
+    ):
+        assert_same_outcome(expected, outcome(each, X))
+
+    model.set_params(checkpoint=tmp_path / "state", callbacks=lambda n_done, _: n_done == 2).fit(*rows)
+    assert_same_outcome(expected, outcome(model.set_params(callbacks=()).fit(*rows), X))

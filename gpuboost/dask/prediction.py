@@ -30,6 +30,11 @@ METHODS = (
 )
 
 
+def as_one_array(result: Any) -> HostArray:
+    """The means and the standard deviations travel as the two columns of one block."""
+    return np.column_stack(list(map(to_host, result))) if isinstance(result, tuple) else to_host(result)
+
+
 def predict_partition(
     features: Any, offset: Any, estimator: AnyEstimator, method: str, options: dict[str, Any], empty_result: HostArray
 ) -> HostArray:
@@ -37,8 +42,8 @@ def predict_partition(
         return empty_result
     function = partial(getattr(estimator, method), **options)
     if offset is None:  # Not every method takes one.
-        return to_host(function(features))
-    return to_host(function(features, offset=offset))
+        return as_one_array(function(features))
+    return as_one_array(function(features, offset=offset))
 
 
 def predict(
@@ -48,7 +53,8 @@ def predict(
     method: str = "predict",
     offset: "DaskCollection | None" = None,
     coverage: float | None = None,
-) -> dask.array.Array:
+    return_std: bool = False,
+) -> Any:
     """Apply a fitted estimator to each partition of a Dask collection.
 
     Parameters
@@ -64,10 +70,12 @@ def predict(
         Added to each row's raw score, if the method takes an offset. With a data frame it must be partitioned alike.
     coverage : float, optional
         That of "predict_interval".
+    return_std : bool, default=False
+        That of a regressor's "predict".
 
     Returns
     -------
-    dask.array.Array
+    dask.array.Array, or with `return_std` a pair of them
         What the method would give for all rows, in NumPy blocks. Nothing is computed until it is asked for. If `X` is
         a data frame, the lengths of the blocks are unknown.
     """
@@ -76,13 +84,17 @@ def predict(
     options = {} if coverage is None else {"coverage": coverage}
     if options and method != "predict_interval":
         raise ValueError(f"coverage needs method='predict_interval', not {method!r}.")
+    if return_std:
+        if method != "predict":
+            raise ValueError(f"return_std needs method='predict', not {method!r}.")
+        options = {"return_std": return_std}
 
     # Dask needs the result's type and further axes in advance. A row of missing values suits any model's columns.
     missing_row = np.full((1, estimator.n_features_in_), np.nan)
     offset_column = estimator.model_.schema.offset_column
     if offset_column is not None:  # Only this one cannot be missing.
         missing_row[0, offset_column] = 0
-    empty_result = getattr(estimator, method)(missing_row, **options)[:0]
+    empty_result = as_one_array(getattr(estimator, method)(missing_row, **options))[:0]
 
     # The graph holds the estimator once, and as it is now, whatever becomes of it before the result is computed.
     in_graph = dask.delayed(copy.copy(estimator), traverse=False, pure=False)
@@ -92,7 +104,8 @@ def predict(
     for features, offsets, length in zip(feature_blocks, offset_blocks, lengths, strict=True):
         block = dask.delayed(predict_partition, pure=False)(features, offsets, in_graph, method, options, empty_result)
         blocks.append(dask.array.from_delayed(block, (length, *empty_result.shape[1:]), meta=empty_result))
-    return dask.array.concatenate(blocks)
+    result = dask.array.concatenate(blocks)
+    return (result[:, 0], result[:, 1]) if return_std else result
 
 
 def pair_partitions(

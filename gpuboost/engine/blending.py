@@ -73,7 +73,7 @@ def combine(
 ) -> FitResult:
     """One model, with the parameters of the first member.
 
-    The members have one intercept, and differ in their features only by those of pairs of columns, which come last.
+    The members differ in their features only by those of pairs of columns, which come last.
     """
     first = members[0].result
     if len(members) == 1:

@@ -208,6 +208,8 @@ class Booster:
         forest = self.result().forest
         coupling = data.loss.coupling(ROW)
         target_by_column = kernel_targets(data.targets)[: plan.settings.n_targets]
+        if data.held_errors is not None:
+            target_by_column = np.vstack([target_by_column, data.held_errors])
         return TrainingInputs(
             settings=plan.settings,
             cells=plan.cells,

@@ -80,14 +80,14 @@ class ScoreLog:
         Their scaled scores as [output, row], by the number of rounds done.
     """
 
-    def __init__(self, data: TrainingData, n_folds: int = 1, is_for_a_metric: bool = False) -> None:
+    def __init__(self, data: TrainingData, n_folds: int = 1, wants_many_rows: bool = False) -> None:
         """The `n_folds` boosters that advance together share the rows that are wanted."""
         self.data = data
         validation = data.parts[VALIDATION]
         numbers = validation.numbers_of(slice(0, validation.n_rows))
         n_held_rows = data.communicator.total_count(validation.n_rows)
         n_wanted = count_wanted_rows(data.loss.n_outputs) // n_folds
-        if is_for_a_metric:
+        if wants_many_rows:
             n_wanted = max(n_wanted, MOST_MEASURED_SCORES // data.loss.n_outputs)
         sampled = sample_held_rows(numbers, n_held_rows, n_wanted)
         self.sample = validation.take(sampled)

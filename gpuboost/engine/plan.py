@@ -285,7 +285,8 @@ def describe_data(settings: Settings, data: TrainingData) -> None:
     settings.n_features = data.n_features
     settings.n_categorical = int(data.schema.categorical.sum())
     settings.n_outputs = data.loss.n_outputs
-    settings.n_targets = data.loss.n_outputs if data.targets.target.ndim == 2 else 1
+    has_target_for_each_output = data.targets.target.ndim == 2 or data.held_errors is not None
+    settings.n_targets = data.loss.n_outputs if has_target_for_each_output else 1
     settings.has_missing_targets = data.has_missing_targets
     settings.constant_hessian = has_constant_hessian(data.loss, data.targets)
     settings.n_free_outputs = int(data.loss.prediction_link().has_spread)

@@ -73,6 +73,8 @@ class TrainingData:
         Their target in the form in which it travels to a GPU.
     record : FitRecord
         With the rows of all workers, for a result. A fold of a trial has none of its own.
+    held_errors : ndarray or None
+        The second target of a `TaughtNormal` loss, for the rows of all parts, and scaled as the first is.
     binned : BinnedMatrix
         The features of all parts, on the kernel set's device.
     """
@@ -102,6 +104,7 @@ class TrainingData:
         if self.loss.degree:
             self.scale_target()
         self.narrow_target = self.join_narrow_targets()
+        self.held_errors: HostArray | None = None
 
         encoding = self.encode_labels(schema, binning, is_warm_start)
         self.schema = add_sum_features(encoding.schema, binning.summed_columns, parts[TRAIN])
@@ -138,8 +141,20 @@ class TrainingData:
         fold.targets = self.targets.take(rows)
         if self.narrow_target is not None:
             fold.narrow_target = self.narrow_target._replace(values=self.narrow_target.values[rows])
+        if self.held_errors is not None:
+            fold.held_errors = self.held_errors[rows]
         fold.binned = self.kernels.take_bins(self.binned, rows)
         return fold
+
+    def with_loss(self, loss: Loss, held_errors: HostArray | None = None) -> "TrainingData":
+        """The same rows, scales and bins, under a loss of the same degree."""
+        changed = copy.copy(self)
+        changed.objective = replace(self.objective, loss=loss)
+        changed.loss = loss
+        changed.held_errors = held_errors
+        if held_errors is not None:
+            changed.narrow_target = None
+        return changed
 
     def rows_of(self, part: int) -> slice:
         return slice(0, self.n_train) if part == TRAIN else slice(self.n_train, self.targets.n_rows)

@@ -46,6 +46,7 @@ from gpuboost.estimators.holdout import find_groups
 from gpuboost.estimators.loss_grid import fits_by_candidate, without_loss
 from gpuboost.estimators.parameters import BoostingParameters
 from gpuboost.estimators.portfolio import FULL_MEMBER_WEIGHT, list_members, member_with_pairs
+from gpuboost.estimators.spread import Lesson, prepare_lesson
 from gpuboost.estimators.task import Task
 from gpuboost.estimators.wrong_names import explain_grid
 from gpuboost.kernels.arrays import to_host
@@ -94,6 +95,7 @@ class Trial(NamedTuple):
     n_rounds: int  # of the folds' models
     final: Parameters  # of a model of all rows
     loss: float  # the mean metric after `n_rounds`, as `as_losses` gives it
+    lesson: Lesson | None  # what its spread learns from, if it has one
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class CrossValidation:
         self.rows = GivenRows(self.table.shape[0], kept_rows)
         self.seed = draw_seed(search.random_state)
         self.is_portfolio = param_grid is None
+        self.rows_by_fold: list[list[HostArray]] = []  # [fold][part]: positions among the rows of `fit`
         self.candidates = self.list_portfolio() if self.is_portfolio else self.list_grid(param_grid)
 
     def list_grid(self, param_grid: Any) -> list[Candidate]:
@@ -167,7 +170,8 @@ class CrossValidation:
         whole = Dataset.of_matrix(kept_matrix, fit.targets[0])
         if isinstance(folds, int):
             folds = self.rows.stratified_folds(find_groups(fit.task, CopyFinder(whole, fit.schema)), folds, self.seed)
-        parts_by_fold = [[self.rows.take_kept(whole, rows) for rows in fold] for fold in folds]
+        self.rows_by_fold = [[self.rows.kept_positions(rows) for rows in fold] for fold in folds]
+        parts_by_fold = [[whole.take(rows) for rows in own_rows] for own_rows in self.rows_by_fold]
         fit.reserve(kernels, [sum(part.n_rows for part in parts) for parts in parts_by_fold])
 
         trials, fold_members = self.try_candidates(kernels, parts_by_fold)
@@ -232,12 +236,23 @@ class CrossValidation:
                 try_group(self.fit, self.candidates[-1].parameters.binning, [len(self.candidates) - 1])
         return trials, fold_members
 
+    def teach_spread(
+        self, folds: Sequence[TrainingData], parameters: Parameters
+    ) -> tuple[Lesson | None, Sequence[TrainingData]]:
+        """The lesson of a candidate with a spread, and its folds with that lesson."""
+        rows_by_fold = list(map(np.concatenate, self.rows_by_fold))
+        lesson = prepare_lesson(folds, rows_by_fold, self.fit.n_rows, parameters, self.fit.progress)
+        return lesson, folds if lesson is None else list(map(lesson.give_to, folds, rows_by_fold))
+
     def try_candidate(
         self, candidate: Candidate, data_by_fold: Sequence[TrainingData]
     ) -> tuple[Trial, list[FitResult]]:
         """The folds advance in step, and stop together when their mean has stopped improving."""
         stops_early = self.search.early_stopping is None or bool(self.search.early_stopping)
         parameters = self.fold_parameters(candidate)
+        lesson = None
+        if candidate.fit.has_spread:
+            lesson, data_by_fold = self.teach_spread(data_by_fold, parameters)
         monitor = candidate.fit.make_monitor(parameters, stops_early, chooses_round=True)
         if self.is_portfolio:
             monitor.relative_tolerance = TRIAL_TOLERANCE
@@ -254,7 +269,7 @@ class CrossValidation:
             training_share = sum(data.n_train for data in data_by_fold) / (len(data_by_fold) * self.fit.n_rows)
             final = self.final_parameters(candidate, n_rounds * parameters.learning_rate / math.sqrt(training_share))
         loss = float(as_losses(curve.mean, metric)[n_rounds - 1])
-        trial = Trial(candidate, curve, n_rounds, final, loss)
+        trial = Trial(candidate, curve, n_rounds, final, loss, lesson)
         return trial, [first_rounds(result, n_rounds) for result in results]
 
     def fold_parameters(self, candidate: Candidate) -> Parameters:
@@ -320,7 +335,9 @@ class CrossValidation:
                 later_rounds -= chosen[number].n_estimators
                 self.fit.progress.announce("", later_rounds)
                 monitor = replace(fit.make_monitor(chosen[number], stops_early=False), callbacks=())
-                members[number] = Member(train(data, chosen[number], monitor), scorers)
+                lesson = trials[number].lesson
+                result = train(data if lesson is None else lesson.give_to(data), chosen[number], monitor)
+                members[number] = Member(result, scorers)
             del data
         return [members[number] for number in range(len(chosen))]
 

@@ -95,8 +95,13 @@ def total_learning(loss: Loss, n_rows: int) -> float:
     return total * (0.5 if has_noisy_target else 1.0)
 
 
+def has_several_predictions(loss: Loss) -> bool:
+    """Such a model gets fewer rounds. A mean needs as many with a spread beside it as without."""
+    return loss.n_outputs > 1 and not loss.prediction_link().has_spread
+
+
 def planned_rounds(loss: Loss) -> int:
-    return 1000 if loss.n_outputs == 1 else 500
+    return 500 if has_several_predictions(loss) else 1000
 
 
 def automatic_rate(loss: Loss, n_rows: int) -> float:
@@ -111,7 +116,7 @@ def clip_rounds(rounds: float) -> int:
 def most_chosen_rounds(loss: Loss, n_rows: int, rate: float) -> int:
     """The most that a trial may choose. A lower rate than the automatic one may have more rounds."""
     rounds = MOST_CHOSEN_ROUNDS if n_rows < LARGE_ROWS else MOST_CHOSEN_ROUNDS_ON_LARGE_DATA
-    if loss.n_outputs > 1:
+    if has_several_predictions(loss):
         rounds //= 2
     return clip_rounds(rounds * max(automatic_rate(loss, n_rows) / rate, 1.0))
 
@@ -171,13 +176,13 @@ class TrialSchedule(NamedTuple):
         return min(clip_rounds(trial_rounds * self.rounds_factor(final, trial)), final.n_estimators)
 
 
-def plan_trial(n_rows: int, n_telling_rows: int) -> TrialSchedule:
+def plan_trial(n_rows: int, n_telling_rows: int, fewest_folds: int = 1) -> TrialSchedule:
     """All folds on small data, and fewer as the rows grow, down to one held-out part of a sample."""
     n_sampled = min(max(n_rows // 2, FEWEST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, n_rows)
     sample_share = n_sampled / n_rows
     held_share = sample_share / N_FOLDS
     wanted_folds = max(ENOUGH_HELD_ROWS / n_rows, ENOUGH_HELD_TELLING_ROWS / n_telling_rows) / held_share
-    n_folds_run = max(min(round(wanted_folds), N_FOLDS, MOST_FOLD_ROWS // n_sampled), 1)
+    n_folds_run = max(min(round(wanted_folds), N_FOLDS, MOST_FOLD_ROWS // n_sampled), fewest_folds)
     speed_up = SPEED_UP if n_rows < LARGE_ROWS else LARGE_DATA_SPEED_UP
     return TrialSchedule(sample_share, n_folds_run, speed_up)
 

@@ -1,6 +1,6 @@
 """One fit, from the user's arguments to a `FitResult`. Nothing here changes the estimator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -33,6 +33,7 @@ from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameter
 from gpuboost.estimators.portfolio import trial_candidates
 from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
 from gpuboost.estimators.rules import RULES, as_list
+from gpuboost.estimators.spread import FEWEST_FOLDS, choose_with_spread, teach_spread
 from gpuboost.estimators.task import Task
 from gpuboost.estimators.wrong_names import wrong_values
 from gpuboost.kernels.protocol import Kernels
@@ -137,10 +138,16 @@ class BaseFit:
         if is_monotone and len(self.objective.class_labels) > 2:
             raise ValueError("monotonic_cst needs at most two classes: more probabilities cannot all rise together.")
 
+    @property
+    def has_spread(self) -> bool:
+        return self.objective.loss.prediction_link().has_spread
+
     def choose_kernels(self, candidates: Sequence[Parameters], n_folds: int = 1) -> Kernels:
         """One kernel set for training each of these candidates so many times."""
         seconds = n_folds * sum(self.portable_seconds(parameters) for parameters in candidates)
         variants = {self.kernel_variant(parameters) for parameters in candidates}
+        if self.has_spread and self.targets[0].weight is None:  # Its folds first learn the mean alone.
+            variants |= {variant._replace(constant_hessian=True) for variant in variants}
         data_like: Array = self.sources[0].data_like
         return devices.training_kernels(placement_of(self.estimator), data_like, seconds, sorted(variants))
 
@@ -233,37 +240,52 @@ class Fit(BaseFit):
         has_unseen_validation = len(parts) > 1 or (stops_early and start is None)
         if stops_early and len(parts) == 1:
             parts = self.split_off_validation(parts[0], parameters.random_state)
-        self.reserve(kernels, [sum(part.n_rows for part in parts)])
-        data = self.prepare(kernels, parts, parameters.binning, start_model)
+        if self.has_spread and stops_early and start is None:
+            search, prepare = self.set_up_trial(kernels, parts, parameters.random_state)
+            data = teach_spread(search, prepare(parameters.binning), parameters, self.progress)
+        else:
+            self.reserve(kernels, [sum(part.n_rows for part in parts)])
+            data = self.prepare(kernels, parts, parameters.binning, start_model)
         evidence = self.task.evidence(has_unseen_validation=has_unseen_validation)
         return train(data, parameters, monitor, start, checkpointer, evidence)
 
-    def choose_and_train(
-        self, kernels: Kernels, candidates: Sequence[Parameters], checkpointer: Checkpointer | None
-    ) -> FitResult:
-        """Choose a candidate and its rounds on held-out rows, unless a checkpoint has the choice. Train on all rows."""
-        training, *validation = self.datasets(kernels)
+    def set_up_trial(
+        self, kernels: Kernels, datasets: Sequence[Dataset], seed: int
+    ) -> tuple[RoundsSearch, Callable[[Binning], TrainingData]]:
+        """The search on the training rows, and what gives all rows with a binning and keeps them."""
+        training, *validation = datasets
         first_metric, *_ = self.task.make_metrics(self.estimator.metrics, self.objective, deciding_rows=None)
-        search = RoundsSearch(self.task, self.schema, training, candidates[0].random_state, first_metric)
+        fewest_folds = FEWEST_FOLDS if self.has_spread else 1
+        search = RoundsSearch(self.task, self.schema, training, seed, first_metric, fewest_folds)
         parts = [search.dataset, *validation]
         n_final_rows = sum(part.n_rows for part in parts)
         # A trial on half of the rows takes about the room that the final fit's own buffers will take after it.
         needs_more_room = search.schedule.n_folds_run * search.schedule.sample_share > 0.5
         self.reserve(kernels, [n_final_rows, *search.fold_sizes] if needs_more_room else [n_final_rows])
-        prepare = cache(partial(self.prepare, kernels, parts))
+        return search, cache(partial(self.prepare, kernels, parts))
 
+    def choose_and_train(
+        self, kernels: Kernels, candidates: Sequence[Parameters], checkpointer: Checkpointer | None
+    ) -> FitResult:
+        """Choose a candidate and its rounds on held-out rows, unless a checkpoint has the choice. Train on all rows."""
+        search, prepare = self.set_up_trial(kernels, self.datasets(kernels), candidates[0].random_state)
         choice = None if checkpointer is None or checkpointer.earlier is None else checkpointer.earlier.choice
-        if choice is None or choice.candidate not in range(len(candidates)):
-            choice = search.choose(prepare, candidates, self.progress)
+        if self.has_spread:  # A checkpoint does not hold the rows' errors, so the trial is run again.
+            choice, data = choose_with_spread(search, prepare, candidates, self.progress)
+        else:
+            if choice is None or choice.candidate not in range(len(candidates)):
+                choice = search.choose(prepare, candidates, self.progress)
+            data = prepare(candidates[choice.candidate].binning)
         if checkpointer is not None:
             checkpointer.choice = choice
         chosen = chosen_parameters(candidates, choice)
         parameters = refine_schedule(self.estimator, chosen, self.objective.loss, self.n_rows)
         monitor = self.make_monitor(parameters, stops_early=False)
-        evidence = self.task.evidence(choice.held_out, has_unseen_validation=bool(validation))
-        result = train(prepare(parameters.binning), parameters, monitor, checkpointer=checkpointer, evidence=evidence)
+        has_validation = len(self.sources) > 1
+        evidence = self.task.evidence(choice.held_out, has_unseen_validation=has_validation)
+        result = train(data, parameters, monitor, checkpointer=checkpointer, evidence=evidence)
         # The trial's score says nothing of a model that a callback has cut short.
-        if validation or result.model.forest.n_rounds < parameters.n_estimators:
+        if has_validation or result.model.forest.n_rounds < parameters.n_estimators:
             return result
         return replace(result, best_score=choice.best_score)
 

@@ -8,7 +8,6 @@ from sklearn.model_selection import GroupKFold, check_cv
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.checks import as_column
-from gpuboost.data.dataset import Dataset
 from gpuboost.estimators.holdout import Groups
 from gpuboost.kernels.arrays import cuda_index, to_host
 
@@ -53,10 +52,10 @@ class GivenRows(NamedTuple):
             Fold(np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold)) for fold in range(n_folds)
         ]
 
-    def take_kept(self, whole: Dataset, rows: HostArray) -> Dataset:
-        """Those of the user's rows whose weight is above zero, from the dataset of all such rows."""
+    def kept_positions(self, rows: HostArray) -> HostArray:
+        """Those of the user's rows whose weight is above zero, as positions among all such rows."""
         if self.kept_rows is not None:
             rows = np.searchsorted(self.kept_rows, rows[np.isin(rows, self.kept_rows)])
         if not len(rows):
             raise ValueError("A fold of cv has no training rows, or no held-out rows, whose weight is above zero.")
-        return whole.take(rows)
+        return rows

@@ -28,8 +28,8 @@ GREEDY: Changes = {"max_depth": 6, "depth_spread": 0, "random_splits": 0.0, "sub
 WITH_PAIRS: Changes = {"max_label_pairs": 36}
 
 TRIAL_CANDIDATES = [{}, SHALLOW, WITH_PAIRS]
-# All members must share their intercept and their features, so none may change `init` or `random_state`. Only a last
-# one, from `member_with_pairs`, adds features after the others'.
+# All members must share their features, so none may change `random_state`. Only a last one,
+# from `member_with_pairs`, adds features after the others'.
 MEMBERS = [{}, DEEP_AND_RANDOM, SHALLOW, GREEDY]
 MEMBERS_ON_LARGE_DATA = 2  # the first of them
 FULL_MEMBER_WEIGHT = 0.7  # A member with less is refitted with fewer rounds, in proportion.

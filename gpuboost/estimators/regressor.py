@@ -89,7 +89,7 @@ class Regression(Task):
         return Objective(self.name, loss)
 
     def continue_objective(self, model: Model) -> Objective:
-        loss = self.make_loss()
+        loss = self.make_loss().continuing(model.loss_parameters)
         has_several_targets = model.n_outputs > 1 and not model.link.shares_target
         if has_several_targets and loss.n_outputs == 1:
             loss = loss.for_targets(model.n_outputs)

@@ -49,7 +49,9 @@ class RoundsSearch:
         The training rows. Binning must read them from here, so that a stream needs no further pass.
     """
 
-    def __init__(self, task: Task, schema: Schema, dataset: Dataset, seed: int, scored_metric: Metric) -> None:
+    def __init__(
+        self, task: Task, schema: Schema, dataset: Dataset, seed: int, scored_metric: Metric, fewest_folds: int = 1
+    ) -> None:
         """`scored_metric` gives the choice's `best_score`, and has no say in it."""
         self.task = task
         # The task's own first metric decides, so that the model does not depend on what the user has it record.
@@ -57,7 +59,7 @@ class RoundsSearch:
         self.score = TrialScore(self.metric, scored_metric)
         self.seed = seed
         self.n_rows = dataset.communicator.total_count(dataset.n_rows)
-        self.schedule = defaults.plan_trial(self.n_rows, self.count_telling_rows(dataset))
+        self.schedule = defaults.plan_trial(self.n_rows, self.count_telling_rows(dataset), fewest_folds)
         is_sampled = self.schedule.sample_share < 1
         rows = sample_rows(task, dataset, self.schedule.sample_share, seed) if is_sampled else None
         self.finder = CopyFinder(dataset, schema, rows)
@@ -92,13 +94,17 @@ class RoundsSearch:
             return None
         return own_values(fold_of_row, part)
 
-    def make_folds(self, data: TrainingData) -> list[TrainingData]:
+    def list_folds(self) -> list[tuple[HostArray, HostArray]]:
+        """This worker's training rows and held-out rows in each fold."""
         fold_of_row = self.fold_of_row
         if fold_of_row is None:
             return []
         rows = self.finder.rows
         numbers = range(self.schedule.n_folds_run)
-        return [data.fold(rows[fold_of_row != number], rows[fold_of_row == number]) for number in numbers]
+        return [(rows[fold_of_row != number], rows[fold_of_row == number]) for number in numbers]
+
+    def make_folds(self, data: TrainingData) -> list[TrainingData]:
+        return [data.fold(*rows) for rows in self.list_folds()]
 
     def choose(
         self, prepare: Callable[[Binning], TrainingData], candidates: Sequence[Parameters], progress: Progress
@@ -132,12 +138,11 @@ class RoundsSearch:
         return best
 
     def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> Outcome:
-        metric = self.metric
         calibrates = self.task.evidence() is not None
         logs_scores = calibrates or self.score.needs_log
         boosters = []
         for fold in folds:
-            log = ScoreLog(fold, len(folds), is_for_a_metric=not calibrates) if logs_scores else None
+            log = ScoreLog(fold, len(folds), wants_many_rows=not calibrates) if logs_scores else None
             boosters.append(
                 Booster(fold, trial, self.score.recorded, n_folds=len(folds), keeps_trees=False, score_log=log)
             )
@@ -146,17 +151,23 @@ class RoundsSearch:
         if not boosters:
             return Outcome(math.inf, 0)
 
-        patience = defaults.trial_patience(trial.learning_rate)
-        monitor = Monitor([metric], trial.n_estimators, patience, defaults.TRIAL_TOLERANCE, progress=progress)
-        boost(boosters, monitor)
-        sign = -1 if metric.higher_is_better else 1
-        curves = [booster.result().metrics[:, VALIDATION, 0].tolist() for booster in boosters]
-        gains = [sign * (curve[0] - curve[monitor.best_round - 1]) for curve in curves]
-        n_rounds = defaults.trusted_rounds(monitor.best_round, gains)
+        monitor, n_rounds = boost_folds(boosters, trial, progress)
         logs = [booster.score_log for booster in boosters if calibrates and booster.score_log is not None]
         by_fold = [log.held_out(log.part_way(n_rounds, monitor.best_round)) for log in logs]
         best_score = self.score.after(monitor.best_round, boosters)
         return Outcome(monitor.best_value, n_rounds, best_score, HeldOut.join(by_fold) if by_fold else None)
+
+
+def boost_folds(boosters: Sequence[Booster], trial: Parameters, progress: Progress) -> tuple[Monitor, float]:
+    """Boost until their first metric has stopped improving. The number is that of the rounds that they bear out."""
+    metric = boosters[0].metrics[0]
+    patience = defaults.trial_patience(trial.learning_rate)
+    monitor = Monitor([metric], trial.n_estimators, patience, defaults.TRIAL_TOLERANCE, progress=progress)
+    boost(boosters, monitor)
+    sign = -1 if metric.higher_is_better else 1
+    curves = [booster.result().metrics[:, VALIDATION, 0].tolist() for booster in boosters]
+    gains = [sign * (curve[0] - curve[monitor.best_round - 1]) for curve in curves]
+    return monitor, defaults.trusted_rounds(monitor.best_round, gains)
 
 
 def chosen_parameters(candidates: Sequence[Parameters], choice: Choice) -> Parameters:

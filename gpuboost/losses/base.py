@@ -12,7 +12,7 @@ import copy
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -298,6 +298,10 @@ class Loss:
         widened = copy.copy(self)
         widened.n_outputs = n_targets
         return widened
+
+    def continuing(self, fitted_parameters: Mapping[str, Any]) -> "Loss":
+        """The loss for a warm start, given the `defining_parameters` of the fit that it adds to."""
+        return self
 
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
         """The value of `row.parameter` for each output, given targets that were multiplied by 2**target_shift.

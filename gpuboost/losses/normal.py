@@ -4,18 +4,20 @@ The formulas here see targets that the engine has scaled to a standard deviation
 in that unit.
 
 A mean comes closer to its training rows than to any others, so their residuals understate the spread, and ever more so
-as the rounds go on. `Normal` therefore ends the spread's learning early.
+as the rounds go on. So wherever there are folds, the spread learns from held-out errors, as estimators/spread.py
+arranges. Elsewhere it learns from the residuals, but only in the early rounds.
 """
 
 import math
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.exact.functions import exp
-from gpuboost.exact.values import Value, where
+from gpuboost.exact.values import Value, as_value, where
 from gpuboost.losses.base import Loss, Row, clipped_log
 from gpuboost.losses.links import Link
 from gpuboost.losses.operations import maximum, minimum
@@ -34,6 +36,13 @@ SPREAD_WEIGHT = 1 / 32
 # The spread learns until the learning rate times the rounds is this factor times the root of the rows, or the least.
 LEARNING_PER_ROOT_OF_ROWS = 1 / 6
 LEAST_SPREAD_LEARNING = 6.0
+
+NO_ERROR = -1.0  # A row that no fold holds out has this in place of its error's magnitude.
+TAUGHT_SPREAD = {"spread": "from held-out errors"}  # By this in its `loss_parameters`, a model tells a warm start.
+
+
+def above_zero(spread: float) -> float:
+    return math.sqrt(spread * spread + LEAST_VARIANCE)
 
 
 def log_spread(row: Row) -> Value:
@@ -59,6 +68,9 @@ class Normal(Loss):
 
     Notes
     -----
+    In a default fit, a search, and a fit that stops early, the spread is learnt from errors on held-out rows. With a
+    given number of rounds it has only the training residuals, and comes out too narrow by as much as the mean overfits.
+
     The model has two outputs: the mean m, and the logarithm of the standard deviation s. With ``z = (y - m) / s``,
     the loss is ``log(s) + z**2 / 2 + log(2 * pi) / 2``.
 
@@ -90,15 +102,11 @@ class Normal(Loss):
     def prediction_link(self) -> Link:
         return Link(self.link, has_spread=True)
 
-    def first_spread(self, rows: Targets) -> float:
-        deviation = standard_deviation(rows)
-        return math.sqrt(deviation * deviation + LEAST_VARIANCE)
-
     def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
         """For the mean, the spread at which a row has the weight 1. For the spread, when its learning ends."""
         n_rows = rows.communicator.total_count(rows.n_rows)
         spread_learning = max(LEARNING_PER_ROOT_OF_ROWS * math.sqrt(n_rows), LEAST_SPREAD_LEARNING)
-        return np.array([self.first_spread(rows), spread_learning])
+        return np.array([above_zero(standard_deviation(rows)), spread_learning])
 
     def follow_residuals(self, parameter: Value, typical_residual: Value, total_rate: Value) -> tuple[Value, Value]:
         """The smoothing is the spread's pace: 1 for the first half of its learning, and then falling to 0."""
@@ -120,6 +128,9 @@ class Normal(Loss):
         """The error that the spread's output learns from."""
         return row.other_score - row.target
 
+    def spread_weight(self, row: Row) -> Value:
+        return as_value(SPREAD_WEIGHT, "float64")
+
     def spread_pace(self, row: Row) -> Value:
         """What the spread's steps are multiplied by."""
         return row.smoothing
@@ -128,10 +139,56 @@ class Normal(Loss):
         mean_weight = minimum(row.parameter * inverse_spread(row), LARGEST_MEAN_WEIGHT)
         squared = squared_deviate(self.spread_error(row), row)
         is_mean = row.output == 0
-        gradient = where(is_mean, (row.score - row.target) * mean_weight, (1 - squared) * SPREAD_WEIGHT)
-        hessian = where(is_mean, mean_weight, (1 + squared) * SPREAD_WEIGHT)
+        gradient = where(is_mean, (row.score - row.target) * mean_weight, (1 - squared) * self.spread_weight(row))
+        hessian = where(is_mean, mean_weight, (1 + squared) * self.spread_weight(row))
         return gradient.astype("float32"), hessian.astype("float32")
 
     def tree_derivatives(self, row: Row) -> tuple[Value, Value]:
         gradient, hessian = self.row_derivatives(row)
         return where(row.output == 0, gradient, gradient * self.spread_pace(row).astype("float32")), hessian
+
+    def continuing(self, fitted_parameters: Mapping[str, Any]) -> Loss:
+        return SettledNormal() if "spread" in fitted_parameters else self
+
+
+class SettledNormal(Normal):
+    """For rounds that are added to a spread that was learnt from held-out errors. Residuals could only spoil it."""
+
+    def defining_parameters(self) -> dict[str, Any]:
+        return TAUGHT_SPREAD
+
+    def follow_residuals(self, parameter: Value, typical_residual: Value, total_rate: Value) -> tuple[Value, Value]:
+        return parameter, as_value(0, "float64")
+
+
+class TaughtNormal(Normal):
+    """The normal loss whose spread has a target of its own: the magnitude of the row's held-out error, or NO_ERROR."""
+
+    follows_residuals = False
+
+    def __init__(self, typical_error: float, pace: float) -> None:
+        """As in `Lesson` of estimators/spread.py."""
+        self.typical_error = typical_error
+        self.pace = pace
+
+    def defining_parameters(self) -> dict[str, Any]:
+        return TAUGHT_SPREAD
+
+    def row_parameters(self, rows: Targets, target_shift: int) -> HostArray:
+        """For the mean, the spread at which a row has the weight 1. For the spread, its pace."""
+        return np.array([above_zero(math.ldexp(self.typical_error, target_shift)), self.pace])
+
+    def spread_error(self, row: Row) -> Value:
+        return row.target
+
+    def spread_weight(self, row: Row) -> Value:
+        return where(row.target < 0, 0, SPREAD_WEIGHT)
+
+    def spread_pace(self, row: Row) -> Value:
+        return row.parameter
+
+
+def held_error_term(loss: Loss, row: Row) -> Value:
+    """The term of a metric of `TaughtNormal`'s spread alone: the loss at the held-out error."""
+    has_error = (row.output == 1) & (row.target >= 0)
+    return where(has_error, negative_log_likelihood(row.target, row), 0).astype("float32")

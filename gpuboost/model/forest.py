@@ -17,6 +17,7 @@ Outside this drawing, a node's number is its place in the whole table.
 """
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -109,13 +110,17 @@ class Forest:
 
     @classmethod
     def weighted_sum(cls, members: Sequence["Forest"], weights: Sequence[float]) -> "Forest":
-        """A forest whose scores are the weighted sum of the members'. They share an intercept; the weights sum to 1.
+        """A forest whose scores are the weighted sum of the members'. The weights sum to 1.
 
         The rounds are interleaved, so that the first tenth of them has the first tenth of each member's.
         """
         joined = cls.join([member.scaled(weight) for member, weight in zip(members, weights, strict=True)])
         progress = np.concatenate([(np.arange(member.n_rounds) + 0.5) / member.n_rounds for member in members])
-        return joined.take_rounds(np.argsort(progress, kind="stable"))
+        intercepts = np.array([member.intercept for member in members])  # [member, output]
+        means = [math.fsum(own * weights) for own in intercepts.T]
+        # Only those of spreads differ, and the others must not be rounded.
+        intercept = np.where((intercepts == intercepts[0]).all(axis=0), intercepts[0], means)
+        return replace(joined.take_rounds(np.argsort(progress, kind="stable")), intercept=intercept)
 
     @classmethod
     def from_tables(cls, arrays: Mapping[str, HostArray]) -> "Forest":
