@@ -59,6 +59,9 @@ FITS = {
 # These are not in format 1.
 LATER_FITS = {
     "normal": lambda: regressor(loss="normal").fit(X, y),
+    "multilabel": lambda: gpuboost.BoostingClassifier(**SMALL).fit(
+        X, np.where(np.isnan(X), np.nan, y[:, None] - 1 < X)
+    ),
     "focal": lambda: gpuboost.BoostingClassifier(loss=losses.Focal(1.5, 0.3), **SMALL).fit(X, y > 1),
 }
 

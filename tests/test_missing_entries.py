@@ -1,12 +1,18 @@
 """Missing entries in a regressor's 2-D target. test_multilabel.py has those of a matrix of labels."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from sklearn import metrics
 
 import gpuboost
 from gpuboost import BoostingRegressor, BoostingRegressorCV
-from tests.support import CPU, fit_everywhere, has_statistics, make_data, regressor
+from tests import support
+from tests.support import CPU, fit_everywhere, has_statistics, make_data
+
+# The portable kernels compile nothing for each loss and metric. `test_kernel_sets_agree` has the others.
+regressor = partial(support.regressor, kernels="portable", n_estimators=3, max_depth=3)
 
 N_ROWS = 400
 RAW, y = make_data(N_ROWS, n_features=4)

@@ -1,6 +1,7 @@
 """A 0/1 matrix as a classifier's target."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,11 +13,11 @@ from sklearn.model_selection import KFold, cross_val_predict, cross_validate
 import gpuboost
 from benchmarks.shards import fit_on_threads
 from gpuboost import BoostingClassifier, BoostingClassifierCV, ForestClassifier
+from tests import support
 from tests.support import (
     CPU,
     KERNEL_SETS,
     assert_same_outcome,
-    classifier,
     fit_everywhere,
     has_statistics,
     make_data,
@@ -26,6 +27,9 @@ from tests.support import (
 from tests.test_batches import cut
 
 pd = pytest.importorskip("pandas")
+
+# The portable kernels compile nothing for each loss and metric. `test_kernel_sets_agree` has the others.
+classifier = partial(support.classifier, kernels="portable", n_estimators=3, max_depth=3)
 
 
 def make_labels(n_rows=300, seed=0):
@@ -78,7 +82,7 @@ def test_shards_give_the_local_fit():
     target = with_gaps(Y)
     target[:100, 2] = np.nan
     parameters = {"class_weight": {0: 0.5, 1: 4.0}, "categorical_features": [4], "metrics": ["loss", "accuracy"]}
-    model = classifier(n_estimators=2, kernels="portable", **parameters)
+    model = classifier(n_estimators=2, **parameters)
     expected = clone(model).fit(features, target, WEIGHT)
     assert has_statistics(expected)
     workers = [KERNEL_SETS["portable"]] * 2
@@ -222,7 +226,9 @@ def test_default_fit_bears_constant_and_rare_labels(offset):
 def test_search_spreads_rare_labels_over_its_folds():
     is_rare = np.arange(len(Y)) % 100 == 7
     target = np.column_stack([with_gaps(Y), is_rare])
-    search = BoostingClassifierCV(cv=3, n_estimators=4, class_weight={1: 2.0}, **CPU).fit(X, target)
+    search = BoostingClassifierCV(cv=3, n_estimators=4, class_weight={1: 2.0}, max_depth=2, kernels="portable").fit(
+        X, target
+    )
     assert search.oof_prediction_.shape == target.shape
     assert np.isfinite(search.oof_prediction_).all()
     rare_odds = [np.exp(fold.model_.forest.intercept[-1]) for fold in search.fold_estimators_]
@@ -235,7 +241,7 @@ def test_warm_start_saving_and_pickling(tmp_path):
     expected = outcome(classifier(**parameters).fit(X, frame), X)
     classifier(**parameters, n_estimators=2).fit(X, frame).save(tmp_path / "model")
     model = pickle.loads(pickle.dumps(gpuboost.load(tmp_path / "model")))
-    model.set_params(warm_start=True, n_estimators=5).fit(X, frame[NAMES[::-1]])
+    model.set_params(warm_start=True, n_estimators=3).fit(X, frame[NAMES[::-1]])
     assert_same_outcome(expected, outcome(model, X))
     with pytest.raises(ValueError, match="y has shape"):
         model.set_params(n_estimators=6).fit(X, Y[:, 0])

@@ -29,7 +29,9 @@ def entries(estimator):
 
 def test_summary_tells_of_the_fit():
     constraints = {"monotonic_cst": {"age": 1, 2: -1}, "interaction_cst": [["age", "size"]]}
-    model = regressor(**constraints, l2_regularization="auto", metrics=["loss", "mae"], early_stopping=False)
+    model = regressor(
+        **constraints, kernels="portable", l2_regularization="auto", metrics=["loss", "mae"], early_stopping=False
+    )
     model.fit(X[:150], y[:150], np.arange(150), X_val=X[150:], y_val=y[150:])
     model.set_params(l2_regularization=7.0, monotonic_cst=None)  # It is of the fit, and not of the next one.
     found = entries(model)
@@ -46,7 +48,7 @@ def test_summary_tells_of_the_fit():
     shares = model.feature_importances_
     assert found["Top features"][1][:2] == [X.columns[shares.argmax()], f"{shares.max():.1%}"]
     assert found["Fingerprint"] == model.fingerprint_
-    assert found["Fitted by"] == f"gpuboost {gpuboost.__version__}, on cpu with the numba kernels"
+    assert found["Fitted by"] == f"gpuboost {gpuboost.__version__}, on cpu with the portable kernels"
     assert str(model.summary()) == repr(model.summary())
 
 
@@ -162,7 +164,9 @@ def test_names_stay_text():
     metric.__name__ = "<b>\x07"
     frame = dict(zip(names, NUMBERS.T, strict=True))
     classes = np.where(y > 1, "<img src=x>", "\r\x08")
-    model = classifier(metrics=[metric], monotonic_cst={names[0]: 1}, class_weight={"<img src=x>": 2})
+    model = classifier(
+        kernels="portable", metrics=[metric], monotonic_cst={names[0]: 1}, class_weight={"<img src=x>": 2}
+    )
     summary = model.fit(frame, classes).summary()
     assert str(summary).replace("\n", "").isprintable()
     page = Parts(summary._repr_html_())

@@ -1,11 +1,11 @@
 """Noting in a fit's record what its estimator asked for, since the estimator's parameters may change afterwards."""
 
-import copy
 from collections.abc import Collection
 from dataclasses import fields, replace
 
 from gpuboost.engine.result import AUTOMATIC, DEFAULT, GIVEN, SEARCHED, FitRecord, FitResult
 from gpuboost.estimators.parameters import EnsembleParameters
+from gpuboost.estimators.saving import from_json, to_json
 
 
 def origin_of(value: object, default: object) -> str:
@@ -21,7 +21,7 @@ def record_of(result: FitResult, estimator: EnsembleParameters, searched: Collec
     names = [name for name in result.parameters if name in defaults]
     origins = {name: origin_of(getattr(estimator, name), defaults[name]) for name in names}
     origins |= dict.fromkeys(searched, SEARCHED)
-    class_weight = copy.deepcopy(getattr(estimator, "class_weight", None))
+    class_weight = from_json(to_json(getattr(estimator, "class_weight", None)))  # It is a copy, as a file holds it.
     return (result.record or FitRecord())._replace(origins=origins, class_weight=class_weight)
 
 
