@@ -180,6 +180,11 @@ def test_wrong_parameters_change_nothing(loss, changes, message):
     assert repr(model) == before
 
 
+def test_constructor_says_how_to_give_a_parameter_of_the_loss():
+    with pytest.raises(TypeError, match="Pass it to `set_params`"):
+        gpuboost.BoostingRegressor(loss="tweedie", loss__power=1.2)
+
+
 def test_searches_vary_the_power():
     grid = {"loss__power": [1.1, 1.9]}
     folds = [(np.arange(200), np.arange(200, 300))]

@@ -104,7 +104,7 @@ def changed_loss(loss: Any, changes: Mapping[str, Any]) -> Loss:
     if not isinstance(loss, Loss):
         raise ValueError(
             f"loss={loss!r} has no parameter {next(iter(changes))!r}, nor any other. "
-            "Give a loss that has, such as loss=gpuboost.losses.Focal()."
+            "Losses such as a regressor's 'tweedie' and a classifier's losses.Focal() have some."
         )
     present = loss.get_params()
     if all(name in present and present[name] is value for name, value in changes.items()):
