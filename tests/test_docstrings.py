@@ -10,6 +10,7 @@ import gpuboost
 import gpuboost.dask
 import gpuboost.mlflow
 import gpuboost.plot
+from gpuboost.estimators.forest_text import FOREST_TEXT
 from gpuboost.estimators.parameter_text import ATTRIBUTE_TEXT, PARAMETER_TEXT, format_default
 from tests.support import ROOT
 
@@ -83,12 +84,19 @@ def parameter_rows():
     return [table_row(f"`{name}`", defaults[name], text.meaning) for name, text in PARAMETER_TEXT.items()]
 
 
+def forest_rows():
+    return [table_row(f"`{name}`", text.meaning) for name, text in FOREST_TEXT.items()]
+
+
 def attribute_rows():
     return [table_row(f"`{name}`", text.meaning) for name, text in ATTRIBUTE_TEXT.items()]
 
 
-@pytest.mark.parametrize("make_rows", [parameter_rows, attribute_rows])
-def test_manual_has_the_docstrings_text(make_rows):
+@pytest.mark.parametrize(
+    ("page", "make_rows"),
+    [("parameters.md", parameter_rows), ("parameters.md", attribute_rows), ("forests.md", forest_rows)],
+)
+def test_manual_has_the_docstrings_text(page, make_rows):
     table = "\n".join(make_rows())
-    manual = (ROOT / "docs" / "parameters.md").read_text(encoding="utf-8")
-    assert f"---|\n{table}\n\n" in manual, f"docs/parameters.md should have these rows:\n{table}"
+    manual = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    assert f"---|\n{table}\n\n" in manual, f"docs/{page} should have these rows:\n{table}"

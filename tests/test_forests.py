@@ -124,13 +124,36 @@ def test_max_samples_is_the_mean_size_of_a_sample(max_samples, bootstrap):
     assert forest.nodes["count"][forest.starts[:-1]].mean() == pytest.approx(100, abs=5)
 
 
+def test_leaves_have_their_fraction_of_the_weight():
+    X, y = make_data(200, 3)
+    weight = 1e-3 * (2.1 + X[:, 1])
+    forest = forest_for(0, **ONE_TREE, min_weight_fraction_leaf=0.1).fit(X, y, weight).model_.forest
+    assert 0.0999 < forest.covers.min() / forest.covers[0] < 0.2
+
+
+def test_threshold_lies_in_the_middle_of_a_gap():
+    """The first column parts the rows at 0 and 10 of the second from all those between."""
+    X = np.column_stack([np.arange(11) % 10 == 0, np.arange(11.0)])
+    model = forest_for(0, **ONE_TREE).fit(X, [100] + [0] * 9 + [101])
+    np.testing.assert_allclose(model.predict([[1, 4], [1, 6]]), [100, 101])
+
+
+@pytest.mark.parametrize("categorical_features", [[], [0, 1, 2]])
+def test_equal_columns_share_the_splits(categorical_features):
+    column = np.where(np.arange(400) < 24, np.arange(400) % 12, 0.0)
+    X = np.column_stack([column] * 3)
+    model = forest_for(0, n_estimators=100, categorical_features=categorical_features).fit(X, column)
+    features = model.model_.forest.nodes["feature"]
+    np.testing.assert_allclose(np.bincount(features[features >= 0]) / np.sum(features >= 0), 1 / 3, atol=0.06)
+
+
 def test_tree_without_rows_predicts_the_mean(tmp_path):
     X, weight = np.zeros((3, 1)), [1.0, 2.0, 3.0]
-    model = forest_for(0, n_estimators=20, max_samples=1).fit(X, [5.0, 5.0, 5.0], weight)
-    assert (model.model_.forest.nodes["count"] == 0).any()
     classifier = forest_for(2, n_estimators=20, max_samples=1).fit(X, [0, 1, 1], weight)
     forest = classifier.model_.forest
-    np.testing.assert_allclose(forest.nodes["value"][forest.nodes["count"] == 0] * 20, 5 / 6)
+    is_empty = forest.nodes["count"] == 0
+    assert is_empty.any()
+    np.testing.assert_allclose(forest.nodes["value"][is_empty] * 20, 5 / 6)
     classifier.save(tmp_path / "model")
     assert gpuboost.load(tmp_path / "model").fingerprint_ == classifier.fingerprint_
 
@@ -199,6 +222,8 @@ def test_without_samples_there_is_nothing_out_of_bag():
     for name in ("oob_score_", "oob_prediction_"):
         with pytest.raises(AttributeError, match="bootstrap=True or max_samples"):
             getattr(model, name)
+    with pytest.raises(ValueError, match="bootstrap=True or max_samples"):
+        model.predict_interval([[0, 0, 0]])
 
 
 def test_statistics_of_many_labels_do_not_leak_into_the_out_of_bag_score():
@@ -210,6 +235,21 @@ def test_statistics_of_many_labels_do_not_leak_into_the_out_of_bag_score():
     model = forest_for(0, n_estimators=30, min_samples_leaf=3, categorical_features=[0]).fit(X[:4000], y[:4000])
     assert has_statistics(model)
     assert -0.1 < model.oob_score_ < model.score(X[4000:], y[4000:])
+
+
+def test_copies_of_a_row_are_left_out_together():
+    X, y = make_data(150, 4)
+    rows = np.repeat(np.arange(len(y)), 1 + np.arange(len(y)) % 3)
+    with_copies = forest_for(0).fit(X[rows], y[rows])
+    weighted = forest_for(0).fit(X, y, np.bincount(rows))
+    assert with_copies.fingerprint_ == weighted.fingerprint_
+    assert with_copies.oob_prediction_.tobytes() == weighted.oob_prediction_[rows].tobytes()
+
+
+def test_intervals_from_the_out_of_bag_errors_cover_new_rows():
+    X, y = make_data(2000, 4)
+    lower, upper = forest_for(0, n_estimators=40).fit(X[:600], y[:600]).predict_interval(X[600:], 0.8).T
+    assert np.mean((lower <= y[600:]) & (y[600:] <= upper)) == pytest.approx(0.81, abs=0.04)
 
 
 # The promise
@@ -230,9 +270,19 @@ def test_weighted_targets_with_gaps_are_the_same_everywhere():
     fit_everywhere(model, X, Y, sample_weight=2.1 + X[:, 1])
 
 
+def test_ties_and_gaps_of_sparse_and_categorical_features_are_the_same_everywhere():
+    X, y = make_data(200, 10, missing=0.02)
+    X[12:, :8] = 0
+    X[:, 6:] = np.rint(X[:, 6:])
+    y[12:] = 0
+    model = forest_for(0, n_estimators=3, max_features=0.7, random_splits=0.2, categorical_features=[6, 7, 8, 9])
+    fit_everywhere(model, X, y, is_costly=True)
+
+
 def test_batches_and_shards_give_the_local_fit():
     X, y = make_data(90, 3)
     X[:, 2] = telling_labels(y, 30)
+    X[80:], y[80:] = X[:10], y[:10]  # Another worker has the originals of these copies.
     weight = np.arange(len(y)) % 5.0
     model = forest_for(0, n_estimators=2, max_features=1, max_bins=8, categorical_features=[2])
     expected = outcome(clone(model).fit(X, y, weight), X)
@@ -258,6 +308,15 @@ def test_ctrl_c_leaves_the_mean_of_the_finished_trees(monkeypatch):
 
 
 # What a forest shares with boosting
+
+
+def test_trees_that_are_packed_in_parts_predict_the_same(monkeypatch):
+    X, y = make_data(100, 4, n_classes=3)
+    X[:, 0] = np.rint(2 * X[:, 0])
+    model = forest_for(3, categorical_features=[0])
+    expected = model.fit(X, y).predict_proba(X)
+    monkeypatch.setattr("gpuboost.model.forest.NODES_PACKED_AT_ONCE", 1)
+    assert model.fit(X, y).predict_proba(X).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("n_classes", [0, 2, 3])

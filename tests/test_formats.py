@@ -19,6 +19,7 @@ from tests.support import PLAIN, ROOT, make_data
 
 STORED = ROOT / "tests" / "stored"
 SMALL = PLAIN | {"kernels": "portable", "n_estimators": 2, "max_depth": 2}
+SMALL_FOREST = {"kernels": "portable", "device": "cpu", "n_estimators": 3, "max_depth": 2}
 
 X, y = make_data(120, 3, missing=0.05)
 POSITIVE = y + 5
@@ -63,6 +64,8 @@ LATER_FITS = {
         X, np.where(np.isnan(X), np.nan, y[:, None] - 1 < X)
     ),
     "focal": lambda: gpuboost.BoostingClassifier(loss=losses.Focal(1.5, 0.3), **SMALL).fit(X, y > 1),
+    "forest": lambda: gpuboost.ForestRegressor(**SMALL_FOREST).fit(X, y),
+    "forest_of_classes": lambda: gpuboost.ForestClassifier(**SMALL_FOREST).fit(X, GRADES),
 }
 
 
@@ -95,7 +98,11 @@ def rows_with_labels():
 
 def describe(estimator, X=X):
     """What must not change, as JSON values."""
-    results = {"predict": estimator.predict(X), **estimator.history_["train"]}
+    results = {"predict": estimator.predict(X)}
+    if hasattr(estimator, "oob_score_"):
+        results["oob_score"] = np.array(estimator.oob_score_)
+    else:
+        results |= estimator.history_["train"]
     if hasattr(estimator, "predict_proba"):
         results["predict_proba"] = estimator.predict_proba(X)
     if hasattr(estimator, "predict_survival_function"):
@@ -166,7 +173,7 @@ def test_stored_calibration_opens(version):
 
 @pytest.mark.parametrize("name", LATER_FITS)
 @pytest.mark.parametrize("version", range(2, container.VERSION + 1))
-def test_stored_file_of_a_later_loss_opens(version, name):
+def test_stored_file_of_a_later_kind_opens(version, name):
     folder = STORED / f"format_{version}"
     assert describe(gpuboost.load(folder / f"{name}.gpuboost")) == read_expected(folder)[name]
 

@@ -4,7 +4,6 @@ It is the boosting loop, with a loss that reads no score and a learning rate of 
 trees come to share a round. In the end each leaf is divided by the number of trees, so the model is the usual sum.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,15 +44,14 @@ class Averager(Booster):
         self.n_estimators = parameters.n_estimators
         super().__init__(data, parameters, metrics=[])
 
-    def averaged_values(self) -> Iterator[Targets]:
-        """For each output, its rows with the scaled values that its leaves average."""
+    def averaged_values(self, output: int) -> Targets:
+        """An output's rows, with the scaled values that its leaves average."""
         data = self.data
         assert isinstance(data.loss, AveragedLoss)
-        for output, parameter in enumerate(self.loss_parameters):
-            yield data.loss.averaged_values(data.targets_of(TRAIN), output, parameter)
+        return data.loss.averaged_values(data.targets_of(TRAIN), output, self.loss_parameters[output])
 
     def make_plan(self, parameters: Parameters, n_folds: int) -> Plan:
-        plan = make_forest_plan(self.data, parameters, self.averaged_values())
+        plan = make_forest_plan(self.data, parameters, self.averaged_values)
         self.n_copies = plan.settings.n_outputs // self.data.loss.n_outputs
         self.out_of_bag_scale = plan.settings.out_of_bag_scale
         return plan
@@ -73,8 +71,7 @@ class Averager(Booster):
         """Every hessian is its row's weight, so a node's sum of them is its cover, and needs no walk of the rows."""
         if self.data.targets.weight is None:
             return super().in_users_units(finished_trees)
-        scaled_covers = np.where(finished_trees.nodes["count"] > 0, finished_trees.nodes["weight"], 1.0)
-        covers = np.ldexp(scaled_covers, min(-self.data.weight_shift, LARGEST_EXPONENT))
+        covers = np.ldexp(finished_trees.nodes["weight"], min(-self.data.weight_shift, LARGEST_EXPONENT))
         return replace(super().in_users_units(finished_trees), weight_sums=covers)
 
     def take_average(self) -> Forest:
@@ -94,7 +91,8 @@ class Averager(Booster):
         roots = forest.starts[:-1]
         is_empty = forest.nodes["count"][roots] == 0
         if is_empty.any():
-            means = np.ldexp([rows.mean(rows.target) for rows in self.averaged_values()], -self.data.target_shift)
+            values_by_output = map(self.averaged_values, range(forest.n_outputs))
+            means = np.ldexp([rows.mean(rows.target) for rows in values_by_output], -self.data.target_shift)
             forest.nodes["value"][roots[is_empty]] = means[forest.output_of_tree[is_empty]]
 
     def out_of_bag_scores(self) -> HostArray:
@@ -123,5 +121,4 @@ def grow_forest(data: TrainingData, parameters: Parameters, progress: Progress) 
             raise
         # The out-of-bag sums may already have trees that the host has not read.
         return GrownForest(averager.take_average(), None, interrupt)
-    leaves_rows_out = parameters.bootstrap or parameters.subsample < 1
-    return GrownForest(averager.take_average(), averager.out_of_bag_scores() if leaves_rows_out else None, None)
+    return GrownForest(averager.take_average(), averager.out_of_bag_scores() if parameters.samples_rows else None, None)

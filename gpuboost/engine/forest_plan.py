@@ -5,7 +5,7 @@ one round, and the kernels take each of them for the tree of an output of its ow
 one another, so a tree has the same number however many there are, and all its draws go by that number.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from gpuboost.data.targets import Targets
@@ -32,6 +32,8 @@ WANTED_HISTOGRAM_SLOTS = 2048
 
 # Weighted gradients and hessians are rounded apart, so even equal targets give ratios that differ by about 2**−23.
 NOISE_SHARE = 2.0**-40
+# Boosting's penalty goes by the root's noise, and a deep node has far less. Classes were measured to gain nothing.
+CATEGORY_PENALTY_SHARE = 0.1
 EXACT_BITS = 52  # Sums of whole numbers stay exact in float64 while they are below twice 2 to this power.
 
 
@@ -64,8 +66,16 @@ def plan_side_by_side(data: TrainingData, parameters: Parameters) -> Plan:
     return replace(plan, log_rounds=log_rounds, log_trees=log_trees)
 
 
-def make_forest_plan(data: TrainingData, parameters: Parameters, values_by_output: Iterable[Targets]) -> Plan:
-    """`values_by_output` has each output's rows, with the values that its leaves average as their targets."""
+def share_of_variance(rows: Targets) -> float:
+    """In the mean square of these targets. The kernels take that for the noise, as boosting's gradients are centred."""
+    mean = rows.mean(rows.target)
+    mean_square = rows.mean(rows.target * rows.target)
+    return max(1 - mean * mean / mean_square, 0.0) if mean_square > 0 else 0.0
+
+
+def make_forest_plan(data: TrainingData, parameters: Parameters, values_of: Callable[[int], Targets]) -> Plan:
+    """`values_of` gives an output's rows, with the values that its leaves average as their targets."""
+    values_by_output = map(values_of, range(data.loss.n_outputs))
     own_ranges = [(rows.target.min(), rows.target.max()) for rows in values_by_output if rows.n_rows]
     ranges = [each for of_worker in data.communicator.allgather(own_ranges) for each in of_worker]
 
@@ -73,9 +83,10 @@ def make_forest_plan(data: TrainingData, parameters: Parameters, values_by_outpu
     settings = plan.settings
     settings.lowest_step = min(lowest for lowest, _ in ranges)
     settings.highest_step = max(highest for _, highest in ranges)
+    settings.is_forest = True
     settings.noise_share = NOISE_SHARE
-    # The penalty goes by the root's noise, which is far above that of a deep node.
-    settings.category_penalty = 0.0
+    is_regression = data.objective.task == "regression"
+    settings.category_penalty *= CATEGORY_PENALTY_SHARE * share_of_variance(values_of(0)) if is_regression else 0.0
     largest_sum = max(-settings.lowest_step, settings.highest_step, 1.0) * parameters.n_estimators
     settings.out_of_bag_scale = 2.0 ** (EXACT_BITS - exponent_of(largest_sum))
     return plan

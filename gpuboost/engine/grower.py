@@ -15,6 +15,7 @@ import numpy as np
 
 from gpuboost.array_types import Array, HostArray
 from gpuboost.kernels.binned import BinLayout
+from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.protocol import FinishedTrees, Workspace
 from gpuboost.kernels.records import SET_WORDS
 from gpuboost.kernels.round_queue import RoundSums
@@ -26,6 +27,7 @@ Derivatives = Callable[[Array], tuple[Array, Array]]
 CollectedTrees = tuple[HostArray, HostArray, HostArray]  # the first fields of `GrownRounds`
 
 CYCLE_MARGIN = 1.1  # A few idle cycles cost less than waiting for the device once more.
+NODES_IN_CACHE = 1 << 12  # Records are converted field by field, which is quick only while they stay there.
 
 
 class GrownRounds(NamedTuple):
@@ -40,6 +42,8 @@ class GrownRounds(NamedTuple):
 
 
 def join_trees(parts: Sequence[CollectedTrees]) -> CollectedTrees:
+    if len(parts) == 1:
+        return parts[0]
     nodes, sizes, sets = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     return nodes, sizes, sets
 
@@ -142,39 +146,49 @@ class Grower:
 
 
 def list_breadth_first(logged_nodes: HostArray) -> tuple[HostArray, HostArray]:
-    """The nodes that pruning has kept, tree by tree and level by level, as two indices into [tree, node]."""
-    tree = np.arange(len(logged_nodes))
-    node = np.zeros(len(logged_nodes), np.intp)
+    """The nodes that pruning has kept, tree by tree and level by level, as their trees and their places in the log."""
+    n_trees, capacity = logged_nodes.shape
+    all_nodes = logged_nodes.reshape(-1)
+    tree = np.arange(n_trees)
+    place = tree * capacity
     levels = []  # Each has that level of all trees.
     while len(tree):
-        levels.append((tree, node))
-        is_split = logged_nodes["is_split"][tree, node] != 0
-        left_child = logged_nodes["left"][tree, node][is_split]
-        tree = np.repeat(tree[is_split], 2)
-        node = np.column_stack([left_child, left_child + 1]).ravel()
-    tree, node = np.concatenate(levels, axis=1)
+        levels.append((tree, place))
+        is_split = all_nodes["is_split"][place] != 0
+        tree = tree[is_split]
+        left_child = tree * capacity + all_nodes["left"][place[is_split]]
+        tree = np.repeat(tree, 2)
+        place = np.column_stack([left_child, left_child + 1]).ravel()
+    tree, place = np.concatenate(levels, axis=1)
     by_tree = np.argsort(tree, kind="stable")
-    return tree[by_tree], node[by_tree]
+    return tree[by_tree], place[by_tree]
 
 
-def collect_trees(log: FinishedTrees, layout: BinLayout) -> CollectedTrees:
-    """The logged trees as a `Forest` holds them: its nodes, each tree's size, and the category sets."""
-    tree, node = list_breadth_first(log.nodes)
-    nodes = np.zeros(len(node), TREE_NODE)
+def convert_nodes(log: FinishedTrees, places: HostArray, layout: BinLayout, nodes: HostArray) -> HostArray:
+    """Fill in TREE_NODE records, which are zero, from these places of the log. Return their category sets."""
+    logged = log.nodes.reshape(-1).take(places)
     nodes["feature"] = LEAF
-    nodes["value"] = log.nodes["value"][tree, node]
-    nodes["count"] = log.nodes["count"][tree, node]
-    nodes["weight"] = log.nodes["sum_hessians"][tree, node]
+    nodes["value"] = logged["value"]
+    nodes["count"] = logged["count"]
+    nodes["weight"] = logged["sum_hessians"]
 
-    inner = np.flatnonzero(log.nodes["is_split"][tree, node])
-    splits = log.splits[tree[inner], node[inner]]
+    inner = np.flatnonzero(logged["is_split"])
+    splits = log.splits.reshape(-1).take(places[inner])
     is_categorical = splits["categorical"] != 0
     nodes["feature"][inner] = splits["feature"]
     nodes["missing_left"][inner] = splits["missing_left"]
     nodes["categorical"][inner] = splits["categorical"]
     nodes["threshold"][inner] = np.where(is_categorical, 0, layout.upper_edges(splits["feature"], splits["bin"]))
-    nodes["gain"][inner] = log.nodes["gain"][tree[inner], node[inner]]
-    return nodes, np.bincount(tree), splits["left_bins"][is_categorical]
+    nodes["gain"][inner] = logged["gain"][inner]
+    return splits["left_bins"][is_categorical]
+
+
+def collect_trees(log: FinishedTrees, layout: BinLayout) -> CollectedTrees:
+    """The logged trees as a `Forest` holds them: its nodes, each tree's size, and the category sets."""
+    tree, places = list_breadth_first(log.nodes)
+    nodes = np.zeros(len(places), TREE_NODE)
+    sets = [convert_nodes(log, places[block], layout, nodes[block]) for block in spans(len(places), NODES_IN_CACHE)]
+    return nodes, np.bincount(tree), np.concatenate(sets)
 
 
 def collect_roots(log: FinishedTrees) -> CollectedTrees:

@@ -50,5 +50,9 @@ class Parameters:
             )
 
     @property
+    def samples_rows(self) -> bool:
+        return self.bootstrap or self.subsample < 1
+
+    @property
     def binning(self) -> Binning:
         return Binning(self.max_bins, self.max_label_pairs, self.summed_columns, self.random_state)

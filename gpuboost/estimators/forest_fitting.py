@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any
 
@@ -14,9 +14,10 @@ from gpuboost.engine.averaging import grow_forest
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.training import TrainingInterrupt, make_model
+from gpuboost.engine.training_data import TrainingData
 from gpuboost.estimators.defaults import draw_seed
 from gpuboost.estimators.fitting import BaseFit
-from gpuboost.estimators.out_of_bag import with_out_of_bag
+from gpuboost.estimators.out_of_bag import merge_copies, with_out_of_bag
 from gpuboost.estimators.parameters import EnsembleParameters
 from gpuboost.estimators.rules import NONE, PROBABILITY, RULES, Rule, integer, is_number, one_of
 from gpuboost.estimators.task import Task
@@ -31,6 +32,7 @@ OWN_RULES = {
     "n_estimators": integer(1),
     "max_depth": integer(1) | NONE,
     "min_samples_leaf": integer(1),
+    "min_weight_fraction_leaf": Rule("a number from 0 to 0.5", lambda value: is_number(value) and 0 <= value <= 0.5),
     "max_features": FLOAT_SHARE | integer(1) | one_of("sqrt", "log2", None),
     "max_samples": FLOAT_SHARE | integer(1) | NONE,
     "random_splits": PROBABILITY,
@@ -62,6 +64,7 @@ class ForestParameters(EnsembleParameters):
     max_depth: int | None = None
     max_leaf_nodes: int | None = None
     min_samples_leaf: int = 1
+    min_weight_fraction_leaf: float = 0.0
     min_split_gain: float = 0.0
     max_features: float | int | str | None = 1.0
     bootstrap: bool = True
@@ -95,12 +98,20 @@ def share_of_rows(max_samples: float | None, n_rows: int) -> float:
     return max_samples / n_rows
 
 
+def with_least_leaf_weight(parameters: Parameters, data: TrainingData, fraction: float) -> Parameters:
+    """The parameters under which a leaf has at least this fraction of the mean weight of a sample."""
+    scaled_weight = fraction * parameters.subsample * data.targets.weight_of_terms(terms_per_row=1)
+    with np.errstate(over="ignore"):
+        least_weight = float(np.ldexp(scaled_weight, -data.weight_shift))
+    return replace(parameters, min_child_weight=max(least_weight, parameters.min_child_weight))
+
+
 class ForestFit(BaseFit):
     """Such a fit of a forest."""
 
     def resolve_values(self) -> dict[str, Any]:
         """For `parameters_`: those that decide the model, with a count of columns, a share of rows, and a seed."""
-        deciding_names = {field.name for field in fields(Parameters)} | {"max_samples"}
+        deciding_names = {field.name for field in fields(Parameters)} | {"max_samples", "min_weight_fraction_leaf"}
         given = {name: getattr(self.estimator, name) for name in FOREST_RULES if name in deciding_names}
         values = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
         values["max_features"] = count_node_columns(values["max_features"], len(self.schema.feature_columns))
@@ -111,21 +122,25 @@ class ForestFit(BaseFit):
     def engine_parameters(self, values: dict[str, Any]) -> Parameters:
         """A column with many labels may become several features, and a node draws the same share of those."""
         renamed = dict(values)
+        del renamed["min_weight_fraction_leaf"]  # `grow` applies it, once the weights are known.
         renamed["subsample"] = renamed.pop("max_samples")
         renamed["max_features"] /= len(self.schema.feature_columns)
         return Parameters(**UNSHRUNK_TREES, **renamed)
 
     def grow(self, kernels: Kernels, parameters: Parameters, values: dict[str, Any]) -> FitResult:
         (training,) = self.datasets(kernels)
-        self.reserve(kernels, [training.n_rows])
-        data = self.prepare(kernels, [training], parameters.binning)
+        merged, places = merge_copies(training, self.schema) if parameters.samples_rows else (training, slice(None))
+        self.reserve(kernels, [merged.n_rows])
+        data = self.prepare(kernels, [merged], parameters.binning)
+        parameters = with_least_leaf_weight(parameters, data, values["min_weight_fraction_leaf"])
         forest, out_of_bag_scores, interrupt = grow_forest(data, parameters, self.progress)
         result = FitResult(make_model(data, forest), {}, values, kernels.device, kernels.name, record=data.record)
         if interrupt is not None:
             raise TrainingInterrupt(result).with_traceback(interrupt.__traceback__)
         if out_of_bag_scores is None:
             return result
-        return with_out_of_bag(result, out_of_bag_scores, training, self.sources[0].find_kept_rows())
+        scores = merged.gather(out_of_bag_scores)[places]
+        return with_out_of_bag(result, scores, training, self.sources[0].find_kept_rows())
 
 
 def fit_forest(estimator: ForestParameters, task: Task, sources: Sequence[Source]) -> FitResult:

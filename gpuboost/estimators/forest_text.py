@@ -8,6 +8,7 @@ FOREST_TEXT = {
     "min_samples_leaf": Text(
         "int", "The fewest rows in a leaf, each as often as it was drawn, whatever their weights."
     ),
+    "min_weight_fraction_leaf": Text("float", "The least weight of a leaf, as a share of that of an average sample."),
     "max_features": Text(
         'float, int, "sqrt", "log2" or None',
         "The columns that each node draws: a share, a count, or that function of their number, rounded down. `1.0` and "

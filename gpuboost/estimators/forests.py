@@ -16,6 +16,7 @@ from gpuboost.estimators.base import BaseEnsemble
 from gpuboost.estimators.classifier import Classification, ClassWeight, accuracy
 from gpuboost.estimators.forest_fitting import FOREST_RULES, ForestParameters, fit_forest
 from gpuboost.estimators.forest_text import FOREST_TEXT
+from gpuboost.estimators.intervals import predict_interval
 from gpuboost.estimators.parameter_text import documented
 from gpuboost.estimators.regressor import Regression, r2
 from gpuboost.estimators.sklearn_bases import ClassifierMixin, RegressorMixin
@@ -24,7 +25,7 @@ from gpuboost.estimators.wrong_names import wrong_values
 from gpuboost.losses.averaging import ClassShares, TargetMeans
 from gpuboost.model.model import MULTILABEL
 
-WHEN_ROWS_ARE_LEFT_OUT = "with bootstrap=True or max_samples, and let the fit finish"
+HOW_TO_LEAVE_ROWS_OUT = "Fit the forest with bootstrap=True or max_samples, and let the fit finish."
 
 
 class ForestClassification(Classification):
@@ -84,7 +85,7 @@ class BaseForest(BaseEnsemble, ForestParameters):
         """The score of the out-of-bag predictions."""
         score = self._result().out_of_bag_score
         if score is None:
-            raise AttributeError(f"This forest has no oob_score_. Fit it {WHEN_ROWS_ARE_LEFT_OUT}.")
+            raise AttributeError(f"This forest has no oob_score_. {HOW_TO_LEAVE_ROWS_OUT}")
         return score
 
     @property
@@ -95,7 +96,7 @@ class BaseForest(BaseEnsemble, ForestParameters):
             return result.out_of_bag_predictions
         if result.out_of_bag_score is not None:
             raise AttributeError("A saved model keeps no rows, so a loaded one has oob_score_ but no oob_prediction_.")
-        raise AttributeError(f"This forest has no oob_prediction_. Fit it {WHEN_ROWS_ARE_LEFT_OUT}.")
+        raise AttributeError(f"This forest has no oob_prediction_. {HOW_TO_LEAVE_ROWS_OUT}")
 
 
 @documented(**FOREST_TEXT)
@@ -143,6 +144,30 @@ class ForestRegressor(RegressorMixin, BaseForest):
             It is in the library and on the device of `X` if that is an array, and else in NumPy.
         """
         return self._predict(X, self.model_.predictions)
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
+        """Predict a range for each target, from the errors of the out-of-bag predictions.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or dict of shape (n_rows, n_columns)
+            The features, with the columns of the fit.
+        coverage : float, default=0.9
+            The share of new rows that are to lie within their intervals, ends included, or after a weighted fit the
+            share of their weight. Half of the others are to lie on either side.
+
+        Returns
+        -------
+        array of float64, of shape (n_rows, 2) or (n_rows, n_targets, 2)
+            The lower and the upper bounds, where `predict` puts its result. If the training rows are too few for the
+            coverage, they are infinite, and a warning says so.
+
+        Raises
+        ------
+        ValueError
+            If the trees have left no rows out.
+        """
+        return predict_interval(self, X, coverage, offset=None, remedy=HOW_TO_LEAVE_ROWS_OUT)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Compute the coefficient of determination, R².

@@ -6,24 +6,46 @@ from dataclasses import replace
 import numpy as np
 
 from gpuboost.array_types import HostArray
+from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
+from gpuboost.data.schema import Schema
 from gpuboost.data.target_matrix import has_any_target
 from gpuboost.data.targets import Targets
+from gpuboost.engine.calibrating import calibrate
+from gpuboost.engine.held_out import HeldOut
 from gpuboost.engine.label_metrics import are_all_right
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.scaling import choose_target_shift
 from gpuboost.kernels.formulas import ARRAY_FORMULAS
 from gpuboost.model.model import MULTILABEL, Model
 
+FEWEST_COPIES = 0.01  # as a share of the rows. Fewer hardly move a score, and are not worth the time that weights take.
 
-def with_out_of_bag(result: FitResult, own_scores: HostArray, training: Dataset, is_kept: HostArray) -> FitResult:
-    """The result with its out-of-bag predictions and their score.
 
-    `own_scores` is [row, output] for this worker's training rows. `is_kept` has a flag for each row that the user gave
+def merge_copies(training: Dataset, schema: Schema) -> tuple[Dataset, HostArray | slice]:
+    """The rows with each set of copies as one row of their total weight, and where all workers' rows then stand.
+
+    Otherwise a tree that has left a row out would often have learnt from its copy.
+    """
+    originals = CopyFinder(training, schema).find_originals(training.targets.target)
+    is_original = originals == np.arange(len(originals))
+    if np.count_nonzero(~is_original) < FEWEST_COPIES * len(originals):
+        return training, slice(None)
+    own_weight = np.ones(training.n_rows) if training.targets.weight is None else training.targets.weight
+    totals = np.zeros(len(originals))
+    np.add.at(totals, originals, training.gather(own_weight))  # It adds in the order of the rows.
+    numbers = training.numbers_of(slice(0, training.n_rows))
+    merged = training.with_weight(totals[numbers]).take(np.flatnonzero(is_original[numbers]))
+    return merged, np.searchsorted(np.flatnonzero(is_original), originals)
+
+
+def with_out_of_bag(result: FitResult, scores: HostArray, training: Dataset, is_kept: HostArray) -> FitResult:
+    """The result with its out-of-bag predictions and their score. They also calibrate a regressor's intervals.
+
+    `scores` is [row, output] for all workers' training rows. `is_kept` has a flag for each row that the user gave
     to any worker, which is set if its weight is above zero.
     """
     model = result.model
-    scores = training.gather(own_scores)
     rows = gather_targets(training)
     has_scores = ~np.isnan(scores).any(axis=1)
 
@@ -35,7 +57,9 @@ def with_out_of_bag(result: FitResult, own_scores: HostArray, training: Dataset,
     is_judged = has_scores & has_any_target(rows.target) if rows.target.ndim == 2 else has_scores
     judged = np.flatnonzero(is_judged)
     score = score_rows(model, scores[judged], rows.take(judged)) if len(judged) else math.nan
-    return replace(result, out_of_bag_score=score, out_of_bag_predictions=predictions)
+    if model.task == "regression" and len(judged):
+        model = calibrate(model, HeldOut(scores, rows.target, rows.weight))
+    return replace(result, model=model, out_of_bag_score=score, out_of_bag_predictions=predictions)
 
 
 def gather_targets(training: Dataset) -> Targets:

@@ -102,9 +102,8 @@ def all_walks(model: Model, slot_of_node: HostArray) -> Iterator[Walk]:
 
 def forest_parts(forest: Forest) -> Iterator[tuple[Forest, int]]:
     """Runs of whole rounds with about NODES_AT_ONCE nodes, each with the number of its first node."""
-    rounds_at_once = forest.n_rounds * NODES_AT_ONCE // max(len(forest.nodes), 1)
-    for rounds in spans(forest.n_rounds, rounds_at_once):
-        yield forest.rounds(rounds.start, rounds.stop), forest.starts[rounds.start * forest.n_outputs]
+    for part, first_tree in forest.parts(NODES_AT_ONCE):
+        yield part, forest.starts[first_tree]
 
 
 class EdgeList(NamedTuple):

@@ -157,6 +157,7 @@ class Settings(Record):
     n_draw_limits: Int32  # 0 without row sampling
     n_samples: Int32  # of rows, in a round: 1 for all of its trees, or one for each output
     trees_per_draw: Int32  # So many consecutive trees draw their rows by the same hashes.
+    is_forest: Int32  # Ties between features are drawn, and thresholds are centred. See `split_rules.py`.
     has_missing_targets: Int32  # A row is in no sample of an output for which its target is NaN.
     max_depth: Int32  # of any tree; the leaves and the rows may make it less than `given_depth`
     given_depth: Int32  # the limit from which a round takes off its draw

@@ -12,6 +12,7 @@ from gpuboost.exact.sums import N_BUCKETS, bucket_totals
 from gpuboost.kernels.arrays import flush
 from gpuboost.kernels.buffers import NOT_KEPT, Buffers, count_summed_channels
 from gpuboost.kernels.records import GROWING, IDLE, LoopState, Settings, Split, TreeState
+from gpuboost.kernels.split_rules import first_in_ties, tie_rank
 
 Snapshot = dict[str, HostArray]  # by the name of a buffer, or of a field of its records
 
@@ -115,8 +116,9 @@ class Snapshots:
         best = np.zeros(len(new_nodes), Split.struct)
         for index in np.flatnonzero(new_nodes["needs_search"] | new_nodes["is_searched"]):
             own = candidates[index]
-            by_score_then_feature = np.lexsort((own["feature"], -own["split_score"]))
-            winner: Split = own[by_score_then_feature[0]]
+            first_feature = first_in_ties(self.settings, new_nodes[index])
+            ranks = [tie_rank(feature, first_feature) for feature in own["feature"].tolist()]
+            winner: Split = own[np.lexsort((ranks, -own["split_score"]))[0]]
             if winner.split_score > 0:
                 best[index] = winner
         root_sums = fields_of("nodes", nodes[:1], ["gradient", "hessian"])

@@ -49,6 +49,7 @@ from gpuboost.kernels.records import (
 
 NO_SPLIT = -1.0  # the score of a split that is not allowed, or that cannot win
 NEARLY_ONE = 1 - 2.0**-40  # It is further from 1 than rounding can move a product of three numbers.
+AFTER_ALL_FEATURES = 1 << 30
 
 
 class Sums(NamedTuple):
@@ -67,6 +68,8 @@ class SplitRules(NamedTuple):
     gradient_unit: float  # the gradient that 1 in a scaled sum stands for
     hessian_unit: float
     l2: float
+    first_feature: int  # as `first_in_ties` gives it
+    centres_thresholds: bool
     constrained: bool  # The remaining fields matter only if this is set.
     l1: float
     lower: float  # the node's bounds on steps
@@ -246,15 +249,29 @@ def split_gain(score: float, node: Node, settings: Settings, tree_state: TreeSta
     return scaled_gain / (tree_state.gradient_scale * tree_state.gradient_scale)
 
 
-def is_better_split(score: float, feature: int, last_bin: int, best: Split) -> bool:
-    """The higher score wins, then the lower feature, and then the lower threshold.
+def first_in_ties(settings: Settings, node: Node) -> int:
+    """The feature that wins any tie at a node. In boosting it is the lowest.
+
+    A forest has countless tiny nodes that most features split equally well. Each draws its own, or the first columns
+    would get all those splits, which makes the trees alike and the importances wrong.
+    """
+    return (node.path_hash * settings.n_features) >> 32 if settings.is_forest else 0
+
+
+def tie_rank(feature: int, first_feature: int) -> int:
+    """The lower rank wins a tie. The features rise from the first one, and those below it come last."""
+    return feature + AFTER_ALL_FEATURES if 0 <= feature < first_feature else feature
+
+
+def is_better_split(score: float, feature: int, last_bin: int, best: Split, first_feature: int) -> bool:
+    """The higher score wins, then the lower `tie_rank`, and then the lower threshold.
 
     In a full tie `best` stays. So a search tries missing values on the right first, for that side to win.
     """
     if score != best.split_score:
         return score > best.split_score
     if feature != best.feature:
-        return feature < best.feature
+        return tie_rank(feature, first_feature) < tie_rank(best.feature, first_feature)
     return last_bin < best.bin
 
 
@@ -282,6 +299,14 @@ def category_penalty(n_categories: int, total: Sums, settings: Settings, tree_st
 
 
 # Where a row goes
+
+
+def centre_threshold(last_left_bin: int, first_right_bin: int) -> int:
+    """A forest's best threshold lies in the middle of the bins that are empty between its two sides.
+
+    In a tiny node that gap is wide, and a threshold at its lower end would send all new values within it right.
+    """
+    return (last_left_bin + first_right_bin) // 2
 
 
 def missing_goes_left(left_count: int, node_count: int) -> bool:

@@ -58,7 +58,7 @@ class TrainingInputs:
     log_rounds: int  # the rounds whose metrics can wait to be read
     log_trees: int  # the trees that can: those of all these rounds, or only some of one round
     logged_rows: HostArray  # the validation rows whose scores are logged after each round, counted among all rows
-    n_forest_trees: int = 0  # 0 in boosting. Any trees after these only fill a forest's last round.
+    n_forest_trees: int = 0  # Any trees after these only fill a forest's last round.
 
     @property
     def n_metrics(self) -> int:
@@ -94,7 +94,7 @@ class TrainingInputs:
 
     @property
     def is_forest(self) -> bool:
-        return self.n_forest_trees > 0
+        return bool(self.settings.is_forest)
 
     @property
     def widens_draws(self) -> bool:

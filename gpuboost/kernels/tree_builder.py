@@ -43,7 +43,14 @@ from gpuboost.kernels.records import (
     Split,
     TreeState,
 )
-from gpuboost.kernels.split_rules import bound_children, clip_step, is_better_split, leaf_step, split_gain
+from gpuboost.kernels.split_rules import (
+    bound_children,
+    clip_step,
+    first_in_ties,
+    is_better_split,
+    leaf_step,
+    split_gain,
+)
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 ROOT = 0
@@ -286,13 +293,14 @@ def accept_split(state: HostState, node: int) -> bool:
     settings = state.settings[0]
     tree_state = state.tree_state[0]
     candidates = state.candidates[node - tree_state.first_new]
+    record = state.nodes[log_row(state), node]
+    first_feature = first_in_ties(settings, record)
     best = candidates[0]
     for group in range(1, len(candidates)):
         candidate = candidates[group]
-        if is_better_split(candidate.split_score, candidate.feature, candidate.bin, best):
+        if is_better_split(candidate.split_score, candidate.feature, candidate.bin, best, first_feature):
             best = candidate
     if best.split_score > 0:
-        record = state.nodes[log_row(state), node]
         gain = split_gain(best.split_score, record, settings, tree_state)
         noise = settings.noise_share * record.value * record.value * record.sum_hessians
         if gain > settings.min_gain and gain > noise:

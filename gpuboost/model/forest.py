@@ -18,7 +18,7 @@ Outside this drawing, a node's number is its place in the whole table.
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -26,11 +26,13 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.kernels.arrays import narrow_thresholds
+from gpuboost.kernels.blocks import spans
 from gpuboost.kernels.protocol import PackedTrees
 from gpuboost.kernels.records import BRANCH, SET_WORDS
 
 LEAF = -1  # A leaf has this in place of a feature.
 NODE_LIMIT = 2**31  # Kernels number the nodes with int32.
+NODES_PACKED_AT_ONCE = 1 << 18
 
 # A node of a finished tree. The fields' names, types and order are part of the model file.
 TREE_NODE = np.dtype(
@@ -216,11 +218,22 @@ class Forest:
         """[node + 1]: the number of categorical splits before it. For such a split, that is its row of `sets`."""
         return np.cumulative_sum(self.nodes["categorical"], dtype=np.int64, include_initial=True)
 
+    @cached_property
+    def sets_before_tree(self) -> HostArray:
+        """[tree + 1]: the same for each root, without an array as long as the table."""
+        return np.searchsorted(np.flatnonzero(self.nodes["categorical"]), self.starts)
+
+    def parts(self, n_nodes: int) -> Iterator[tuple["Forest", int]]:
+        """Runs of whole rounds with about so many nodes, each with the number of its first tree."""
+        rounds_at_once = self.n_rounds * n_nodes // max(len(self.nodes), 1)
+        for rounds in spans(self.n_rounds, rounds_at_once):
+            yield self.rounds(rounds.start, rounds.stop), rounds.start * self.n_outputs
+
     def rounds(self, start: int, stop: int) -> "Forest":
         """The rounds from `start` to before `stop`, with the same intercept. Its arrays are views of these."""
         trees = slice(start * self.n_outputs, stop * self.n_outputs)
         nodes = slice(self.starts[trees.start], self.starts[trees.stop])
-        sets = slice(self.sets_before[nodes.start], self.sets_before[nodes.stop])
+        sets = slice(self.sets_before_tree[trees.start], self.sets_before_tree[trees.stop])
         weight_sums = None if self.weight_sums is None else self.weight_sums[nodes]
         return Forest(self.intercept, self.nodes[nodes], self.sizes[trees], self.sets[sets], weight_sums)
 
@@ -267,30 +280,43 @@ class Forest:
     def packed(self, dtype: str) -> PackedTrees:
         """The trees as the prediction kernels read them, for features of "float32" or "float64". It is made once."""
         if dtype not in self._packed_by_dtype:
-            last_nodes = self.starts[1:] - 1  # In breadth-first order, no node of a tree is deeper than its last.
-            unused_set = np.zeros((1, SET_WORDS), np.uint32)
-            trees = PackedTrees(
-                branches=self._branches(dtype),
-                values=self.nodes["value"].astype(np.float64),
-                roots=self.starts[:-1].astype(np.int32),
-                depths=self.depth[last_nodes],
-                sets=np.concatenate([unused_set, self.sets]),
-            )
-            trees.layouts = {}
-            self._packed_by_dtype[dtype] = trees
+            self._packed_by_dtype[dtype] = self._pack(dtype)
         return self._packed_by_dtype[dtype]
 
-    def _branches(self, dtype: str) -> HostArray:
+    def _pack(self, dtype: str) -> PackedTrees:
+        """It goes by parts, whose derived arrays are dropped. For deep trees those would outweigh the result."""
+        branches = np.zeros(len(self.nodes), BRANCH[dtype])
+        depths = np.zeros(self.n_trees, np.int32)
+        for part, first_tree in self.parts(NODES_PACKED_AT_ONCE):
+            first_node = self.starts[first_tree]
+            own_branches = part._branches(dtype, first_node, self.sets_before_tree[first_tree])
+            branches[first_node : first_node + len(own_branches)] = own_branches
+            last_nodes = part.starts[1:] - 1  # In breadth-first order, no node of a tree is deeper than its last.
+            depths[first_tree : first_tree + part.n_trees] = part.depth[last_nodes]
+
+        unused_set = np.zeros((1, SET_WORDS), np.uint32)
+        trees = PackedTrees(
+            branches=branches,
+            values=self.nodes["value"].astype(np.float64),
+            roots=self.starts[:-1].astype(np.int32),
+            depths=depths,
+            sets=np.concatenate([unused_set, self.sets]),
+        )
+        trees.layouts = {}
+        return trees
+
+    def _branches(self, dtype: str, n_earlier_nodes: int, n_earlier_sets: int) -> HostArray:
         """[node]: BRANCH records. A leaf sends every row left, to itself, so that a walk need not test for leaves."""
         nodes = self.nodes
         thresholds = np.where(self.is_leaf, np.inf, nodes["threshold"])
         missing_left = self.is_leaf | nodes["missing_left"]
-        set_number = np.where(nodes["categorical"], self.sets_before[1:], 0)  # Sets count from 1, and 0 means none.
+        # Sets count from 1, and 0 means none.
+        set_number = np.where(nodes["categorical"], n_earlier_sets + self.sets_before[1:], 0)
 
         branches = np.zeros(len(nodes), BRANCH[dtype])
         branches["threshold"] = narrow_thresholds(thresholds, dtype)
         branches["feature"] = np.where(self.is_leaf, 0, nodes["feature"])
-        branches["left"] = self.left
+        branches["left"] = n_earlier_nodes + self.left
         branches["rule"] = (set_number << 1) | missing_left
         return branches
 

@@ -17,8 +17,10 @@ from gpuboost.kernels.split_rules import (
     Sums,
     category_order_key,
     category_penalty,
+    centre_threshold,
     draw_cut,
     draw_threshold,
+    first_in_ties,
     has_random_splits,
     is_better_split,
     is_within_draw,
@@ -94,6 +96,8 @@ def read_rules(state: State, node: Node, monotone: int) -> SplitRules:
         gradient_unit=1.0 / tree_state.gradient_scale,
         hessian_unit=1.0 / tree_state.hessian_scale,
         l2=settings.l2,
+        first_feature=first_in_ties(settings, node),
+        centres_thresholds=settings.is_forest != 0,
         constrained=settings.constrained != 0,
         l1=settings.l1,
         lower=node.lower,
@@ -111,6 +115,8 @@ def unconstrained(rules: SplitRules) -> SplitRules:
         gradient_unit=rules.gradient_unit,
         hessian_unit=rules.hessian_unit,
         l2=rules.l2,
+        first_feature=rules.first_feature,
+        centres_thresholds=rules.centres_thresholds,
         constrained=False,
         l1=0.0,
         lower=0.0,
@@ -171,6 +177,15 @@ def score_thresholds(
 
 
 @helper
+def centre_in_gap(bins: FeatureBins, best: Split) -> None:
+    """Apply `centre_threshold` to a split on this feature, unless it sends all values left."""
+    for place in range(missing_place(bins)):
+        if bins.codes[place] > best.bin and bins.counts[place] > 0:
+            best.bin = centre_threshold(best.bin, widen(bins.codes[place]))
+            return
+
+
+@helper
 def search_thresholds(
     state: State, thread: int, bins: FeatureBins, total: Sums, rules: SplitRules, best: Split
 ) -> None:
@@ -192,7 +207,7 @@ def search_thresholds(
         while double_bits(scores[unsigned(place)]) != highest:
             place += 1
         last_bin = widen(bins.codes[place])
-        if is_better_split(scores[place], bins.feature, last_bin, best):
+        if is_better_split(scores[place], bins.feature, last_bin, best, rules.first_feature):
             sums = running_sums[:, place]
             left = Sums(widen(sums[COUNTS]), widen(sums[GRADIENTS]), widen(sums[HESSIANS]))
             replace_best(best, scores[place], bins.feature, left)
@@ -201,6 +216,8 @@ def search_thresholds(
             best.categorical = False
 
     if best.feature == bins.feature:
+        if rules.centres_thresholds:
+            centre_in_gap(bins, best)
         place_unseen_values(best, missing.n_rows, total)
 
 
@@ -233,7 +250,7 @@ def try_random_threshold(node: Node, bins: FeatureBins, total: Sums, rules: Spli
             left = add_bin(left, bins, missing_place(bins))
         parts_off_missing = missing_left == 0 and left.n_rows + n_missing == total.n_rows
         score = split_score(left, total, rules, max(best.split_score, 0.0), parts_off_missing)
-        if score > 0 and is_better_split(score, bins.feature, drawn_bin, best):
+        if score > 0 and is_better_split(score, bins.feature, drawn_bin, best, rules.first_feature):
             replace_best(best, score, bins.feature, left)
             best.bin = drawn_bin
             best.missing_left = missing_left
@@ -333,7 +350,8 @@ def search_subsets(
         if is_random and index != drawn_cut:
             continue
         score = split_score(left, total, rules, best.split_score, parts_off_missing=False) - penalty
-        if is_better_split(score, bins.feature, N_BINS, best):  # In a tie of two cuts the earlier one stays.
+        # In a tie of two cuts the earlier one stays.
+        if is_better_split(score, bins.feature, N_BINS, best, rules.first_feature):
             replace_best(best, score, bins.feature, left)
             best_n_left = index + 1
     if best_n_left > 0:

@@ -31,6 +31,7 @@ from gpuboost.kernels.records import MISSING_BIN, Settings, Split
 from gpuboost.kernels.split_rules import (
     SplitRules,
     Sums,
+    centre_threshold,
     has_random_splits,
     is_better_split,
     may_interact,
@@ -153,16 +154,21 @@ def search_plain_thresholds(
 ) -> None:
     """`search_thresholds` for a feature without missing values, in one pass that takes the bins out of the cells."""
     left = Sums(0, 0, 0)
+    awaits_centring = False
     while occupied_words:
         code, occupied_words = take_lowest_code(state.occupied_bins[thread], occupied_words)
+        if awaits_centring:
+            best.bin = centre_threshold(best.bin, code)
+            awaits_centring = False
         sums = take_bin(state, thread, code)
         left = Sums(left.n_rows + sums.n_rows, left.gradient + sums.gradient, left.hessian + sums.hessian)
         score = split_score(left, total, rules, best.split_score, parts_off_missing=False)
-        if score > 0 and is_better_split(score, feature, code, best):
+        if score > 0 and is_better_split(score, feature, code, best, rules.first_feature):
             replace_best(best, score, feature, left)
             best.bin = code
             best.missing_left = missing_goes_left(left.n_rows, total.n_rows)
             best.categorical = False
+            awaits_centring = rules.centres_thresholds
 
 
 @helper

@@ -72,8 +72,11 @@ def search_band(state: State, thread: int, node: int, band: int, group: int) -> 
         # With one rare bin there is one way to part the rows. Its score does not depend on which side is the left, and
         # a constraint or a penalty can only lower it. So most one-hot columns end here.
         score_to_reach = max(best.split_score, 0.0)
-        if stop - start == 1 and split_score(rare, total, free_rules, score_to_reach, True) <= score_to_reach:
-            continue
+        if stop - start == 1:
+            score = split_score(rare, total, free_rules, score_to_reach, True)
+            may_win_tie = score > 0 and free_rules.first_feature > 0  # Otherwise the earlier feature would.
+            if score < score_to_reach or (score == score_to_reach and not may_win_tie):
+                continue
         feature = state.sparse_features[position]
         common = Sums(total.n_rows - rare.n_rows, total.gradient - rare.gradient, total.hessian - rare.hessian)
         offer_feature(state, thread, node, sparse_bins(state, thread, feature, items[start:stop], common), total, group)

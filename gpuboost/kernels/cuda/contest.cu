@@ -4,12 +4,12 @@ constexpr int NO_FEATURE = -1;
 
 struct Contender {
   double split_score;
-  int feature;
+  int rank;   // the `tie_rank` of its feature
   int index;  // whatever the caller wants to know of the winner
 };
 
 __device__ inline Contender better_of(const Contender& first, const Contender& second) {
-  return is_better_split(second.split_score, second.feature, first.split_score, first.feature) ? second : first;
+  return is_better_split(second.split_score, second.rank, first.split_score, first.rank) ? second : first;
 }
 
 // The first of each `n_lanes` neighbours gets their best. Of equal ones, that is the lowest lane's. `n_lanes` is a
@@ -19,7 +19,7 @@ __device__ inline Contender best_of_lanes(Contender best, int n_lanes) {
   for (int distance = 1; distance < n_lanes; distance *= 2) {
     Contender other;
     other.split_score = __shfl_down_sync(ALL_LANES, best.split_score, distance);
-    other.feature = __shfl_down_sync(ALL_LANES, best.feature, distance);
+    other.rank = __shfl_down_sync(ALL_LANES, best.rank, distance);
     other.index = __shfl_down_sync(ALL_LANES, best.index, distance);
     best = better_of(best, other);
   }

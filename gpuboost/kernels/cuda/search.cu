@@ -113,6 +113,18 @@ __device__ __forceinline__ void for_each_threshold(const Run& run, const Bins& b
   }
 }
 
+// The code of the first bin after this listed one that has rows. Some later value bin must have any.
+template <class Bins>
+__device__ __forceinline__ int next_occupied_code(const Search& search, const SearchedFeature& feature,
+                                                  const Bins& bins, int index) {
+  int next = index + 1;
+#pragma unroll 1
+  while (bins[next].n_rows == 0) {
+    ++next;
+  }
+  return code_of(feature, search.sparse_codes, next);
+}
+
 // Improves `search.best`. Within a feature only a higher score replaces it, so the first of equal ones wins.
 // `may_split()` is asked only about a threshold that would win.
 template <class Bins, class MaySplit>
@@ -127,13 +139,18 @@ __device__ __forceinline__ void score_run(Search& search, const Run& run, const 
     const bool parts_off_missing = !missing_left && left.n_rows + run.missing.n_rows == search.total.n_rows;
     const double score =
         split_score<CONSTRAINED>(left, search.total, search.rules, best.split_score, parts_off_missing);
-    if (score <= 0 || !is_better_split(score, feature, best.split_score, best.feature)) return;
+    if (score <= 0) return;
+    const int first_feature = search.rules.first_feature;
+    const int best_rank = tie_rank(best.feature, first_feature);
+    if (!is_better_split(score, tie_rank(feature, first_feature), best.split_score, best_rank)) return;
     is_barred = best.feature != feature && !may_split();
     if (is_barred) return;
 
     search.sure_score = fmaxf(search.sure_score, bounds.lower);
     const int code = run.drawn_index == EVERY_BIN ? code_of(run.feature, search.sparse_codes, index) : run.drawn_code;
     best = {score, left, feature, (u8)code, missing_left};
+    const bool is_centred = search.rules.centres_thresholds && run.drawn_index == EVERY_BIN && !parts_off_missing;
+    if (is_centred) best.bin = centre_threshold(code, next_occupied_code(search, run.feature, bins, index));
     // These two decide the way of values that training never brought to the node: larger ones, and missing ones.
     if (parts_off_missing) best.bin = LAST_VALUE_BIN;
     if (run.missing.n_rows == 0) best.missing_left = missing_goes_left(left.n_rows, search.total.n_rows);
@@ -242,8 +259,9 @@ __device__ inline Split as_split(const Threshold& threshold) {
 }
 
 // Writes the best of the lanes' thresholds. Within a feature the lanes have rising bins, so the lower one wins a tie.
-__device__ inline void write_best_of_warp(const Threshold& own, Split& candidate) {
-  const Contender winner = best_of_lanes({own.split_score, own.feature, lane_in_warp()}, WARP_SIZE);
+__device__ inline void write_best_of_warp(const Threshold& own, int first_feature, Split& candidate) {
+  const int rank = tie_rank(own.feature, first_feature);
+  const Contender winner = best_of_lanes({own.split_score, rank, lane_in_warp()}, WARP_SIZE);
   if (lane_in_warp() == __shfl_sync(ALL_LANES, winner.index, 0)) candidate = as_split(own);
 }
 
@@ -308,6 +326,6 @@ extern "C" __global__ void __launch_bounds__(WARP_SIZE, CONSTRAINED ? 12 : 16) s
     } else {
       search_narrow_group(settings, search, {searched, sizes.n_narrow, group - groups.wide, groups.narrow}, may_use);
     }
-    write_best_of_warp(search.best, candidates[new_node * groups.all() + group]);
+    write_best_of_warp(search.best, rules.first_feature, candidates[new_node * groups.all() + group]);
   }
 }

@@ -36,6 +36,8 @@ __device__ inline SplitRules read_rules(const Settings& settings, const TreeStat
   rules.l2 = settings.l2;
   rules.min_hessian = tree_state.min_hessian;
   rules.min_samples_leaf = settings.min_samples_leaf;
+  rules.first_feature = first_in_ties(settings, node);
+  rules.centres_thresholds = settings.is_forest;
   rules.gradient_unit = 1 / tree_state.gradient_scale;
   rules.l1 = settings.l1;
   rules.lower = node.lower;

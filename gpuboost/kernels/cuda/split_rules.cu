@@ -12,6 +12,8 @@ struct SplitRules {
   double l2;
   i64 min_hessian;  // scaled
   int min_samples_leaf;
+  int first_feature;  // as `first_in_ties` gives it
+  bool centres_thresholds;
   // Only constrained splits read the rest.
   double gradient_unit;
   double l1;
@@ -111,9 +113,25 @@ __device__ inline double split_gain(double score, const Node& node, const Settin
   return (score - cost_of_second_leaf) / (node.sum_hessians + 2 * settings.l2) / (scale * scale);
 }
 
-// The higher score wins, and then the lower feature. Within a feature the searches keep the first of equal scores.
-__device__ inline bool is_better_split(double score, int feature, double other_score, int other_feature) {
-  return score > other_score || (score == other_score && feature < other_feature);
+// The feature that wins any tie at a node. In boosting it is the lowest, and a forest's node draws it.
+__device__ inline int first_in_ties(const Settings& settings, const Node& node) {
+  return settings.is_forest ? ((u64)(u32)node.path_hash * (u32)settings.n_features) >> 32 : 0;
+}
+
+// The lower rank wins a tie. The features rise from the first one, and those below it come last.
+__device__ inline int tie_rank(int feature, int first_feature) {
+  constexpr int AFTER_ALL_FEATURES = 1 << 30;
+  return (u32)feature < (u32)first_feature ? feature + AFTER_ALL_FEATURES : feature;
+}
+
+// The higher score wins, and then the lower `tie_rank`. Within a feature the searches keep the first of equal scores.
+__device__ inline bool is_better_split(double score, int rank, double other_score, int other_rank) {
+  return score > other_score || (score == other_score && rank < other_rank);
+}
+
+// A forest's best threshold lies in the middle of the bins that are empty between its two sides.
+__device__ inline int centre_threshold(int last_left_bin, int first_right_bin) {
+  return (last_left_bin + first_right_bin) / 2;
 }
 
 // If a node's training rows have no missing value of its feature, later ones follow the larger child.

@@ -163,7 +163,8 @@ extern "C" __global__ void __launch_bounds__(N_BINS, 2) search_subsets(
     if (threadIdx.x == 0) candidate = {NO_SPLIT};
     if (total.hessian == 0) continue;  // The categories' keys would divide by it.
 
-    double best_score = 0;  // The features rise, so only a higher score replaces it.
+    const int first_feature = first_in_ties(settings, nodes[node]);
+    Contender best = {0, NO_FEATURE};  // Only a score above 0 replaces this.
     for (int place = group; place < sizes.n_categorical; place += groups.categorical) {
       const SearchedFeature feature = searched[place];
       const bool may_split = may_split_on(settings, nodes, splits, interaction_sets, node, feature);
@@ -174,8 +175,9 @@ extern "C" __global__ void __launch_bounds__(N_BINS, 2) search_subsets(
       if (!may_split) continue;
       const int code = code_of(feature, sparse_codes, min(threadIdx.x, feature.last_bin));
       const Cut cut = rank_categories(settings, tree_state, nodes[node], feature, code, total, categories);
-      if (categories.scores[categories.best_rank] <= best_score) continue;
-      best_score = categories.scores[categories.best_rank];
+      const Contender own = {categories.scores[categories.best_rank], tie_rank(feature.feature, first_feature)};
+      if (!is_better_split(own.split_score, own.rank, best.split_score, best.rank)) continue;
+      best = own;
       write_subset(categories, cut, code, total, feature.feature, candidate);
     }
   }

@@ -33,11 +33,11 @@ struct Candidates {
 
 // The best of a node's candidates, which `n_lanes` neighbours look through together, and the first of them gets. All
 // lanes of the warp must call it, with no candidates if they have no node to look at.
-__device__ inline int best_candidate(const Split* candidates, int n_candidates, int n_lanes) {
+__device__ inline int best_candidate(const Split* candidates, int n_candidates, int n_lanes, int first_feature) {
   Contender best = {NO_SPLIT, NO_FEATURE, 0};
 #pragma unroll 4
   for (int index = threadIdx.x & (n_lanes - 1); index < n_candidates; index += n_lanes) {
-    best = better_of(best, {candidates[index].split_score, candidates[index].feature, index});
+    best = better_of(best, {candidates[index].split_score, tie_rank(candidates[index].feature, first_feature), index});
   }
   return best_of_lanes(best, n_lanes).index;
 }
@@ -78,7 +78,8 @@ __device__ inline int accept_splits(const Tree& tree, const Candidates& candidat
     const bool exists = node < tree_state.n_nodes;
     const int n_candidates = exists && has_candidates(tree.nodes[node]) ? candidates.per_node : 0;
     const Split* own_candidates = candidates.splits + (node - tree_state.first_new) * n_candidates;
-    const Split& best = own_candidates[best_candidate(own_candidates, n_candidates, n_lanes)];
+    const int first_feature = exists ? first_in_ties(settings, tree.nodes[node]) : 0;
+    const Split& best = own_candidates[best_candidate(own_candidates, n_candidates, n_lanes, first_feature)];
     const bool leads = exists && threadIdx.x % n_lanes == 0;
     const bool is_accepted = leads && accept_split(tree, node, best, settings, tree_state);
     const Scan scan = scan_block(is_accepted);

@@ -23,6 +23,7 @@ FEWEST_ROWS_TO_SCAN = 32
 FEWEST_STEPS_TO_LAY_OUT = 1 << 14  # A shorter walk is over before even one tree could be laid out.
 STEPS_PER_NODE_LAID_OUT = 50  # Laying a node out takes about as long as so many steps of a walk.
 NODES_LAID_OUT_FOR_LATER = 1 << 21  # A call lays out so many nodes of a model's own trees for the sake of later calls.
+MOST_NODES_LAID_OUT = 1 << 25  # Laying more out would take many gigabytes, and gain little over walks that miss caches.
 
 # A block of rows should be worth a thread, and yet end within a small fraction of a second. These count its walks,
 # which are pairs of a row and a tree.
@@ -43,7 +44,7 @@ def kept_layout(trees: PackedTrees, make_layout: Callable[[PackedTrees], Layout]
 
 
 def scan_pays(trees: PackedTrees, n_rows: int) -> bool:
-    if n_rows < FEWEST_ROWS_TO_SCAN:
+    if n_rows < FEWEST_ROWS_TO_SCAN or len(trees.branches) > MOST_NODES_LAID_OUT:
         return False
     if trees.layouts is not None and lay_out in trees.layouts:
         return True

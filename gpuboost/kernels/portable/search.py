@@ -2,8 +2,8 @@
 
 Both searches work alike. They put a feature's bins in an order, take running sums along it, and so have the left
 child of every possible split. `split_rules.py` scores all of those at once, and the first of the highest scores wins.
-So a tie goes to the lowest feature, then to the lowest bin, and then to missing values on the right. At a node with
-random splits, only one drawn place in each feature's order is a candidate.
+So a tie goes to the lowest `tie_rank`, then to the lowest bin, and then to missing values on the right. At a node
+with random splits, only one drawn place in each feature's order is a candidate.
 
 Histograms are [channel, node, feature, bin], with missing values in the last bin. Each search returns a `Split` for
 each node, whose `feature` is a position in the histograms. Its score is below zero if no split is allowed.
@@ -20,11 +20,14 @@ from gpuboost.kernels.portable.split_rules import (
     SplitContext,
     category_order_key,
     category_penalty,
+    centre_threshold,
     draw_cut,
     draw_threshold,
+    first_in_ties,
     has_random_splits,
     missing_goes_left,
     split_score,
+    tie_rank,
 )
 from gpuboost.kernels.records import LAST_VALUE_BIN, N_BINS, Split, pack_sets
 from gpuboost.kernels.split_rules import NO_SPLIT
@@ -51,11 +54,14 @@ def search_thresholds(histograms: Array, context: SplitContext) -> HostArray:
         scores_by_side = [split_score(left, total, context)]
     # The scores are [node, feature, bin, missing values right or left].
     scores = xp.stack([xp.where(is_candidate, of_side, NO_SPLIT) for of_side in scores_by_side], axis=3)
-    best_score, (feature, last_bin, missing_left) = first_best(scores)
+    best_score, (feature, last_bin, missing_left) = first_best(scores, context)
 
     missing_sums = fetch(missing_bin, feature)
     left_sums = fetch(left, feature * left.shape[3] + last_bin) + missing_sums * missing_left
     splits = make_splits(best_score, feature, left_sums)
+
+    if context.settings.is_forest:
+        last_bin = centre_in_gaps(value_bins, feature, last_bin, context)
 
     # A split must also place the values that training never brought to the node: missing ones, and larger ones.
     node_count = to_host(total[COUNT, :, 0, 0])
@@ -64,6 +70,15 @@ def search_thresholds(histograms: Array, context: SplitContext) -> HostArray:
     only_missing_go_right = (missing_left == 0) & (left_sums[COUNT] + missing_sums[COUNT] == node_count)
     splits["bin"] = np.where(only_missing_go_right, LAST_VALUE_BIN, last_bin)
     return splits
+
+
+def centre_in_gaps(value_bins: Array, feature: HostArray, last_bin: HostArray, context: SplitContext) -> HostArray:
+    """By node, its threshold's bin after `centre_threshold`. A random one stays, and so does one after all values."""
+    bins = np.arange(value_bins.shape[3])
+    has_rows = fetch(value_bins[COUNT : COUNT + 1, ...], feature[:, None] * len(bins) + bins)[0] > 0
+    goes_right = has_rows & (bins > last_bin[:, None])
+    moves = goes_right.any(axis=1) & ~has_random_splits(context.settings, context.nodes)
+    return np.where(moves, centre_threshold(last_bin, goes_right.argmax(axis=1)), last_bin)
 
 
 def search_subsets(histograms: Array, context: SplitContext) -> HostArray:
@@ -84,7 +99,7 @@ def search_subsets(histograms: Array, context: SplitContext) -> HostArray:
     if context.settings.random_node_limit:
         is_candidate = keep_drawn(is_candidate, mark_drawn_cuts(is_candidate, context), context)
     scores = split_score(left, total, context) - category_penalty(n_categories, total, context)
-    best_score, (feature, last_place) = first_best(xp.where(is_candidate, scores, NO_SPLIT))
+    best_score, (feature, last_place) = first_best(xp.where(is_candidate, scores, NO_SPLIT), context)
 
     left_sums = fetch(left, feature * n_bins + last_place)
     splits = make_splits(best_score, feature, left_sums)
@@ -146,11 +161,24 @@ def keep_drawn(is_candidate: Array, is_drawn: Array, context: SplitContext) -> A
     return xp.where(is_random, is_drawn & may_use, is_candidate)
 
 
-def first_best(scores: Array) -> tuple[HostArray, tuple[HostArray, ...]]:
-    """For scores as [node, ...], each node's highest, and its index along each further axis where it first stands."""
+def keep_winning_feature(scores: Array, context: SplitContext) -> Array:
+    """Scores as [node, feature, entry], with NO_SPLIT for all features but each node's best, or its first of such."""
+    xp = array_namespace(scores)
+    highest = to_host(xp.max(scores, axis=2))
+    ranks = tie_rank(context.features, first_in_ties(context.settings, context.nodes)[:, None])
+    winner = np.lexsort((ranks, -highest))[:, :1]
+    is_winner = np.arange(len(context.features)) == winner
+    return xp.where(convert_like(is_winner[:, :, None], scores), scores, NO_SPLIT)
+
+
+def first_best(scores: Array, context: SplitContext) -> tuple[HostArray, tuple[HostArray, ...]]:
+    """For scores as [node, feature, ...], each node's highest, and its index along each further axis."""
     xp = array_namespace(scores)
     n_nodes = scores.shape[0]
-    position = to_host(first_largest(xp.reshape(scores, (n_nodes, -1))))
+    contenders = scores
+    if context.settings.is_forest:  # Otherwise the features' own order is that of their ranks.
+        contenders = keep_winning_feature(xp.reshape(scores, (*scores.shape[:2], -1)), context)
+    position = to_host(first_largest(xp.reshape(contenders, (n_nodes, -1))))
     best_score = fetch(scores[None, ...], position)[0]
     return best_score, np.unravel_index(position, scores.shape[1:])
 

@@ -22,7 +22,7 @@ from gpuboost.exact.hashing import RANDOM_CUT, RANDOM_NODE, derive_key, shuffle
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.portable.histograms import COUNT, GRADIENT, HESSIAN
 from gpuboost.kernels.records import MISSING_BIN, N_BINS, Node, RecordArray, Settings, Split, TreeState, unpack_sets
-from gpuboost.kernels.split_rules import NO_SPLIT
+from gpuboost.kernels.split_rules import AFTER_ALL_FEATURES, NO_SPLIT
 
 
 class SplitContext(NamedTuple):
@@ -226,6 +226,21 @@ def category_penalty(n_categories: Array, total: Array, context: SplitContext) -
 
 
 # Which way a row goes
+
+
+def first_in_ties(settings: Settings, nodes: RecordArray[Node]) -> HostArray:
+    """As [node], the feature that wins any tie. In boosting it is the lowest, and a forest's node draws it."""
+    return (nodes["path_hash"] * settings.n_features >> 32) * settings.is_forest
+
+
+def tie_rank(features: HostArray, first_feature: HostArray) -> HostArray:
+    """The lower rank wins a tie. The features rise from the first one, and those below it come last."""
+    return np.where(features < first_feature, features + AFTER_ALL_FEATURES, features)
+
+
+def centre_threshold(last_left_bin: HostArray, first_right_bin: HostArray) -> HostArray:
+    """A forest's best threshold lies in the middle of the bins that are empty between its two sides."""
+    return (last_left_bin + first_right_bin) // 2
 
 
 def missing_goes_left(left_count: HostArray, node_count: HostArray) -> HostArray:

@@ -33,7 +33,7 @@ from gpuboost.kernels.portable.histograms import CELLS_AT_ONCE, GRADIENT, HESSIA
 from gpuboost.kernels.portable.routing import move_to_children
 from gpuboost.kernels.portable.scatter import sum_by_key
 from gpuboost.kernels.portable.search import search_subsets, search_thresholds
-from gpuboost.kernels.portable.split_rules import SplitContext, is_within_draw, may_interact
+from gpuboost.kernels.portable.split_rules import SplitContext, first_in_ties, is_within_draw, may_interact, tie_rank
 from gpuboost.kernels.protocol import repeater
 from gpuboost.kernels.records import BY_SUBTRACTION, GROWN, HUBER_REFIT, Node, RecordArray, Split, TreeState
 from gpuboost.kernels.split_rules import NO_SPLIT
@@ -281,6 +281,7 @@ class PortableWorkspace(tree_builder.HostState):
         best = np.zeros(len(searched), Split.struct)
         best["split_score"] = NO_SPLIT
         monotone = np.zeros_like(self.monotone) if tree_builder.is_free_output(self) else self.monotone
+        first_feature = first_in_ties(self.inputs.settings, nodes[searched])
         for band in self.bands:
             own_features = self.features[band.positions]
             context = SplitContext(
@@ -294,7 +295,8 @@ class PortableWorkspace(tree_builder.HostState):
             search = search_subsets if band.is_categorical else search_thresholds
             splits = search(band.spread(own_histograms), context)
             splits["feature"] = own_features[splits["feature"]]
-            wins_tie = (splits["split_score"] == best["split_score"]) & (splits["feature"] < best["feature"])
+            comes_first = tie_rank(splits["feature"], first_feature) < tie_rank(best["feature"], first_feature)
+            wins_tie = (splits["split_score"] == best["split_score"]) & comes_first
             is_better = (splits["split_score"] > best["split_score"]) | wins_tie
             best[is_better] = splits[is_better]
         self.candidates[searched - self.tree.first_new, 0] = best
