@@ -38,7 +38,7 @@ class RoundCounter(Monitor):
 
 
 class Averager(Booster):
-    """Grows a forest. Each of its rounds has `n_copies` trees for each output."""
+    """Grows a forest. Each of its rounds has `n_replicas` trees for each output."""
 
     def __init__(self, data: TrainingData, parameters: Parameters) -> None:
         self.n_estimators = parameters.n_estimators
@@ -52,7 +52,7 @@ class Averager(Booster):
 
     def make_plan(self, parameters: Parameters, n_folds: int) -> Plan:
         plan = make_forest_plan(self.data, parameters, self.averaged_values)
-        self.n_copies = plan.settings.n_outputs // self.data.loss.n_outputs
+        self.n_replicas = plan.settings.n_outputs // self.data.loss.n_outputs
         self.out_of_bag_scale = plan.settings.out_of_bag_scale
         return plan
 
@@ -62,7 +62,7 @@ class Averager(Booster):
     def training_inputs(self, parameters: Parameters, plan: Plan, program: Program) -> TrainingInputs:
         return replace(
             super().training_inputs(parameters, plan, program),
-            parameters=np.tile(self.loss_parameters, self.n_copies),
+            parameters=np.tile(self.loss_parameters, self.n_replicas),
             scores=np.zeros((plan.settings.n_outputs, 1)),
             n_forest_trees=self.n_estimators * self.data.loss.n_outputs,
         )
@@ -97,10 +97,10 @@ class Averager(Booster):
 
     def out_of_bag_scores(self) -> HostArray:
         """[row, output]: the raw score by the trees that have left the row out, or NaN if none has."""
-        by_copy = (self.n_copies, self.data.loss.n_outputs, self.data.n_train)
+        by_replica = (self.n_replicas, self.data.loss.n_outputs, self.data.n_train)
         # These are whole numbers, so their sums are exact.
-        sums = to_host(self.workspace.read_scores()).reshape(by_copy).sum(axis=0)
-        counts = to_host(self.workspace.read_times_left_out()).reshape(by_copy).sum(axis=0)
+        sums = to_host(self.workspace.read_scores()).reshape(by_replica).sum(axis=0)
+        counts = to_host(self.workspace.read_times_left_out()).reshape(by_replica).sum(axis=0)
         means = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
         return self.start.intercept + np.ldexp(means.T / self.out_of_bag_scale, -self.data.target_shift)
 
@@ -113,7 +113,7 @@ class GrownForest(NamedTuple):
 
 def grow_forest(data: TrainingData, parameters: Parameters, progress: Progress) -> GrownForest:
     averager = Averager(data, parameters)
-    n_rounds = divide_rounding_up(parameters.n_estimators, averager.n_copies)
+    n_rounds = divide_rounding_up(parameters.n_estimators, averager.n_replicas)
     try:
         boost([averager], RoundCounter(metrics=[], n_rounds=n_rounds, progress=progress))
     except KeyboardInterrupt as interrupt:

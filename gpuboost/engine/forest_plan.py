@@ -1,7 +1,7 @@
 """What a forest changes in the plan of a fit.
 
 A forest's trees do not depend on each other. So a device with several tree slots grows several trees for each output in
-one round, and the kernels take each of them for the tree of an output of its own. Those "copies" of the outputs follow
+one round, and the kernels take each of them for the tree of an output of its own. Those replicas of the outputs follow
 one another, so a tree has the same number however many there are, and all its draws go by that number.
 """
 
@@ -56,11 +56,11 @@ def plan_side_by_side(data: TrainingData, parameters: Parameters) -> Plan:
     # The trees are spread evenly over the fewest rounds, so that few are grown only to fill the last.
     n_outputs = data.loss.n_outputs
     n_rounds = divide_rounding_up(parameters.n_estimators, max(n_growing // n_outputs, 1))
-    n_copies = divide_rounding_up(parameters.n_estimators, n_rounds)
+    n_replicas = divide_rounding_up(parameters.n_estimators, n_rounds)
     settings = plan.settings
-    settings.n_outputs = n_copies * n_outputs
+    settings.n_outputs = n_replicas * n_outputs
     settings.n_tree_slots = count_tree_slots(limits, settings.n_outputs, n_growing)
-    if n_copies > 1 and settings.n_draw_limits:
+    if n_replicas > 1 and settings.n_draw_limits:
         settings.n_samples = settings.n_outputs
     log_rounds, log_trees = size_log(limits, data.communicator.total_count(data.n_train), settings)
     return replace(plan, log_rounds=log_rounds, log_trees=log_trees)
