@@ -145,10 +145,12 @@ def explaining(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class ExplainsWrongNames(BaseEstimator):
-    """The constructor, `set_params`, the attributes and each public method of a subclass explain wrong names."""
+    """The constructor, `set_params`, the attributes and each public method of our estimators explain wrong names."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if not cls.__module__.startswith("gpuboost."):
+            return  # A function in a user's subclass may be a coroutine or a parameter's default, or take a DMatrix.
         for name, member in list(vars(cls).items()):
             if inspect.isfunction(member) and not name.startswith("_"):
                 setattr(cls, name, explaining(member))
@@ -178,7 +180,8 @@ class ExplainsWrongNames(BaseEstimator):
 
         def __new__(cls, /, *arguments: Any, **options: Any) -> Self:
             # A dataclass gets its `__init__` only after `__init_subclass__` has run, so that cannot be wrapped there.
-            if options and (unknown := unknown_keywords(cls.__init__, options)):
+            is_decorated = hasattr(cls.__init__, "__wrapped__")  # It may then take more than its signature shows.
+            if not is_decorated and (unknown := unknown_keywords(cls.__init__, options)):
                 raise TypeError(explain_parameters(unexpected(cls.__name__, unknown), cls, unknown, options))
             return super().__new__(cls)
 
