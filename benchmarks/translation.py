@@ -22,6 +22,7 @@ from benchmarks.accuracy import read_index
 from benchmarks.report import markdown_row
 
 MOST_ROWS = 15_000  # of a set that is drawn
+MOST_BINS = 255  # `translate` refuses more, so ours has these where the library has more.
 
 
 class Case(NamedTuple):
@@ -119,7 +120,9 @@ def make_models(case: Case, is_regression: bool, columns: pd.Index | None) -> tu
         their_class = lightgbm.LGBMRegressor if is_regression else lightgbm.LGBMClassifier
         theirs = their_class(**case.params, verbose=-1, n_jobs=1)
     our_class = gpuboost.BoostingRegressor if is_regression else gpuboost.BoostingClassifier
-    return theirs, our_class(**gpuboost.translate(theirs.get_params(), case.library, columns=columns))
+    params = theirs.get_params()
+    params["max_bin"] = min(params.get("max_bin") or MOST_BINS, MOST_BINS)
+    return theirs, our_class(**gpuboost.translate(params, case.library, columns=columns))
 
 
 def measure_loss(params: dict[str, Any], y: np.ndarray, predicted: np.ndarray) -> float:

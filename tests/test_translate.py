@@ -212,11 +212,7 @@ def test_nothing_that_decides_the_model_is_left_automatic(library):
     [
         ("xgboost", {"colsample_bylevel": 0.5, "colsample_bynode": 0.5}, {"max_features": 0.25}),
         ("xgboost", {"max_depth": np.float64(9), "max_leaves": "20"}, {"max_depth": 5, "max_leaf_nodes": 20}),
-        (
-            "xgboost",
-            {"max_bin": 1024, "tree_method": "exact", "seed": -1},
-            {"max_bins": 255, "random_state": 2**32 - 1},
-        ),
+        ("xgboost", {"max_bin": 256, "tree_method": "exact", "seed": -1}, {"max_bins": 255, "random_state": 2**32 - 1}),
         ("xgboost", {"device": "cuda:1", "n_jobs": -1, "verbosity": 0}, {"device": "cuda:1", "verbose": False}),
         ("xgboost", {"feature_types": ["q", "c"]}, {"categorical_features": [1]}),
         ("xgboost", {"monotone_constraints": {"age": 1, "size": 0}}, {"monotonic_cst": {"age": 1}}),
@@ -231,6 +227,7 @@ def test_nothing_that_decides_the_model_is_left_automatic(library):
         ("lightgbm", {"objective": "binary", "metric": "auc, binary_logloss"}, {"metrics": ["auc", "loss"]}),
         ("lightgbm", {"early_stopping": 9, "early_stopping_min_delta": 0.1}, {"n_iter_no_change": 9, "tol": 0.1}),
         ("lightgbm", {"cat_feature": "name:a,b", "device": "gpu"}, {"categorical_features": ["a", "b"]}),
+        ("lightgbm", {"silent": "warn", "verbose_eval": 10, "verbose": -1}, {"verbose": False}),
         ("lightgbm", {"drop_rate": 0.3, "neg_bagging": 0.1, "monotone_penalty": 2}, {"subsample": 1}),
     ],
 )
@@ -254,7 +251,10 @@ def test_columns_show_which_ones_no_interaction_set_lists():
         ("xgboost", {"booster": "gblinear", "missing": -999, "base_score": 7, "max_cat_to_onehot": 1, "eta": "fast"}),
         ("xgboost", {"objective": "survival:aft", "multi_strategy": "multi_output_tree", "num_parallel_tree": 3}),
         ("xgboost", {"objective": abs, "feature_weights": [1, 2], "num_leaves": 31, "max_depth": 2.5}),
-        ("xgboost", {"callbacks": [xgboost.callback.EarlyStopping(rounds=3)], "eval_set": [], "feval": abs}),
+        (
+            "xgboost",
+            {"callbacks": [xgboost.callback.EarlyStopping(rounds=3)], "eval_set": [], "feval": abs, "obj": abs},
+        ),
         ("lightgbm", {"boosting_type": "dart", "linear_trees": True, "path_smooth": 1, "cat_l2": 1, "num_leafs": 3}),
         (
             "lightgbm",
@@ -276,6 +276,8 @@ def test_all_that_has_no_equivalent_is_refused_by_name(library, params):
         ("xgboost", {"sampling_method": "gradient_based", "subsample": 0.5}, "sampling_method"),
         ("xgboost", {"booster": "dart", "rate_drop": 0.1}, "booster"),
         ("xgboost", {"objective": "rank:ndcg", "lambdarank_unbiased": True}, "lambdarank_unbiased"),
+        ("xgboost", xgboost.XGBRFRegressor(reg_lambda=5).get_params(), "reg_lambda"),
+        ("lightgbm", {"max_bin": 511}, "max_bin"),
         ("lightgbm", {"pos_bagging_fraction": 0.5, "bagging_freq": 1}, "pos_bagging_fraction"),
         ("lightgbm", {"boosting": "rf", "objective": "poisson"}, "objective"),
         ("lightgbm", {"mc": [1], "mc_method": "advanced"}, "mc_method"),
@@ -297,13 +299,19 @@ def test_a_forest_without_sampling_is_theirs(form):
         theirs = lightgbm.LGBMRegressor(**shared, boosting_type="rf", colsample_bytree=0.99, verbose=-1)
         parameters = translate(theirs.get_params(), "lightgbm", columns=4)
     else:
-        theirs = xgboost.XGBRFRegressor(**shared, subsample=1, colsample_bynode=1, min_child_weight=30)
+        theirs = xgboost.XGBRFRegressor(**shared, subsample=1, colsample_bynode=1, min_child_weight=30, reg_lambda=0)
         parameters = translate(theirs.get_params() if form == "estimator" else theirs.get_xgb_params(), "xgboost")
     ours = gpuboost.ForestRegressor(**parameters, kernels="portable").fit(X, SIGNAL)
     assert ours.n_estimators_ == 3
     np.testing.assert_allclose(ours.predict(X), theirs.fit(X, SIGNAL).predict(X), atol=1e-5)
     with pytest.raises(TypeError, match="It belongs to the forests"):
         gpuboost.BoostingRegressor(**parameters)
+
+
+def test_the_advice_for_a_callback_that_stops_can_be_followed():
+    with pytest.raises(ValueError, match="give `early_stopping_rounds`"):
+        translate({"callbacks": [lightgbm.early_stopping(5)]}, "lightgbm")
+    assert translate({"early_stopping_rounds": 5}, "lightgbm")["n_iter_no_change"] == 5
 
 
 def test_wrong_arguments():

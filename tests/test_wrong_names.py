@@ -1,9 +1,11 @@
 """Other libraries' names, and near misses of ours, get an error that says what to write. Nothing else changes."""
 
 import copy
+import functools
 import inspect
 import pickle
 from dataclasses import dataclass
+from typing import Any
 
 import lightgbm
 import numpy as np
@@ -80,6 +82,9 @@ def test_a_name_with_two_meanings_gets_both():
         (lambda: BoostingRegressor(scale_pos_weight=2), "not available here. Only classifiers"),
         (lambda: gpuboost.ForestRegressor(subsample=0.5), "`subsample`: A forest has `max_samples`"),
         (lambda: gpuboost.ForestRegressor().predict(X, num_iteration=1), "`n_estimators`, which is not available"),
+        (lambda: BoostingRegressor(boost_from_average=True), "Write `init`. The default starts from the best"),
+        (lambda: BoostingRegressor(boosting_type="gbdt"), 'Leave out "gbtree", "gbdt"'),
+        (lambda: BoostingRegressor(nfold=3), "It belongs to the searches"),
         (lambda: BoostingRanker().fit(X, Y, group=[40]), "Write `qid`"),
         (lambda: BoostingRegressorCV().fit(X, Y, eval_set=[]), "A search validates on its folds"),
         (lambda: BoostingRegressorCV().predict(X, num_iteration=1), "BoostingRegressorCV.predict() got"),
@@ -180,5 +185,26 @@ def test_a_subclass_inherits_the_advice_and_keeps_its_own_names():
 
     assert Own(gamma=1).set_params(gamma=2).predict(X, pred_leaf=True)
     assert "Write `learning_rate`" in message_of(TypeError, Own, eta=1)
-    assert "Write `shap_values(X)`" in message_of(TypeError, Own().predict, X, pred_contrib=True)
+    assert "Write `X_val`" in message_of(TypeError, Own().fit, X, Y, eval_set=[])
     assert Open(eta=0.5, max_depth=2).learning_rate == 0.5
+
+
+def test_the_functions_of_a_subclass_stay_as_they_are():
+    def largest_error(y, prediction):
+        return abs(y - prediction).max()
+
+    @dataclass(kw_only=True, eq=False, repr=False)
+    class Own(BoostingRegressor):
+        metrics: Any = largest_error
+
+        async def answer(self, X):
+            return self.predict(X)
+
+    class Renamed(BoostingRegressor):
+        @functools.wraps(BoostingRegressor.__init__)
+        def __init__(self, eta):
+            super().__init__(learning_rate=eta)
+
+    assert Own().metrics is largest_error
+    assert inspect.iscoroutinefunction(Own.answer)
+    assert Renamed(eta=0.5).learning_rate == 0.5

@@ -148,7 +148,7 @@ def value_advice(parameter: str, value: Any) -> str:
 
 def missing_from_package(name: str, own_names: Iterable[str]) -> AttributeError:
     """The error for `gpuboost.<name>`."""
-    if name in ("plot", "dask"):
+    if name in ("dask", "mlflow", "plot"):
         advice = f"Write `import gpuboost.{name}` first."
     elif name.startswith("_"):
         advice = ""

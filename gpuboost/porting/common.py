@@ -189,8 +189,16 @@ def stopping(
 
 
 def refuse_callbacks(configuration: Configuration) -> None:
-    if callbacks := configuration.read("callbacks", as_items, []):
-        configuration.refuse("callbacks", advice.sentences(*map(advice.callback_advice, callbacks)))
+    if configuration.read("callbacks", as_items, []):
+        configuration.refuse("callbacks", "Leave them out. For one that stops early, give `early_stopping_rounds`.")
+
+
+def read_bins(configuration: Configuration) -> int:
+    """One bin more than we have passes, since that is XGBoost's default."""
+    n_bins = configuration.read("max_bin", as_integer, MOST_BINS)
+    if n_bins > MOST_BINS + 1:
+        configuration.refuse("max_bin", f"gpuboost has at most {MOST_BINS} bins. Give that many.")
+    return min(n_bins, MOST_BINS)
 
 
 def unlisted_columns(column_sets: Sequence[Sequence[Any]], columns: Columns) -> list[int]:

@@ -31,11 +31,10 @@ def as_forest(configuration: Configuration, boosting: dict[str, Any]) -> dict[st
         if is_lacking.get(row.own_name):
             configuration.refuse(name, "Our forests average plain means of the targets or the classes, in all trees.")
     row_hessian = LARGEST_CLASS_HESSIAN if has_classes else 1.0
+    # No boosted estimator takes `max_samples`, so none can take a forest's parameters by mistake.
     return {name: boosting[name] for name in SHARED if name in boosting} | {
         "min_samples_leaf": max(boosting["min_samples_leaf"], math.ceil(boosting["min_child_weight"] / row_hessian)),
         "max_features": boosting["max_features_per_tree"] * boosting["max_features"],
         "bootstrap": False,
-        "max_samples": boosting[
-            "subsample"
-        ],  # No boosted estimator takes this, so none can take a forest's by mistake.
+        "max_samples": boosting["subsample"],
     }

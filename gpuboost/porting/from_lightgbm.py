@@ -52,6 +52,7 @@ OTHERWISE_UNUSED = (
     *("cegb_tradeoff", "monotone_constraints_method", "monotone_penalty", "refit_decay_rate", "auc_mu_weights"),
     "snapshot_freq",
 )
+LOGGING_BEFORE_4 = ("silent", "verbose_eval")  # Configurations from before its release 4 have these.
 
 
 def sigmoid_units(configuration: Configuration) -> Units:
@@ -205,7 +206,7 @@ def refuse_the_rest(configuration: Configuration) -> None:
     for name in NEUTRAL_IF_EMPTY:
         configuration.require(name, as_items, [])
     common.refuse_callbacks(configuration)
-    configuration.ignore(*OTHERWISE_UNUSED)
+    configuration.ignore(*OTHERWISE_UNUSED, *LOGGING_BEFORE_4)
 
 
 def from_lightgbm(configuration: Configuration, columns: Columns) -> dict[str, Any]:
@@ -226,7 +227,7 @@ def from_lightgbm(configuration: Configuration, columns: Columns) -> dict[str, A
         "l2_regularization": read("lambda_l2", as_number, 0.0),
         "l1_regularization": read("lambda_l1", as_number, 0.0),
         "max_delta_step": read("max_delta_step", as_bound, None),
-        "max_bins": min(read("max_bin", as_integer, 255), common.MOST_BINS),
+        "max_bins": common.read_bins(configuration),
         **read_sampling(configuration, name, columns),
         **read_columns(configuration, columns),
         **common.NO_EXTRAS,

@@ -23,7 +23,8 @@ from gpuboost.porting.objectives import Pinball, PseudoHuber
 from gpuboost.porting.units import TWO_CLASS_SOFTMAX, Units
 
 USUAL_RATE = 0.3
-FOREST_L2 = 1e-5  # the default of XGBRFRegressor and XGBRFClassifier
+# XGBRFRegressor and XGBRFClassifier have defaults for these, where the boosted estimators have None.
+FOREST_PARAMETERS = ("learning_rate", "subsample", "colsample_bynode", "reg_lambda")
 OLD_BASE_SCORE = 0.5  # the default before release 2.0, which stored configurations often spell out
 PAIRED_POSITIONS = 32  # where its ranking cuts off pairs and metrics by default. We cut off pairs at 30.
 UNSET = 2**32 - 1  # what a booster's saved configuration has for that default
@@ -119,7 +120,7 @@ def read_start(configuration: Configuration, name: str | None, objective: Object
     if is_equal_for_all_classes or base_scores == {ZERO_BASE_SCORE.get(name or "", 0.0)}:
         return {"init": "zero"}
     if base_scores != {OLD_BASE_SCORE}:
-        configuration.refuse("base_score")
+        configuration.refuse("base_score", "Leave it out if XGBoost estimated it. For another start, pass `offset`.")
     return {}
 
 
@@ -190,8 +191,7 @@ def count_forest_trees(configuration: Configuration) -> int | None:
     if read("learning_rate", as_positive, USUAL_RATE) == 1:
         if n_side_by_side > 1 and read("num_boost_round", as_integer, 1) == 1:
             return n_side_by_side
-        # Only its defaults tell the parameters of an XGBRFRegressor from those of an XGBRegressor.
-        if is_from_estimator(configuration) and read("reg_lambda", as_number, 1.0) == FOREST_L2:
+        if is_from_estimator(configuration) and all(map(configuration.has, FOREST_PARAMETERS)):
             return read("num_boost_round", as_integer, common.USUAL_ROUNDS)
     if n_side_by_side > 1:
         configuration.refuse("num_parallel_tree", "Forests cannot be boosted. A forest has one round at the rate 1.")
@@ -234,7 +234,7 @@ def from_xgboost(configuration: Configuration, columns: Columns) -> dict[str, An
         "l2_regularization": read("reg_lambda", as_number, 1.0),
         "l1_regularization": read("reg_alpha", as_number, 0.0),
         "max_delta_step": read("max_delta_step", as_bound, common.POISSON_DAMPING if name == "count:poisson" else None),
-        "max_bins": min(read("max_bin", as_integer, 256), common.MOST_BINS),
+        "max_bins": common.read_bins(configuration),
         **read_sampling(configuration, columns),
         **read_columns(configuration, columns),
         **common.NO_EXTRAS,

@@ -43,6 +43,7 @@ def needless(xgboost: str = "", lightgbm: str = "", catboost: str = "", *, note:
 
 PARAMETERS: Table = [
     Row("loss", "objective", "objective|app|loss|application|objective_type", "loss_function|objective"),
+    Row("loss", "obj", "fobj", note="Your own is a subclass of `gpuboost.losses.Loss`, and not a function."),
     Row(
         "n_estimators",
         "num_boost_round|num_round|n_estimators",
@@ -91,14 +92,15 @@ PARAMETERS: Table = [
     Row("max_features_per_tree", "colsample_bytree", "feature_fraction|sub_feature|colsample_bytree"),
     Row("max_features", "colsample_bynode", "feature_fraction_bynode|colsample_bynode|sub_feature_bynode"),
     Row("max_features", "colsample_bylevel", "", "rsm|colsample_bylevel", "It draws for each node, not each level."),
-    Row("random_splits=1", lightgbm="extra_trees|extra_tree"),
+    Row("random_splits", lightgbm="extra_trees|extra_tree", note="`True` is 1, and `False` is 0."),
     Row("random_splits", catboost="random_strength random_score_type", note="It draws thresholds, and adds no noise."),
     Row(
-        'init="zero"',
+        "init",
         "base_score boost_from_average",
         "boost_from_average",
         "boost_from_average",
-        "The default starts from the best constant. For any other start, pass `offset` to `fit` and `predict`.",
+        'The default starts from the best constant, as they do, and `"zero"` from a raw score of 0. For any other '
+        "start, pass `offset` to `fit` and `predict`.",
     ),
     Row(
         "class_weight",
@@ -107,7 +109,12 @@ PARAMETERS: Table = [
         "scale_pos_weight class_weights",
         "It is a dict by label, such as `{0: 1, 1: 5}`.",
     ),
-    Row('class_weight="balanced"', "", "is_unbalance|unbalance|unbalanced_sets", "auto_class_weights"),
+    Row(
+        "class_weight",
+        lightgbm="is_unbalance|unbalance|unbalanced_sets",
+        catboost="auto_class_weights",
+        note='`"balanced"` gives all classes one total weight.',
+    ),
     Row("quantile", "quantile_alpha", "alpha", note="The `alpha` of Huber's loss is `losses.Huber(delta)`."),
     Row("loss=losses.Huber(delta)", "huber_slope", "fair_c"),
     Row("loss=losses.Tweedie(power)", "tweedie_variance_power", "tweedie_variance_power"),
@@ -146,6 +153,7 @@ PARAMETERS: Table = [
     Row("tol", lightgbm="early_stopping_min_delta"),
     Row("early_stopping", catboost="use_best_model od_type", note="A fit that stops early keeps its best round."),
     Row("validation_fraction", catboost="eval_fraction", note="It needs `early_stopping=True`."),
+    Row("cv", "nfold folds", "nfold folds", "fold_count folds"),
     Row("callbacks", "callbacks", "callbacks", "callback", "Each takes `(n_rounds, metrics)`."),
     Row("checkpoint", "", "snapshot_freq|save_period", "save_snapshot snapshot_file snapshot_interval"),
     Row("random_state", "seed|random_state", "seed|random_seed|random_state", "random_seed|random_state"),
@@ -160,7 +168,7 @@ PARAMETERS: Table = [
     Row(
         "verbose",
         "verbosity silent verbose|verbose_eval",
-        "verbosity|verbose",
+        "verbosity|verbose silent verbose_eval",
         "verbose|verbose_eval silent logging_level",
         "`False` hides the progress bar, and `history_` has each round's metrics.",
     ),
@@ -170,8 +178,8 @@ PARAMETERS: Table = [
         "booster num_parallel_tree",
         "boosting|boost|boosting_type",
         "boosting_type",
-        "Boosting is plain, without DART, GOSS or ordering. For a random forest use `ForestRegressor` or "
-        "`ForestClassifier`.",
+        'Leave out "gbtree", "gbdt" and "Plain": boosting is always plain, without DART, GOSS or ordering. For a '
+        "random forest use `ForestRegressor` or `ForestClassifier`.",
     ),
     Row(
         "",
@@ -357,7 +365,13 @@ FIT_ARGUMENTS: Table = [
     Row("offset_val", "base_margin_eval_set", "eval_init_score"),
     Row("qid", "group", "group", "group_id", "It has each row's query: `np.repeat(np.arange(len(sizes)), sizes)`."),
     Row("qid_val", "eval_group eval_qid", "eval_group", note="It has each validation row's query."),
-    Row("warm_start=True", "xgb_model", "init_model", "init_model", "Then raise `n_estimators`, and fit again."),
+    Row(
+        "warm_start=True",
+        "xgb_model",
+        "init_model keep_training_booster",
+        "init_model",
+        "Then raise `n_estimators`, and fit again.",
+    ),
     Row("", "", "", "pairs pairs_weight subgroup_id graph", "Ranking learns from grades of relevance and queries."),
     needless("feature_names", "feature_name", note="Columns have the names of a data frame or a dict."),
     needless(
@@ -483,7 +497,8 @@ MODULE_NAMES: Table = [
         "train",
         "train",
         "train",
-        "Or `BoostingClassifier`, `BoostingRanker` or `BoostingSurvival`. `gpuboost.translate` converts parameters.",
+        "Or `BoostingClassifier`, `BoostingRanker` or `BoostingSurvival`. `gpuboost.translate` converts parameters. "
+        "Where a booster's `predict` gives probabilities, call `predict_proba`.",
     ),
     Row("BoostingRegressorCV", "cv", "cv CVBooster", "cv", "Or `BoostingClassifierCV`. Read `cv_curves_`."),
     Row(
@@ -504,7 +519,8 @@ MODULE_NAMES: Table = [
         "n_iter_no_change",
         "EarlyStopping",
         "early_stopping EarlyStopException",
-        note="It is a parameter of the estimators. A fit with `X_val` and `y_val` stops early.",
+        note="It is a parameter of the estimators. A fit with `X_val` and `y_val` stops early, but after "
+        "`gpuboost.translate` only if its dict had `early_stopping_rounds`.",
     ),
     Row(
         "history_",
@@ -629,6 +645,7 @@ NOT_EVERYWHERE = {
     "X_val y_val sample_weight_val offset_val": "A search validates on its folds, and a forest on its out-of-bag rows.",
     "offset": "`offset_column` names a column of `X` that is added to a boosted model's raw score.",
     "qid qid_val": "Queries are for `BoostingRanker`.",
+    "cv param_grid": "It belongs to the searches, `BoostingRegressorCV` and `BoostingClassifierCV`.",
     "class_weight classes_ predict_proba staged_predict_proba": "Only classifiers have classes.",
     "decision_function": "Outside boosted classifiers, `predict` gives the raw score, or under a log link its `exp`.",
     "quantile predict_interval": "Only regressors predict quantiles and intervals.",
