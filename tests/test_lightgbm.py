@@ -149,6 +149,16 @@ def test_names_cannot_corrupt_the_text(tmp_path):
     np.testing.assert_allclose(booster.predict(model.encode(frame)), model.predict(frame), atol=1e-9)
 
 
+def test_a_frames_own_codes_are_not_taken_for_ours():
+    frame = pd.DataFrame({"size": pd.Categorical(["small", "large"] * 20)})
+    model = regressor().fit(frame, [0, 1] * 20)
+    booster = model.to_lightgbm()
+    with pytest.raises(ValueError, match="categorical_feature do not match"):
+        booster.predict(frame[:1].astype(str).astype("category"))
+    encoded = pd.DataFrame(model.encode(frame), columns=booster.feature_name())
+    np.testing.assert_allclose(booster.predict(encoded), model.predict(frame), atol=1e-9)
+
+
 def test_offset_column_is_refused():
     with pytest.raises(ValueError, match="LightGBM cannot add an offset_column"):
         regressor(offset_column=0).fit(np.nan_to_num(X), Y).to_lightgbm()

@@ -50,6 +50,9 @@ CLOSER_OBJECTIVES = {
     ("poisson", "tweedie"): "tweedie",
 }
 
+# With this, LightGBM refuses a frame with categories. Without it, it would take that frame's own codes for ours.
+NO_PANDAS_CATEGORIES = "\npandas_categorical:[]\n"
+
 # Spaces part the names, "=" parts a line, and `dump_model` puts names into JSON without escaping them.
 UNSAFE_IN_NAME = re.compile(r'[\s\x00-\x1f\x7f-\x9f\ud800-\udfff=",:\[\]{}\\]')
 
@@ -67,7 +70,7 @@ def to_lightgbm(model: Model) -> lightgbm.Booster:
     header = paragraph(header_fields(model.schema, parameters) | {"tree_sizes": words(map(len, trees))})
     parameter_lines = "".join(f"[{name}: {value}]\n" for name, value in parameters.items())
     text = f"tree\n{header}{''.join(trees)}end of trees\n\nparameters:\n{parameter_lines}\nend of parameters\n"
-    return lightgbm.Booster(model_str=text)
+    return lightgbm.Booster(model_str=text + NO_PANDAS_CATEGORIES)
 
 
 def paragraph(fields: Mapping[str, object]) -> str:
