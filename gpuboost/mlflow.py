@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gpuboost import __version__, load
+from gpuboost.estimators.base import BaseEnsemble
+from gpuboost.estimators.search import BaseSearch
 from gpuboost.extras import needing_extra
 
 with needing_extra("mlflow"):
@@ -21,6 +23,7 @@ with needing_extra("mlflow"):
     from mlflow.models import Model, ModelSignature, infer_signature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
     from mlflow.types.schema import AnyType
+    from pandas.api.types import infer_dtype
 
 __all__ = ["load_model", "log_model", "save_model"]
 
@@ -29,6 +32,11 @@ FILE_NAME = "model.gpuboost"
 # A request to a served model names the method, so it must not be able to name `fit` or `save`.
 METHODS = ("predict", "predict_proba", "decision_function", "predict_interval", "shap_values")
 USUAL_COVERAGE = 0.9
+# MLflow enforces a column's type before the model sees it. Its other types reject or misread what the model takes, such
+# as gaps among integers, time zones and categories. Without a type, only the model checks a column.
+COLUMN_TYPES = {"floating": "double", "string": "string"}  # by pandas' `infer_dtype`
+# MLflow stores an example as JSON, which has no durations and no decimals. The model reads these forms too.
+STORED_TYPES = {"timedelta64": "string", "decimal": "float64"}
 
 
 def save_model(
@@ -60,7 +68,11 @@ def save_model(
     **options
         For `mlflow.pyfunc.save_model`, such as `metadata`, `pip_requirements` or `conda_env`.
     """
+    if not isinstance(model, BaseEnsemble | BaseSearch):
+        raise TypeError(f"model must be a gpuboost estimator, not a {type(model).__name__}. Try mlflow.sklearn.")
     apply_method = find_method(model, method)
+    if hasattr(input_example, "to_pandas"):  # MLflow cannot store a frame of Polars or Arrow.
+        input_example = input_example.to_pandas()
     if signature is None and input_example is not None:
         signature = signature_of_example(input_example, apply_method(input_example))
     if options.get("pip_requirements") is None and options.get("conda_env") is None:
@@ -80,7 +92,7 @@ def save_model(
             loader_module=__name__,
             data_path=file,
             mlflow_model=description,
-            input_example=input_example,
+            input_example=storable(input_example),
             **options,
         )
 
@@ -102,6 +114,7 @@ def log_model(model: Any, name: str = "model", **options: Any) -> Any:
     mlflow.models.model.ModelInfo
         Its `model_uri` is for `load_model` and `mlflow.pyfunc.load_model`.
     """
+    name = options.pop("artifact_path", name)  # It is MLflow's older word for the name.
     return Model.log(artifact_path=None, name=name, flavor=sys.modules[__name__], model=model, **options)
 
 
@@ -134,16 +147,25 @@ def find_method(model: Any, name: object) -> Any:
     return getattr(model, str(name))
 
 
+def kinds_of_columns(frame: pd.DataFrame) -> dict[Any, str]:
+    return {name: infer_dtype(values) for name, values in frame.items()}
+
+
 def signature_of_example(example: Any, result: Any) -> ModelSignature:
-    """MLflow has no type for pandas' categories, and would reject such a column, so it is left without a type."""
-    signature = infer_signature(example, result)
     if not isinstance(example, pd.DataFrame):
-        return signature
-    columns = [
-        ColSpec(AnyType(), column.name) if isinstance(dtype, pd.CategoricalDtype) else column
-        for column, dtype in zip(signature.inputs, example.dtypes, strict=True)
-    ]
-    return ModelSignature(Schema(columns), signature.outputs)
+        return infer_signature(example, result)
+    kinds = kinds_of_columns(example)
+    # All columns have a type or none has. MLflow 3.10 pairs the rows of a mix wrongly if the index is shuffled.
+    is_typed = all(kind in COLUMN_TYPES for kind in kinds.values())
+    columns = [ColSpec(COLUMN_TYPES[kind] if is_typed else AnyType(), name) for name, kind in kinds.items()]
+    return ModelSignature(Schema(columns), infer_signature(model_output=result).outputs)
+
+
+def storable(example: Any) -> Any:
+    if not isinstance(example, pd.DataFrame):
+        return example
+    kinds = kinds_of_columns(example)
+    return example.astype({name: STORED_TYPES[kind] for name, kind in kinds.items() if kind in STORED_TYPES})
 
 
 def with_parameters(signature: ModelSignature | None, method: str) -> ModelSignature:
