@@ -84,6 +84,7 @@ def test_a_name_with_two_meanings_gets_both():
         (lambda: gpuboost.ForestRegressor().predict(X, num_iteration=1), "`n_estimators`, which is not available"),
         (lambda: BoostingRegressor(boost_from_average=True), "Write `init`. The default starts from the best"),
         (lambda: BoostingRegressor(boosting_type="gbdt"), 'Leave out "gbtree", "gbdt"'),
+        (lambda: gpuboost.ForestRegressor(oob_score=True), "A forest always has `oob_score_`"),
         (lambda: BoostingRegressor(nfold=3), "It belongs to the searches"),
         (lambda: BoostingRanker().fit(X, Y, group=[40]), "Write `qid`"),
         (lambda: BoostingRegressorCV().fit(X, Y, eval_set=[]), "A search validates on its folds"),

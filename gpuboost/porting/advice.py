@@ -49,8 +49,9 @@ def what_to_write(row: Row) -> str:
     return sentences("Leave it out." if row.is_needless else "It has no equivalent.", row.note)
 
 
-def why_not_here(own_name: str) -> str:
-    return next((reason for names, reason in table.NOT_EVERYWHERE.items() if own_name in names.split()), "")
+def why_not_here(name: str) -> str:
+    reasons = table.NOT_EVERYWHERE | table.NOWHERE
+    return next((reason for names, reason in reasons.items() if name in names.split()), "")
 
 
 def what_to_write_here(row: Row, places: Sequence[Place]) -> str:

@@ -655,6 +655,9 @@ NOT_EVERYWHERE = {
         "A forest's leaves are plain means, which `min_samples_leaf` regularises."
     ),
     "metrics n_iter_no_change early_stopping history_ best_score_": "A forest has `oob_score_`, and never stops early.",
+}
+# Why no estimator has one of the names of scikit-learn's forests.
+NOWHERE = {
     "oob_score oob_decision_function_": "A forest always has `oob_score_`, and its predictions in `oob_prediction_`.",
     "criterion": "A forest splits by the squared error, or by Gini's impurity. Boosting has `loss`.",
 }
