@@ -13,8 +13,8 @@ from sklearn.model_selection import TimeSeriesSplit
 import gpuboost
 import gpuboost.dask
 from benchmarks.shards import fit_on_threads
-from gpuboost import BoostingRegressorCV
-from gpuboost.engine import evidence, held_out, loop
+from gpuboost import BoostingRegressor, BoostingRegressorCV
+from gpuboost.engine import evidence, held_out, loop, matching
 from gpuboost.engine.calibrating import calibrate
 from gpuboost.engine.held_out import HeldOut
 from gpuboost.engine.training_data import TrainingData
@@ -48,6 +48,11 @@ def intervals_from(scores, target, new_scores, coverage, weight=None, loss="squa
     model = regressor(n_estimators=1, loss=loss).fit(X, Y + 5).model_
     model = calibrate(model, HeldOut(scores[:, None], target, weight))
     return model.intervals(np.asarray(new_scores, float)[:, None], ARRAY_FORMULAS, coverage)
+
+
+def median_gap(of_fold, of_final):
+    """How far a fold's held-out scores move, if its training rows are too few for several groups."""
+    return np.sort(np.sort(of_final) - np.sort(of_fold))[len(of_fold) // 2]
 
 
 @pytest.fixture
@@ -158,6 +163,29 @@ def test_intervals_cover_new_rows_at_any_level(source):
         assert share_within(model.predict_interval(new_features[rows]), new_target[rows]) > 0.85
 
 
+def test_intervals_cover_a_skewed_target_whose_folds_differ_from_the_final_model():
+    """Unless the folds' scores are matched to the final model's, the 80% intervals cover under half of the rows."""
+    rng = np.random.default_rng(3)
+    features = rng.normal(size=(7000, 5))
+    signal = 2 * features[:, 0] + np.sin(3 * features[:, 1]) + features[:, 2] * features[:, 3]
+    target = np.exp(0.6 * signal + 0.5 * rng.normal(size=7000))
+    model = BoostingRegressor(n_jobs=1, device="cpu").fit(features[:2000], target[:2000])
+    for coverage in (0.5, 0.8, 0.95):
+        intervals = model.predict_interval(features[2000:], coverage)
+        assert share_within(intervals, target[2000:]) == pytest.approx(coverage, abs=0.05)
+
+
+@pytest.mark.parametrize("factor", [2.0**-700, 2.0**700])
+def test_targets_whose_squares_no_float_holds(factor, tmp_path):
+    model = regressor(**AUTO)
+    expected = model.fit(X, Y).predict_interval(X)
+    model.fit(X, Y * factor).save(tmp_path / "model")
+    assert gpuboost.load(tmp_path / "model").predict_interval(X) / factor == pytest.approx(expected)
+    for chooser in (regressor(early_stopping=True), BoostingRegressorCV(**PLAIN, param_grid={})):
+        with pytest.raises(ValueError, match=r"cannot be chosen by 'loss'.*metrics='rmse'"):
+            chooser.fit(X, Y * factor)
+
+
 def test_normal_loss_widens_intervals_where_only_the_noise_differs():
     features, target = uneven_noise(6000, seed=0)
     noise = 1000 * (target - 10 * features[:, 0])
@@ -176,10 +204,12 @@ def test_trials_predictions_are_those_of_separate_fits_at_the_best_round(seen, m
     coarse, offset = np.rint(X * 2) + np.arange(4), X[:, 3]
     model = regressor(**AUTO).fit(coarse, Y + offset, offset=offset)
     separate = clone(model).set_params(n_estimators=round(model.n_estimators_ / 1.25**0.5))
+    of_final = model.predict(coarse, offset=offset)
     expected = []
     for training, held in folds:
         separate.fit(coarse[training], (Y + offset)[training], offset=offset[training])
-        expected.append(separate.predict(coarse[held], offset=offset[held]))
+        of_fold = separate.predict(coarse, offset=offset)
+        expected.append(of_fold[held] + median_gap(of_fold[training], of_final[training]))
     assert seen[0].scores[:, 0] == pytest.approx(np.concatenate(expected))
 
 
@@ -195,7 +225,11 @@ def test_search_leaves_out_rows_without_weight_or_prediction(seen):
     weight = np.arange(300) % 3
     search = BoostingRegressorCV(**PLAIN, param_grid={}, cv=TimeSeriesSplit(2)).fit(X, Y, weight)
     is_held = (weight > 0) & (np.arange(300) >= 100)
-    assert seen[0].scores[:, 0].tolist() == search.oof_prediction_[is_held].tolist()
+    expected = search.oof_prediction_.copy()
+    for fold, start in zip(search.fold_estimators_, (100, 200), strict=True):
+        training = X[:start][weight[:start] > 0]
+        expected[start : start + 100] += median_gap(fold.predict(training), search.predict(training))
+    assert seen[0].scores[:, 0].tolist() == expected[is_held].tolist()
     assert seen[0].target.tolist() == Y[is_held].tolist()
 
 
@@ -240,6 +274,7 @@ def test_model_without_held_out_rows_says_how_to_get_some():
 def test_same_bytes_on_every_kernel_set(monkeypatch):
     monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 4)
     monkeypatch.setattr(held_out, "count_wanted_rows", lambda _: 80)
+    monkeypatch.setattr(matching, "count_wanted_rows", lambda _: 400)
     model = regressor(n_estimators="auto", learning_rate=1.5, max_depth=1, subsample=0.7)
     assert fit_everywhere(model, X[:100], Y[:100], is_costly=True).model_.is_calibrated
     model = regressor(**BAND, max_depth=1, n_estimators=3)
@@ -249,11 +284,12 @@ def test_same_bytes_on_every_kernel_set(monkeypatch):
     assert fitted.predict_interval(X[:0]).shape == (0, 2)
 
 
-@pytest.mark.parametrize("has_validation", [False, True])
-def test_same_bytes_however_the_rows_and_the_rounds_are_cut(has_validation, monkeypatch):
+@pytest.mark.parametrize(("loss", "has_validation"), [({}, False), (BAND, False), (BAND, True)])
+def test_same_bytes_however_the_rows_and_the_rounds_are_cut(loss, has_validation, monkeypatch):
     monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 8)
     monkeypatch.setattr(held_out, "count_wanted_rows", lambda _: 80)
-    model = regressor(**BAND, n_estimators=6 if has_validation else "auto", max_depth=1, learning_rate=1.0)
+    monkeypatch.setattr(matching, "count_wanted_rows", lambda _: 400)
+    model = regressor(**loss, n_estimators=6 if has_validation else "auto", max_depth=1, learning_rate=1.0)
     rows = (X[:200], Y[:200], 1.0 + np.arange(200) % 3)
     validation = VALIDATION if has_validation else {}
     expected = outcome(clone(model).fit(*rows, **validation), X)
@@ -271,9 +307,9 @@ def test_same_bytes_however_the_rows_and_the_rounds_are_cut(has_validation, monk
         assert_same_outcome(expected, outcome(other, X))
 
 
-@pytest.mark.parametrize("validation", [{}, VALIDATION])
-def test_checkpoint_gives_the_same_intervals(validation, tmp_path):
-    model = regressor(**BAND, **AUTO, n_iter_no_change=3)
+@pytest.mark.parametrize(("loss", "validation"), [({}, {}), (BAND, {}), (BAND, VALIDATION)])
+def test_checkpoint_gives_the_same_intervals(loss, validation, tmp_path):
+    model = regressor(**loss, **AUTO, n_iter_no_change=3)
     expected = outcome(clone(model).fit(X[:200], Y[:200], **validation), X)
     model.set_params(checkpoint=tmp_path / "state")
     with pytest.raises(KeyboardInterrupt):

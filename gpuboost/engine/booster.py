@@ -232,7 +232,7 @@ class Booster:
             first_tree=forest.n_trees,
             log_rounds=plan.log_rounds,
             log_trees=plan.log_trees,
-            logged_rows=np.empty(0, np.int64) if self.score_log is None else self.score_log.rows,
+            logged_rows=np.empty(0, np.int64) if self.score_log is None else self.score_log.logged_rows,
         )
 
     def close_burst(self) -> HostArray:
@@ -254,7 +254,8 @@ class Booster:
         # The first sums are from before the first round.
         values = self.measure(finished_trees.buckets[1 : n_rounds + 1], finished_trees.sums[:n_rounds])
         if self.score_log is not None:
-            self.score_log.add(self.n_rounds, self.logged_scores(finished_trees, self.score_log.rows)[:n_rounds])
+            logged_scores = self.logged_scores(finished_trees, self.score_log.logged_rows)
+            self.score_log.add(self.n_rounds, logged_scores[:n_rounds])
         self.n_rounds += n_rounds
         self.finished.append(Rounds(forest.rounds(0, n_rounds if self.keeps_trees else 0), values))
         return values

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuboost.engine.booster import Booster, Rounds
-from gpuboost.engine.held_out import HeldOut, restore_held_out
 from gpuboost.engine.identity import Identity, identify
+from gpuboost.engine.matching import FoldScores, fold_arrays, restore_folds
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.training_data import TrainingData
@@ -24,11 +24,11 @@ class Choice(NamedTuple):
     candidate: int  # a position among the sets of parameters that were tried
     n_rounds: int
     best_score: float | None = None  # as in `FitResult`
-    held_out: HeldOut | None = None  # the predictions of a regression's trial
+    folds: tuple[FoldScores, ...] = ()  # the predictions of a regression's trial
 
 
-def read_choice(held_out: HeldOut | None, candidate: Any, n_rounds: Any, best_score: Any = None) -> Choice:
-    return Choice(int(candidate), int(n_rounds), None if best_score is None else float(best_score), held_out)
+def read_choice(folds: tuple[FoldScores, ...], candidate: Any, n_rounds: Any, best_score: Any = None) -> Choice:
+    return Choice(int(candidate), int(n_rounds), None if best_score is None else float(best_score), folds)
 
 
 class Checkpoint(NamedTuple):
@@ -103,8 +103,8 @@ class FileCheckpointer(Checkpointer):
             identity = dict(contents.header["checkpoint"])
             rounds = Rounds(Forest.from_tables(contents.arrays), contents.arrays["metrics"])
             choice = contents.header.get("choice")
-            held_out = restore_held_out(contents.arrays, rounds.forest.n_outputs)
-            return Checkpoint(identity, rounds, None if choice is None else read_choice(held_out, *choice))
+            folds = restore_folds(contents.arrays, rounds.forest.n_outputs)
+            return Checkpoint(identity, rounds, None if choice is None else read_choice(folds, *choice))
         except (ValueError, LookupError, TypeError) as error:
             reason = error if isinstance(error, ValueError) else "it is not a checkpoint"
             raise ValueError(f"Cannot resume from {str(self.path)!r}, which is left as it is: {reason}.") from error
@@ -121,9 +121,8 @@ class FileCheckpointer(Checkpointer):
         arrays = forest.tables() | {"metrics": metrics}
         header: dict[str, Any] = {"checkpoint": checkpoint.identity, "choice": None}
         if checkpoint.choice is not None:
-            *header["choice"], held_out = checkpoint.choice
-            if held_out is not None:
-                arrays |= held_out.arrays()
+            *header["choice"], folds = checkpoint.choice
+            arrays |= fold_arrays(folds)
         container.write(self.path, container.Contents(header, arrays))
         seconds = time.monotonic() - began
         self.next_save_time = time.monotonic() + max(SAVE_SECONDS, WORK_PER_SAVE * seconds)

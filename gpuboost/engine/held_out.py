@@ -4,7 +4,7 @@ The kernels log the scores of some validation rows after each round, beside the 
 trees, no pass over the features, and no wait of their own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from gpuboost.array_types import HostArray
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.training_data import VALIDATION, TrainingData
 from gpuboost.exact.hashing import HOLD_OUT, MASK, combine, derive_key
-from gpuboost.model.forest import require
 
 MOST_ROWS = 20_000  # So many tell a coverage of 0.9 to within 0.002, and reach one of 0.9999.
 MOST_SCORES = 1 << 17  # With many outputs there are fewer rows,
@@ -42,20 +41,6 @@ class HeldOut(NamedTuple):
         rows = np.flatnonzero(np.isfinite(self.scores).all(axis=1))
         return self.take(rows[sample_held_rows(rows, len(rows), count_wanted_rows(self.scores.shape[1]))])
 
-    def arrays(self) -> dict[str, HostArray]:
-        """By their names in a checkpoint."""
-        return {f"held_out/{name}": values for name, values in self._asdict().items() if values is not None}
-
-
-def restore_held_out(arrays: Mapping[str, HostArray], n_outputs: int) -> HeldOut | None:
-    if "held_out/scores" not in arrays:
-        return None
-    scores, target, weight = arrays["held_out/scores"], arrays["held_out/target"], arrays.get("held_out/weight")
-    n_rows = len(scores)
-    require(scores.shape == (n_rows, n_outputs) and target.shape in [(n_rows,), scores.shape], "held-out predictions")
-    require(weight is None or (weight.shape == (n_rows,) and (weight > 0).all()), "held-out predictions")
-    return HeldOut(scores, target, weight)
-
 
 def count_wanted_rows(n_outputs: int) -> int:
     return max(min(MOST_ROWS, MOST_SCORES // n_outputs), FEWEST_ROWS)
@@ -74,10 +59,12 @@ class ScoreLog:
     ----------
     rows : ndarray
         This worker's rows of the sample, counted among its training and validation rows.
+    logged_rows : ndarray
+        Those, and then any training rows that are logged too.
     n_rows : int
-        Those of all workers.
+        The logged rows of all workers.
     by_round : dict
-        Their scaled scores as [output, row], by the number of rounds done.
+        The scaled scores as [output, logged row], by the number of rounds done.
     """
 
     def __init__(self, data: TrainingData, n_folds: int = 1, wants_many_rows: bool = False) -> None:
@@ -92,8 +79,14 @@ class ScoreLog:
         sampled = sample_held_rows(numbers, n_held_rows, n_wanted)
         self.sample = validation.take(sampled)
         self.rows = data.n_train + sampled
+        self.logged_rows = self.rows
         self.n_rows = data.communicator.total_count(len(sampled))
         self.by_round: dict[int, HostArray] = {}
+
+    def follow(self, training_rows: HostArray) -> None:
+        """Log these rows too. It must be called before the booster is made."""
+        self.logged_rows = np.concatenate([self.rows, training_rows])
+        self.n_rows = self.data.communicator.total_count(len(self.logged_rows))
 
     def add(self, n_rounds_before: int, scores: HostArray) -> None:
         """Take in a burst's scores, as [round, output, row]."""
@@ -116,9 +109,13 @@ class ScoreLog:
             return best
         return first + (best - first) * ((n_rounds - 1) / (best_round - 1))
 
+    def split(self, scaled_scores: HostArray) -> list[HostArray]:
+        """From the form of `by_round` to the user's units as [row, output]: of the sample, and of the training rows."""
+        return np.split(self.data.score_scale.in_users_units(scaled_scores.T), [len(self.rows)])
+
     def held_out(self, scaled_scores: HostArray) -> HeldOut:
         """All workers' rows, given this worker's scores in the form of `by_round`."""
         sample = self.sample
-        scores = self.data.score_scale.in_users_units(scaled_scores.T)
+        scores, _ = self.split(scaled_scores)
         weight = None if sample.targets.weight is None else sample.gather(sample.targets.weight).astype(np.float64)
         return HeldOut(sample.gather(scores), sample.gather(sample.targets.target).astype(np.float64), weight)

@@ -34,6 +34,8 @@ from gpuboost.losses.survival import RiskSets
 Term = Callable[[Loss, Row], Value]  # one row's float32 term for one output, before its weight
 FinishSums = Callable[[HostArray], float]  # It gives a metric from its terms' weighted sums, as [term, output].
 
+WIDEST_METRIC_SHIFT = 960  # A larger power of two could take a mean of scaled terms out of float64's range.
+
 
 @dataclass(frozen=True)
 class MeanMetric:
@@ -50,14 +52,16 @@ class MeanMetric:
     def terms(self) -> tuple[Term]:
         return (self.term,)
 
+    def degree_under(self, loss: Loss) -> int:
+        return loss.value_degree if self.degree is None else self.degree
+
     def finish(self, means: HostArray, loss: Loss, target_shift: int) -> HostArray:
         """The metric in the user's units, from the terms' means on targets that were multiplied by 2**target_shift."""
-        degree = loss.value_degree if self.degree is None else self.degree
         scaled_values = np.sqrt(means) if self.takes_root else means
         if self.degree is None and loss.prediction_link().has_spread:
             return scaled_values - target_shift * LN_2  # Scaling the targets adds to a log-likelihood.
         with np.errstate(over="ignore"):
-            return np.ldexp(scaled_values, -degree * target_shift)
+            return np.ldexp(scaled_values, -self.degree_under(loss) * target_shift)
 
 
 class SummedRows(NamedTuple):
@@ -122,6 +126,12 @@ def list_terms(metrics: Sequence[Metric]) -> list[Term]:
     """The terms that the gradient kernel has to sum. Metrics share those that they have in common."""
     terms = [term for metric in metrics if not isinstance(metric, ScoreMetric) for term in metric.terms]
     return list(dict.fromkeys(terms))
+
+
+def is_out_of_range(metric: Metric, loss: Loss, target_shift: int) -> bool:
+    """Whether it may be infinite or zero in the user's units, as the squared error of targets near 1e±200 is."""
+    degree = metric.degree_under(loss) if isinstance(metric, MeanMetric) else 0
+    return degree > 1 and degree * abs(target_shift) > WIDEST_METRIC_SHIFT
 
 
 def as_best_score(value: float, metric: Metric) -> float | None:

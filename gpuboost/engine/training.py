@@ -11,7 +11,7 @@ from gpuboost.engine.checkpoint import Checkpointer
 from gpuboost.engine.covers import with_covers
 from gpuboost.engine.evidence import Evidence
 from gpuboost.engine.loop import boost
-from gpuboost.engine.metrics import Metric, as_best_score
+from gpuboost.engine.metrics import Metric, as_best_score, is_out_of_range
 from gpuboost.engine.monitor import PART_NAMES, Monitor
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.result import FitResult, History
@@ -44,6 +44,8 @@ def train(
 
     With `evidence` the model is calibrated.
     """
+    if monitor.stops_early:
+        require_comparable(monitor.metrics[0], data)
     resumed = None if checkpointer is None else checkpointer.resume(data, parameters, monitor)
     start_model = None if start is None else start.model
     start_forest = None if start_model is None else start_model.fitted_forest
@@ -89,10 +91,20 @@ def train_folds(folds: Sequence[TrainingData], parameters: Parameters, monitor: 
 
     Most of these models are thrown away, so they have no covers. Pass any that is kept through `with_covers`.
     """
+    for fold in folds:
+        require_comparable(monitor.metrics[0], fold)
     boosters = [Booster(fold, parameters, monitor.metrics, n_folds=len(folds)) for fold in folds]
     boost(boosters, monitor)
     used = replace(parameters, n_estimators=monitor.best_round)
     return [make_result(each, monitor.best_round, join_history({}, each, monitor), used) for each in boosters]
+
+
+def require_comparable(metric: Metric, data: TrainingData) -> None:
+    if is_out_of_range(metric, data.loss, data.target_shift):
+        raise ValueError(
+            f"The rounds cannot be chosen by {metric.name!r}: for targets of this size it is beyond the range of "
+            "floats. Set metrics='rmse', or rescale y."
+        )
 
 
 def with_best_score(result: FitResult, metric: Metric) -> FitResult:

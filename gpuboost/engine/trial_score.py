@@ -60,7 +60,7 @@ def measure_logged(metric: ScoreMetric, log: ScoreLog, n_rounds: int) -> float:
     rows = data.targets.take(log.rows)._replace(target=given.target, offset=None)
     kernels = numpy_kernels()
     cache = data.loss.make_cache(data.targets.take(log.rows), kernels) if isinstance(data.loss, ListwiseLoss) else None
-    scores = data.score_scale.in_users_units(log.by_round[n_rounds].T)
+    scores, _ = log.split(log.by_round[n_rounds])
     scored = ScoredRows(data.loss, scores, rows, cache, kernels, data.objective.classes, given.weight)
     if not isinstance(metric.compute, MetricFunction):
         return metric.factor * metric.compute(scored)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.model_selection import ParameterGrid
 
-from gpuboost.array_types import HostArray
+from gpuboost.array_types import Array, HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
@@ -24,6 +24,7 @@ from gpuboost.engine.calibrating import calibrate
 from gpuboost.engine.covers import with_covers
 from gpuboost.engine.held_out import HeldOut
 from gpuboost.engine.loop import mean_over_folds
+from gpuboost.engine.matching import match_scores, needs_matching, sample_compared_rows
 from gpuboost.engine.metrics import Metric, as_best_score
 from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.result import FitResult
@@ -52,6 +53,7 @@ from gpuboost.estimators.wrong_names import explain_grid
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.model.model import Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
 SEARCHABLE = [field.name for field in fields(Parameters)]
@@ -189,8 +191,8 @@ class CrossValidation:
         fold_results = [combine(members, weights, metrics, is_fold=True) for members in members_by_fold]
         del fold_members, members_by_fold  # The refits need the room.
         refitted = combine(self.refit(kernels, whole, [trials[each] for each in blend.weights]), weights, metrics)
-        out_of_fold, held_scores = self.predict_out_of_fold(kernels, matrix, folds, fold_results)
-        refitted = self.calibrated(refitted, held_scores)
+        out_of_fold = self.predict_out_of_fold(kernels, matrix, folds, fold_results)
+        refitted = self.calibrated(refitted, kernels, kept_matrix, fold_results)
         numbers = sorted(trials)
         return SearchResult(
             trials=[trials[number] for number in numbers],
@@ -343,38 +345,49 @@ class CrossValidation:
 
     def predict_out_of_fold(
         self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], results: Sequence[FitResult]
-    ) -> tuple[HostArray, HostArray]:
-        """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does.
-
-        The second array has the raw scores of the last such fold, as [row, output], if the task has a use for them.
-        """
+    ) -> HostArray:
+        """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does."""
         first_model = results[0].model
         width = first_model.link.predictions(first_model.start_scores(None)).shape[1]
         sums = np.zeros((self.rows.n_rows, width))
-        keeps_scores = self.fit.task.evidence() is not None
-        held_scores = np.full((self.rows.n_rows if keeps_scores else 0, first_model.n_outputs), np.nan)
         counts = np.zeros((self.rows.n_rows, 1))
         offset = self.fit.offsets.read(self.table, self.batch.offset)
         for fold, result in zip(folds, results, strict=True):
-            model = result.model
-            held = model.schema.features(row_subset(matrix, fold.held_rows))
-            start = model.start_scores(None if offset is None else offset[fold.held_rows])
-            scores = EncodedRows(kernels, held, result_like=sums).add_trees(model.forest, start)
-            sums[fold.held_rows] += to_host(model.link.predictions(scores))
+            scores = raw_scores(kernels, matrix, offset, result.model, fold.held_rows)
+            sums[fold.held_rows] += to_host(result.model.link.predictions(scores))
             counts[fold.held_rows] += 1
-            if keeps_scores:
-                held_scores[fold.held_rows] = to_host(scores)
         with np.errstate(invalid="ignore"):
-            return squeeze(sums / counts), held_scores
+            return squeeze(sums / counts)
 
-    def calibrated(self, refitted: FitResult, held_scores: HostArray) -> FitResult:
+    def calibrated(
+        self, refitted: FitResult, kernels: Kernels, kept_matrix: Matrix, fold_results: Sequence[FitResult]
+    ) -> FitResult:
+        """Each row counts with the last fold that holds it out."""
         evidence = self.fit.task.evidence()
         if evidence is None:
             return refitted
-        kept_scores = held_scores if self.rows.kept_rows is None else held_scores[self.rows.kept_rows]
+        final = refitted.model
         targets = self.fit.targets[0]
-        held_out = HeldOut(kept_scores, targets.target, targets.weight)
-        return replace(refitted, model=calibrate(refitted.model, held_out, evidence.shifts_quantiles))
+
+        def predict(model: Model, rows: HostArray) -> HostArray:
+            return to_host(raw_scores(kernels, kept_matrix, targets.offset, model, rows))
+
+        held_scores = np.full((targets.n_rows, final.n_outputs), np.nan)
+        for (training_rows, held_rows), result in zip(self.rows_by_fold, fold_results, strict=True):
+            scores = predict(result.model, held_rows)
+            if needs_matching(final):
+                compared_rows = training_rows[sample_compared_rows(training_rows, len(training_rows), final.n_outputs)]
+                scores = match_scores(scores, predict(result.model, compared_rows), predict(final, compared_rows))
+            held_scores[held_rows] = scores
+        held_out = HeldOut(held_scores, targets.target, targets.weight)
+        return replace(refitted, model=calibrate(final, held_out, evidence.shifts_quantiles))
+
+
+def raw_scores(kernels: Kernels, matrix: Matrix, offset: HostArray | None, model: Model, rows: HostArray) -> Array:
+    """[row, output] for some rows of the matrix and of its offset, on the kernels' device."""
+    features = model.schema.features(row_subset(matrix, rows))
+    start = model.start_scores(None if offset is None else offset[rows])
+    return EncodedRows(kernels, features, result_like=start).add_trees(model.forest, start)
 
 
 def group_by_data(candidates: Sequence[Candidate]) -> dict[tuple[Fit, Binning], list[int]]:

@@ -282,7 +282,7 @@ class Fit(BaseFit):
         parameters = refine_schedule(self.estimator, chosen, self.objective.loss, self.n_rows)
         monitor = self.make_monitor(parameters, stops_early=False)
         has_validation = len(self.sources) > 1
-        evidence = self.task.evidence(choice.held_out, has_unseen_validation=has_validation)
+        evidence = self.task.evidence(choice.folds, has_unseen_validation=has_validation)
         result = train(data, parameters, monitor, checkpointer=checkpointer, evidence=evidence)
         # The trial's score says nothing of a model that a callback has cut short.
         if has_validation or result.model.forest.n_rounds < parameters.n_estimators:

@@ -14,7 +14,7 @@ from gpuboost.data.checks import as_finite_floats
 from gpuboost.data.target_matrix import as_target, has_gaps, refuse_entries, refuse_too_many, require_columns
 from gpuboost.data.targets import Targets
 from gpuboost.engine.evidence import Evidence
-from gpuboost.engine.held_out import HeldOut
+from gpuboost.engine.matching import FoldScores
 from gpuboost.engine.metric_names import DEVIANCE, REGRESSION_METRICS, REGRESSION_SPELLINGS
 from gpuboost.engine.metrics import Metric
 from gpuboost.engine.training_data import Objective
@@ -73,7 +73,7 @@ class Regression(Task):
         one_of(*LINKS).check(f"The link of {loss.name}", loss.link)
         return loss
 
-    def evidence(self, trial: HeldOut | None = None, has_unseen_validation: bool = False) -> Evidence:
+    def evidence(self, trial: Sequence[FoldScores] = (), has_unseen_validation: bool = False) -> Evidence:
         return Evidence(bool(self.calibrate_quantiles), trial, has_unseen_validation)
 
     def read_target(self, batch: Batch, n_rows: int, suffix: str) -> HostArray:

@@ -18,13 +18,14 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.schema import Schema
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Choice
-from gpuboost.engine.held_out import HeldOut, ScoreLog
+from gpuboost.engine.held_out import ScoreLog
 from gpuboost.engine.loop import boost
-from gpuboost.engine.metrics import Metric
+from gpuboost.engine.matching import FoldScores, follow_compared_rows, read_fold
+from gpuboost.engine.metrics import MeanMetric, Metric, is_out_of_range
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.progress import Progress
-from gpuboost.engine.training_data import VALIDATION, TrainingData
+from gpuboost.engine.training_data import TRAIN, VALIDATION, TrainingData
 from gpuboost.engine.trial_score import TrialScore
 from gpuboost.estimators import defaults
 from gpuboost.estimators.holdout import NO_FOLD, count_kinds, find_groups, own_values, sample_rows
@@ -37,7 +38,7 @@ class Outcome(NamedTuple):
     loss: float  # the least mean held-out loss
     n_rounds: float  # those that the folds bear out
     best_score: float | None = None  # as in `FitResult`
-    held_out: HeldOut | None = None  # the predictions after them, if the task has a use for them
+    folds: tuple[FoldScores, ...] = ()  # the predictions after them, if the task has a use for them
 
 
 class RoundsSearch:
@@ -56,7 +57,7 @@ class RoundsSearch:
         self.task = task
         # The task's own first metric decides, so that the model does not depend on what the user has it record.
         self.metric = next(iter(task.named_metrics.values()))
-        self.score = TrialScore(self.metric, scored_metric)
+        self.scored_metric = scored_metric
         self.seed = seed
         self.n_rows = dataset.communicator.total_count(dataset.n_rows)
         self.schedule = defaults.plan_trial(self.n_rows, self.count_telling_rows(dataset), fewest_folds)
@@ -129,23 +130,36 @@ class RoundsSearch:
                 continue
             later_trial_rounds = sum(later.n_estimators for later in trials[number + 1 :])
             progress.announce("choosing the rounds", later_trial_rounds + candidate.n_estimators)
-            held_loss, n_rounds, best_score, held_out = self.run_trial(self.make_folds(data), trial, progress)
+            held_loss, n_rounds, best_score, folds = self.run_trial(data, trial, progress)
             has_seen_signal = has_seen_signal or n_rounds > 1
             if held_loss + defaults.CANDIDATE_MARGIN * abs(held_loss) < least_loss:
-                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds), best_score, held_out)
+                best = Choice(number, self.schedule.final_rounds(candidate, trial, n_rounds), best_score, folds)
                 least_loss = held_loss
         progress.announce("", later_rounds=0)
         return best
 
-    def run_trial(self, folds: Sequence[TrainingData], trial: Parameters, progress: Progress) -> Outcome:
+    def deciding_metric(self, data: TrainingData) -> Metric:
+        """A loss that floats cannot hold in the user's units stays in those of the scaled targets."""
+        if isinstance(self.metric, MeanMetric) and is_out_of_range(self.metric, data.loss, data.target_shift):
+            return replace(self.metric, degree=0)
+        return self.metric
+
+    def run_trial(self, data: TrainingData, trial: Parameters, progress: Progress) -> Outcome:
+        score = TrialScore(self.deciding_metric(data), self.scored_metric)
         calibrates = self.task.evidence() is not None
-        logs_scores = calibrates or self.score.needs_log
+        rows_by_fold = self.list_folds()
+        n_folds = len(rows_by_fold)
         boosters = []
-        for fold in folds:
-            log = ScoreLog(fold, len(folds), wants_many_rows=not calibrates) if logs_scores else None
-            boosters.append(
-                Booster(fold, trial, self.score.recorded, n_folds=len(folds), keeps_trees=False, score_log=log)
-            )
+        compared_rows = {}  # by the fold's log
+        for training_rows, held_rows in rows_by_fold:
+            fold = data.fold(training_rows, held_rows)
+            log = None
+            if calibrates:
+                log = ScoreLog(fold, n_folds)
+                compared_rows[log] = follow_compared_rows(log, data.parts[TRAIN], training_rows)
+            elif score.needs_log:
+                log = ScoreLog(fold, n_folds, wants_many_rows=True)
+            boosters.append(Booster(fold, trial, score.recorded, n_folds=n_folds, keeps_trees=False, score_log=log))
         # Cox's loss, for one, is undefined on rows without an event.
         boosters = [booster for booster in boosters if math.isfinite(booster.measure_start()[VALIDATION, 0])]
         if not boosters:
@@ -153,9 +167,8 @@ class RoundsSearch:
 
         monitor, n_rounds = boost_folds(boosters, trial, progress)
         logs = [booster.score_log for booster in boosters if calibrates and booster.score_log is not None]
-        by_fold = [log.held_out(log.part_way(n_rounds, monitor.best_round)) for log in logs]
-        best_score = self.score.after(monitor.best_round, boosters)
-        return Outcome(monitor.best_value, n_rounds, best_score, HeldOut.join(by_fold) if by_fold else None)
+        folds = tuple(read_fold(log, log.part_way(n_rounds, monitor.best_round), compared_rows[log]) for log in logs)
+        return Outcome(monitor.best_value, n_rounds, score.after(monitor.best_round, boosters), folds)
 
 
 def boost_folds(boosters: Sequence[Booster], trial: Parameters, progress: Progress) -> tuple[Monitor, float]:

@@ -13,7 +13,7 @@ from gpuboost.data.checks import as_column, check_weights
 from gpuboost.data.dataset import Dataset
 from gpuboost.data.targets import Targets
 from gpuboost.engine.evidence import Evidence
-from gpuboost.engine.held_out import HeldOut
+from gpuboost.engine.matching import FoldScores
 from gpuboost.engine.metric_functions import MetricFunction
 from gpuboost.engine.metric_names import find_spelling
 from gpuboost.engine.metrics import Metric, ScoreMetric
@@ -31,7 +31,7 @@ class Task(ABC):
     named_metrics: ClassVar[Mapping[str, Metric]]
     takes_scorer_names: ClassVar[bool] = True  # scikit-learn has named scorers for this kind of target.
 
-    def evidence(self, trial: HeldOut | None = None, has_unseen_validation: bool = False) -> Evidence | None:
+    def evidence(self, trial: Sequence[FoldScores] = (), has_unseen_validation: bool = False) -> Evidence | None:
         """What calibrates a model, or None if this kind of model has no intervals."""
         return None
 

@@ -62,9 +62,7 @@ class Tail(NamedTuple):
     limit: float  # No target is expected above this, which may be infinite.
     is_whole: bool  # All targets are whole numbers.
     curves: HostArray  # as [3, knot]: a key, the width there, and the share of the rows there that are at the limit
-    ladder: (
-        HostArray  # as [2, step]: a share of new rows, rising, and the excess that no more than that share are above
-    )
+    ladder: HostArray  # as [2, step]: a share of new rows, rising, and the excess that at most that share are above
 
     @property
     def least_share(self) -> float:

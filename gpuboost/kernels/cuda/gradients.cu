@@ -150,7 +150,8 @@ extern "C" __global__ void compute_gradients(
     int n_sum_groups,                        // 1, or the number of outputs if each has sums of its own
     u64* buckets,                            // [logged round][training or validation][group][metric][bucket]
     int n_logged_rows,
-    const int* __restrict__ log_places,      // [validation row]: its place among the logged rows, or -1
+    int first_logged_row,                    // No earlier row is logged.
+    const int* __restrict__ log_places,      // [row from that one on]: its place among the logged rows, or -1
     double* __restrict__ score_log           // [logged round][output][logged row]
 ) {
   __shared__ u32 block_counts[2 * N_EXPONENTS];
@@ -190,11 +191,9 @@ extern "C" __global__ void compute_gradients(
       for (int metric = 0; metric < N_METRICS; ++metric) {
         add_metric_term(block_sums, metric, results[FIRST_METRIC_RESULT + metric]);
       }
-      if (!is_training) {
-        const int place = n_logged_rows > 0 ? log_places[row - start] : -1;
-        if (place >= 0) score_log[place] = inputs.score;
-        continue;
-      }
+      const int place = row >= first_logged_row ? log_places[row - first_logged_row] : -1;
+      if (place >= 0) score_log[place] = inputs.score;
+      if (!is_training) continue;
       const float gradient = results[GRADIENT_RESULT];
       const float hessian = results[HESSIAN_RESULT];
       derivatives[row] = make_float2(gradient, hessian);

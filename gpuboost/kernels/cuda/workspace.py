@@ -156,14 +156,16 @@ class CudaWorkspace:
         }
 
     def allocate_score_log(self) -> dict[str, Any]:
-        inputs = self.inputs
-        n_logged_rows = len(inputs.logged_rows)
-        values = {"n_logged_rows": n_logged_rows, "log_places": None, "score_log": cupy.zeros(inputs.score_log_shape)}
-        if n_logged_rows:
-            places = np.full(self.settings.n_rows - self.settings.n_train, -1, np.int32)
-            places[inputs.logged_rows - self.settings.n_train] = np.arange(n_logged_rows)
-            values["log_places"] = cupy.asarray(places)
-        return values
+        rows = self.inputs.logged_rows
+        first_row = int(rows.min(initial=self.settings.n_rows))
+        places = np.full(self.settings.n_rows - first_row, -1, np.int32)
+        places[rows - first_row] = np.arange(len(rows))
+        return {
+            "n_logged_rows": len(rows),
+            "first_logged_row": first_row,
+            "log_places": cupy.asarray(places) if len(rows) else None,
+            "score_log": cupy.zeros(self.inputs.score_log_shape),
+        }
 
     def allocate_row_lists(self) -> dict[str, Any]:
         """Which rows are drawn, and which node has each."""
