@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import gpuboost
 from benchmarks.shards import fit_on_threads
 from gpuboost import ForestClassifier, ForestRegressor
-from gpuboost.engine import averaging, plan
+from gpuboost.engine import averaging, forest_plan, plan
 from gpuboost.exact.hashing import ROW_SAMPLE, combine, derive_key
 from gpuboost.kernels.cuda.kernels import CudaKernels
 from tests.support import (
@@ -262,6 +262,16 @@ def test_classes_are_the_same_however_many_trees_grow_side_by_side(tree_slots, m
     fit_everywhere(forest_for(3, n_estimators=3, max_features=1, max_bins=8), X, y, is_costly=True)
 
 
+@pytest.mark.parametrize(("n_jobs", "most_bytes"), [(2, 1 << 29), (3, 1 << 29), (9, 1 << 29), (4, 100_000)])
+def test_threads_that_grow_their_own_trees_give_the_same_forest(n_jobs, most_bytes, monkeypatch):
+    X, y = make_data(300, 60, n_classes=3)
+    expected = forest_for(3, n_estimators=7, n_jobs=1).fit(X, y)
+    monkeypatch.setattr(forest_plan, "GROWING_BYTES_PER_THREAD", most_bytes)  # With few, the threads form teams.
+    model = forest_for(3, n_estimators=7, n_jobs=n_jobs).fit(X, y)
+    assert model.fingerprint_ == expected.fingerprint_
+    assert model.oob_prediction_.tobytes() == expected.oob_prediction_.tobytes()
+
+
 def test_weighted_targets_with_gaps_are_the_same_everywhere():
     X, y = make_data(40, 4)
     X[:, 2] = X[:, 2] > 1.5
@@ -299,12 +309,15 @@ def test_ctrl_c_leaves_the_mean_of_the_finished_trees(monkeypatch):
 
     X, y = make_data(50, 3)
     expected = forest_for(0, n_estimators=1).fit(X, y)
-    model = forest_for(0, n_estimators=50)
+    model = forest_for(0, n_estimators=50, n_jobs=1)
     monkeypatch.setattr(averaging.RoundCounter, "review", interrupt)  # The first burst has one round.
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, y)
     assert model.fingerprint_ == expected.fingerprint_
     assert not hasattr(model, "oob_score_")
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(n_jobs=3).fit(X, y)
+    assert model.n_estimators_ == 3
 
 
 # What a forest shares with boosting

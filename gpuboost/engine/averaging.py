@@ -1,9 +1,10 @@
 """Growing a forest, whose trees are fitted to the targets themselves, each on its own sample, and are averaged.
 
 It is the boosting loop, with a loss that reads no score and a learning rate of 1. `forest_plan.py` says how several
-trees come to share a round. In the end each leaf is divided by the number of trees, so the model is the usual sum.
+trees come to grow at once. In the end each leaf is divided by the number of trees, so the model is the usual sum.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from gpuboost.array_types import HostArray
 from gpuboost.data.targets import Targets
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.covers import LARGEST_EXPONENT
-from gpuboost.engine.forest_plan import make_forest_plan
+from gpuboost.engine.forest_plan import count_averagers, make_forest_plan
 from gpuboost.engine.grower import GrownRounds
 from gpuboost.engine.loop import boost
 from gpuboost.engine.monitor import Monitor
@@ -38,10 +39,14 @@ class RoundCounter(Monitor):
 
 
 class Averager(Booster):
-    """Grows a forest. Each of its rounds has `n_replicas` trees for each output."""
+    """Grows some of a forest's trees. Each of its rounds has `n_replicas` trees for each output."""
 
-    def __init__(self, data: TrainingData, parameters: Parameters) -> None:
+    def __init__(self, data: TrainingData, parameters: Parameters, first_round: int, n_averagers: int) -> None:
+        """Other averagers grow the rounds before `first_round`. All of them run at once, on threads of their own."""
         self.n_estimators = parameters.n_estimators
+        self.first_round = first_round
+        self.n_averagers = n_averagers
+        self.has_own_threads = n_averagers > 1
         super().__init__(data, parameters, metrics=[])
 
     def averaged_values(self, output: int) -> Targets:
@@ -51,7 +56,7 @@ class Averager(Booster):
         return data.loss.averaged_values(data.targets_of(TRAIN), output, self.loss_parameters[output])
 
     def make_plan(self, parameters: Parameters, n_folds: int) -> Plan:
-        plan = make_forest_plan(self.data, parameters, self.averaged_values)
+        plan = make_forest_plan(self.data, parameters, self.averaged_values, self.n_averagers)
         self.n_replicas = plan.settings.n_outputs // self.data.loss.n_outputs
         self.out_of_bag_scale = plan.settings.out_of_bag_scale
         return plan
@@ -64,6 +69,8 @@ class Averager(Booster):
             super().training_inputs(parameters, plan, program),
             parameters=np.tile(self.loss_parameters, self.n_replicas),
             scores=np.zeros((plan.settings.n_outputs, 1)),
+            first_tree=self.first_round * plan.settings.n_outputs,
+            n_workspaces=self.n_averagers,
             n_forest_trees=self.n_estimators * self.data.loss.n_outputs,
         )
 
@@ -74,18 +81,6 @@ class Averager(Booster):
         covers = np.ldexp(finished_trees.nodes["weight"], min(-self.data.weight_shift, LARGEST_EXPONENT))
         return replace(super().in_users_units(finished_trees), weight_sums=covers)
 
-    def take_average(self) -> Forest:
-        """The mean of the finished trees. They are given up on the way, since they may fill most of the memory."""
-        parts = [rounds.forest for rounds in self.finished]
-        self.finished.clear()
-        n_surplus = max(sum(part.n_rounds for part in parts) - self.n_estimators, 0)
-        parts[-1] = parts[-1].rounds(0, parts[-1].n_rounds - n_surplus)
-        forest = Forest.drain(parts)
-        self.fill_empty_trees(forest)
-        forest.nodes["value"] /= forest.n_rounds
-        forest.nodes["gain"] /= forest.n_rounds
-        return forest
-
     def fill_empty_trees(self, forest: Forest) -> None:
         """A sample of a few rows may have none. Its tree then predicts the mean of all."""
         roots = forest.starts[:-1]
@@ -95,14 +90,38 @@ class Averager(Booster):
             means = np.ldexp([rows.mean(rows.target) for rows in values_by_output], -self.data.target_shift)
             forest.nodes["value"][roots[is_empty]] = means[forest.output_of_tree[is_empty]]
 
-    def out_of_bag_scores(self) -> HostArray:
-        """[row, output]: the raw score by the trees that have left the row out, or NaN if none has."""
-        by_replica = (self.n_replicas, self.data.loss.n_outputs, self.data.n_train)
+    def add_out_of_bag(self, sums: HostArray, counts: HostArray) -> None:
+        """Add to each [output, row] the leaves of the trees that have left the row out, and their number."""
+        by_replica = (self.n_replicas, *sums.shape)
         # These are whole numbers, so their sums are exact.
-        sums = to_host(self.workspace.read_scores()).reshape(by_replica).sum(axis=0)
-        counts = to_host(self.workspace.read_times_left_out()).reshape(by_replica).sum(axis=0)
-        means = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
-        return self.start.intercept + np.ldexp(means.T / self.out_of_bag_scale, -self.data.target_shift)
+        sums += to_host(self.workspace.read_scores()).reshape(by_replica).sum(axis=0)
+        counts += to_host(self.workspace.read_times_left_out()).reshape(by_replica).sum(axis=0)
+
+
+def take_average(averagers: Sequence[Averager]) -> Forest:
+    """The mean of the finished trees. They are given up on the way, since they may fill most of the memory."""
+    parts = [rounds.forest for averager in averagers for rounds in averager.finished]
+    for averager in averagers:
+        averager.finished.clear()
+    n_surplus = max(sum(part.n_rounds for part in parts) - averagers[0].n_estimators, 0)
+    parts[-1] = parts[-1].rounds(0, parts[-1].n_rounds - n_surplus)
+    forest = Forest.drain(parts)
+    averagers[0].fill_empty_trees(forest)
+    forest.nodes["value"] /= forest.n_rounds
+    forest.nodes["gain"] /= forest.n_rounds
+    return forest
+
+
+def out_of_bag_scores(averagers: Sequence[Averager]) -> HostArray:
+    """[row, output]: the raw score by the trees that have left the row out, or NaN if none has."""
+    first = averagers[0]
+    data = first.data
+    sums = np.zeros((data.loss.n_outputs, data.n_train))
+    counts = np.zeros(sums.shape, np.int64)
+    for averager in averagers:
+        averager.add_out_of_bag(sums, counts)
+    means = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
+    return first.start.intercept + np.ldexp(means.T / first.out_of_bag_scale, -data.target_shift)
 
 
 class GrownForest(NamedTuple):
@@ -111,14 +130,26 @@ class GrownForest(NamedTuple):
     interrupt: KeyboardInterrupt | None  # It has ended the fit before the last tree.
 
 
+def make_averagers(data: TrainingData, parameters: Parameters) -> list[Averager]:
+    """Each grows a run of consecutive trees. The first ones have one tree more, if the trees do not divide evenly."""
+    n_averagers = count_averagers(data, parameters)
+    n_each, n_longer = divmod(parameters.n_estimators, n_averagers)
+    first_rounds = [number * n_each + min(number, n_longer) for number in range(n_averagers)]
+    return [Averager(data, parameters, first_round, n_averagers) for first_round in first_rounds]
+
+
 def grow_forest(data: TrainingData, parameters: Parameters, progress: Progress) -> GrownForest:
-    averager = Averager(data, parameters)
-    n_rounds = divide_rounding_up(parameters.n_estimators, averager.n_replicas)
+    averagers = make_averagers(data, parameters)
+    n_rounds = divide_rounding_up(parameters.n_estimators, averagers[0].n_replicas)
+    n_each, n_longer = divmod(n_rounds, len(averagers))
     try:
-        boost([averager], RoundCounter(metrics=[], n_rounds=n_rounds, progress=progress))
+        progress.announce("", later_rounds=min(n_longer, 1))
+        boost(averagers, RoundCounter(metrics=[], n_rounds=n_each, progress=progress))
+        if n_longer:
+            boost(averagers[:n_longer], RoundCounter(metrics=[], n_rounds=1, progress=progress))
     except KeyboardInterrupt as interrupt:
-        if not averager.finished:
+        if not any(averager.finished for averager in averagers):
             raise
         # The out-of-bag sums may already have trees that the host has not read.
-        return GrownForest(averager.take_average(), None, interrupt)
-    return GrownForest(averager.take_average(), averager.out_of_bag_scores() if parameters.samples_rows else None, None)
+        return GrownForest(take_average(averagers), None, interrupt)
+    return GrownForest(take_average(averagers), out_of_bag_scores(averagers) if parameters.samples_rows else None, None)

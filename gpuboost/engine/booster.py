@@ -103,7 +103,11 @@ class Booster:
         The most rounds that one burst may have.
     runs_ahead : bool
         Whether a burst may be queued before the last one is closed.
+    has_own_threads : bool
+        Whether its bursts run at the same time as those of the boosters that advance with it.
     """
+
+    has_own_threads = False
 
     def __init__(
         self,

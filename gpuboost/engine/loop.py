@@ -108,6 +108,14 @@ def queue_burst(boosters: Sequence[Booster], n_rounds: int) -> None:
             booster.grower.queue_cycles()
 
 
+def run_burst(boosters: Sequence[Booster], n_rounds: int) -> list[HostArray]:
+    """Queue a burst for each booster, close the oldest that each has, and return its metrics."""
+    if len(boosters) > 1 and boosters[0].has_own_threads:
+        return boosters[0].data.kernels.map(lambda booster: run_burst([booster], n_rounds)[0], boosters)
+    queue_burst(boosters, n_rounds)
+    return [booster.close_burst() for booster in boosters]
+
+
 def run_bursts(boosters: Sequence[Booster], monitor: Monitor, after_burst: Callable[[], None]) -> None:
     kernels = boosters[0].data.kernels
     pace = Pace(boosters, monitor)
@@ -116,8 +124,8 @@ def run_bursts(boosters: Sequence[Booster], monitor: Monitor, after_burst: Calla
         queue_burst(boosters, pace.next_burst())
     while monitor.n_left:
         began = time.perf_counter()
-        queue_burst(boosters, pace.next_burst())
-        metrics = [np.concatenate([own, each.close_burst()]) for own, each in zip(unreviewed, boosters, strict=True)]
+        new_metrics = run_burst(boosters, pace.next_burst())
+        metrics = [np.concatenate(pair) for pair in zip(unreviewed, new_metrics, strict=True)]
         rounds = mean_over_folds(metrics)
         unreviewed = [own[len(rounds) :] for own in metrics]
         with kernels.paused() if monitor.callbacks and len(rounds) else nullcontext():

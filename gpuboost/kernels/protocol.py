@@ -217,6 +217,10 @@ class Kernels(Formulas, Protocol):
     device: str  # "cpu", or "cuda:" and the GPU's number
     limits: Limits
 
+    @property
+    def most_workspaces(self) -> int:
+        """How many workspaces `map` can run at once, to advantage."""
+
     def active(self) -> AbstractContextManager[object]:
         """The context of all other calls. Within it this device is current, and at its end all work has finished."""
 

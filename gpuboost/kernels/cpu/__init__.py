@@ -75,6 +75,10 @@ class CpuKernels(LlvmKernels):
         speculation=1,
     )
 
+    @property
+    def most_workspaces(self) -> int:
+        return self.n_threads
+
     def read_block(self, matrix: Matrix, rows: slice) -> HostArray:
         """Those rows, always contiguous, aligned and read-only, so that Numba compiles one version for each dtype."""
         block = np.require(self.load(matrix.read(rows)), requirements=["C", "A"]).view()
@@ -137,7 +141,7 @@ class CpuKernels(LlvmKernels):
 
     def workspace(self, binned: BinnedMatrix[Bins], inputs: TrainingInputs) -> Workspace:
         n_cells = (len(binned.layout.dense_features) + 1) * binned.n_rows + len(binned.storage.entries.values)
-        n_threads = min(self.n_threads, 1 + n_cells // CELLS_PER_THREAD)
+        n_threads = min(self.n_threads // inputs.n_workspaces, 1 + n_cells // CELLS_PER_THREAD)
         workspace_class = CpuShard if inputs.is_distributed else CpuWorkspace
         return workspace_class(binned, inputs, n_threads)
 

@@ -53,6 +53,7 @@ from gpuboost.kernels.value_sets import ValueSets
 
 class CudaKernels(ArrayFormulas):
     name = "cuda"
+    most_workspaces = 1
     limits = Limits(
         block_cells=1 << 23,
         pool_bytes=1 << 30,

@@ -114,6 +114,10 @@ class PortableKernels(ArrayFormulas):
     def n_threads(self) -> int:
         return count_threads(self.n_jobs)
 
+    @property
+    def most_workspaces(self) -> int:
+        return 1  # Its bookkeeping holds the GIL.
+
     def active(self) -> AbstractContextManager[object]:
         return nullcontext() if self.context is None else self.context.active()
 
