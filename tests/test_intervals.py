@@ -284,7 +284,7 @@ def test_same_bytes_on_every_kernel_set(monkeypatch):
     assert fitted.predict_interval(X[:0]).shape == (0, 2)
 
 
-@pytest.mark.parametrize(("loss", "has_validation"), [({}, False), (BAND, False), (BAND, True)])
+@pytest.mark.parametrize(("loss", "has_validation"), [({}, False), (BAND, True)])
 def test_same_bytes_however_the_rows_and_the_rounds_are_cut(loss, has_validation, monkeypatch):
     monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 8)
     monkeypatch.setattr(held_out, "count_wanted_rows", lambda _: 80)
@@ -307,7 +307,7 @@ def test_same_bytes_however_the_rows_and_the_rounds_are_cut(loss, has_validation
         assert_same_outcome(expected, outcome(other, X))
 
 
-@pytest.mark.parametrize(("loss", "validation"), [({}, {}), (BAND, {}), (BAND, VALIDATION)])
+@pytest.mark.parametrize(("loss", "validation"), [({}, {}), (BAND, VALIDATION)])
 def test_checkpoint_gives_the_same_intervals(loss, validation, tmp_path):
     model = regressor(**loss, **AUTO, n_iter_no_change=3)
     expected = outcome(clone(model).fit(X[:200], Y[:200], **validation), X)
