@@ -180,9 +180,11 @@ def test_wrong_parameters_change_nothing(loss, changes, message):
     assert repr(model) == before
 
 
-def test_constructor_says_how_to_give_a_parameter_of_the_loss():
-    with pytest.raises(TypeError, match="Pass it to `set_params`"):
-        gpuboost.BoostingRegressor(loss="tweedie", loss__power=1.2)
+def test_constructors_take_the_parameters_of_the_loss():
+    model = gpuboost.BoostingRegressor(loss="tweedie", loss__power=1.2)
+    assert model.loss.power == 1.2
+    assert gpuboost.BoostingRegressor(**model.get_params()).loss is model.loss
+    assert gpuboost.BoostingClassifierCV(loss=losses.Focal(), loss__gamma=3).loss.gamma == 3
 
 
 def test_searches_vary_the_power():
@@ -196,12 +198,15 @@ def test_searches_vary_the_power():
     np.testing.assert_allclose(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"], rtol=1e-5)
     assert ours.best_estimator_.loss.power == theirs.best_params_["loss__power"]
     assert ours.fingerprint_ == plain.set_params(**ours.best_params_).fit(X, COUNTS).fingerprint_
+    assert f"loss__power={ours.best_params_['loss__power']}" in dict(ours.summary().entries)["Searched"]
 
 
 @pytest.mark.parametrize(("given", "deciding"), [("loss", "auc"), ("f1", "f1")])
 def test_search_compares_losses_by_a_common_metric(given, deciding):
     grid = [{"loss": ["log_loss"]}, {"loss": [losses.Focal()], "loss__gamma": [1, 5]}]
-    search = gpuboost.BoostingClassifierCV(**PLAIN | PORTABLE, param_grid=grid, cv=2, metrics=given)
+    search = gpuboost.BoostingClassifierCV(
+        **PLAIN | PORTABLE | {"n_estimators": 2}, param_grid=grid, cv=2, metrics=given
+    )
     search.fit(X, np.where(IS_HIGH, "yes", "no"))
     assert {curve.metric for curve in search.cv_curves_} == {deciding}
     assert search.cv_results_["param_loss__gamma"].tolist() == [None, 1, 5]

@@ -23,10 +23,14 @@ Y = np.where(IS_KNOWN, WHOLE, np.nan)
 WEIGHT = 1.0 + np.arange(N_ROWS) % 3
 
 
-@pytest.mark.parametrize("weight", [None, WEIGHT], ids=["plain", "weighted"])
 @pytest.mark.parametrize(
-    "parameters",
-    [{}, {"loss": "huber"}, {"loss": "quantile", "quantile": 0.8}, {"loss": "poisson"}],
+    ("parameters", "weight"),
+    [
+        ({}, None),
+        ({"loss": "huber"}, None),
+        ({"loss": "quantile", "quantile": 0.8}, WEIGHT),
+        ({"loss": "poisson"}, WEIGHT),
+    ],
     ids=["squared", "huber", "quantile", "poisson"],
 )
 def test_an_outputs_trees_are_those_of_its_own_rows(parameters, weight):

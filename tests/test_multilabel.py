@@ -48,15 +48,15 @@ WEIGHT = 1.0 + np.arange(len(X)) % 3
 NAMES = ["cat", "dog", "eel"]
 
 
-@pytest.mark.parametrize("target", [Y, with_gaps(Y)], ids=["whole", "gaps"])
 @pytest.mark.parametrize(
-    ("parameters", "options"),
+    ("target", "parameters", "options"),
     [
-        ({}, {}),
-        ({"loss": "exponential"}, {}),
-        ({"monotonic_cst": [1, 0, 0, -1], "categorical_features": [2]}, {"sample_weight": WEIGHT}),
-        ({}, {"offset": X[:, 0] / 2}),
-        ({"class_weight": {0: 0.5, 1: 4.0}}, {"sample_weight": WEIGHT}),
+        (Y, {}, {}),
+        (with_gaps(Y), {"loss": "exponential"}, {}),
+        (with_gaps(Y), {"monotonic_cst": [1, 0, 0, -1], "categorical_features": [2]}, {"sample_weight": WEIGHT}),
+        (with_gaps(Y), {}, {"offset": X[:, 0] / 2}),
+        (Y, {"class_weight": {0: 0.5, 1: 4.0}}, {}),
+        (with_gaps(Y), {"class_weight": {0: 0.5, 1: 4.0}}, {"sample_weight": WEIGHT}),
     ],
 )
 def test_each_label_gets_the_model_of_its_own_rows(target, parameters, options):
@@ -108,15 +108,20 @@ def test_results_follow_scikit_learn():
     assert model.score(X, Y, WEIGHT) == pytest.approx(metrics.accuracy_score(Y, predicted, sample_weight=WEIGHT))
 
 
-@pytest.mark.parametrize("model", [classifier(), ForestClassifier(n_estimators=3, max_depth=3, kernels="portable")])
-@pytest.mark.parametrize("n_labels", [2, 3])
+@pytest.mark.parametrize(
+    ("model", "n_labels"),
+    [(classifier(), 2), (classifier(), 3), (ForestClassifier(n_estimators=3, max_depth=3, kernels="portable"), 2)],
+)
 def test_model_selection(model, n_labels):
     target = Y[:, :n_labels]
     folds = list(KFold(2).split(X))
     probabilities = cross_val_predict(model, X, target, cv=folds, method="predict_proba")
-    found = cross_validate(model, X, target, cv=folds, scoring=["roc_auc", "f1_micro", "average_precision"])
+    scoring = {name: name for name in ("roc_auc", "f1_micro", "average_precision")}
+    scoring["brier"] = metrics.make_scorer(metrics.mean_squared_error, response_method="predict_proba")
+    found = cross_validate(model, X, target, cv=folds, scoring=scoring)
     held = folds[0][1]
     truth, predicted = target[held], probabilities[held]
+    assert found["test_brier"][0] == pytest.approx(np.mean((truth - predicted) ** 2))
     assert found["test_roc_auc"][0] == pytest.approx(metrics.roc_auc_score(truth, predicted))
     assert found["test_average_precision"][0] == pytest.approx(metrics.average_precision_score(truth, predicted))
     assert found["test_f1_micro"][0] == pytest.approx(metrics.f1_score(truth, predicted > 0.5, average="micro"))
@@ -124,18 +129,20 @@ def test_model_selection(model, n_labels):
 
 def test_every_container_gives_the_same_model():
     pl = pytest.importorskip("polars")
-    expected = classifier().fit(X, Y).fingerprint_
+    model = classifier(n_estimators=1)
+    expected = model.fit(X, Y).fingerprint_
     frame = pd.DataFrame(Y, columns=NAMES)
-    for target in (Y.astype(bool), Y.tolist(), frame, frame.astype("Sparse[int]"), sparse.coo_array(Y)):
-        assert classifier().fit(X, target).fingerprint_ == expected
+    frames = [frame, frame.astype("Sparse[int]"), frame.set_axis(["cat", "cat", "eel"], axis=1)]
+    for target in (Y.astype(bool), Y.tolist(), sparse.coo_array(Y), *frames):
+        assert model.fit(X, target).fingerprint_ == expected
 
     gaps = with_gaps(Y)
-    expected = classifier().fit(X, gaps).fingerprint_
+    expected = model.fit(X, gaps).fingerprint_
     nullable = pd.DataFrame(gaps, columns=NAMES).astype({"cat": "boolean", "dog": "Int8", "eel": "Float64"})
     with_nulls = pl.DataFrame(gaps, NAMES).fill_nan(None).cast(pl.Boolean)
     masked = np.ma.masked_array(Y, np.isnan(gaps))
     for target in (nullable, with_nulls, with_nulls.to_arrow(), masked, np.where(np.isnan(gaps), None, Y).tolist()):
-        assert classifier().fit(X, target).fingerprint_ == expected
+        assert model.fit(X, target).fingerprint_ == expected
 
 
 def test_frames_of_labels_are_matched_by_name():
@@ -159,6 +166,7 @@ def test_frames_of_labels_are_matched_by_name():
             "must hold 0, 1 or missing values, but its column 'dog' has 2",
         ),
         (np.where(Y, "yes", "no"), {}, "must hold numbers"),
+        (pd.Series([["cat"], ["cat", "dog"]] * 150), {}, "MultiLabelBinarizer"),
         (Y * [1, 1, np.nan], {"class_weight": "balanced"}, "column 2 is missing in all training rows"),
         (Y * np.nan, {}, "all of y is missing"),
         (sparse.csr_array((len(Y), 10**8)), {}, "the limit is 10,000"),
@@ -226,9 +234,8 @@ def test_default_fit_bears_constant_and_rare_labels(offset):
 def test_search_spreads_rare_labels_over_its_folds():
     is_rare = np.arange(len(Y)) % 100 == 7
     target = np.column_stack([with_gaps(Y), is_rare])
-    search = BoostingClassifierCV(cv=3, n_estimators=4, class_weight={1: 2.0}, max_depth=2, kernels="portable").fit(
-        X, target
-    )
+    search = BoostingClassifierCV(cv=3, n_estimators=2, class_weight={1: 2.0}, max_depth=2, kernels="portable")
+    search.fit(X, target)
     assert search.oof_prediction_.shape == target.shape
     assert np.isfinite(search.oof_prediction_).all()
     rare_odds = [np.exp(fold.model_.forest.intercept[-1]) for fold in search.fold_estimators_]

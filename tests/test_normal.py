@@ -1,5 +1,6 @@
 """The normal loss: a mean and a spread from one fit."""
 
+import copy
 import pickle
 from dataclasses import replace
 
@@ -35,6 +36,11 @@ def normal(**parameters):
     return regressor(**{"loss": "normal", "n_estimators": 25, "max_depth": 2} | parameters)
 
 
+@pytest.fixture(scope="module")
+def fitted():
+    return normal(loss=gpuboost.losses.Normal()).fit(X, y)
+
+
 def test_equal_bytes_everywhere():
     X, y = make_data(200, 3, missing=0.05)
     model = normal(
@@ -49,30 +55,50 @@ def test_equal_bytes_everywhere():
     fit_everywhere(model, X, y, is_costly=True, X_val=X[:50], y_val=y[:50], offset_val=OFFSET[:50] / 10, **rows)
 
 
-def test_learns_the_spread():
-    mean, std = normal().fit(X, y).predict(NEW_X, return_std=True)
+def test_learns_the_spread(fitted):
+    mean, std = fitted.predict(NEW_X, return_std=True)
     assert mean.shape == std.shape == NEW_Y.shape
     assert np.corrcoef(std, NEW_SPREAD)[0, 1] > 0.9
-    assert 0.9 < np.std((NEW_Y - mean) / std) < 1.2
+    assert 0.9 < np.std((NEW_Y - mean) / std) < 1.1
 
 
-def test_many_rounds_do_not_collapse_the_spread():
-    mean, std = normal(n_estimators=300, learning_rate=0.1, max_depth=6).fit(X, y).predict(NEW_X, return_std=True)
-    assert np.std((NEW_Y - mean) / std) < 1.8
+@pytest.mark.parametrize("options", [{}, {"X_val": NEW_X[:500], "y_val": NEW_Y[:500]}], ids=["folds", "validation"])
+def test_given_rounds_that_overfit_are_calibrated(options, monkeypatch):
+    monkeypatch.setattr(defaults, "MOST_SAMPLED_ROWS", 100)  # Folds of such a sample would overfit far more.
+    model = normal(n_estimators=30, max_depth=6, early_stopping=False).fit(X, y, **options)
+    mean, std = model.predict(NEW_X, return_std=True)
+    assert 0.9 < np.std((NEW_Y - mean) / std) < 1.1
+    factor = np.exp(model.model_.calibration.shifts[1])
+    assert factor > 1.3
+    assert f"multiplied by {factor:.3g}" in dict(model.summary().entries)["Intervals"]
+
+
+def test_spread_that_no_held_out_rows_have_checked_warns(fitted):
+    models = [
+        normal(n_estimators=2, early_stopping=False).fit(X, y, X_val=NEW_X[:3], y_val=NEW_Y[:3]),
+        copy.copy(fitted).set_params(warm_start=True, n_estimators=26).fit(X[:500], y[:500]),
+        copy.copy(fitted).set_params(warm_start=True, n_estimators=26, max_depth=3).fit(X, y),
+    ]
+    for model in models:
+        with pytest.warns(UserWarning, match="only the training residuals"):
+            model.predict(X, return_std=True)
 
 
 def test_intercept_and_metrics_with_weights_and_offsets():
     model = normal(metrics=["loss", "rmse", "r2"]).fit(X, y + OFFSET, WEIGHT, offset=OFFSET)
     first_mean = np.average(y, weights=WEIGHT)
     first_variance = np.average((y - first_mean) ** 2, weights=WEIGHT)
-    np.testing.assert_allclose(model.model_.forest.intercept, [first_mean, np.log(first_variance) / 2], rtol=1e-6)
+    np.testing.assert_allclose(
+        model.model_.fitted_forest.intercept, [first_mean, np.log(first_variance) / 2], rtol=1e-6
+    )
 
     mean, std = model.predict(X, offset=OFFSET, return_std=True)
     plain_mean, plain_std = model.predict(X, return_std=True)
     np.testing.assert_allclose(mean - plain_mean, OFFSET, atol=1e-12)
     np.testing.assert_array_equal(std, plain_std)
     history = model.history_["train"]
-    assert history["loss"][-1] == pytest.approx(-np.average(stats.norm.logpdf(y + OFFSET, mean, std), weights=WEIGHT))
+    log_densities = stats.norm.logpdf(y + OFFSET, mean, std / np.exp(model.model_.calibration.shifts[1]))
+    assert history["loss"][-1] == pytest.approx(-np.average(log_densities, weights=WEIGHT))
     assert history["rmse"][-1] == pytest.approx(metrics.root_mean_squared_error(y, plain_mean, sample_weight=WEIGHT))
     assert history["r2"][-1] == pytest.approx(metrics.r2_score(y + OFFSET, mean, sample_weight=WEIGHT))
     assert model.score(X, y + OFFSET, offset=OFFSET) == pytest.approx(metrics.r2_score(y + OFFSET, mean))
@@ -87,8 +113,8 @@ def test_metric_functions_see_the_mean():
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-200, 0), (1e200, 0), (3.0, 1e8)])
-def test_any_scale_and_shift(scale, shift):
-    expected_mean, expected_std = normal().fit(X, y).predict(X, return_std=True)
+def test_any_scale_and_shift(scale, shift, fitted):
+    expected_mean, expected_std = fitted.predict(X, return_std=True)
     mean, std = normal().fit(X, y * scale + shift).predict(X, return_std=True)
     np.testing.assert_allclose((mean - shift) / scale, expected_mean, atol=1e-4)
     np.testing.assert_allclose(std / scale, expected_std, rtol=1e-4)
@@ -96,7 +122,8 @@ def test_any_scale_and_shift(scale, shift):
 
 @pytest.mark.parametrize("constant", [0.0, 0.1, -3e12])
 def test_constant_target(constant):
-    mean, std = normal().fit(X, np.full(len(X), constant)).predict(X, return_std=True)
+    with pytest.warns(UserWarning, match="only the training residuals"):
+        mean, std = normal().fit(X, np.full(len(X), constant)).predict(X, return_std=True)
     np.testing.assert_allclose(mean, constant, rtol=1e-12)
     assert 0 < std.min() <= std.max() < 1e-9 * (abs(constant) + 1)
 
@@ -115,12 +142,12 @@ def test_monotone_constraints_leave_the_spread_free():
     assert log_spread[0] - log_spread[-1] > 1
 
 
-def test_warm_start_and_stages_equal_one_fit():
-    whole = normal().fit(X, y)
+def test_warm_start_and_stages_equal_one_fit(fitted):
     continued = normal(n_estimators=12, warm_start=True).fit(X, y)
-    twelfth_stage = list(whole.staged_predict(X, return_std=True))[11]
-    np.testing.assert_array_equal(twelfth_stage, continued.predict(X, return_std=True))
-    assert_same_outcome(outcome(whole, X), outcome(continued.set_params(n_estimators=25).fit(X, y), X))
+    twelfth_stage = list(fitted.staged_predict(X, return_std=True))[11]
+    np.testing.assert_array_equal(twelfth_stage, fitted.predict(X, n_estimators=12, return_std=True))
+    np.testing.assert_array_equal(twelfth_stage[0], continued.predict(X))
+    assert_same_outcome(outcome(fitted, X), outcome(continued.set_params(n_estimators=25).fit(X, y), X))
 
 
 def test_shap_values_by_output_with_an_offset_column():
@@ -133,13 +160,12 @@ def test_shap_values_by_output_with_an_offset_column():
     np.testing.assert_allclose(sparse_values, values, atol=1e-12)
 
 
-def test_saving(tmp_path):
-    model = normal(loss=gpuboost.losses.Normal()).fit(X, y)
-    model.save(tmp_path / "model")
-    for copy in (gpuboost.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
-        np.testing.assert_array_equal(copy.predict(X, return_std=True), model.predict(X, return_std=True))
+def test_saving(fitted, tmp_path):
+    fitted.save(tmp_path / "model")
+    for loaded in (gpuboost.load(tmp_path / "model"), pickle.loads(pickle.dumps(fitted))):
+        np.testing.assert_array_equal(loaded.predict(X, return_std=True), fitted.predict(X, return_std=True))
 
-    without_spread = replace(regressor().fit(X, y).model_, link=model.model_.link)
+    without_spread = replace(regressor().fit(X, y).model_, link=fitted.model_.link)
     with pytest.raises(ValueError, match="number of outputs"):
         Model.from_contents(without_spread.to_contents())
 
@@ -162,7 +188,7 @@ NEW_QUIET_Y = 30 * NEW_X[:, 0] * NEW_X[:, 2] + NEW_Y
 def assert_honest(model, plain_model):
     """The spread is as wide as the errors of new rows, and the mean is about as good as the squared error's."""
     mean, std = model.predict(NEW_X, return_std=True)
-    # It errs on the wide side, since the folds' models have fewer rows, and are not blended.
+    # It errs on the wide side, since the folds' models have fewer rows.
     assert 0.75 < np.std((NEW_QUIET_Y - mean) / std) < 1.25
     assert np.std(NEW_QUIET_Y - mean) < 1.1 * np.std(NEW_QUIET_Y - plain_model.predict(NEW_X))
 
@@ -194,9 +220,11 @@ def test_overfitting_mean_leaves_the_spread_honest(options, squared_error_model)
 @pytest.mark.parametrize("grid", [None, {"max_depth": [1, 6]}], ids=["portfolio", "grid"])
 def test_searches_leave_the_spread_honest(grid, squared_error_model):
     search = gpuboost.BoostingRegressorCV(loss="normal", param_grid=grid, cv=4, learning_rate=0.2, **CPU)
-    search.set_params(n_estimators=100).fit(X, QUIET_Y)
+    search.set_params(n_estimators=60).fit(X, QUIET_Y)
     assert_honest(search, squared_error_model)
     assert search.oof_prediction_.shape == y.shape
+    if grid is None:  # A blend has smaller errors than its members.
+        assert search.model_.calibration.shifts[1] < 0
 
 
 def test_rows_that_no_fold_holds_out_teach_only_the_mean():
@@ -219,9 +247,12 @@ def test_held_out_errors_give_equal_bytes_everywhere():
     fit_everywhere(search, X, y, is_costly=True)
 
 
-def test_trial_in_batches_on_workers_and_from_a_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 5)
-    model = normal(n_estimators="auto", learning_rate=0.5, max_depth=1, kernels="portable")
+@pytest.mark.parametrize("n_estimators", ["auto", 3])
+def test_folds_in_batches_on_workers_and_from_a_checkpoint(n_estimators, tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "MOST_CHOSEN_ROUNDS", 3)
+    monkeypatch.setattr(defaults, "ENOUGH_HELD_ROWS", 1)  # Then the fewest folds are run.
+    monkeypatch.setattr(defaults, "ENOUGH_HELD_TELLING_ROWS", 1)
+    model = normal(n_estimators=n_estimators, learning_rate=0.5, max_depth=1, kernels="portable")
     rows = (X[:300], y[:300])
     expected = outcome(clone(model).fit(*rows), X)
     batches = [(X[:100], y[:100]), (X[100:300], y[100:300])]
@@ -231,5 +262,5 @@ def test_trial_in_batches_on_workers_and_from_a_checkpoint(tmp_path, monkeypatch
     ):
         assert_same_outcome(expected, outcome(each, X))
 
-    model.set_params(checkpoint=tmp_path / "state", callbacks=lambda n_done, _: n_done == 2).fit(*rows)
+    model.set_params(checkpoint=tmp_path / "state", callbacks=lambda n_done, _: n_done == 1).fit(*rows)
     assert_same_outcome(expected, outcome(model.set_params(callbacks=()).fit(*rows), X))

@@ -23,11 +23,18 @@ def as_target(values: Any, name: str, n_rows: int) -> HostArray:
     """The argument `name` as [row], of any type, or if it has several columns as floats of [row, column]."""
     if issparse(values) and values.ndim == 2:
         refuse_too_many(values.shape[1])  # It may not fit in memory once it is dense.
-    target = as_column(values, name, n_rows, may_be_matrix=True)
+    target = as_column(without_repeated_names(values), name, n_rows, may_be_matrix=True)
     if target.ndim == 1:
         return target
     refuse_too_many(target.shape[1])
     return as_floats_with_gaps(target, name)
+
+
+def without_repeated_names(values: Any) -> Any:
+    """A pandas frame may repeat a name, as shifted copies of one series do. Its columns then go by position."""
+    if nw.dependencies.is_pandas_dataframe(values) and not values.columns.is_unique:
+        return values.set_axis(range(values.shape[1]), axis=1)
+    return values
 
 
 def as_floats_with_gaps(matrix: HostArray, name: str) -> HostArray:
@@ -45,8 +52,8 @@ def as_floats_with_gaps(matrix: HostArray, name: str) -> HostArray:
 
 
 def column_names(values: Any) -> tuple[str, ...]:
-    """Those of a data frame with several columns, if all are text. Any other target has none."""
-    frame = nw.from_native(in_usual_container(values), pass_through=True)
+    """Those of a data frame with several columns, if all are text and distinct. Any other target has none."""
+    frame = nw.from_native(in_usual_container(without_repeated_names(values)), pass_through=True)
     if not isinstance(frame, nw.DataFrame) or frame.shape[1] < 2:
         return ()
     return tuple(map(str, frame.columns)) if all(isinstance(name, str) for name in frame.columns) else ()

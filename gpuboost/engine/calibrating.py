@@ -12,6 +12,7 @@ from gpuboost.engine.held_out import HeldOut
 from gpuboost.engine.tails import Sample, fit_tail
 from gpuboost.kernels.formulas import ARRAY_FORMULAS
 from gpuboost.losses import Quantile
+from gpuboost.losses.base import clipped_log
 from gpuboost.model.calibration import RANGE_BY_LINK, Calibration, Forecast, Spreads, Tail
 from gpuboost.model.model import Model
 
@@ -22,14 +23,18 @@ BAND_MARGIN = 0.25  # of the mean distance between the outer quantiles
 TIED_SHARE = 0.01  # Rows are tied if this share of them, and at least two, have one target.
 SORTING_PASSES = 5  # Shifts change which of a row's quantiles cross, and so are corrected so many times.
 SURE_ERRORS = 2.0  # A quantile moves inwards only if its share of rows is wrong by so many standard errors.
+# An error, in standard deviations, counts for no more than this many times what this share of the rows reach.
+WILD_ERROR_FACTOR = 3.0
+WILD_ERROR_SHARE = 0.01
+FEWEST_SPREAD_ROWS = 10  # The errors of fewer rows could put a spread further off than it is.
 
 
-def calibrate(model: Model, held_out: HeldOut, shifts_quantiles: bool = False) -> Model:
+def calibrate(model: Model, held_out: HeldOut, shifts_quantiles: bool = False, is_blend: bool = False) -> Model:
     """A regression model with the summary of its held-out predictions, and with its quantiles shifted if wanted."""
-    return model.with_calibration(summarize(model, held_out, shifts_quantiles))
+    return model.with_calibration(summarize(model, held_out, shifts_quantiles, is_blend))
 
 
-def summarize(model: Model, held_out: HeldOut, shifts_quantiles: bool) -> Calibration:
+def summarize(model: Model, held_out: HeldOut, shifts_quantiles: bool, is_blend: bool = False) -> Calibration:
     """The model must not be calibrated yet. Of its trees only the number counts."""
     held_out = held_out.sampled()
     n_rows = len(held_out.scores)
@@ -42,6 +47,9 @@ def summarize(model: Model, held_out: HeldOut, shifts_quantiles: bool) -> Calibr
         shifts = np.zeros(model.n_outputs)
         if shifts_quantiles and model.loss_name == Quantile.name and model.quantiles:
             shifts = find_shifts(model, held_out.scores, targets, weights)
+        # A taught spread has the size of its own mean's errors already. A blend of several means has smaller ones.
+        if model.link.has_spread and (is_blend or not model.has_taught_spread):
+            shifts = find_spread_shifts(model, held_out.scores, targets[0], weights)
         scores = held_out.scores + shifts
         spreads = choose_spreads(model, scores, weights)
         forecast = spreads.forecast(model.link, scores, ARRAY_FORMULAS)
@@ -56,6 +64,20 @@ def summarize(model: Model, held_out: HeldOut, shifts_quantiles: bool) -> Calibr
         spreads=spreads,
         tails=tuple(tails),
     )
+
+
+def find_spread_shifts(model: Model, scores: HostArray, target: HostArray, weights: HostArray) -> HostArray:
+    """[output]: nothing for the mean, and for the log spread what gives the errors a root mean square of 1 spread."""
+    if len(target) < FEWEST_SPREAD_ROWS:
+        return np.zeros(2)
+    means, spreads = model.means_and_spreads(scores, ARRAY_FORMULAS)
+    deviates = Sample(bounded(np.abs(target - means) / spreads), weights)
+    cap = WILD_ERROR_FACTOR * deviates.reached_by(WILD_ERROR_SHARE)
+    if cap == 0:
+        return np.zeros(2)
+    shares_of_cap = np.minimum(deviates.values / cap, 1)  # Their squares cannot overflow.
+    root_mean_square = cap * math.sqrt(Sample(np.square(shares_of_cap), weights).mean())
+    return np.array([0.0, clipped_log(root_mean_square)])
 
 
 def choose_spreads(model: Model, scores: HostArray, weights: HostArray) -> Spreads:

@@ -35,8 +35,9 @@ class FoldScores(NamedTuple):
 
 
 def needs_matching(model: Model) -> bool:
-    """No target can pull a quantile far. Its shift is also part of the model, and must follow from the trial alone."""
-    return not model.quantiles
+    """The shift of a quantile, or of a spread from residuals, is part of the model. It must follow from folds alone."""
+    has_untaught_spread = model.link.has_spread and not model.has_taught_spread
+    return not model.quantiles and not has_untaught_spread
 
 
 def sample_compared_rows(row_numbers: HostArray, n_rows: int, n_outputs: int) -> HostArray:

@@ -22,6 +22,7 @@ from gpuboost.estimators import multilabel
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.labels import distinct_labels, encode_labels, find_classes, weigh_classes
 from gpuboost.estimators.parameter_text import Text, documented
+from gpuboost.estimators.parameters import takes_loss_parameters
 from gpuboost.estimators.rules import one_of
 from gpuboost.estimators.sklearn_bases import ClassifierMixin
 from gpuboost.estimators.task import LOSS_OBJECT, Task
@@ -120,6 +121,15 @@ class Classification(Task):
         return list(map(for_several_labels, metrics)) if objective.task == MULTILABEL else metrics
 
 
+def classes_of(model: Model) -> HostArray:
+    """For a 0/1 matrix, scikit-learn expects the positions of its columns."""
+    if model.classes is not None:
+        return model.classes
+    if model.n_outputs == 2:  # Its scorers would take two positions for two classes, and drop the first label.
+        return np.array([CLASSES_OF_A_LABEL, CLASSES_OF_A_LABEL])
+    return np.arange(model.n_outputs)
+
+
 def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None) -> float:
     if predicted.ndim == 2:
         return multilabel.subset_accuracy(y, predicted, sample_weight)
@@ -132,6 +142,7 @@ def accuracy(y: HostArray, predicted: HostArray, sample_weight: HostArray | None
 
 
 @documented(loss=LOSS_TEXT)
+@takes_loss_parameters
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingClassifier(ClassifierMixin, BaseBoosting):
     """Gradient-boosted classification trees, equal bit for bit on every device.
@@ -170,9 +181,8 @@ class BoostingClassifier(ClassifierMixin, BaseBoosting):
 
     @property
     def classes_(self) -> HostArray:
-        """The labels, sorted. Those of a 0/1 matrix are its columns' positions."""
-        model = self.model_
-        return np.arange(model.n_outputs) if model.classes is None else model.classes
+        """The labels, sorted, or the positions of a 0/1 matrix's columns. Two columns each have their own 0 and 1."""
+        return classes_of(self.model_)
 
     def fit(
         self,

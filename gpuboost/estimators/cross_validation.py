@@ -380,7 +380,8 @@ class CrossValidation:
                 scores = match_scores(scores, predict(result.model, compared_rows), predict(final, compared_rows))
             held_scores[held_rows] = scores
         held_out = HeldOut(held_scores, targets.target, targets.weight)
-        return replace(refitted, model=calibrate(final, held_out, evidence.shifts_quantiles))
+        model = calibrate(final, held_out, evidence.shifts_quantiles, is_blend=bool(refitted.members))
+        return replace(refitted, model=model)
 
 
 def raw_scores(kernels: Kernels, matrix: Matrix, offset: HostArray | None, model: Model, rows: HostArray) -> Array:

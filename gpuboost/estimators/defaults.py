@@ -176,9 +176,9 @@ class TrialSchedule(NamedTuple):
         return min(clip_rounds(trial_rounds * self.rounds_factor(final, trial)), final.n_estimators)
 
 
-def plan_trial(n_rows: int, n_telling_rows: int, fewest_folds: int = 1) -> TrialSchedule:
+def plan_trial(n_rows: int, n_telling_rows: int, fewest_folds: int = 1, uses_all_rows: bool = False) -> TrialSchedule:
     """All folds on small data, and fewer as the rows grow, down to one held-out part of a sample."""
-    n_sampled = min(max(n_rows // 2, FEWEST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, n_rows)
+    n_sampled = n_rows if uses_all_rows else min(max(n_rows // 2, FEWEST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, n_rows)
     sample_share = n_sampled / n_rows
     held_share = sample_share / N_FOLDS
     wanted_folds = max(ENOUGH_HELD_ROWS / n_rows, ENOUGH_HELD_TELLING_ROWS / n_telling_rows) / held_share

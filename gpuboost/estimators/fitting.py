@@ -33,7 +33,7 @@ from gpuboost.estimators.parameters import BoostingParameters, EnsembleParameter
 from gpuboost.estimators.portfolio import trial_candidates
 from gpuboost.estimators.rounds import RoundsSearch, chosen_parameters
 from gpuboost.estimators.rules import RULES, as_list
-from gpuboost.estimators.spread import FEWEST_FOLDS, choose_with_spread, teach_spread
+from gpuboost.estimators.spread import FEWEST_FOLDS, choose_with_spread, equals_one_fit, repeat_on_folds, teach_spread
 from gpuboost.estimators.task import Task
 from gpuboost.estimators.wrong_names import wrong_values
 from gpuboost.kernels.protocol import Kernels
@@ -240,29 +240,45 @@ class Fit(BaseFit):
         has_unseen_validation = len(parts) > 1 or (stops_early and start is None)
         if stops_early and len(parts) == 1:
             parts = self.split_off_validation(parts[0], parameters.random_state)
+        folds = []
         if self.has_spread and stops_early and start is None:
             search, prepare = self.set_up_trial(kernels, parts, parameters.random_state)
             data = teach_spread(search, prepare(parameters.binning), parameters, self.progress)
+        elif self.has_spread and len(parts) == 1:
+            search, prepare = self.set_up_trial(kernels, parts, parameters.random_state, start_model, repeats_fit=True)
+            data = prepare(parameters.binning)
+            if start is None or equals_one_fit(start, data, parameters):
+                folds = repeat_on_folds(search.make_folds(data), parameters, self.progress)
         else:
             self.reserve(kernels, [sum(part.n_rows for part in parts)])
             data = self.prepare(kernels, parts, parameters.binning, start_model)
-        evidence = self.task.evidence(has_unseen_validation=has_unseen_validation)
+        evidence = self.task.evidence(folds, has_unseen_validation)
         return train(data, parameters, monitor, start, checkpointer, evidence)
 
     def set_up_trial(
-        self, kernels: Kernels, datasets: Sequence[Dataset], seed: int
+        self,
+        kernels: Kernels,
+        datasets: Sequence[Dataset],
+        seed: int,
+        start: Model | None = None,
+        repeats_fit: bool = False,
     ) -> tuple[RoundsSearch, Callable[[Binning], TrainingData]]:
-        """The search on the training rows, and what gives all rows with a binning and keeps them."""
+        """The search on the training rows, and what gives all rows with a binning and keeps them.
+
+        With `repeats_fit`, the folds are to overfit as much as the fit does, and so need nearly as many rows.
+        """
         training, *validation = datasets
         first_metric, *_ = self.task.make_metrics(self.estimator.metrics, self.objective, deciding_rows=None)
-        fewest_folds = FEWEST_FOLDS if self.has_spread else 1
-        search = RoundsSearch(self.task, self.schema, training, seed, first_metric, fewest_folds)
+        fewest_folds = FEWEST_FOLDS if self.has_spread and not repeats_fit else 1
+        search = RoundsSearch(
+            self.task, self.schema, training, seed, first_metric, fewest_folds, uses_all_rows=repeats_fit
+        )
         parts = [search.dataset, *validation]
         n_final_rows = sum(part.n_rows for part in parts)
         # A trial on half of the rows takes about the room that the final fit's own buffers will take after it.
         needs_more_room = search.schedule.n_folds_run * search.schedule.sample_share > 0.5
         self.reserve(kernels, [n_final_rows, *search.fold_sizes] if needs_more_room else [n_final_rows])
-        return search, cache(partial(self.prepare, kernels, parts))
+        return search, cache(partial(self.prepare, kernels, parts, start=start))
 
     def choose_and_train(
         self, kernels: Kernels, candidates: Sequence[Parameters], checkpointer: Checkpointer | None
@@ -348,6 +364,6 @@ def fit_sources(
         kernels = fit.choose_kernels(candidates, N_FOLDS)
         with kernels.scope(), closing(fit.progress):
             return fit.choose_and_train(kernels, candidates, checkpointer)
-    kernels = fit.choose_kernels([parameters])
+    kernels = fit.choose_kernels([parameters], N_FOLDS if fit.has_spread else 1)
     with kernels.scope(), closing(fit.progress):
         return fit.train_as_given(kernels, parameters, stops_early, start, checkpointer)

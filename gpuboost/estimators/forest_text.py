@@ -31,9 +31,6 @@ FOREST_TEXT = {
         'A factor above 0 on the weights of each class, by label. `"balanced"` gives all classes one total weight. '
         "A 0/1 matrix may have a dict for each column.",
     ),
-    "classes_": Text(
-        "ndarray of shape (n_classes,) or (n_labels, 2)", "The labels, sorted, or 0 and 1 for each column of a matrix."
-    ),
     "n_estimators_": Text("int", "The trees for each output. They are fewer than `n_estimators` after Ctrl-C."),
     "oob_prediction_": Text(
         "ndarray of shape (n_rows,) or (n_rows, n_targets or n_classes)",

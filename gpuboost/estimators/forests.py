@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
 from gpuboost.array_types import Array, HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.sources import Source
-from gpuboost.engine.label_metrics import CLASSES_OF_A_LABEL
 from gpuboost.engine.result import FitResult
 from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseEnsemble
-from gpuboost.estimators.classifier import Classification, ClassWeight, accuracy
+from gpuboost.estimators.classifier import Classification, ClassWeight, accuracy, classes_of
 from gpuboost.estimators.forest_fitting import FOREST_RULES, ForestParameters, fit_forest
 from gpuboost.estimators.forest_text import FOREST_TEXT
 from gpuboost.estimators.intervals import predict_interval
@@ -229,10 +226,8 @@ class ForestClassifier(ClassifierMixin, BaseForest):
 
     @property
     def classes_(self) -> HostArray:
-        """The labels, sorted. For a 0/1 matrix, as in scikit-learn's forests, each column has its own 0 and 1."""
-        model = self.model_
-        # Given only the positions of two columns, scorers would take their probabilities for those of two classes.
-        return np.tile(CLASSES_OF_A_LABEL, (model.n_outputs, 1)) if model.classes is None else model.classes
+        """The labels, sorted, or the positions of a 0/1 matrix's columns. Two columns each have their own 0 and 1."""
+        return classes_of(self.model_)
 
     def predict_proba(self, X: Any) -> Array:
         """Predict each class's probability, as its mean share of the leaves that a row reaches.

@@ -33,6 +33,8 @@ def distinct_labels(values: HostArray, name: str) -> HostArray:
         as_finite_floats(values, name)
     if values.dtype != object:
         return np.unique(values)
+    if len(values) and isinstance(values[0], list | set | np.ndarray):
+        raise ValueError(f"{name} has several labels in a row. Make a 0/1 matrix of it, as MultiLabelBinarizer does.")
     try:
         labels = sorted(set(values.tolist()))
         if any(label is None or label != label for label in labels):

@@ -190,7 +190,8 @@ ATTRIBUTE_TEXT = {
     "n_features_in_": Text("int", "The number of columns."),
     "feature_names_in_": Text("ndarray of shape (n_columns,)", "The columns' names, if all of them are text."),
     "classes_": Text(
-        "ndarray of shape (n_classes,)", "The labels, sorted, or the positions of a 0/1 matrix's columns."
+        "ndarray of shape (n_classes,), (n_labels,) or (2, 2)",
+        "The labels, sorted, or the positions of a 0/1 matrix's columns. Two columns each have their own 0 and 1.",
     ),
     "event_times_": Text("ndarray of shape (n_times,)", "The distinct times of the training events."),
     "model_": Text("Model", "The fitted model itself, which never changes. Its members may change between releases."),

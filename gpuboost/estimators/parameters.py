@@ -1,21 +1,23 @@
 """The parameters that all estimators have, and those of boosting, with their defaults."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from gpuboost.engine.devices import Placement
 from gpuboost.engine.monitor import Callback
-from gpuboost.estimators.wrong_names import ExplainsWrongNames
+from gpuboost.estimators.wrong_names import ExplainsWrongNames, refuse_unknown_parameters
 from gpuboost.losses import Loss, Quantile
 from gpuboost.losses.regression import NAMED_LOSSES
 
 LOSS_PREFIX = "loss__"
 GivenMetric = str | Callable[..., float]
+Class = TypeVar("Class", bound=type[Any])
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -88,11 +90,30 @@ class BoostingParameters(EnsembleParameters):
         self
             The estimator.
         """
-        own = {name: value for name, value in params.items() if not name.startswith(LOSS_PREFIX)}
-        of_loss = {name.removeprefix(LOSS_PREFIX): value for name, value in params.items() if name not in own}
-        if of_loss:
-            own["loss"] = changed_loss(params.get("loss", self.loss), of_loss)
-        return super().set_params(**own)
+        return super().set_params(**fold_into_loss(params, self.loss))
+
+
+def takes_loss_parameters(estimator: Class) -> Class:
+    """Let a constructor take names such as `loss__power`, which `get_params` and a search's `best_params_` give."""
+    constructor = estimator.__init__
+
+    @functools.wraps(constructor)
+    def construct(self: Any, /, *arguments: Any, **params: Any) -> None:
+        own = fold_into_loss(params, estimator.loss)
+        refuse_unknown_parameters(type(self), constructor, own)
+        constructor(self, *arguments, **own)
+
+    estimator.__init__ = construct
+    return estimator
+
+
+def fold_into_loss(params: Mapping[str, Any], present_loss: Any) -> dict[str, Any]:
+    """The parameters with a changed `loss` in place of any names such as `loss__power`."""
+    own = {name: value for name, value in params.items() if not name.startswith(LOSS_PREFIX)}
+    of_loss = {name.removeprefix(LOSS_PREFIX): value for name, value in params.items() if name not in own}
+    if of_loss:
+        own["loss"] = changed_loss(params.get("loss", present_loss), of_loss)
+    return own
 
 
 def changed_loss(loss: Any, changes: Mapping[str, Any]) -> Loss:

@@ -1,5 +1,6 @@
 """Boosting for numeric targets."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,6 +22,7 @@ from gpuboost.engine.training_data import Objective
 from gpuboost.estimators.base import BaseBoosting
 from gpuboost.estimators.intervals import predict_interval
 from gpuboost.estimators.parameter_text import Text, documented
+from gpuboost.estimators.parameters import takes_loss_parameters
 from gpuboost.estimators.rules import FLAG, one_of
 from gpuboost.estimators.several_targets import r2_with_gaps, strata_with_gaps
 from gpuboost.estimators.sklearn_bases import RegressorMixin
@@ -41,6 +43,10 @@ HOW_TO_HOLD_OUT = (
     "To get them, let a fit with n_estimators='auto' finish, pass X_val and y_val to fit, set early_stopping=True, or "
     "use BoostingRegressorCV. After a warm start only X_val and y_val serve. Of under ten rows, or of a constant y, "
     "a default fit holds none out."
+)
+UNCHECKED_SPREAD = (
+    "This model's standard deviation has seen only the training residuals, and may be far too narrow. Held-out rows "
+    "correct it: let a new fit to ten or more distinct rows finish, or pass as many as X_val and y_val."
 )
 
 
@@ -129,6 +135,7 @@ def as_pair(means_and_spreads: Array) -> tuple[Array, Array]:
 
 
 @documented(loss=LOSS_TEXT)
+@takes_loss_parameters
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingRegressor(RegressorMixin, BaseBoosting):
     """Gradient-boosted regression trees, equal bit for bit on every device.
@@ -296,12 +303,17 @@ class BoostingRegressor(RegressorMixin, BaseBoosting):
 
     def _wants_std(self, return_std: bool) -> bool:
         FLAG.check("return_std", return_std)
-        if return_std and not self.model_.link.has_spread:
+        if not return_std:
+            return False
+        model = self.model_
+        if not model.link.has_spread:
             raise ValueError(
-                f"return_std needs loss='normal', but the model has the {self.model_.loss_name} loss. "
+                f"return_std needs loss='normal', but the model has the {model.loss_name} loss. "
                 "For a range around the predictions of any loss, use predict_interval."
             )
-        return bool(return_std)
+        if not model.has_taught_spread and not model.is_shifted:
+            warnings.warn(UNCHECKED_SPREAD, UserWarning, stacklevel=4)  # past the method, and its wrapper
+        return True
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """Compute the coefficient of determination, R².

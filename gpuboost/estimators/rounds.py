@@ -51,7 +51,14 @@ class RoundsSearch:
     """
 
     def __init__(
-        self, task: Task, schema: Schema, dataset: Dataset, seed: int, scored_metric: Metric, fewest_folds: int = 1
+        self,
+        task: Task,
+        schema: Schema,
+        dataset: Dataset,
+        seed: int,
+        scored_metric: Metric,
+        fewest_folds: int = 1,
+        uses_all_rows: bool = False,
     ) -> None:
         """`scored_metric` gives the choice's `best_score`, and has no say in it."""
         self.task = task
@@ -60,7 +67,7 @@ class RoundsSearch:
         self.scored_metric = scored_metric
         self.seed = seed
         self.n_rows = dataset.communicator.total_count(dataset.n_rows)
-        self.schedule = defaults.plan_trial(self.n_rows, self.count_telling_rows(dataset), fewest_folds)
+        self.schedule = defaults.plan_trial(self.n_rows, self.count_telling_rows(dataset), fewest_folds, uses_all_rows)
         is_sampled = self.schedule.sample_share < 1
         rows = sample_rows(task, dataset, self.schedule.sample_share, seed) if is_sampled else None
         self.finder = CopyFinder(dataset, schema, rows)

@@ -17,7 +17,7 @@ from gpuboost.estimators.cross_validation import CrossValidation, Curve, SearchR
 from gpuboost.estimators.cv_results import tabulate
 from gpuboost.estimators.fitting import check_parameters
 from gpuboost.estimators.parameter_text import PARAMETER_TEXT, Text, documented
-from gpuboost.estimators.parameters import BoostingParameters, placement_of
+from gpuboost.estimators.parameters import BoostingParameters, placement_of, takes_loss_parameters
 from gpuboost.estimators.recording import record_of
 from gpuboost.estimators.regressor import BoostingRegressor
 from gpuboost.estimators.sklearn_bases import ClassifierMixin, RegressorMixin
@@ -31,7 +31,7 @@ Plain = TypeVar("Plain", bound=BaseBoosting)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# A search takes all of the plain estimator's parameters, so that one's shallow `get_params` can make the other.
+# A search takes all of the plain estimator's parameters, so that one's `get_params` can make the other.
 SEARCH_TEXT = {
     "n_estimators": Text(
         PARAMETER_TEXT["n_estimators"].allowed,
@@ -63,7 +63,7 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
     def _make_plain(self, **changes: Any) -> Plain:
         """An unfitted plain estimator with this one's parameters."""
         parameters = {field.name: getattr(self, field.name) for field in fields(self._plain_class)}
-        return self._plain_class(**parameters).set_params(**changes)
+        return self._plain_class(**parameters | changes)
 
     def _wrap(self, result: FitResult, found: SearchResult, **changes: Any) -> Plain:
         searched = {"n_estimators"}.union(*(trial.candidate.changes for trial in found.trials))
@@ -217,6 +217,7 @@ class BaseSearch(BoostingParameters, Generic[Plain]):
 
 
 @documented(loss=regressor.LOSS_TEXT, **SEARCH_TEXT)
+@takes_loss_parameters
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
     """A `BoostingRegressor` that is chosen by cross-validation.
@@ -276,6 +277,7 @@ class BoostingRegressorCV(RegressorMixin, BaseSearch[BoostingRegressor]):
 
 
 @documented(loss=classifier.LOSS_TEXT, **SEARCH_TEXT)
+@takes_loss_parameters
 @dataclass(kw_only=True, eq=False, repr=False)
 class BoostingClassifierCV(ClassifierMixin, BaseSearch[BoostingClassifier]):
     """A `BoostingClassifier` that is chosen by cross-validation.

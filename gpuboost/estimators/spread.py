@@ -1,17 +1,22 @@
-"""Teaching the normal loss's spread from held-out errors, in any fit that has held-out rows choose its rounds.
+"""Making the normal loss's spread as wide as the errors of new rows.
 
 A mean comes closer to its training rows than to any others. A spread that learns from those residuals is soon too
-narrow, and the held-out likelihood then ends the fit long before the mean is good. So two short trials come first:
+narrow, and the held-out likelihood then ends the fit long before the mean is good. So where held-out rows choose the
+rounds, two short trials come first:
 
 1. The folds learn the mean alone. That gives each held-out row an honest error, and the rounds that the mean needs.
 2. They learn the spread from those errors, which gives the rounds that the spread needs.
 
 The fit itself then goes as under any loss. Its spread learns from the same errors, at the pace with which it is at its
 best in the same round as the mean.
+
+A fit with given rounds must grow the trees that a warm start would, so its spread does learn from the residuals. Folds
+then repeat that fit, and their held-out rows calibrate the spread.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +25,15 @@ from gpuboost.array_types import HostArray
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.checkpoint import Choice
 from gpuboost.engine.held_out import ScoreLog
-from gpuboost.engine.metrics import RMSE, MeanMetric
+from gpuboost.engine.identity import describe_parameters
+from gpuboost.engine.loop import boost
+from gpuboost.engine.matching import FoldScores, read_fold
+from gpuboost.engine.metrics import LOSS, RMSE, MeanMetric
+from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Binning, Parameters
 from gpuboost.engine.progress import Progress
-from gpuboost.engine.training_data import TrainingData
+from gpuboost.engine.result import FitResult
+from gpuboost.engine.training_data import TRAIN, TrainingData
 from gpuboost.estimators.rounds import RoundsSearch, boost_folds
 from gpuboost.losses import SquaredError
 from gpuboost.losses.normal import NO_ERROR, TaughtNormal, held_error_term
@@ -116,3 +126,31 @@ def choose_with_spread(
     data = teach_spread(search, prepare(candidate.binning), candidate, progress)
     choice = search.choose(lambda _: data, [candidate], progress)
     return choice._replace(candidate=number), data
+
+
+def repeat_on_folds(folds: Sequence[TrainingData], parameters: Parameters, progress: Progress) -> list[FoldScores]:
+    """The held-out predictions of a fit with given rounds. A higher rate would overfit by another amount."""
+    if not folds:
+        return []
+    n_rounds = parameters.n_estimators
+    logs = [ScoreLog(fold, len(folds)) for fold in folds]
+    boosters = [
+        Booster(log.data, parameters, [LOSS], n_folds=len(folds), keeps_trees=False, score_log=log) for log in logs
+    ]
+    progress.announce("measuring the errors", later_rounds=n_rounds)
+    boost(boosters, Monitor([LOSS], n_rounds, progress=progress))
+    progress.announce("", later_rounds=0)
+    return [read_fold(log, log.by_round[n_rounds], compared_rows=np.arange(0)) for log in logs]
+
+
+def equals_one_fit(start: FitResult, data: TrainingData, parameters: Parameters) -> bool:
+    """Whether a warm start has the rows and the parameters of the fit before it. Only then can folds repeat the two."""
+    if start.model.has_taught_spread or not start.model.is_shifted:
+        return False
+    earlier = replace(Parameters(**start.parameters), n_estimators=parameters.n_estimators)
+    if describe_parameters(earlier, data.schema) != describe_parameters(parameters, data.schema):
+        return False
+    # Other targets would have another mean and standard deviation.
+    targets = data.targets_of(TRAIN)
+    intercept = data.loss.intercept(targets, data.loss.row_parameters(targets, data.target_shift))
+    return np.array_equal(data.score_scale.in_users_units(intercept), start.model.fitted_forest.intercept)

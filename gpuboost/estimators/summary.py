@@ -11,6 +11,7 @@ import numpy as np
 from gpuboost.data.columns import EMPTY, OFFSET
 from gpuboost.engine.constraints import list_directions
 from gpuboost.engine.result import AUTOMATIC, DEFAULT, GIVEN, SEARCHED, FitRecord, FitResult
+from gpuboost.estimators.parameters import LOSS_PREFIX
 from gpuboost.explain.page import Entry, Summary, Table, short_name
 from gpuboost.explain.trees import feature_importances
 from gpuboost.model.model import MULTILABEL, Model
@@ -139,6 +140,8 @@ def describe_search(result: FitResult, record: FitRecord) -> str:
 
 def parameter_entries(result: FitResult, record: FitRecord) -> Iterator[Entry]:
     values = {name: value for name, value in result.parameters.items() if name not in CONSTRAINTS}
+    values["loss"] = result.model.loss_name  # These have an origin only if a search has varied them.
+    values |= {LOSS_PREFIX + name: value for name, value in result.model.loss_parameters.items()}
     for origin, heading in HEADING_OF_ORIGIN.items():
         own = {name: value for name, value in values.items() if record.origins.get(name) == origin}
         if origin == GIVEN and record.class_weight is not None:
@@ -187,8 +190,12 @@ def describe_calibration(model: Model) -> str:
     text = f"calibrated on held-out rows, for a coverage of up to {per_mille / 1000:.1%}"
     if per_mille <= 0:
         text = "unbounded, since too few held-out rows have a target"
+    if not model.is_shifted:
+        return text
     shifts = model.calibration.shifts
-    return f"{text}; the quantiles are shifted by {format_value(shifts)}" if shifts.any() else text
+    if model.link.has_spread:
+        return f"{text}; the standard deviation is multiplied by {math.exp(shifts[1]):.3g}"
+    return f"{text}; the quantiles are shifted by {format_value(shifts)}"
 
 
 def describe_constraints(result: FitResult) -> str:

@@ -86,6 +86,11 @@ def explain_parameters(heading: str, estimator: type[Any], unknown: Sequence[str
     return report(heading, problems) + (f"\n{advice.TRANSLATE_HINT}" if is_foreign else "")
 
 
+def refuse_unknown_parameters(estimator: type[Any], constructor: Callable[..., None], given: Mapping[str, Any]) -> None:
+    if unknown := unknown_keywords(constructor, given):
+        raise TypeError(explain_parameters(unexpected(estimator.__name__, unknown), estimator, unknown, given))
+
+
 def explain_grid(search: object, unknown: Sequence[str], searchable: Sequence[str]) -> str:
     """The message for names that a search's `param_grid` cannot vary."""
     heading = f"param_grid cannot vary {list(unknown)}, only {list(searchable)}."
@@ -181,8 +186,8 @@ class ExplainsWrongNames(BaseEstimator):
         def __new__(cls, /, *arguments: Any, **options: Any) -> Self:
             # A dataclass gets its `__init__` only after `__init_subclass__` has run, so that cannot be wrapped there.
             is_decorated = hasattr(cls.__init__, "__wrapped__")  # It may then take more than its signature shows.
-            if not is_decorated and (unknown := unknown_keywords(cls.__init__, options)):
-                raise TypeError(explain_parameters(unexpected(cls.__name__, unknown), cls, unknown, options))
+            if not is_decorated:
+                refuse_unknown_parameters(cls, cls.__init__, options)
             return super().__new__(cls)
 
         def __getattr__(self, name: str) -> Any:

@@ -4,8 +4,8 @@ The formulas here see targets that the engine has scaled to a standard deviation
 in that unit.
 
 A mean comes closer to its training rows than to any others, so their residuals understate the spread, and ever more so
-as the rounds go on. So wherever there are folds, the spread learns from held-out errors, as estimators/spread.py
-arranges. Elsewhere it learns from the residuals, but only in the early rounds.
+as the rounds go on. So where held-out rows choose the rounds, the spread learns from their errors. With given rounds it
+learns from the residuals, but only in the early ones, and is calibrated afterwards. estimators/spread.py arranges both.
 """
 
 import math
@@ -38,7 +38,11 @@ LEARNING_PER_ROOT_OF_ROWS = 1 / 6
 LEAST_SPREAD_LEARNING = 6.0
 
 NO_ERROR = -1.0  # A row that no fold holds out has this in place of its error's magnitude.
-TAUGHT_SPREAD = {"spread": "from held-out errors"}  # By this in its `loss_parameters`, a model tells a warm start.
+TAUGHT_SPREAD = {"spread": "from held-out errors"}  # the `loss_parameters` of a model whose spread has learnt so
+
+
+def is_taught(loss_parameters: Mapping[str, Any]) -> bool:
+    return "spread" in loss_parameters
 
 
 def above_zero(spread: float) -> float:
@@ -69,7 +73,7 @@ class Normal(Loss):
     Notes
     -----
     In a default fit, a search, and a fit that stops early, the spread is learnt from errors on held-out rows. With a
-    given number of rounds it has only the training residuals, and comes out too narrow by as much as the mean overfits.
+    given number of rounds it is learnt from the training residuals, and then scaled to fit such errors.
 
     The model has two outputs: the mean m, and the logarithm of the standard deviation s. With ``z = (y - m) / s``,
     the loss is ``log(s) + z**2 / 2 + log(2 * pi) / 2``.
@@ -81,10 +85,11 @@ class Normal(Loss):
 
     Examples
     --------
+    >>> import numpy as np
     >>> from gpuboost import BoostingRegressor, losses
-    >>> X = [[0]] * 100 + [[1]] * 100
-    >>> y = [0.0, 2.0] * 50 + [2.0, 8.0] * 50
-    >>> model = BoostingRegressor(loss=losses.Normal(), n_estimators=200).fit(X, y)
+    >>> X = [[0], [1]] * 200
+    >>> y = np.random.default_rng(0).normal([1, 5] * 200, [1, 3] * 200)
+    >>> model = BoostingRegressor(loss=losses.Normal(), n_estimators=50).fit(X, y)
     >>> mean, std = model.predict([[0], [1]], return_std=True)
     >>> mean.round(), std.round()
     (array([1., 5.]), array([1., 3.]))
@@ -148,7 +153,7 @@ class Normal(Loss):
         return where(row.output == 0, gradient, gradient * self.spread_pace(row).astype("float32")), hessian
 
     def continuing(self, fitted_parameters: Mapping[str, Any]) -> Loss:
-        return SettledNormal() if "spread" in fitted_parameters else self
+        return SettledNormal() if is_taught(fitted_parameters) else self
 
 
 class SettledNormal(Normal):

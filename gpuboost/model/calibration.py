@@ -117,7 +117,7 @@ class Calibration:
     n_rounds: int  # It holds for a model with so many, and for no other.
     unfinished_fit: str = ""  # If the fit was cut short of those rounds: a digest by which a warm start knows it
     fitted_intercept: HostArray  # [output]: the one that the trees were fitted from
-    shifts: HostArray  # [output]: what calibrated quantiles add to it
+    shifts: HostArray  # [output]: what is added to that of a quantile or of a log spread
     spreads: Spreads
     tails: tuple[tuple[Tail, Tail], ...]  # [target][side]
 

@@ -24,6 +24,7 @@ from gpuboost.kernels.formulas import Formulas
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.ragged import Ragged
 from gpuboost.losses.links import SHARE, Link
+from gpuboost.losses.normal import is_taught
 from gpuboost.model import container, migrations, sections
 from gpuboost.model.calibration import Calibration, restore_calibration
 from gpuboost.model.container import Contents
@@ -110,10 +111,20 @@ class Model:
     def is_calibrated(self) -> bool:
         return self.calibration is not None and self.calibration.n_rounds == self.forest.n_rounds
 
+    @property
+    def has_taught_spread(self) -> bool:
+        """Whether a spread was learnt from held-out errors, and not from the training residuals."""
+        return is_taught(self.loss_parameters)
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether held-out rows have moved the intercept."""
+        return self.calibration is not None and self.is_calibrated and bool(self.calibration.shifts.any())
+
     def with_calibration(self, calibration: Calibration) -> "Model":
         """Its shifts go into the intercept, where predictions, explanations and exports all find them."""
         model = replace(self, calibration=calibration)
-        if not model.is_calibrated or not calibration.shifts.any():
+        if not model.is_shifted:
             return model
         return replace(model, forest=replace(self.forest, intercept=calibration.fitted_intercept + calibration.shifts))
 

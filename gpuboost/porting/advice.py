@@ -80,8 +80,6 @@ def foreign_advice(name: str, tables: Sequence[Table], places: Sequence[Place] =
 
 def name_advice(name: str, tables: Sequence[Table], places: Sequence[Place]) -> str:
     """What to do about a name that the first of the places lacks, or "" if nothing is known."""
-    if name.startswith("loss__"):
-        return "Pass it to `set_params`, or give the value to a loss object, as in loss=losses.Tweedie(power=1.2)."
     here, *others = places
     elsewhere = next((place for place in others if name in place.names), None)
     is_in_first_table = any(row.libraries_with(name) for row in tables[0])
