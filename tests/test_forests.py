@@ -1,8 +1,10 @@
 """Forests: their trees, their samples, their out-of-bag predictions, and all that they share with boosting."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from scipy.sparse import csr_array
 from sklearn.base import clone
@@ -12,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import gpuboost
 from benchmarks.shards import fit_on_threads
 from gpuboost import ForestClassifier, ForestRegressor
-from gpuboost.engine import averaging, forest_plan, plan
+from gpuboost.engine import averaging, forest_plan, forest_size, plan
 from gpuboost.exact.hashing import ROW_SAMPLE, combine, derive_key
 from gpuboost.kernels.cuda.kernels import CudaKernels
 from tests.support import (
@@ -74,6 +76,12 @@ def test_full_tree_gives_its_targets_back_however_far_they_are_from_zero(level):
     X, y = make_data(200, 4)
     model = forest_for(0, **ONE_TREE).fit(X, level + y)
     np.testing.assert_allclose(model.predict(X) - level, y, atol=2e-4)
+
+
+def test_full_tree_tells_apart_close_targets_beside_a_group_at_zero():
+    X = np.arange(40.0)[:, None]
+    y = np.where(X[:, 0] < 20, 0, 2.0**21 + X[:, 0])
+    np.testing.assert_allclose(forest_for(0, **ONE_TREE).fit(X, y).predict(X), y, atol=0.25, rtol=0)
 
 
 def test_targets_of_zero_give_exactly_zero():
@@ -318,6 +326,30 @@ def test_ctrl_c_leaves_the_mean_of_the_finished_trees(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         model.set_params(n_jobs=3).fit(X, y)
     assert model.n_estimators_ == 3
+
+
+# Forests that are too large. Each of these trees has 99 nodes.
+
+
+def fit_full_trees(n_estimators):
+    return forest_for(0, **ONE_TREE | {"n_estimators": n_estimators}).fit(np.arange(50.0)[:, None], np.arange(50.0))
+
+
+def test_forest_that_would_fill_the_memory_is_refused_after_its_first_trees(monkeypatch):
+    model = fit_full_trees(1).model_.forest
+    packed = model.packed("float32")
+    tree_bytes = model.nodes.nbytes + packed.branches.nbytes + packed.values.nbytes
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * tree_bytes))
+    assert fit_full_trees(99).n_estimators_ == 99
+    with pytest.raises(MemoryError, match=r"n_estimators to at most 1\d\d, or .* min_samples_leaf"):
+        fit_full_trees(10**7)
+
+
+def test_forest_with_more_nodes_than_kernels_can_number_is_refused(monkeypatch):
+    monkeypatch.setattr(forest_size, "NODE_LIMIT", 990)
+    assert fit_full_trees(9).n_estimators_ == 9
+    with pytest.raises(ValueError, match=r"about 990 nodes.* at most 9,"):
+        fit_full_trees(10)
 
 
 # What a forest shares with boosting

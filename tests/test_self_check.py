@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from cuda.pathfinder import DynamicLibNotFoundError
 
+from gpuboost import ForestRegressor
 from gpuboost.engine import devices, self_check
 from gpuboost.engine.self_check import Variant, installation_advice
-from gpuboost.kernels import cuda, loading
+from gpuboost.kernels import cuda, loading, tree_builder
 from gpuboost.kernels.cuda.workspace import CudaWorkspace
 from tests.cases import CASES, changed_kernel
 from tests.standin import memory
@@ -54,6 +55,22 @@ def test_sparse_kernels_are_checked_once_a_fit_needs_them(file, old, new, operat
             case.fit(device="auto")
         with pytest.warns(RuntimeWarning, match="failed the self-check"):
             assert case.fit(device="auto").device_ == "cpu"
+
+
+def test_forests_kernels_are_checked_once_a_forest_needs_them():
+    with (
+        changed_kernel("averaging", "times_left_out[row] += 1;", "times_left_out[row] += 2;"),
+        pytest.warns(RuntimeWarning, match="failed the self-check.* after `update_scores`, in `times left out`"),
+    ):
+        assert ForestRegressor(n_estimators=1, max_depth=2).fit(X, y).device_ == "cpu"
+
+
+@pytest.mark.parametrize("options", [[False] * 4, [True, False, True, False], [True] * 4])
+def test_check_of_a_forest_has_a_node_that_searches_again(options, monkeypatch):
+    variant = Variant(*options, is_forest=True)
+    with_second_search = self_check.tiny_fit(loading.numpy_kernels(), variant)
+    monkeypatch.setattr(tree_builder, "widen_draws", lambda *_: None)
+    assert self_check.tiny_fit(loading.numpy_kernels(), variant)["trees"] != with_second_search["trees"]
 
 
 @pytest.mark.parametrize("options", list(itertools.product([False, True], repeat=3)))

@@ -85,6 +85,8 @@ def test_a_name_with_two_meanings_gets_both():
         (lambda: BoostingRegressor(boost_from_average=True), "Write `init`. The default starts from the best"),
         (lambda: BoostingRegressor(boosting_type="gbdt"), 'Leave out "gbtree", "gbdt"'),
         (lambda: gpuboost.ForestRegressor(oob_score=True), "A forest always has `oob_score_`"),
+        (lambda: gpuboost.ForestRegressor(min_samples_split=10), "Write `min_samples_leaf`. With about half"),
+        (lambda: gpuboost.ForestRegressor(warm_start=True), "A forest is grown in one go"),
         (lambda: BoostingRegressor(nfold=3), "It belongs to the searches"),
         (lambda: BoostingRanker().fit(X, Y, group=[40]), "Write `qid`"),
         (lambda: BoostingRegressorCV().fit(X, Y, eval_set=[]), "A search validates on its folds"),

@@ -15,6 +15,7 @@ from gpuboost.data.targets import Targets
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.covers import LARGEST_EXPONENT
 from gpuboost.engine.forest_plan import count_averagers, make_forest_plan
+from gpuboost.engine.forest_size import SizeGuard
 from gpuboost.engine.grower import GrownRounds
 from gpuboost.engine.loop import boost
 from gpuboost.engine.monitor import Monitor
@@ -142,11 +143,12 @@ def grow_forest(data: TrainingData, parameters: Parameters, progress: Progress) 
     averagers = make_averagers(data, parameters)
     n_rounds = divide_rounding_up(parameters.n_estimators, averagers[0].n_replicas)
     n_each, n_longer = divmod(n_rounds, len(averagers))
+    guard = SizeGuard(averagers, parameters.n_estimators)
     try:
         progress.announce("", later_rounds=min(n_longer, 1))
-        boost(averagers, RoundCounter(metrics=[], n_rounds=n_each, progress=progress))
+        boost(averagers, RoundCounter(metrics=[], n_rounds=n_each, progress=progress), guard.check)
         if n_longer:
-            boost(averagers[:n_longer], RoundCounter(metrics=[], n_rounds=1, progress=progress))
+            boost(averagers[:n_longer], RoundCounter(metrics=[], n_rounds=1, progress=progress), guard.check)
     except KeyboardInterrupt as interrupt:
         if not any(averager.finished for averager in averagers):
             raise

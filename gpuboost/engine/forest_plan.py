@@ -109,7 +109,8 @@ def make_forest_plan(
     settings.lowest_step = min(lowest for lowest, _ in ranges)
     settings.highest_step = max(highest for _, highest in ranges)
     settings.is_forest = True
-    settings.noise_share = NOISE_SHARE
+    # Without weights or constraints, equal targets score exactly 0, so even the least gain is real.
+    settings.noise_share = NOISE_SHARE if settings.constrained or not settings.constant_hessian else 0.0
     is_regression = data.objective.task == "regression"
     settings.category_penalty *= CATEGORY_PENALTY_SHARE * share_of_variance(values_of(0)) if is_regression else 0.0
     largest_sum = max(-settings.lowest_step, settings.highest_step, 1.0) * parameters.n_estimators

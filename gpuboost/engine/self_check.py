@@ -14,11 +14,13 @@ from gpuboost.data.dataset import Dataset
 from gpuboost.data.matrix import ArrayMatrix
 from gpuboost.data.schema import Schema
 from gpuboost.data.targets import Targets
+from gpuboost.engine.averaging import grow_forest
 from gpuboost.engine.booster import Booster
 from gpuboost.engine.loop import DivergenceError, boost
 from gpuboost.engine.metrics import LOSS
 from gpuboost.engine.monitor import Monitor
 from gpuboost.engine.parameters import Parameters
+from gpuboost.engine.progress import Progress
 from gpuboost.engine.training_data import Objective, TrainingData
 from gpuboost.exact.hashing import combine
 from gpuboost.kernels import cuda, loading
@@ -26,8 +28,10 @@ from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.lockstep import DisagreementError, Lockstep
 from gpuboost.kernels.protocol import Kernels
 from gpuboost.kernels.sparse import SparseMatrix
+from gpuboost.losses.averaging import TargetMeans
 from gpuboost.losses.classification import Logistic
 from gpuboost.losses.regression import SquaredError
+from gpuboost.model.forest import Forest
 
 N_ROWS = 600
 N_RARE_COLUMNS = 12
@@ -58,6 +62,12 @@ PARAMETERS = Parameters(
     max_bins=32,
     random_state=0,
 )
+# With so few features, some nodes draw none that can split them, and search again.
+FOREST_PARAMETERS = replace(
+    PARAMETERS, learning_rate=1.0, depth_spread=0, l2_regularization=0.0, bootstrap=True, max_features=0.2
+)
+
+Grown = tuple[Forest, dict[str, bytes]]  # a tiny fit's trees, and its other results by name
 
 
 class Variant(NamedTuple):
@@ -67,6 +77,7 @@ class Variant(NamedTuple):
     constrained: bool = False
     has_large_trees: bool = False
     has_entries: bool = False  # Some features are sparse, or the input is.
+    is_forest: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,16 +116,8 @@ def tiny_data(has_entries: bool) -> tuple[HostArray, HostArray, Schema]:
     return np.column_stack(columns).astype(np.float32), target.astype(np.float64), schema
 
 
-def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
-    """What a sampled fit and a prediction give."""
-    features, target, schema = tiny_data(variant.has_entries)
-    matrix = ArrayMatrix(features)
-    targets = Targets(target, weight=None)
-    parts = [Dataset.of_matrix(matrix, targets)]
-    if variant.has_entries:  # Sparse input is binned by kernels of its own.
-        parts.append(Dataset.of_matrix(SparseMatrix(csr_array(features), matrix.dtype), targets))
-    objective = Objective("regression", SquaredError() if variant.constant_hessian else Logistic())
-    parameters = PARAMETERS
+def tiny_parameters(variant: Variant) -> Parameters:
+    parameters = FOREST_PARAMETERS if variant.is_forest else PARAMETERS
     if variant.constrained:
         parameters = replace(parameters, l1_regularization=0.5)
     if variant.has_large_trees:
@@ -123,16 +126,47 @@ def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
         parameters = replace(
             parameters, max_depth=None, depth_spread=0, max_leaf_nodes=None, min_samples_leaf=min_samples_leaf
         )
+    return parameters
+
+
+def tiny_boosting(kernels: Kernels, variant: Variant, schema: Schema, parts: list[Dataset]) -> Grown:
+    parameters = tiny_parameters(variant)
+    objective = Objective("regression", SquaredError() if variant.constant_hessian else Logistic())
+    booster = Booster(TrainingData(kernels, objective, schema, parts, parameters.binning), parameters, [LOSS])
+    with suppress(DivergenceError):  # A faulty GPU then has fewer trees, and is examined like any other.
+        boost([booster], Monitor([LOSS], parameters.n_estimators))
+    forest, metrics = booster.result()
+    return forest, {"bins": booster.grower.workspace.buffers().bins().tobytes(), "metrics": metrics.tobytes()}
+
+
+def tiny_forest(kernels: Kernels, variant: Variant, schema: Schema, parts: list[Dataset]) -> Grown:
+    """It has no validation rows, and so learns from the last part, which is the sparse one if there is any."""
+    parameters = tiny_parameters(variant)
+    training = parts[-1]
+    if not variant.constant_hessian:  # A forest's hessians are its rows' weights.
+        training = training.with_weight(1.0 + np.arange(N_ROWS) % 3)
+    data = TrainingData(kernels, Objective("regression", TargetMeans()), schema, [training], parameters.binning)
+    forest, out_of_bag_scores, interrupt = grow_forest(data, parameters, Progress())
+    if interrupt is not None:
+        raise interrupt
+    assert out_of_bag_scores is not None
+    return forest, {"out-of-bag scores": out_of_bag_scores.tobytes()}
+
+
+def tiny_fit(kernels: Kernels, variant: Variant) -> dict[str, bytes]:
+    """What a sampled fit and a prediction give."""
+    features, target, schema = tiny_data(variant.has_entries)
+    matrix = ArrayMatrix(features)
+    targets = Targets(target, weight=None)
+    parts = [Dataset.of_matrix(matrix, targets)]
+    if variant.has_entries:  # Sparse input is binned by kernels of its own.
+        parts.append(Dataset.of_matrix(SparseMatrix(csr_array(features), matrix.dtype), targets))
+    grow = tiny_forest if variant.is_forest else tiny_boosting
+    # Whatever holds the device's memory lives in `grow`, and so is gone when the scope gives that back.
     with kernels.scope():
-        booster = Booster(TrainingData(kernels, objective, schema, parts, parameters.binning), parameters, [LOSS])
-        with suppress(DivergenceError):  # A faulty GPU then has fewer trees, and is examined like any other.
-            boost([booster], Monitor([LOSS], parameters.n_estimators))
-        forest, metrics = booster.result()
+        forest, other_results = grow(kernels, variant, schema, parts)
         scores = to_host(kernels.predict(matrix, forest.packed(matrix.dtype), forest.intercept[None, :]))
-        codes = booster.grower.workspace.buffers().bins()
-        del booster  # The scope can then give its memory back.
-    trees = forest.nodes.tobytes() + forest.sets.tobytes()
-    return {"bins": codes.tobytes(), "trees": trees, "metrics": metrics.tobytes(), "predictions": scores.tobytes()}
+    return {"trees": forest.nodes.tobytes() + forest.sets.tobytes(), **other_results, "predictions": scores.tobytes()}
 
 
 def find_difference(index: int, variant: Variant) -> str | None:

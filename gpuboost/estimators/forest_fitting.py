@@ -13,6 +13,7 @@ from gpuboost.data.sources import Source
 from gpuboost.engine.averaging import grow_forest
 from gpuboost.engine.parameters import Parameters
 from gpuboost.engine.result import FitResult
+from gpuboost.engine.self_check import Variant
 from gpuboost.engine.training import TrainingInterrupt, make_model
 from gpuboost.engine.training_data import TrainingData
 from gpuboost.estimators.defaults import draw_seed
@@ -58,7 +59,7 @@ UNSHRUNK_TREES: dict[str, Any] = {
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ForestParameters(EnsembleParameters):
-    """Those that a forest adds."""
+    """The parameters that a forest adds to those that it shares with boosting."""
 
     n_estimators: int = 300
     max_depth: int | None = None
@@ -107,7 +108,10 @@ def with_least_leaf_weight(parameters: Parameters, data: TrainingData, fraction:
 
 
 class ForestFit(BaseFit):
-    """Such a fit of a forest."""
+    """A `BaseFit` that averages its trees."""
+
+    def kernel_variant(self, parameters: Parameters) -> Variant:
+        return super().kernel_variant(parameters)._replace(is_forest=True)
 
     def resolve_values(self) -> dict[str, Any]:
         """For `parameters_`: those that decide the model, with a count of columns, a share of rows, and a seed."""

@@ -161,9 +161,9 @@ class LockstepWorkspace:
         return getattr(self.leader, name)
 
     def compare_after(self, operation: str) -> None:
-        expected = Snapshots(self.leader.buffers(), self.inputs.settings).after(operation)
+        expected = Snapshots(self.leader, self.inputs.settings).after(operation)
         for kernels, workspace in self.followers.items():
-            found = Snapshots(workspace.buffers(), self.inputs.settings).after(operation)
+            found = Snapshots(workspace, self.inputs.settings).after(operation)
             try:
                 compare(kernels, operation, expected, found)
             except DisagreementError as error:

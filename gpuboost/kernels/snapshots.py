@@ -9,8 +9,9 @@ import numpy as np
 
 from gpuboost.array_types import HostArray
 from gpuboost.exact.sums import N_BUCKETS, bucket_totals
-from gpuboost.kernels.arrays import flush
-from gpuboost.kernels.buffers import NOT_KEPT, Buffers, count_summed_channels
+from gpuboost.kernels.arrays import flush, to_host
+from gpuboost.kernels.buffers import NOT_KEPT, count_summed_channels
+from gpuboost.kernels.protocol import Workspace
 from gpuboost.kernels.records import GROWING, IDLE, LoopState, Settings, Split, TreeState
 from gpuboost.kernels.split_rules import first_in_ties, tie_rank
 
@@ -45,8 +46,9 @@ def describe_splits(title: str, splits: HostArray) -> Snapshot:
 class Snapshots:
     """Has a method for binning and for each operation of `Workspace`, to be called after it."""
 
-    def __init__(self, buffers: Buffers, settings: Settings) -> None:
-        self.buffers = buffers
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+        self.workspace = workspace
+        self.buffers = workspace.buffers()
         self.settings = settings
 
     def after(self, operation: str) -> Snapshot:
@@ -140,7 +142,10 @@ class Snapshots:
         return fields_of("nodes", self.of_tree("nodes"), ["value"])
 
     def update_scores(self) -> Snapshot:
-        return {"scores": self.buffers.scores()}
+        snapshot = {"scores": self.buffers.scores()}
+        if self.settings.is_forest:
+            snapshot["times left out"] = to_host(self.workspace.read_times_left_out())
+        return snapshot
 
     def close_trees(self) -> Snapshot:
         return fields_of("loop_state", self.buffers.records("loop_state"), ["tree", "may_plant", "new_round"])

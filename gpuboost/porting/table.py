@@ -654,12 +654,21 @@ NOT_EVERYWHERE = {
     "loss learning_rate l2_regularization l1_regularization max_delta_step min_child_weight": (
         "A forest's leaves are plain means, which `min_samples_leaf` regularises."
     ),
+    "warm_start checkpoint": "A forest is grown in one go. A larger `n_estimators` begins with the same trees.",
     "metrics n_iter_no_change early_stopping history_ best_score_": "A forest has `oob_score_`, and never stops early.",
 }
 # Why no estimator has one of the names of scikit-learn's forests.
 NOWHERE = {
     "oob_score oob_decision_function_": "A forest always has `oob_score_`, and its predictions in `oob_prediction_`.",
     "criterion": "A forest splits by the squared error, or by Gini's impurity. Boosting has `loss`.",
+    "min_samples_split": "Write `min_samples_leaf`. With about half the value, the same small nodes stay whole.",
+    "min_impurity_decrease": (
+        "Write `min_split_gain`, which is a sum over rows. For a regression, multiply the value by their number."
+    ),
+    "ccp_alpha": "No tree is pruned by its cost. Limit the trees with `min_split_gain` or `max_leaf_nodes`.",
+    "estimators_ estimator_ estimators_samples_ decision_path": (
+        "The trees are no estimators. `tree_table()` lists their nodes, and `apply(X)` gives each row's leaves."
+    ),
 }
 
 
@@ -689,6 +698,12 @@ VALUES = [
     ForeignValue("max_bins", "256", integers(lambda bins: bins > 255), "Write 255, which is the most."),
     ForeignValue("min_samples_leaf", "0", integers(lambda rows: rows == 0), "Write 1, since a leaf always has a row."),
     ForeignValue(
+        "min_samples_leaf",
+        "0.01",
+        lambda share: isinstance(share, float) and 0 < share < 1,
+        "Write a count of rows. A forest takes a share as `min_weight_fraction_leaf`.",
+    ),
+    ForeignValue(
         "early_stopping",
         "50",
         integers(lambda rounds: rounds > 1),
@@ -704,6 +719,6 @@ VALUES = [
         "verbose",
         "100",
         integers(lambda level: level > 1),
-        "Write `True` for a progress bar. `history_` has each round's metrics.",
+        "Write `True` for a progress bar. In boosting, `history_` has each round's metrics.",
     ),
 ]
