@@ -1,6 +1,7 @@
 """Forests: their trees, their samples, their out-of-bag predictions, and all that they share with boosting."""
 
 import pickle
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -377,6 +378,16 @@ def test_file_keeps_the_score_and_no_rows(n_classes, tmp_path):
     with pytest.raises(AttributeError, match="keeps no rows"):
         loaded.oob_prediction_  # noqa: B018
     assert_same_outcome(outcome(model, X), outcome(pickle.loads(pickle.dumps(model)), X))
+
+
+def test_saving_does_not_copy_the_trees(tmp_path):
+    model = forest_for(0, n_estimators=20).fit(*make_data(2000, 2))
+    model.save(tmp_path / "model")  # This imports what saving needs.
+    tracemalloc.start()
+    model.save(tmp_path / "model")
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < model.model_.forest.nodes.nbytes / 2
 
 
 @pytest.mark.parametrize("n_classes", [0, 2])

@@ -86,7 +86,7 @@ def test_killed_writer_leaves_nothing_that_outlasts_the_next_write(tmp_path):
             os.wait()
             print(len(os.listdir({str(tmp_path)!r})))
     """)
-    can_write_unnamed = files.write_unnamed(tmp_path / "trial", b"")
+    can_write_unnamed = files.write_unnamed(tmp_path / "trial", [])
     (tmp_path / "trial").unlink(missing_ok=True)
     assert printed.split() == (["1", "2", "3"] if can_write_unnamed else ["2", "3", "4"])
     assert target.read_bytes() == b"old"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuboost.array_types import HostArray
 from gpuboost.data.sources import Source
 from gpuboost.engine.averaging import grow_forest
 from gpuboost.engine.parameters import Parameters
@@ -133,7 +134,10 @@ class ForestFit(BaseFit):
 
     def grow(self, kernels: Kernels, parameters: Parameters, values: dict[str, Any]) -> FitResult:
         (training,) = self.datasets(kernels)
-        merged, places = merge_copies(training, self.schema) if parameters.samples_rows else (training, slice(None))
+        merged = training
+        places: HostArray | slice = slice(None)
+        if parameters.samples_rows:
+            merged, places = merge_copies(training, self.schema)
         self.reserve(kernels, [merged.n_rows])
         data = self.prepare(kernels, [merged], parameters.binning)
         parameters = with_least_leaf_weight(parameters, data, values["min_weight_fraction_leaf"])

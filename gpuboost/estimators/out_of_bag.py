@@ -23,9 +23,9 @@ FEWEST_COPIES = 0.01  # as a share of the rows. Fewer hardly move a score, and a
 
 
 def merge_copies(training: Dataset, schema: Schema) -> tuple[Dataset, HostArray | slice]:
-    """The rows with each set of copies as one row of their total weight, and where all workers' rows then stand.
+    """Replace each set of copies by one row of their total weight, or a tree could learn from a left-out row's copy.
 
-    Otherwise a tree that has left a row out would often have learnt from its copy.
+    The second result has, for each of all workers' rows, its place among the merged rows.
     """
     originals = CopyFinder(training, schema).find_originals(training.targets.target)
     is_original = originals == np.arange(len(originals))

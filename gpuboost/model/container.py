@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuboost.array_types import HostArray
-from gpuboost.model.files import write_whole
+from gpuboost.model.files import Part, write_whole
 from gpuboost.model.forest import TREE_NODE
 
 MAGIC = b"GPUBOOST"
@@ -30,15 +30,22 @@ class Contents(NamedTuple):
     version: int = VERSION
 
 
-def encode(contents: Contents) -> bytes:
+def encode_in_parts(contents: Contents) -> list[Part]:
+    """The arrays are not copied, since the trees of a forest may fill most of the memory."""
     listed = [
         {"name": name, "type": TYPE_NAMES[array.dtype], "shape": array.shape} for name, array in contents.arrays.items()
     ]
     header = json.dumps(contents.header | {"arrays": listed}).encode()
-    parts = [PREFIX.pack(MAGIC, contents.version, len(header)), header]
-    parts += [array.tobytes() for array in contents.arrays.values()]
-    body = b"".join(parts)
-    return body + hashlib.sha256(body).digest()
+    parts: list[Part] = [PREFIX.pack(MAGIC, contents.version, len(header)), header]
+    parts += [array.ravel().view(np.uint8).data for array in contents.arrays.values()]
+    checksum = hashlib.sha256()
+    for part in parts:
+        checksum.update(part)
+    return [*parts, checksum.digest()]
+
+
+def encode(contents: Contents) -> bytes:
+    return b"".join(encode_in_parts(contents))
 
 
 def check_magic(start: bytes) -> None:
@@ -81,7 +88,7 @@ def decode_arrays(listed: list[dict[str, Any]], data: memoryview) -> dict[str, H
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    write_whole(path, encode(contents))
+    write_whole(path, *encode_in_parts(contents))
 
 
 def read(path: str | os.PathLike[str]) -> Contents:

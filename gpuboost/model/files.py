@@ -8,19 +8,22 @@ the same path.
 import hashlib
 import os
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+Part = bytes | memoryview  # A file's bytes come in parts, so that large arrays need not be copied into one.
 
-def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
+
+def write_whole(path: str | os.PathLike[str], *parts: Part) -> None:
     target = Path(path).resolve()
     # The target's own name may be too long to add to.
     prefix = "." + hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
     try:
         is_written = False
         while not is_written:
-            is_written = replace_through(target.with_name(f"{prefix}.{secrets.token_hex(8)}.partial"), target, data)
+            is_written = replace_through(target.with_name(f"{prefix}.{secrets.token_hex(8)}.partial"), target, parts)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     for left_over in target.parent.glob(f"{prefix}.*.partial"):
@@ -28,12 +31,12 @@ def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
             left_over.unlink()
 
 
-def replace_through(partial: Path, target: Path, data: bytes) -> bool:
+def replace_through(partial: Path, target: Path, parts: Sequence[Part]) -> bool:
     """Return False if another writer of the target has finished meanwhile, and took the partial file for left over."""
     try:
-        if not write_unnamed(partial, data):
+        if not write_unnamed(partial, parts):
             with partial.open("xb") as file:
-                write_to_disk(file, data)
+                write_to_disk(file, parts)
         try:
             if target.is_file():
                 partial.chmod(target.stat().st_mode)
@@ -47,7 +50,7 @@ def replace_through(partial: Path, target: Path, data: bytes) -> bool:
         partial.unlink(missing_ok=True)
 
 
-def write_unnamed(path: Path, data: bytes) -> bool:
+def write_unnamed(path: Path, parts: Sequence[Part]) -> bool:
     """Write a file and only then give it its name. Return False if the system or the file system cannot."""
     if not hasattr(os, "O_TMPFILE"):
         return False
@@ -56,7 +59,7 @@ def write_unnamed(path: Path, data: bytes) -> bool:
     except OSError:
         return False
     with open(descriptor, "wb") as file:
-        write_to_disk(file, data)
+        write_to_disk(file, parts)
         try:
             # The source's path is absolute, but only with some `src_dir_fd` does Python follow its link.
             os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
@@ -65,7 +68,7 @@ def write_unnamed(path: Path, data: bytes) -> bool:
     return True
 
 
-def write_to_disk(file: BinaryIO, data: bytes) -> None:
-    file.write(data)
+def write_to_disk(file: BinaryIO, parts: Sequence[Part]) -> None:
+    file.writelines(parts)
     file.flush()
     os.fsync(file.fileno())
