@@ -356,13 +356,17 @@ def test_forest_with_more_nodes_than_kernels_can_number_is_refused(monkeypatch):
 # What a forest shares with boosting
 
 
-def test_trees_that_are_packed_in_parts_predict_the_same(monkeypatch):
+def test_trees_that_are_read_in_parts_give_the_same(monkeypatch):
     X, y = make_data(100, 4, n_classes=3)
     X[:, 0] = np.rint(2 * X[:, 0])
     model = forest_for(3, categorical_features=[0])
     expected = model.fit(X, y).predict_proba(X)
-    monkeypatch.setattr("gpuboost.model.forest.NODES_PACKED_AT_ONCE", 1)
+    importances = model.feature_importances_
+    summary = str(model.summary())  # It has the fingerprint and the depth.
+    monkeypatch.setattr("gpuboost.model.forest.NODES_AT_ONCE", 7)
     assert model.fit(X, y).predict_proba(X).tobytes() == expected.tobytes()
+    assert model.feature_importances_.tobytes() == importances.tobytes()
+    assert str(model.summary()) == summary
 
 
 @pytest.mark.parametrize("n_classes", [0, 2, 3])

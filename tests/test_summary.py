@@ -40,7 +40,7 @@ def test_summary_tells_of_the_fit():
     assert found["Rows"] == "149 training rows and 50 validation rows, weighted"
     assert found["Columns"] == "4 columns: 3 of numbers, 1 of categories"
     assert found["Given"].startswith("n_estimators=5, learning_rate=0.3, max_depth=4")
-    assert found["Automatic"].startswith("l2_regularization=1, ")
+    assert found["Automatic"].startswith("l2_regularization=1.0, ")
     assert "max_bins=255" in found["Defaults"]
     assert found["Constraints"].startswith("rises with age; falls with price; interactions only within (age, size)")
     assert found["Metrics"][2] == ["mae", *(f"{model.history_[part]['mae'][-1]:.5g}" for part in model.history_)]

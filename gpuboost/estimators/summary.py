@@ -46,7 +46,7 @@ def format_value(value: Any) -> str:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return repr(float(f"{value:.4g}"))  # It keeps its point, since 1.0 may be a share where 1 is a count.
     if isinstance(value, Mapping):
         pairs = (f"{format_value(key)}: {format_value(item)}" for key, item in value.items())
         return f"{{{list_some(pairs, len(value))}}}"
@@ -119,8 +119,8 @@ def describe_trees(result: FitResult) -> str:
     size = count(forest.n_trees, "tree")
     if forest.n_outputs > 1:
         size += f" ({forest.n_rounds:,} for each output)"
-    n_leaves = int(np.count_nonzero(forest.is_leaf))
-    size += f" with {count(n_leaves, 'leaf', 'leaves')}, of depth up to {forest.depth.max(initial=0)}"
+    n_leaves = (len(forest.nodes) + forest.n_trees) // 2  # Each tree has one leaf more than it has splits.
+    size += f" with {count(n_leaves, 'leaf', 'leaves')}, of depth up to {forest.max_depth}"
     n_run = max((len(values) for curves in result.history.values() for values in curves.values()), default=0)
     if n_run > forest.n_rounds:
         size += f"; the best {forest.n_rounds:,} of {n_run:,} rounds were kept"

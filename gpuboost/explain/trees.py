@@ -30,12 +30,16 @@ def paired_column_of_node(model: Model) -> HostArray:
 
 def feature_importances(model: Model) -> HostArray:
     """[column]: its share of the gain of all splits. Without any gain, all shares are zero."""
-    splits = model.forest.nodes[~model.forest.is_leaf]
     schema = model.schema
-    gains = np.zeros(len(schema.kinds))
     # Each column of a pair gets half of a gain. Any other feature gives both halves to its one column.
-    for columns in (schema.column_of_feature, schema.last_column_of_feature):
-        gains += 0.5 * np.bincount(columns[splits["feature"]], weights=splits["gain"], minlength=len(gains))
+    first_gains, last_gains = np.zeros((2, len(schema.kinds)))
+    for nodes in model.forest.node_blocks():
+        is_split = nodes["feature"] != LEAF
+        features = nodes["feature"][is_split]
+        split_gains = nodes["gain"][is_split]
+        np.add.at(first_gains, schema.column_of_feature[features], split_gains)
+        np.add.at(last_gains, schema.last_column_of_feature[features], split_gains)
+    gains = 0.5 * first_gains + 0.5 * last_gains
     total_gain = math.fsum(gains)
     if total_gain == 0:
         return np.zeros(len(gains))

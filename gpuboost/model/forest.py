@@ -32,7 +32,7 @@ from gpuboost.kernels.records import BRANCH, SET_WORDS
 
 LEAF = -1  # A leaf has this in place of a feature.
 NODE_LIMIT = 2**31  # Kernels number the nodes with int32.
-NODES_PACKED_AT_ONCE = 1 << 18
+NODES_AT_ONCE = 1 << 18  # A forest may fill most of the memory, so what reads all its nodes takes so many at a time.
 
 # A node of a finished tree. The fields' names, types and order are part of the model file.
 TREE_NODE = np.dtype(
@@ -57,6 +57,14 @@ TABLE_TYPES = {
     "sets": np.dtype("u4"),
     "weight_sums": np.dtype("f8"),
 }
+# The fields that decide the scores, each with whether it does so in a split, and in a leaf.
+HASHED_FIELDS = (
+    ("feature", True, True),
+    ("value", False, True),
+    ("threshold", True, False),
+    ("missing_left", True, False),
+    ("categorical", True, True),
+)
 COVER_TOLERANCE = 1e-9  # A cover may differ from its children's sum by this share, which allows for rounding.
 
 
@@ -223,6 +231,14 @@ class Forest:
         """[tree + 1]: the same for each root, without an array as long as the table."""
         return np.searchsorted(np.flatnonzero(self.nodes["categorical"]), self.starts)
 
+    @property
+    def max_depth(self) -> int:
+        return max((int(part.depth.max()) for part, _ in self.parts(NODES_AT_ONCE)), default=0)
+
+    def node_blocks(self) -> Iterator[HostArray]:
+        """The nodes in order, in views that cut through trees."""
+        return (self.nodes[block] for block in spans(len(self.nodes), NODES_AT_ONCE))
+
     def parts(self, n_nodes: int) -> Iterator[tuple["Forest", int]]:
         """Runs of whole rounds with about so many nodes, each with the number of its first tree."""
         rounds_at_once = self.n_rounds * n_nodes // max(len(self.nodes), 1)
@@ -287,7 +303,7 @@ class Forest:
         """It goes by parts, whose derived arrays are dropped. For deep trees those would outweigh the result."""
         branches = np.zeros(len(self.nodes), BRANCH[dtype])
         depths = np.zeros(self.n_trees, np.int32)
-        for part, first_tree in self.parts(NODES_PACKED_AT_ONCE):
+        for part, first_tree in self.parts(NODES_AT_ONCE):
             first_node = self.starts[first_tree]
             own_branches = part._branches(dtype, first_node, self.sets_before_tree[first_tree])
             branches[first_node : first_node + len(own_branches)] = own_branches
@@ -322,18 +338,14 @@ class Forest:
 
     def digest(self) -> bytes:
         """A hash of what decides the scores. Counts, covers, hessian sums, gains and the values of splits do not."""
-        is_split = ~self.is_leaf
-        parts = [
-            np.array([self.n_outputs, self.n_trees], "<i8"),
-            self.intercept.astype("<f8"),
-            self.nodes["feature"],
-            self.nodes["value"][self.is_leaf],
-            self.nodes["threshold"][is_split],
-            self.nodes["missing_left"][is_split],
-            self.nodes["categorical"],
-            self.sets,
-        ]
-        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()
+        digest = hashlib.sha256(np.array([self.n_outputs, self.n_trees], "<i8").tobytes())
+        digest.update(self.intercept.astype("<f8").tobytes())
+        for name, of_splits, of_leaves in HASHED_FIELDS:
+            for nodes in self.node_blocks():
+                is_hashed = np.where(nodes["feature"] == LEAF, of_leaves, of_splits)
+                digest.update(nodes[name][is_hashed].tobytes())
+        digest.update(self.sets.tobytes())
+        return digest.digest()
 
     def check(self, is_categorical: HostArray) -> None:
         """Raise ValueError unless this is a sound forest over features that are categorical where marked.
