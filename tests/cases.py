@@ -214,7 +214,7 @@ CASES = {
     ),
     "a forest whose last round is not full": Case(
         estimator=ForestRegressor,
-        parameters={"n_estimators": 3, "max_features": 1, "categorical_features": [3]},
+        parameters={"n_estimators": 3, "max_features": 1, "categorical_features": [3], "min_samples_group": 8},
         n_rows=40,
         limits={"tree_slots": 2},
     ),

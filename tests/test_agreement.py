@@ -48,6 +48,7 @@ PARAMETERS = st.fixed_dictionaries(
         "max_depth": st.sampled_from([3, None, 1, 6]),
         "max_leaf_nodes": st.sampled_from([None, 2, 5, 17]),
         "min_samples_leaf": st.sampled_from([1, 1, 4]),
+        "min_samples_group": st.sampled_from([1, 1, 30]),
         "max_bins": st.sampled_from([255, 2, 17]),
         "l2_regularization": st.sampled_from([0.0, 1.0]),
         "min_split_gain": st.sampled_from([0.0, 0.0, 0.1]),

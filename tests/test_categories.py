@@ -98,6 +98,35 @@ def test_stump_finds_the_best_of_all_subsets(seed, kernel_set):
 
 
 @pytest.mark.parametrize(
+    ("label_rows", "min_samples_group", "n_set_apart"),
+    [
+        ([5, 10, 20, 40], 5, 5),
+        ([5, 10, 20, 40], 6, 15),
+        ([5, 10, 20, 40], 16, 35),
+        ([5, 10, 20, 40], 36, 75),  # No split is left.
+        ([5, 10, 20, 40], 2**31 - 1, 75),
+        ([5, 30, 40], 36, 5),  # The rule spares three labels.
+    ],
+)
+@pytest.mark.parametrize("sign", [1, -1], ids=["first in the order", "last in the order"])
+def test_each_side_of_a_split_of_labels_has_the_rows_of_a_group(label_rows, min_samples_group, n_set_apart, sign):
+    """The first label is far from the others, so the best split sets it apart with as few others as are allowed."""
+    codes = np.repeat(np.arange(len(label_rows)), label_rows)
+    y = sign * np.where(codes == 0, -100.0, codes)
+    X = np.where(codes == 1, np.nan, codes)[:, None]  # Missing values count as a label.
+    model = regressor(**STUMP, categorical_features=[0], category_smoothing=0, min_samples_group=min_samples_group)
+    predicted = fit_everywhere(model, X, y).predict(X)
+    np.testing.assert_array_equal(predicted == predicted[0], np.arange(len(y)) < n_set_apart)
+
+
+def test_thresholds_need_no_groups():
+    X = np.arange(20.0)[:, None]
+    y = (X[:, 0] < 2).astype(float)
+    model = regressor(**STUMP, **KERNEL_SETS["portable"], min_samples_group=100).fit(X, y)
+    np.testing.assert_allclose(model.predict(X), y, atol=1e-6)
+
+
+@pytest.mark.parametrize(
     "labels",
     [
         ["b", "a", "c"],

@@ -117,6 +117,7 @@ BAD_PARAMETERS = {
     "max_features_per_tree": [1, 1.1],
     "categorical_features": ["auto", 3, [6], ["x"], [True]],
     "category_smoothing": [-1],
+    "min_samples_group": [0, 0.5],
     "early_stopping": ["auto"],
     "n_iter_no_change": [0],
     "validation_fraction": [0, 1],

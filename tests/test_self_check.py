@@ -3,6 +3,7 @@
 import itertools
 import sys
 import warnings
+from dataclasses import replace
 
 import cupy
 import numpy as np
@@ -81,6 +82,13 @@ def test_every_check_of_the_sparse_kernels_splits_on_a_sparse_feature(options, m
     self_check.tiny_fit(loading.numpy_kernels(), Variant(*options, has_entries=True))
     forest, _ = boosters[0].result()
     assert boosters[0].data.binned.layout.is_sparse[forest.nodes["feature"][~forest.is_leaf]].any()
+
+
+@pytest.mark.parametrize("min_samples_group", [1, self_check.N_ROWS], ids=["any split", "no split"])
+def test_check_has_splits_of_labels_that_its_groups_limit(min_samples_group, monkeypatch):
+    usual = self_check.tiny_fit(loading.numpy_kernels(), Variant())["trees"]
+    monkeypatch.setattr(self_check, "PARAMETERS", replace(self_check.PARAMETERS, min_samples_group=min_samples_group))
+    assert self_check.tiny_fit(loading.numpy_kernels(), Variant())["trees"] != usual
 
 
 def test_fault_of_the_graph_alone_is_told_apart(monkeypatch):

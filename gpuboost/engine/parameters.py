@@ -34,6 +34,7 @@ class Parameters:
     max_features: float
     max_features_per_tree: float
     category_smoothing: float
+    min_samples_group: int
     max_label_pairs: int
     summed_columns: tuple[Any, ...]
     init: str | None

@@ -306,6 +306,7 @@ def set_regularization(settings: Settings, data: TrainingData, parameters: Param
     settings.min_gain = scaled(parameters.min_split_gain, data.gain_shift + gradient_unit)
     settings.min_child_weight = scaled(parameters.min_child_weight, hessian_shift)
     settings.min_samples_leaf = min(parameters.min_samples_leaf, LARGEST_INT32)
+    settings.min_samples_group = parameters.min_samples_group
     settings.max_step = scaled(max_step, data.target_shift)
     settings.lowest_step = -math.inf
     settings.highest_step = math.inf

@@ -54,6 +54,7 @@ PARAMETERS = Parameters(
     max_features=0.8,
     max_features_per_tree=1.0,
     category_smoothing=10.0,
+    min_samples_group=130,
     max_label_pairs=0,
     summed_columns=(),
     init=None,
@@ -106,7 +107,8 @@ def tiny_data(has_entries: bool) -> tuple[HostArray, HostArray, Schema]:
         np.rint(with_gaps[:, 4]),
         0 * with_gaps[:, 5],
     ]
-    target = noise[:, 0] + noise[:, 1] * noise[:, 2] > 0.7
+    has_odd_label = columns[1] % 2 == 1
+    target = noise[:, 0] + noise[:, 1] * noise[:, 2] + 0.7 * has_odd_label > 1
     if has_entries:
         rare_noise = combine(np.arange(N_ROWS)[:, None], len(columns) + np.arange(N_RARE_COLUMNS)) / 2.0**32
         is_rare = rare_noise < RARE_SHARE

@@ -93,6 +93,10 @@ PARAMETER_TEXT = {
         "Positions, names or flags of columns to treat as labels, besides those of a text or categorical type.",
     ),
     "category_smoothing": Text("float", "The rows of prior for each label when a split orders a column's labels."),
+    "min_samples_group": Text(
+        "int",
+        "The fewest rows on each side of a split of a column's labels, in a node that has more than three of them.",
+    ),
     "max_label_pairs": Text('int or "auto"', "The most pairs of label columns that get a statistic of their own."),
     "summed_columns": Text(
         'list or "auto"',

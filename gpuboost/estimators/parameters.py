@@ -27,6 +27,7 @@ class EnsembleParameters(ExplainsWrongNames):
     max_bins: int = 255
     categorical_features: Any = "from_dtype"
     category_smoothing: float = 10.0
+    min_samples_group: int = 1
     monotonic_cst: Any = None
     interaction_cst: Any = None
     device: str = "auto"

@@ -100,6 +100,7 @@ RULES = {
     "max_features_per_tree": COLUMN_SHARE,
     "categorical_features": one_of("from_dtype") | COLUMN_LIST,
     "category_smoothing": NOT_NEGATIVE,
+    "min_samples_group": integer(1),
     "max_label_pairs": integer(0) | AUTO,
     "summed_columns": NAME_LIST | AUTO,
     "offset_column": COLUMN | NONE,

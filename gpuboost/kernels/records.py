@@ -16,6 +16,7 @@ N_BINS = 256
 MISSING_BIN = 255  # Values have the bins below this one.
 LAST_VALUE_BIN = 254  # Its upper edge is always infinity, so a split after it parts off the missing values alone.
 SET_WORDS = 8  # The 32-bit words in a set of bins.
+FEW_CATEGORIES = 3  # Any split of so few sets one category apart.
 
 # Under a leaf budget, a wave takes at most one part in this many of the room that is left for speculation.
 SPECULATION_PARTS = 8
@@ -164,6 +165,7 @@ class Settings(Record):
     depth_spread: Int32  # the largest such draw
     max_splits: Int32  # 0 without a leaf budget
     min_samples_leaf: Int32
+    min_samples_group: Int32  # the fewest rows on each side of a split of a node with more than FEW_CATEGORIES
     constant_hessian: Int32  # Every hessian is 1, so a count of rows serves as their sum.
     n_targets: Int32  # 1, or one for each output
     refit: Int32

@@ -36,6 +36,7 @@ import numpy as np
 from gpuboost.array_types import HostArray
 from gpuboost.exact.hashing import RANDOM_CUT, RANDOM_NODE, derive_key, shuffle
 from gpuboost.kernels.records import (
+    FEW_CATEGORIES,
     LAST_VALUE_BIN,
     MISSING_BIN,
     MISSING_LEFT,
@@ -286,6 +287,15 @@ def category_order_key(category: Sums, total: Sums, settings: Settings) -> float
     centred_gradient = float(category.gradient) - float(category.hessian) * node_ratio
     prior_hessian = node_hessian / float(total.n_rows) * settings.category_smoothing + 1.0  # The 1 rules out 0 / 0.
     return centred_gradient / (float(category.hessian) + prior_hessian)
+
+
+def groups_are_large_enough(n_categories: int, left: Sums, total: Sums, settings: Settings) -> bool:
+    """Whether a split of a node's categories leaves `min_samples_group` rows on each side, or need not.
+
+    A small group can be picked to fit noise. But with few categories there is little choice: one is set apart.
+    """
+    smaller_count = min(left.n_rows, total.n_rows - left.n_rows)
+    return n_categories <= FEW_CATEGORIES or smaller_count >= settings.min_samples_group
 
 
 def category_penalty(n_categories: int, total: Sums, settings: Settings, tree_state: TreeState) -> float:

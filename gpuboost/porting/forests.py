@@ -8,7 +8,7 @@ from gpuboost.porting.configuration import Configuration
 # Our forests have these under the same names as boosting.
 SHARED = (
     *("n_estimators", "max_depth", "max_leaf_nodes", "min_split_gain", "random_splits", "max_bins", "class_weight"),
-    *("categorical_features", "category_smoothing", "monotonic_cst", "interaction_cst"),
+    *("categorical_features", "category_smoothing", "min_samples_group", "monotonic_cst", "interaction_cst"),
     *("random_state", "n_jobs", "device", "verbose"),
 )
 LARGEST_CLASS_HESSIAN = 0.25  # of a row, under the logistic loss

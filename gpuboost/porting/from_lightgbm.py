@@ -34,7 +34,6 @@ NEUTRAL_NUMBERS = {
     "max_cat_to_onehot": 4,
     "max_cat_threshold": 32,
     "cat_l2": 10,
-    "min_data_per_group": 100,
     "multi_error_top_k": 1,
 }
 NEUTRAL_FLAGS = {"linear_tree": False, "use_missing": True, "zero_as_missing": False, "reg_sqrt": False}
@@ -154,7 +153,10 @@ def as_categorical(value: Any) -> list[Any]:
 
 
 def read_columns(configuration: Configuration, columns: Columns) -> dict[str, Any]:
-    parameters: dict[str, Any] = {"category_smoothing": configuration.read("cat_smooth", as_number, 10.0)}
+    parameters: dict[str, Any] = {
+        "category_smoothing": configuration.read("cat_smooth", as_number, 10.0),
+        "min_samples_group": configuration.read("min_data_per_group", as_integer, 100),
+    }
     if categorical := configuration.read("categorical_feature", as_categorical, []):
         parameters["categorical_features"] = categorical
     if directions := configuration.read("monotone_constraints", as_directions, None):

@@ -127,6 +127,7 @@ PARAMETERS: Table = [
         "Text and categorical columns need no listing.",
     ),
     Row("category_smoothing", lightgbm="cat_smooth"),
+    Row("min_samples_group", lightgbm="min_data_per_group"),
     Row("max_label_pairs", catboost="max_ctr_complexity combinations_ctr"),
     Row(
         "monotonic_cst",
@@ -217,11 +218,11 @@ PARAMETERS: Table = [
     Row(
         "",
         "max_cat_to_onehot max_cat_threshold",
-        "max_cat_to_onehot max_cat_threshold cat_l2 min_data_per_group",
+        "max_cat_to_onehot max_cat_threshold cat_l2",
         "one_hot_max_size simple_ctr per_feature_ctr ctr_description ctr_leaf_count_limit ctr_history_unit "
         "ctr_target_border_count counter_calc_method store_all_simple_ctr final_ctr_computation_mode model_size_reg "
         "has_time fold_len_multiplier fold_permutation_block approx_on_full_history",
-        "Labels are split and encoded by fixed rules, which `category_smoothing` regularises.",
+        "Labels are split and encoded by fixed rules, which `category_smoothing` and `min_samples_group` regularise.",
     ),
     Row(
         "",
@@ -630,8 +631,14 @@ METRICS: Table = [
     Row('"auc"', "auc", "auc", "AUC"),
     Row('"average_precision"', "aucpr", "average_precision", "PRAUC"),
     Row('"f1"', catboost="F1 TotalF1"),
-    Row('"ndcg"', "ndcg", "ndcg|lambdarank", "NDCG", 'With a cutoff it is `"ndcg@10"`.'),
-    Row('"map"', "map", "map|mean_average_precision", "MAP"),
+    Row(
+        '"ndcg"',
+        "ndcg",
+        "ndcg|lambdarank",
+        "NDCG",
+        'A cutoff is written `"ndcg@10"`. XGBoost\'s plain one is `"ndcg@32"`.',
+    ),
+    Row('"map"', "map", "map|mean_average_precision", "MAP", 'XGBoost\'s plain one is `"map@32"`.'),
     Row(
         "",
         "pre ams aft-nloglik interval-regression-accuracy",

@@ -147,6 +147,7 @@ SHARED_HELPERS: tuple[Callable[..., Any], ...] = (
     split_rules.tie_rank,
     split_rules.is_better_split,
     split_rules.centre_threshold,
+    split_rules.groups_are_large_enough,
     split_rules.category_penalty,
     split_rules.missing_goes_left,
     tree_builder.log_row,

@@ -21,6 +21,7 @@ from gpuboost.kernels.split_rules import (
     draw_cut,
     draw_threshold,
     first_in_ties,
+    groups_are_large_enough,
     has_random_splits,
     is_better_split,
     is_within_draw,
@@ -348,6 +349,8 @@ def search_subsets(
     for index in range(n_categories):
         left = add_bin(left, bins, categories[index])
         if is_random and index != drawn_cut:
+            continue
+        if not groups_are_large_enough(n_categories, left, total, settings):
             continue
         score = split_score(left, total, rules, best.split_score, parts_off_missing=False) - penalty
         # In a tie of two cuts the earlier one stays.

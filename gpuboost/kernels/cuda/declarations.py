@@ -34,6 +34,7 @@ CONSTANTS = {
     "N_BINS": records.N_BINS,
     "MISSING_BIN": records.MISSING_BIN,
     "LAST_VALUE_BIN": records.LAST_VALUE_BIN,
+    "FEW_CATEGORIES": records.FEW_CATEGORIES,
     "SET_WORDS": records.SET_WORDS,
     "SPECULATION_PARTS": records.SPECULATION_PARTS,
     "NO_HISTOGRAM": records.NO_HISTOGRAM,

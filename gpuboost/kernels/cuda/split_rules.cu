@@ -147,6 +147,14 @@ __device__ inline double category_order_key(const Sums& category, const Sums& to
   return centred_gradient / (category.hessian + prior_hessian);
 }
 
+// Whether a split of a node's categories leaves `min_samples_group` rows on each side, or need not. A small group can
+// be picked to fit noise. But with few categories there is little choice: one is set apart.
+__device__ inline bool groups_are_large_enough(int n_categories, const Sums& left, const Sums& total,
+                                               const Settings& settings) {
+  const int smaller_count = min(left.n_rows, total.n_rows - left.n_rows);
+  return n_categories <= FEW_CATEGORIES || smaller_count >= settings.min_samples_group;
+}
+
 // What comes off a categorical split's score, since ordering many categories finds a gain even in pure noise.
 template <bool IS_CONSTRAINED>
 __device__ inline double category_penalty(int n_categories, const Sums& total, const SplitRules& rules,

@@ -77,7 +77,8 @@ __device__ inline Cut rank_categories(const Settings& settings, const TreeState&
     const SplitRules rules = read_rules(settings, tree_state, node);
     const double penalty = category_penalty<CONSTRAINED>(n_categories, total, rules, settings, tree_state);
     const double score = split_score<CONSTRAINED>(cut.left, total, rules, 0, /* parts_off_missing */ false);
-    categories.scores[cut.rank] = score - penalty;
+    const bool is_allowed = groups_are_large_enough(n_categories, cut.left, total, settings);
+    categories.scores[cut.rank] = is_allowed ? score - penalty : NO_SPLIT;
     if (code == MISSING_BIN) categories.missing_rank = cut.rank;
   }
   __syncthreads();

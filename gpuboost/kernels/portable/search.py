@@ -24,6 +24,7 @@ from gpuboost.kernels.portable.split_rules import (
     draw_cut,
     draw_threshold,
     first_in_ties,
+    groups_are_large_enough,
     has_random_splits,
     missing_goes_left,
     split_score,
@@ -99,7 +100,8 @@ def search_subsets(histograms: Array, context: SplitContext) -> HostArray:
     if context.settings.random_node_limit:
         is_candidate = keep_drawn(is_candidate, mark_drawn_cuts(is_candidate, context), context)
     scores = split_score(left, total, context) - category_penalty(n_categories, total, context)
-    best_score, (feature, last_place) = first_best(xp.where(is_candidate, scores, NO_SPLIT), context)
+    is_allowed = is_candidate & groups_are_large_enough(n_categories, left, total, context.settings)
+    best_score, (feature, last_place) = first_best(xp.where(is_allowed, scores, NO_SPLIT), context)
 
     left_sums = fetch(left, feature * n_bins + last_place)
     splits = make_splits(best_score, feature, left_sums)

@@ -21,7 +21,17 @@ from gpuboost.array_types import Array, HostArray
 from gpuboost.exact.hashing import RANDOM_CUT, RANDOM_NODE, derive_key, shuffle
 from gpuboost.kernels.arrays import convert_like
 from gpuboost.kernels.portable.histograms import COUNT, GRADIENT, HESSIAN
-from gpuboost.kernels.records import MISSING_BIN, N_BINS, Node, RecordArray, Settings, Split, TreeState, unpack_sets
+from gpuboost.kernels.records import (
+    FEW_CATEGORIES,
+    MISSING_BIN,
+    N_BINS,
+    Node,
+    RecordArray,
+    Settings,
+    Split,
+    TreeState,
+    unpack_sets,
+)
 from gpuboost.kernels.split_rules import AFTER_ALL_FEATURES, NO_SPLIT
 
 
@@ -208,6 +218,16 @@ def category_order_key(histograms: Array, total: Array, settings: Settings) -> A
     prior_hessian = node_hessian / node_count * settings.category_smoothing + 1.0  # The 1 rules out 0 / 0.
     key = (category_sums[GRADIENT, ...] - expected_gradient) / (category_sums[HESSIAN, ...] + prior_hessian)
     return key + 0.0  # This turns −0 into 0. Some sorts would put it first, and others see a tie.
+
+
+def groups_are_large_enough(n_categories: Array, left: Array, total: Array, settings: Settings) -> Array:
+    """As [node, feature, place], whether a split of categories leaves `min_samples_group` rows a side, or need not.
+
+    A small group can be picked to fit noise. But with few categories there is little choice: one is set apart.
+    """
+    xp = array_namespace(left)
+    smaller_count = xp.minimum(left[COUNT, ...], total[COUNT, ...] - left[COUNT, ...])
+    return (n_categories <= FEW_CATEGORIES) | (smaller_count >= settings.min_samples_group)
 
 
 def category_penalty(n_categories: Array, total: Array, context: SplitContext) -> Array:
