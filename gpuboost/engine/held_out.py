@@ -60,7 +60,7 @@ class ScoreLog:
     rows : ndarray
         This worker's rows of the sample, counted among its training and validation rows.
     logged_rows : ndarray
-        Those, and then any training rows that are logged too.
+        Any training rows that are logged too, and then those. They rise.
     n_rows : int
         The logged rows of all workers.
     by_round : dict
@@ -85,7 +85,7 @@ class ScoreLog:
 
     def follow(self, training_rows: HostArray) -> None:
         """Log these rows too. It must be called before the booster is made."""
-        self.logged_rows = np.concatenate([self.rows, training_rows])
+        self.logged_rows = np.concatenate([training_rows, self.rows])
         self.n_rows = self.data.communicator.total_count(len(self.logged_rows))
 
     def add(self, n_rounds_before: int, scores: HostArray) -> None:
@@ -109,9 +109,11 @@ class ScoreLog:
             return best
         return first + (best - first) * ((n_rounds - 1) / (best_round - 1))
 
-    def split(self, scaled_scores: HostArray) -> list[HostArray]:
+    def split(self, scaled_scores: HostArray) -> tuple[HostArray, HostArray]:
         """From the form of `by_round` to the user's units as [row, output]: of the sample, and of the training rows."""
-        return np.split(self.data.score_scale.in_users_units(scaled_scores.T), [len(self.rows)])
+        scores = self.data.score_scale.in_users_units(scaled_scores.T)
+        n_training_rows = len(self.logged_rows) - len(self.rows)
+        return scores[n_training_rows:], scores[:n_training_rows]
 
     def held_out(self, scaled_scores: HostArray) -> HeldOut:
         """All workers' rows, given this worker's scores in the form of `by_round`."""

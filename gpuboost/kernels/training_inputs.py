@@ -57,7 +57,7 @@ class TrainingInputs:
     first_tree: int  # the number of trees that the model has already
     log_rounds: int  # the rounds whose metrics can wait to be read
     log_trees: int  # the trees that can: those of all these rounds, or only some of one round
-    logged_rows: HostArray  # the rows whose scores are logged after each round, counted among all rows
+    logged_rows: HostArray  # the rows whose scores are logged after each round, counted among all rows, rising
     n_workspaces: int = 1  # those that run at the same time as this one, with it, and so share a CPU's threads
     n_forest_trees: int = 0  # Any trees after these only fill a forest's last round.
 

@@ -120,6 +120,14 @@ __device__ __forceinline__ void clear_shared(Cell* cells, int n_cells) {
   }
 }
 
+// Writes a row's score to its place in the log, if it has one. For each 32 rows, `log_marks` has a word with a bit for
+// each logged one, and then the number of logged rows before them.
+__device__ __forceinline__ void log_score(const u32* log_marks, double* score_log, u32 row, double score) {
+  const u32* own_marks = log_marks + 2 * (row / 32);
+  const u32 own_bit = 1u << (row % 32);
+  if (own_marks[0] & own_bit) score_log[own_marks[1] + __popc(own_marks[0] & (own_bit - 1))] = score;
+}
+
 // At the start of a round, computes the training rows' derivatives and counts their exponents, and sums the metrics
 // of the training rows and then of the validation rows. It logs the scores of those that have a place in the log. With
 // one output, `adds_last_tree` first does the work of `update_scores` for the tree that has just been closed, which
@@ -150,8 +158,7 @@ extern "C" __global__ void compute_gradients(
     int n_sum_groups,                        // 1, or the number of outputs if each has sums of its own
     u64* buckets,                            // [logged round][training or validation][group][metric][bucket]
     int n_logged_rows,
-    int first_logged_row,                    // No earlier row is logged.
-    const int* __restrict__ log_places,      // [row from that one on]: its place among the logged rows, or -1
+    const u32* __restrict__ log_marks,       // as `log_score` reads them, or null if no row is logged
     double* __restrict__ score_log           // [logged round][output][logged row]
 ) {
   __shared__ u32 block_counts[2 * N_EXPONENTS];
@@ -191,8 +198,7 @@ extern "C" __global__ void compute_gradients(
       for (int metric = 0; metric < N_METRICS; ++metric) {
         add_metric_term(block_sums, metric, results[FIRST_METRIC_RESULT + metric]);
       }
-      const int place = row >= first_logged_row ? log_places[row - first_logged_row] : -1;
-      if (place >= 0) score_log[place] = inputs.score;
+      if (n_logged_rows > 0) log_score(log_marks, score_log, row, inputs.score);
       if (!is_training) continue;
       const float gradient = results[GRADIENT_RESULT];
       const float hessian = results[HESSIAN_RESULT];

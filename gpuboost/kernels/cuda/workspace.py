@@ -40,12 +40,22 @@ from gpuboost.kernels.cuda.searches import Searches
 from gpuboost.kernels.cuda.transfer import load_broadcast, load_target
 from gpuboost.kernels.interrupts import holding_signals
 from gpuboost.kernels.protocol import FinishedTrees
-from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState
+from gpuboost.kernels.ragged import starts_of
+from gpuboost.kernels.records import HUBER_REFIT, NO_REFIT, HistogramTask, LoopState, Node, Split, TreeState, pack_sets
 from gpuboost.kernels.training_inputs import TrainingInputs
 
 EMPTY_PROGRAM = Program(steps=(), results=())
 # The arguments with which a kernel does more, or less, than its own operation. cycle.py explains why.
 UNFUSED = {"plants": False, "only_plant": False, "closes": False, "adds_last_tree": False}
+
+
+def mark_rows(rows: HostArray, n_rows: int) -> HostArray:
+    """For each 32 rows, a word with a bit for each of them that is among `rows`, and the count of all earlier bits."""
+    is_marked = np.zeros((divide_rounding_up(n_rows, 32), 32), bool)
+    is_marked.flat[rows] = True
+    bits = pack_sets(is_marked)[:, 0]
+    n_earlier = starts_of(np.bitwise_count(bits))[:-1]
+    return np.column_stack([bits, n_earlier]).astype(np.uint32)
 
 
 class CudaWorkspace:
@@ -157,13 +167,9 @@ class CudaWorkspace:
 
     def allocate_score_log(self) -> dict[str, Any]:
         rows = self.inputs.logged_rows
-        first_row = int(rows.min(initial=self.settings.n_rows))
-        places = np.full(self.settings.n_rows - first_row, -1, np.int32)
-        places[rows - first_row] = np.arange(len(rows))
         return {
             "n_logged_rows": len(rows),
-            "first_logged_row": first_row,
-            "log_places": cupy.asarray(places) if len(rows) else None,
+            "log_marks": cupy.asarray(mark_rows(rows, self.settings.n_rows)) if len(rows) else None,
             "score_log": cupy.zeros(self.inputs.score_log_shape),
         }
 
