@@ -428,6 +428,9 @@ def test_a_wide_table_from_fit_to_shap(tmp_path):
     given = sparse.csr_array((entries.data, entries.indices * (n_columns // 8), entries.indptr), (4000, n_columns))
     model = regressor(early_stopping=True, summed_columns=[0, 1]).fit(entries, target)  # This compiles.
     expected = model.predict(dense), model.shap_values(entries)
+    # So does this, for sparse features and for a trial. Compiling must not count as the fit's memory.
+    with mock.patch("gpuboost.estimators.defaults.MOST_CHOSEN_ROUNDS", 1):
+        BoostingRegressor(**CPU).fit(given, target)
 
     with taking_at_most(2000 * n_columns):
         model.set_params(summed_columns=[0, n_columns // 8], checkpoint=tmp_path / "state").fit(given, target)

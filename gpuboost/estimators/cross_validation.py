@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.model_selection import ParameterGrid
 
-from gpuboost.array_types import Array, HostArray
+from gpuboost.array_types import HostArray
 from gpuboost.data.batches import Batch
 from gpuboost.data.copies import CopyFinder
 from gpuboost.data.dataset import Dataset
@@ -53,6 +53,7 @@ from gpuboost.estimators.wrong_names import explain_grid
 from gpuboost.kernels.arrays import to_host
 from gpuboost.kernels.blocks import Matrix
 from gpuboost.kernels.protocol import Kernels
+from gpuboost.losses.links import Link
 from gpuboost.model.model import Model
 from gpuboost.model.rows import EncodedRows, squeeze
 
@@ -191,8 +192,9 @@ class CrossValidation:
         fold_results = [combine(members, weights, metrics, is_fold=True) for members in members_by_fold]
         del fold_members, members_by_fold  # The refits need the room.
         refitted = combine(self.refit(kernels, whole, [trials[each] for each in blend.weights]), weights, metrics)
-        out_of_fold = self.predict_out_of_fold(kernels, matrix, folds, fold_results)
-        refitted = self.calibrated(refitted, kernels, kept_matrix, fold_results)
+        fold_models = [result.model for result in fold_results]
+        scores_by_fold = self.score_held_rows(kernels, matrix, folds, fold_models)
+        refitted = self.calibrated(refitted, kernels, kept_matrix, folds, fold_models, scores_by_fold)
         numbers = sorted(trials)
         return SearchResult(
             trials=[trials[number] for number in numbers],
@@ -201,7 +203,7 @@ class CrossValidation:
             best_params=self.plain_parameters(trials[best]),
             higher_is_better=metrics[0].higher_is_better,
             fold_results=[with_best_score(result, metrics[0]) for result in fold_results],
-            out_of_fold=out_of_fold,
+            out_of_fold=self.predict_out_of_fold(fold_models[0].link, folds, scores_by_fold),
             refitted=replace(refitted, best_score=as_best_score(blend.value, metrics[0])),
         )
 
@@ -343,24 +345,33 @@ class CrossValidation:
             del data
         return [members[number] for number in range(len(chosen))]
 
-    def predict_out_of_fold(
-        self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], results: Sequence[FitResult]
-    ) -> HostArray:
+    def score_held_rows(
+        self, kernels: Kernels, matrix: Matrix, folds: Sequence[Fold], models: Sequence[Model]
+    ) -> list[HostArray]:
+        """Each fold's raw scores as [held-out row, output], with the rows whose weight is zero."""
+        offset = self.fit.offsets.read(self.table, self.batch.offset)
+        pairs = zip(folds, models, strict=True)
+        return [raw_scores(kernels, matrix, offset, model, fold.held_rows) for fold, model in pairs]
+
+    def predict_out_of_fold(self, link: Link, folds: Sequence[Fold], scores_by_fold: Sequence[HostArray]) -> HostArray:
         """For each of the user's rows, the mean prediction of the folds that hold it out; NaN if none does."""
-        first_model = results[0].model
-        width = first_model.link.predictions(first_model.start_scores(None)).shape[1]
+        width = link.predictions(scores_by_fold[0][:1]).shape[1]
         sums = np.zeros((self.rows.n_rows, width))
         counts = np.zeros((self.rows.n_rows, 1))
-        offset = self.fit.offsets.read(self.table, self.batch.offset)
-        for fold, result in zip(folds, results, strict=True):
-            scores = raw_scores(kernels, matrix, offset, result.model, fold.held_rows)
-            sums[fold.held_rows] += to_host(result.model.link.predictions(scores))
+        for fold, scores in zip(folds, scores_by_fold, strict=True):
+            sums[fold.held_rows] += link.predictions(scores)
             counts[fold.held_rows] += 1
         with np.errstate(invalid="ignore"):
             return squeeze(sums / counts)
 
     def calibrated(
-        self, refitted: FitResult, kernels: Kernels, kept_matrix: Matrix, fold_results: Sequence[FitResult]
+        self,
+        refitted: FitResult,
+        kernels: Kernels,
+        kept_matrix: Matrix,
+        folds: Sequence[Fold],
+        fold_models: Sequence[Model],
+        scores_by_fold: Sequence[HostArray],
     ) -> FitResult:
         """Each row counts with the last fold that holds it out."""
         evidence = self.fit.task.evidence()
@@ -370,25 +381,26 @@ class CrossValidation:
         targets = self.fit.targets[0]
 
         def predict(model: Model, rows: HostArray) -> HostArray:
-            return to_host(raw_scores(kernels, kept_matrix, targets.offset, model, rows))
+            return raw_scores(kernels, kept_matrix, targets.offset, model, rows)
 
         held_scores = np.full((targets.n_rows, final.n_outputs), np.nan)
-        for (training_rows, held_rows), result in zip(self.rows_by_fold, fold_results, strict=True):
-            scores = predict(result.model, held_rows)
+        for fold, fold_model, all_scores in zip(folds, fold_models, scores_by_fold, strict=True):
+            training_rows, held_rows = map(self.rows.kept_positions, fold)
+            scores = all_scores[self.rows.are_kept(fold.held_rows)]
             if needs_matching(final):
                 compared_rows = training_rows[sample_compared_rows(training_rows, len(training_rows), final.n_outputs)]
-                scores = match_scores(scores, predict(result.model, compared_rows), predict(final, compared_rows))
+                scores = match_scores(scores, predict(fold_model, compared_rows), predict(final, compared_rows))
             held_scores[held_rows] = scores
         held_out = HeldOut(held_scores, targets.target, targets.weight)
         model = calibrate(final, held_out, evidence.shifts_quantiles, is_blend=bool(refitted.members))
         return replace(refitted, model=model)
 
 
-def raw_scores(kernels: Kernels, matrix: Matrix, offset: HostArray | None, model: Model, rows: HostArray) -> Array:
-    """[row, output] for some rows of the matrix and of its offset, on the kernels' device."""
+def raw_scores(kernels: Kernels, matrix: Matrix, offset: HostArray | None, model: Model, rows: HostArray) -> HostArray:
+    """[row, output] for some rows of the matrix and of its offset."""
     features = model.schema.features(row_subset(matrix, rows))
     start = model.start_scores(None if offset is None else offset[rows])
-    return EncodedRows(kernels, features, result_like=start).add_trees(model.forest, start)
+    return to_host(EncodedRows(kernels, features, result_like=start).add_trees(model.forest, start))
 
 
 def group_by_data(candidates: Sequence[Candidate]) -> dict[tuple[Fit, Binning], list[int]]:

@@ -52,10 +52,14 @@ class GivenRows(NamedTuple):
             Fold(np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold)) for fold in range(n_folds)
         ]
 
+    def are_kept(self, rows: HostArray) -> HostArray:
+        """For each of these rows of the user's, whether its weight is above zero."""
+        return np.ones(len(rows), bool) if self.kept_rows is None else np.isin(rows, self.kept_rows)
+
     def kept_positions(self, rows: HostArray) -> HostArray:
         """Those of the user's rows whose weight is above zero, as positions among all such rows."""
         if self.kept_rows is not None:
-            rows = np.searchsorted(self.kept_rows, rows[np.isin(rows, self.kept_rows)])
+            rows = np.searchsorted(self.kept_rows, rows[self.are_kept(rows)])
         if not len(rows):
             raise ValueError("A fold of cv has no training rows, or no held-out rows, whose weight is above zero.")
         return rows
