@@ -42,12 +42,13 @@ class RoundCounter(Monitor):
 class Averager(Booster):
     """Grows some of a forest's trees. Each of its rounds has `n_replicas` trees for each output."""
 
+    has_own_threads = True
+
     def __init__(self, data: TrainingData, parameters: Parameters, first_round: int, n_averagers: int) -> None:
         """Other averagers grow the rounds before `first_round`. All of them run at once, on threads of their own."""
         self.n_estimators = parameters.n_estimators
         self.first_round = first_round
         self.n_averagers = n_averagers
-        self.has_own_threads = n_averagers > 1
         super().__init__(data, parameters, metrics=[])
 
     def averaged_values(self, output: int) -> Targets:

@@ -6,6 +6,7 @@ Those are the UNDRAWN lists of `rows.py`, so the growing of the tree has already
 import numpy as np
 
 from gpuboost.kernels.cpu.compiler import helper
+from gpuboost.kernels.cpu.rows import holds_rows
 from gpuboost.kernels.cpu.sides import close_sides, goes_left, open_sides
 from gpuboost.kernels.cpu.state import START, STOP, UNDRAWN, State
 from gpuboost.kernels.cpu.team import next_item
@@ -43,13 +44,11 @@ def add_out_of_bag(state: State, thread: int) -> None:
     tree_state = state.tree_state[0]
     if tree_state.status != GROWN:
         return
-    nodes = state.nodes[log_row(state)]
-    if nodes[ROOT].count == 0:
+    if state.nodes[log_row(state), ROOT].count == 0:
         return
     row_block = thread
     while row_block < len(state.node_ranges):
         for node in range(tree_state.n_nodes):
-            received_rows = node == ROOT or nodes[nodes[node].parent].moves_rows != 0
-            if received_rows and not nodes[node].moves_rows:
+            if holds_rows(state, node):
                 add_rows_of_node(state, thread, row_block, node)
         row_block = next_item(state.team)

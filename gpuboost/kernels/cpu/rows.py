@@ -14,7 +14,7 @@ So a node's rows always rise or always fall, and reading them sweeps through mem
 """
 
 from gpuboost.array_types import HostArray
-from gpuboost.kernels.cpu.compiler import helper, unsigned, widen
+from gpuboost.kernels.cpu.compiler import helper, hot_helper, unsigned, widen
 from gpuboost.kernels.cpu.sides import Sides, close_sides, goes_left, open_sides
 from gpuboost.kernels.cpu.state import DRAWN, N_LISTS, START, STOP, UNDRAWN, State
 from gpuboost.kernels.cpu.team import next_item
@@ -112,6 +112,14 @@ def route_rows(state: State, thread: int) -> None:
         row_block = next_item(state.team)
 
 
+@hot_helper
+def holds_rows(state: State, node: int) -> bool:
+    """Whether rows have reached a node of the finished tree, and have not moved on to its children."""
+    nodes = state.nodes[log_row(state)]
+    received_rows = node == ROOT or nodes[nodes[node].parent].moves_rows != 0
+    return received_rows and not nodes[node].moves_rows
+
+
 @helper
 def add_leaf_values(state: State, thread: int, row_block: int, node: int) -> None:
     """Add their leaves' values to the scores of a block's rows that ended at this node.
@@ -150,11 +158,9 @@ def update_scores(state: State, thread: int) -> None:
     tree_state = state.tree_state[0]
     if tree_state.status != GROWN:
         return
-    nodes = state.nodes[log_row(state)]
     row_block = thread
     while row_block < len(state.node_ranges):
         for node in range(tree_state.n_nodes):
-            received_rows = node == ROOT or nodes[nodes[node].parent].moves_rows != 0
-            if received_rows and not nodes[node].moves_rows:
+            if holds_rows(state, node):
                 add_leaf_values(state, thread, row_block, node)
         row_block = next_item(state.team)

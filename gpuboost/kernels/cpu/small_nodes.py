@@ -88,7 +88,8 @@ def gather_rows(state: State, thread: int, node: int) -> int:
         addends[place, 1] = addends[place, 1] * is_repeat + addend[1]
         n_rows += not is_repeat
         previous_row = row
-    return 0 if are_alike and settings.l2 == 0 and not settings.constrained else n_rows
+    is_unpenalised = settings.l2 == 0 and not settings.constrained
+    return 0 if are_alike and is_unpenalised else n_rows
 
 
 @hot_helper
@@ -114,6 +115,12 @@ def sum_feature(state: State, thread: int, position: int, n_rows: int) -> int:
 
 
 @hot_helper
+def is_occupied(occupied: HostArray, code: int) -> bool:
+    word = occupied[code // WORD_BITS]
+    return bool(word & unsigned(1 << code % WORD_BITS))
+
+
+@hot_helper
 def take_lowest_code(occupied: HostArray, occupied_words: int) -> tuple[int, int]:
     """Clear the lowest bit of `occupied`, and return its code and the words that still have any.
 
@@ -123,7 +130,9 @@ def take_lowest_code(occupied: HostArray, occupied_words: int) -> tuple[int, int
     bits = occupied[unsigned(word)]
     other_bits = bits & (bits - unsigned(1))
     occupied[unsigned(word)] = other_bits
-    return word * WORD_BITS + lowest_bit(bits), occupied_words ^ (widen(other_bits == 0) << word)
+    code = word * WORD_BITS + lowest_bit(bits)
+    emptied_word = widen(other_bits == 0) << word
+    return code, occupied_words ^ emptied_word
 
 
 @hot_helper
@@ -178,30 +187,43 @@ def count_places(state: State, node: int) -> int:
 
 
 @helper
-def list_usable_features(state: State, thread: int, node: int, part: int) -> int:
-    """Fill `usable_dense` with one part of the dense features that a node may use, and count them."""
+def list_from_round(state: State, node: int, first: int, usable: HostArray) -> int:
+    """Ask of each of the round's dense features in the part whether the node may use it."""
+    n_usable = 0
+    for position in state.drawn_dense[first : min(first + FEATURES_PER_PART, state.n_drawn_dense[0])]:
+        usable[n_usable] = position
+        n_usable += may_use(state, node, state.dense_features[position])
+    return n_usable
+
+
+@helper
+def list_from_draw(state: State, node: int, first: int, usable: HostArray) -> int:
+    """Make that part of the node's own draw, and keep the dense features that it may interact with."""
     settings = state.settings[0]
     nodes = state.nodes[log_row(state)]
-    usable = state.usable_dense[thread]
-    first = part * FEATURES_PER_PART
-    n_places = count_places(state, node)
-    n_usable = 0
-    # Go through the round's dense features or through the node's draw, whichever is shorter.
-    if state.n_drawn_dense[0] <= n_places:
-        for drawn in range(first, min(first + FEATURES_PER_PART, state.n_drawn_dense[0])):
-            usable[n_usable] = state.drawn_dense[drawn]
-            n_usable += may_use(state, node, state.dense_features[state.drawn_dense[drawn]])
-        return n_usable
-
     splits = state.splits[log_row(state)]
-    positions = usable[: min(max(n_places - first, 0), FEATURES_PER_PART)]
-    unshuffle_range(nodes[node].path_hash, first, settings.tree_features, positions)
-    for position in positions:
-        feature = find_drawn_feature(state, position)
+    # The draw shares its room with the result, which never overtakes it.
+    drawn = usable[: min(count_places(state, node) - first, FEATURES_PER_PART)]
+    unshuffle_range(nodes[node].path_hash, first, settings.tree_features, drawn)
+    n_usable = 0
+    for draw_position in drawn:
+        feature = find_drawn_feature(state, draw_position)
         usable[n_usable] = state.dense_positions[feature]
         is_dense = state.dense_positions[feature] != NOT_DENSE
         n_usable += is_dense and may_interact(settings, nodes, splits, state.interaction_sets, node, feature)
     return n_usable
+
+
+@helper
+def list_usable_features(state: State, thread: int, node: int, part: int) -> int:
+    """Fill `usable_dense` with one part of the dense features that a node may use, and count them.
+
+    The parts are cut from the round's dense features or from the node's draw, whichever is shorter.
+    """
+    first = part * FEATURES_PER_PART
+    if state.n_drawn_dense[0] <= count_places(state, node):
+        return list_from_round(state, node, first, state.usable_dense[thread])
+    return list_from_draw(state, node, first, state.usable_dense[thread])
 
 
 @helper
@@ -221,10 +243,11 @@ def search_part(state: State, thread: int, node: int, total: Sums, part: int) ->
     best = state.candidates[node - state.tree_state[0].first_new, part]
     rules = read_rules(state, record, 0)
     is_plain = not (rules.constrained or has_random_splits(state.settings[0], record))
-    for position in state.usable_dense[thread, : list_usable_features(state, thread, node, part)]:
+    n_usable = list_usable_features(state, thread, node, part)
+    for position in state.usable_dense[thread, :n_usable]:
         feature = state.dense_features[position]
         occupied_words = sum_feature(state, thread, position, n_rows)
-        has_missing = state.occupied_bins[thread, MISSING_BIN // WORD_BITS] >> unsigned(MISSING_BIN % WORD_BITS) != 0
+        has_missing = is_occupied(state.occupied_bins[thread], MISSING_BIN)
         if is_plain and not has_missing and not state.categorical[feature]:
             search_plain_thresholds(state, thread, feature, occupied_words, total, unconstrained(rules), best)
         else:
